@@ -153,32 +153,30 @@ INLINE void MultiplyBlock(int k, const float* a, const float* b, float* c, const
   }
 }
 
-// A strip of kN vectors: blocks of kM rows, then the rest in smaller ones.
+// kM rows of the product: blocks of kN vectors, then the rest in narrower ones.
 template <Left kLeft, Into kInto, int kM, int kN>
-void MultiplyStrip(Prefetcher& ahead, int m, int k, const float* a, const float* b, float* c,
-                   const float* factors) {
-  for (; m >= kM; m -= kM, a += kLeft == kPlain ? kM * kTile : kM, c += kM * kTile) {
+INLINE void MultiplyRows(Prefetcher& ahead, int done, int n, int k, const float* a, const float* b,
+                         float* c, const float* factors) {
+  for (; RoundUpToLanes(n) - done >= kN * kLanes; done += kN * kLanes) {
     ahead.Step();
-    MultiplyBlock<kLeft, kInto, kM, kN>(k, a, b, c, factors);
+    MultiplyBlock<kLeft, kInto, kM, kN>(k, a, b + done, c + done,
+                                        kInto == kRescaleAdd ? factors + done : nullptr);
   }
-  if constexpr (kM > 1) {
-    if (m > 0) MultiplyStrip<kLeft, kInto, (kM > 4 ? 4 : 1), kN>(ahead, m, k, a, b, c, factors);
+  if constexpr (kN > 1) {
+    if (done < n) MultiplyRows<kLeft, kInto, kM, kN / 2>(ahead, done, n, k, a, b, c, factors);
   }
 }
 
 // c[m][n] from a and b[k][n], for m, n and k up to kTile. n is rounded up to whole vectors.
-template <Left kLeft, Into kInto, int kN = kBlockVectors>
+// Rows are the outer loop: a narrow strip of b, c and a together would overfill a few sets of L1.
+template <Left kLeft, Into kInto, int kM = kBlockRows>
 void Multiply(Prefetcher& ahead, int m, int n, int k, const float* a, const float* b, float* c,
               const float* factors = nullptr) {
-  int done = 0;
-  for (; RoundUpToLanes(n) - done >= kN * kLanes; done += kN * kLanes) {
-    MultiplyStrip<kLeft, kInto, kBlockRows, kN>(ahead, m, k, a, b + done, c + done,
-                                                factors ? factors + done : nullptr);
+  for (; m >= kM; m -= kM, a += kLeft == kPlain ? kM * kTile : kM, c += kM * kTile) {
+    MultiplyRows<kLeft, kInto, kM, kBlockVectors>(ahead, 0, n, k, a, b, c, factors);
   }
-  if constexpr (kN > 1) {
-    if (done >= n) return;
-    Multiply<kLeft, kInto, kN / 2>(ahead, m, n - done, k, a, b + done, c + done,
-                                   factors ? factors + done : nullptr);
+  if constexpr (kM > 1) {
+    if (m > 0) Multiply<kLeft, kInto, (kM > 4 ? 4 : 1)>(ahead, m, n, k, a, b, c, factors);
   }
 }
 

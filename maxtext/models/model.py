@@ -1,6 +1,7 @@
 """A whole model as training sees it: one parameter tree, whichever API stacks its blocks."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -47,6 +48,10 @@ class Model:
 
     def weights(self) -> Tree:
         """The parameter tree, with a `Weight` at each leaf."""
+        return self._weights
+
+    @functools.cached_property
+    def _weights(self) -> Tree:
         tree = nnx.to_pure_dict(nnx.state(_Ends(self.config)))
         blocks = nnx.to_pure_dict(nnx.state(nnx_decoder.Decoder(self.config)))
         if self.config.scan_layers:
