@@ -24,9 +24,13 @@ py_library(
     srcs = ["__main__.py"],
     args = [command],
     main = "__main__.py",
-    deps = ["//maxtext/cli"],
+    deps = [
+        "//maxtext/cli",
+        "//third_party:accelerator",
+    ],
 ) for command in [
     "inspect",
+    "plan",
     "prepare",
     "score",
     "train",

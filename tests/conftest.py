@@ -1,4 +1,4 @@
-"""Every test runs on 8 simulated CPU devices, with seeded examples, and leaves no files at home."""
+"""Tests have 8 simulated CPU devices and seeded examples, and leave no files at home."""
 
 import os
 import tempfile
@@ -8,7 +8,9 @@ import hypothesis
 _home = tempfile.TemporaryDirectory()
 os.environ["HOME"] = _home.name
 os.environ.pop("XDG_CACHE_HOME", None)
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Naming a platform makes JAX fail where it is missing, and not fall back to the CPU.
+_platform = os.environ.setdefault("MAXTEXT_TEST_PLATFORM", "cpu")
+os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}[_platform]
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 
 hypothesis.configuration.set_hypothesis_home_dir(_home.name)

@@ -11,7 +11,7 @@ cc_binary(
 
 py_library(
     name = "maxtext_kernels",
-    srcs = glob(["*.py"]),
+    srcs = glob(["**/*.py"]),
     data = [":_native.so"],
     imports = [".."],
     visibility = ["//visibility:public"],

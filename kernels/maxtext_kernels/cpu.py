@@ -9,16 +9,13 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext_kernels import _native  # type: ignore[attr-defined]
+from maxtext_kernels.tiled import RESIDUALS, Arrays, like_statistics, vary_together
 
 INSTRUCTION_SETS: list[str] = _native.instruction_sets()  # Fastest first.
 MAX_HEAD_SIZE: int = _native.MAX_HEAD_SIZE
-# A remat policy that saves this name runs the forward kernel once.
-RESIDUALS = "attention_residuals"
 
 jax.ffi.register_ffi_target("maxtext_attention_forward", _native.forward, platform="cpu")
 jax.ffi.register_ffi_target("maxtext_attention_backward", _native.backward, platform="cpu")
-
-Arrays = tuple[jax.Array, ...]
 
 
 def attention(
@@ -30,24 +27,7 @@ def attention(
     scale: float,
     instruction_set: str = INSTRUCTION_SETS[0],
 ) -> jax.Array:
-    if q.shape[-1] > MAX_HEAD_SIZE:
-        raise ValueError(
-            f"the cpu backend takes head sizes up to {MAX_HEAD_SIZE}, not {q.shape[-1]}"
-        )
-    return _attention(scale, instruction_set, *_vary_together(q, k, v, mask, offset))
-
-
-def _vary_together(*arrays: jax.Array) -> Arrays:
-    """Under shard_map, marks each array as varying over every mesh axis that any of them does.
-
-    The transpose of that mark sums the gradient of an operand that the shards share.
-    """
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    axes = frozenset().union(*varying)
-    return tuple(
-        jax.lax.pcast(x, tuple(axes - own), to="varying") if axes - own else x
-        for x, own in zip(arrays, varying, strict=True)
-    )
+    return _attention(scale, instruction_set, *vary_together(q, k, v, mask, offset))
 
 
 def _call(
@@ -70,8 +50,7 @@ def _attention(scale: float, instruction_set: str, *operands: jax.Array) -> jax.
 
 def _forward(scale: float, instruction_set: str, *operands: jax.Array) -> tuple[jax.Array, Arrays]:
     q = operands[0]
-    like_logsumexp = q[..., 0].swapaxes(1, 2).astype(jnp.float32)
-    results = _call("forward", scale, instruction_set, [q, like_logsumexp], *operands)
+    results = _call("forward", scale, instruction_set, [q, like_statistics(q)], *operands)
     out, logsumexp = (checkpoint_name(x, RESIDUALS) for x in results)
     return out, (*operands, out, logsumexp)
 

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maxtext_kernels import cpu, masks, reference
+from maxtext_kernels import limits, masks, selection
+from maxtext_kernels.target import current_target
 
-BACKENDS = {"cpu": cpu.attention, "reference": reference.attention}
 DTYPES = (jnp.float32, jnp.bfloat16)
 
 
@@ -30,7 +30,8 @@ def attention(
       mask: int32 [B, S]. The query at position i sees key j exactly when j <= i < mask[j], and
         j < mask[j] <= S. Causal if None. See `masks` for builders.
       scale: 1 / sqrt(D) if None.
-      backend: "cpu" (the C++ kernel), "reference" (dense), or "auto" for the best on this device.
+      backend: "auto" for the best on this device; "cpu" (C++); "gpu" or "tpu" (Pallas, which a CPU
+        interprets); "cudnn" (plain causal rows only); "xla" (portable); or "reference" (dense).
       offset: the position of the first query, as a scalar or [B]; it may be traced. If None, the
         queries are the last T positions.
 
@@ -40,24 +41,22 @@ def attention(
     _check_operands(q, k, v)
     batch, queries, _, size = q.shape
     keys = k.shape[1]
+    problem = limits.Problem(batch, queries, keys, size, q.dtype.name, mask is None)
     mask = masks.causal(batch, keys) if mask is None else mask
     offset = keys - queries if offset is None else offset
     _check_mask(mask, batch, keys)
     _check_offset(offset, batch, keys - queries)
     if backend == "auto":
-        backend = default_backend()
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be 'auto' or one of {list(BACKENDS)}, not {backend!r}")
+        backend = selection.choose(problem, current_target())
+    elif backend not in selection.BACKENDS:
+        raise ValueError(f"backend must be 'auto' or one of {selection.BACKENDS}, not {backend!r}")
+    elif cause := limits.obstacle(backend, problem, current_target()):
+        raise ValueError(f"the {backend} backend {cause}")
     if isinstance(scale, jax.core.Tracer):  # The kernels take the scale as a constant.
         q, scale = (q * scale).astype(q.dtype), 1.0
     scale = size**-0.5 if scale is None else float(np.asarray(scale))
     offset = jnp.broadcast_to(jnp.asarray(offset, jnp.int32), (batch,))
-    return BACKENDS[backend](q, k, v, jnp.asarray(mask), offset, scale)
-
-
-def default_backend() -> str:
-    """What "auto" means on this process's devices."""
-    return "cpu" if jax.default_backend() == "cpu" else "reference"
+    return selection.load(backend)(q, k, v, jnp.asarray(mask), offset, scale)
 
 
 def _check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:

@@ -18,6 +18,7 @@ COMMANDS = {
     "score": "Give each token of a JSON Lines file its log-probability.",
     "prepare": "Tokenise a job's data ahead of time.",
     "inspect": "Show what a job's data looks like as rows.",
+    "plan": "Compile a job's step for any hardware, and say whether it fits.",
 }
 
 

@@ -142,6 +142,8 @@ sharding_tolerance: 0.02
 shardy: true
 skip_jax_distributed_system: false
 jax_distributed_initialization_timeout: 300
+compile_topology: ""
+compile_topology_num_slices: -1
 
 # Reporting
 metrics_file: ""

@@ -479,8 +479,6 @@ defaults:
   rope_attention_scaling: false
   rope_pairwise: false
   compiled_trainstep_file: ""
-  compile_topology: ""
-  compile_topology_num_slices: -1
   write_estimator_result: false
   target_eval_loss: 0.0
   abort_on_nan_loss: true

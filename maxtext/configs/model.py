@@ -1,5 +1,9 @@
 """The model's configs, from the flat keys."""
 
+import math
+
+import jax
+
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.models.config import (
@@ -13,12 +17,14 @@ from maxtext.models.config import (
 )
 from maxtext.models.families import FAMILIES
 from maxtext.parallel import products
-from maxtext_kernels import cpu, dispatch
+from maxtext_kernels import limits, selection
+from maxtext_kernels.target import current_target
 
 _MAX_UNROLLED = 16
+_AUTOMATIC = ("autoselected", "flash", "cudnn_flash_te")
 
 
-def model_config(c: Config) -> ModelConfig:
+def model_config(c: Config, one_chain_a_row: bool = False) -> ModelConfig:
     _check(c)
     family = FAMILIES[c.decoder_block]
     # Each doubling of global_parameter_scale doubles the heads and the MLP, then the width, then
@@ -31,6 +37,7 @@ def model_config(c: Config) -> ModelConfig:
         interleaved=c.rope_type == "llama3.1",
         llama3_scaling=c.rope_type == "llama3.1" and c.rope_use_scale,
     )
+    backend = attention_backend(c, one_chain_a_row)
     attention = AttentionConfig(
         heads=c.base_num_query_heads * heads,
         kv_heads=c.base_num_kv_heads * heads,
@@ -38,7 +45,8 @@ def model_config(c: Config) -> ModelConfig:
         fused_qkv=c.fused_qkv,
         qk_norm=c.use_qk_norm,
         rope=rope if family.rotary else None,
-        backend=_backend(c),
+        # Scoring and generating have other shapes, so an automatic choice is made for each call.
+        backend="auto" if c.attention in _AUTOMATIC and backend != "cudnn" else backend,
     )
     block = BlockConfig(
         family=family,
@@ -78,19 +86,19 @@ def model_config(c: Config) -> ModelConfig:
     )
 
 
-def _backend(c: Config) -> str:
-    backend = "reference" if c.attention == "dot_product" else dispatch.default_backend()
-    if backend == "reference" and c.attention not in ("dot_product", "autoselected"):
-        raise UserError(
-            f"attention={c.attention}: there is no fast kernel for this device; "
-            "set attention=dot_product"
-        )
-    if backend == "cpu" and c.head_dim > cpu.MAX_HEAD_SIZE:
-        raise UserError(
-            f"head_dim={c.head_dim} is over the kernel's limit of {cpu.MAX_HEAD_SIZE}; "
-            "lower it, or set attention=dot_product"
-        )
-    return backend
+def attention_backend(c: Config, one_chain_a_row: bool) -> str:
+    """The one that training takes on the current mesh."""
+    if c.attention == "dot_product":
+        return "reference"
+    shards = jax.sharding.get_abstract_mesh().shape.get("tensor", 1)
+    rows, length = math.ceil(c.per_device_batch_size * shards), c.max_target_length
+    is_causal = one_chain_a_row and not c.sliding_window_size
+    problem = limits.Problem(rows, length, length, c.head_dim, c.dtype, is_causal)
+    if c.attention in _AUTOMATIC:
+        return selection.choose(problem, current_target())
+    if cause := limits.obstacle(c.attention, problem, current_target()):
+        raise UserError(f"attention={c.attention} {cause}; set attention=autoselected")
+    return c.attention
 
 
 def _check(c: Config) -> None:

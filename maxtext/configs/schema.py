@@ -111,8 +111,10 @@ class Architecture(Keys):
 class Computation(Keys):
     """Computation"""
 
-    attention: Literal["autoselected", "flash", "cudnn_flash_te", "dot_product"]
-    """dot_product is the dense reference. The others mean our kernel for the device."""
+    attention: Literal[
+        "autoselected", "flash", "cudnn_flash_te", "dot_product", "cpu", "gpu", "tpu", "xla"
+    ]
+    """The first three take the device's best kernel. dot_product is dense; the rest name ours."""
     dtype: Dtype
     """Of activations and products."""
     weight_dtype: Dtype
@@ -333,6 +335,10 @@ class Devices(Keys):
     """Run as a lone process, whatever the environment says."""
     jax_distributed_initialization_timeout: Size
     """Seconds to wait for the other processes."""
+    compile_topology: str
+    """For `maxtext plan`: hardware such as v6e-256, v5p-128 or h100-8. Empty means this machine."""
+    compile_topology_num_slices: SizeOrAuto
+    """So many of those, joined over the data centre's network. -1 means one."""
 
 
 class Reporting(Keys):

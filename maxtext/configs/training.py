@@ -47,7 +47,17 @@ def mesh_config(c: Config) -> MeshConfig:
     return MeshConfig(ici, dcn, c.num_slices)
 
 
-def microbatch_rows(key: str, per_device: float, mesh: Mesh) -> int:
+def batch_size(c: Config, split: data.Split, mesh: Mesh) -> int:
+    """The rows of one step, over all devices."""
+    if split == "train":
+        return _microbatch_rows(c, "per_device_batch_size", mesh) * c.gradient_accumulation_steps
+    return _microbatch_rows(
+        c, "eval_" * bool(c.eval_per_device_batch_size) + "per_device_batch_size", mesh
+    )
+
+
+def _microbatch_rows(c: Config, key: str, mesh: Mesh) -> int:
+    per_device = getattr(c, key)
     rows, shards = int(per_device * mesh.size + 1e-9), math.prod(mesh.shape[a] for a in ROWS)
     if rows == 0 or rows % shards:
         raise UserError(

@@ -18,6 +18,13 @@ def _sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(ROWS))
 
 
+def abstract_batch(size: int, length: int, mesh: Mesh) -> Batch:
+    def like(field: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((size, length), field.dtype, sharding=_sharding(mesh))
+
+    return jax.tree.map(like, padding(0, 0))
+
+
 def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
     """The one place where host rows become global arrays. Only this host's rows are read."""
     sharding = _sharding(mesh)
@@ -49,14 +56,6 @@ class Loader:
         """The last of them may be short, and is then filled with empty rows."""
         left = max(0, self.rows.count - position)
         return left if left == float("inf") else -(-left // self.batch_size)
-
-    def like(self) -> Batch:
-        """The shapes and shardings of a batch."""
-        shape, sharding = (self.batch_size, self.length), _sharding(self.mesh)
-        empty = padding(0, 0)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding), empty
-        )
 
     def batches(self, position: int, count: int) -> Generator[Batch, None, None]:
         """Close the generator to stop its threads."""

@@ -12,6 +12,7 @@ from maxtext.models import noise
 from maxtext.models.config import DenseConfig, NormConfig
 from maxtext.models.weights import Weight
 from maxtext.parallel import products
+from maxtext.parallel.axes import constrain
 
 Dimensions = Mapping[str | None, int]  # Logical axis -> length, in order.
 
@@ -69,7 +70,8 @@ class Embed(nnx.Module):
         self.embedding = nnx.Param(Weight((entries, width), ("vocab", "embed"), std=1.0))
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        table = self.embedding[...]
+        # Gathered first. Left split by width, it would make XLA gather every device's tokens.
+        table = constrain(self.embedding[...], "vocab", None)
         if self.one_hot:
             return jax.nn.one_hot(ids, len(table), dtype=self.dtype) @ table.astype(self.dtype)
         # Cast after the lookup: the gradient of a frequent token is then summed in full precision.

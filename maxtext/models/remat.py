@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 
-from maxtext_kernels.cpu import RESIDUALS
+from maxtext_kernels.tiled import RESIDUALS
 
 # The names are given in block.py. "none" keeps everything, and is not in the table.
 KEPT = {

@@ -1,6 +1,7 @@
 py_library(
     name = "parallel",
     srcs = glob(["*.py"]),
+    data = ["h100.txtpb"],
     visibility = [
         "//benchmarks:__pkg__",
         "//maxtext/checkpoints:__subpackages__",

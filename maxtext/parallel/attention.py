@@ -23,4 +23,5 @@ def sharded_attention(
         functools.partial(maxtext_kernels.attention, scale=scale, backend=backend),
         in_specs=(heads, heads, heads, PartitionSpec(axes.ROWS)),
         out_specs=heads,
-    )(q, k, v, mask)
+        check_vma=False,
+    )(q, k, v, None if backend == "cudnn" else mask)  # It is chosen only for plain causal rows.

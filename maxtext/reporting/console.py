@@ -23,9 +23,12 @@ def start_logging(is_leader: bool) -> None:
     """Ours in MaxText's format, from process 0; the libraries' only from warnings up."""
     handler = _Stderr()
     handler.setFormatter(absl_logging.PythonFormatter())
-    ours = logging.getLogger("maxtext")
-    ours.handlers, ours.propagate = [handler], False
-    ours.setLevel(logging.INFO if is_leader else logging.ERROR)
+    # Any host may have to give up a kernel, so any may warn of that.
+    levels = {"maxtext": "INFO" if is_leader else "ERROR", "maxtext_kernels": "WARNING"}
+    for name, level in levels.items():
+        ours = logging.getLogger(name)
+        ours.handlers, ours.propagate = [handler], False
+        ours.setLevel(level)
     absl_logging.set_verbosity(absl_logging.ERROR)
 
 

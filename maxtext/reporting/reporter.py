@@ -29,6 +29,7 @@ class Reporter:
     tflops: float
     tokens: float
     devices: int
+    peak_tflops: float | None  # Of one device, where it is known.
     show_progress: Callable[[float, str], None]
     line_period: int  # Under a progress bar, a line for every step would be noise.
 
@@ -43,6 +44,8 @@ class Reporter:
             "per_device_tokens": self.tokens,
             "per_device_tokens_per_sec": self.tokens / seconds,
         }
+        if self.peak_tflops:
+            perf["mfu"] = self.tflops / seconds / self.peak_tflops
         values = _prefixed("learning", learning) | _prefixed("perf", perf)
         for tracker in self.trackers:
             tracker.write(step, values)
@@ -55,6 +58,7 @@ class Reporter:
                 f"Tokens/s/device: {self.tokens / seconds:.3f}, "
                 f"total_weights: {metrics['total_weights']:.0f}, loss: {loss:.3f}, "
                 f"lm_loss: {loss:.3f}, perplexity: {_perplexity(loss):.3f}"
+                + (f", MFU: {perf['mfu']:.1%}" if self.peak_tflops else "")
             )
         speed = self.tokens * self.devices / seconds
         note = f"step {step + 1}/{self.steps}  loss {loss:.3f}  {speed:,.0f} tokens/s"

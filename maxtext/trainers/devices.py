@@ -11,38 +11,54 @@ from jax.sharding import Mesh
 
 from maxtext import storage
 from maxtext.configs import training
-from maxtext.configs.model import model_config
+from maxtext.configs.model import attention_backend, model_config
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
-from maxtext.parallel import cluster, memory, products
+from maxtext.parallel import cluster, hardware, memory, products
 from maxtext.parallel.mesh import make_mesh
 from maxtext.reporting import console
 from maxtext_kernels import cpu
 
+_BACKENDS = {
+    "cpu": f"cpu (C++ kernel, {cpu.INSTRUCTION_SETS[0]})",
+    "gpu": "gpu (Pallas Mosaic GPU)",
+    "tpu": "tpu (Pallas TPU)",
+    "cudnn": "cudnn",
+    "xla": "xla (portable, blockwise)",
+    "reference": "dot_product (dense reference)",
+}
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def on_mesh(config: Config) -> Iterator[Mesh]:
-    """Inside, the job's mesh is current."""
+def on_mesh(config: Config, may_be_absent: bool = False) -> Iterator[Mesh]:
+    """Inside, the job's mesh is current. Absent devices can only be compiled for."""
+    if config.compile_topology and not may_be_absent:
+        raise UserError("compile_topology is for `maxtext plan`; remove it to run here")
     memory.keep_freed_memory()
-    if config.hardware == "cpu":
+    if config.hardware == "cpu" or config.compile_topology:
         jax.config.update("jax_platforms", "cpu")
-    if not config.skip_jax_distributed_system:
+    if not (config.skip_jax_distributed_system or config.compile_topology):
         cluster.connect(config.jax_distributed_initialization_timeout)
     console.start_logging(is_leader=jax.process_index() == 0)
-    if config.hardware and not config.hardware.startswith(jax.default_backend()):
+    chips = jax.devices()
+    if config.compile_topology:
+        chips = hardware.absent_devices(
+            config.compile_topology, abs(config.compile_topology_num_slices)
+        )
+    if config.hardware and not config.hardware.startswith(chips[0].platform):
         raise UserError(
-            f"hardware={config.hardware}, but JAX found only {jax.default_backend()} devices; "
+            f"hardware={config.hardware}, but JAX found only {chips[0].platform} devices; "
             "install JAX's plugin for that hardware, or remove the key"
         )
     cache = config.jax_cache_dir and storage.absolute(config.jax_cache_dir)
+    cache = "" if config.compile_topology else cache  # What it holds could not be loaded here.
     jax.config.update("jax_compilation_cache_dir", cache or None)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     _choose_partitioner(config.shardy)
-    mesh = make_mesh(training.mesh_config(config), jax.devices())
+    mesh = make_mesh(training.mesh_config(config), chips)
     with jax.set_mesh(mesh), jax.default_matmul_precision(config.matmul_precision):
         yield mesh
 
@@ -61,8 +77,8 @@ def _choose_partitioner(shardy: bool) -> None:
         log.warning("shardy=False: JAX %s no longer has GSPMD; using Shardy", jax.__version__)
 
 
-def build_model(config: Config, mesh: Mesh) -> Model:
-    model = Model(model_config(config))
+def build_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Model:
+    model = Model(model_config(config, one_chain_a_row))
     attention, shards = model.config.block.attention, mesh.shape["tensor"]
     if attention.heads % shards:
         raise UserError(
@@ -70,7 +86,8 @@ def build_model(config: Config, mesh: Mesh) -> Model:
             f"divide the {attention.heads} query heads; lower them, or change base_num_query_heads"
         )
     parameters = sum(leaf.size for leaf in jax.tree.leaves(model.abstract_params(mesh)))
-    backends = {"cpu": f"cpu (C++ kernel, {cpu.INSTRUCTION_SETS[0]})"}
+    backend = attention_backend(config, one_chain_a_row)
+    interpreted = backend in ("gpu", "tpu") and mesh.devices.flat[0].platform == "cpu"
     log.info(
         "devices: %d x %s in %d process(es); mesh: %s",
         mesh.size,
@@ -85,7 +102,7 @@ def build_model(config: Config, mesh: Mesh) -> Model:
         "Linen" if model.config.linen else "NNX",
         "scanned" if config.scan_layers else "unscanned",
         config.dtype,
-        backends.get(attention.backend, "dot_product (dense reference)"),
+        _BACKENDS[backend] + ", interpreted" * interpreted,
         "C++ kernel" if products.on_lone_cpu() and not config.quantization else "XLA",
     )
     return model

@@ -14,8 +14,9 @@ from maxtext.checkpoints.record import Record
 from maxtext.configs import data, training
 from maxtext.configs.data import Split
 from maxtext.configs.schema import Config
-from maxtext.data.loader import Loader
+from maxtext.data.loader import Loader, abstract_batch
 from maxtext.models.model import Model
+from maxtext.parallel import hardware
 from maxtext.reporting import console
 from maxtext.reporting.reporter import Reporter
 from maxtext.trainers import devices, hooks
@@ -39,9 +40,7 @@ class Job:
     def run(self) -> None:
         """All that can be refused is refused before anything is compiled."""
         config, folder = self.config, training.run_folder(self.config)
-        step_config, params = training.step_config(config), self.model.abstract_params(self.mesh)
-        devices.check_sharding(config, params, self.mesh)
-        abstract = abstract_state(step_config, params)
+        abstract = self.abstract_state()
         splits: list[Split] = ["train", "eval"] if config.eval_interval > 0 else ["train"]
         if config.eval_files and "eval" not in splits:
             log.warning("eval_files is not read, as eval_interval is not positive")
@@ -55,13 +54,29 @@ class Job:
         with ExitStack() as cleanup:
             attached = self._hooks(loaders, identity, start, steps, cleanup)
             batches = cleanup.enter_context(closing(loader.batches(start.rows, len(steps))))
-            step = make_step(step_config, self.objective, abstract).lower(abstract, loader.like())
+            step = self.lower(abstract)
             with ThreadPoolExecutor(1) as compiler:  # The weights are made meanwhile.
                 compiling, state = compiler.submit(step.compile), self._state(start, abstract)
             loop.train(state, compiling.result(), batches, steps, attached)
         if steps.stop < training.total_steps(config):
             log.warning("The data ran out after step %d; raise num_epoch to go on", steps[-1])
         log.info("Finished at step %d. The run is in %s", steps[-1], folder)
+
+    def abstract_state(self) -> State:
+        params = self.model.abstract_params(self.mesh)
+        devices.check_sharding(self.config, params, self.mesh)
+        return abstract_state(training.step_config(self.config), params)
+
+    def lower(self, abstract: State) -> jax.stages.Lowered:
+        batch = abstract_batch(self.batch_size("train"), self.config.max_target_length, self.mesh)
+        step = make_step(training.step_config(self.config), self.objective, abstract)
+        return step.lower(abstract, batch)
+
+    def batch_size(self, split: Split) -> int:
+        return training.batch_size(self.config, split, self.mesh)
+
+    def flops_per_row(self) -> float:
+        return self.model.flops_per_row(self.config.max_target_length)
 
     def _state(self, start: Start, abstract: State) -> State:
         if start.state:
@@ -70,12 +85,7 @@ class Job:
         return initial_state(abstract, params)
 
     def _loader(self, split: Split) -> Loader:
-        c, key, microbatches = self.config, "per_device_batch_size", 1
-        if split == "train":
-            microbatches = c.gradient_accumulation_steps
-        elif c.eval_per_device_batch_size:
-            key = "eval_per_device_batch_size"
-        size = training.microbatch_rows(key, getattr(c, key), self.mesh) * microbatches
+        c, size = self.config, self.batch_size(split)
         return Loader(
             self.inputs.rows(split, size),
             size,
@@ -117,9 +127,10 @@ class Job:
             hooks.open_trackers(c, parameters),
             steps=steps.stop,
             flush_period=c.log_period,
-            tflops=rows_per_device * self.model.flops_per_row(c.max_target_length) / 1e12,
+            tflops=rows_per_device * self.flops_per_row() / 1e12,
             tokens=rows_per_device * c.max_target_length,
             devices=self.mesh.size,
+            peak_tflops=hardware.peak_tflops(self.mesh.devices.flat[0]),
             show_progress=cleanup.enter_context(console.progress_bar("Training")),
             line_period=c.log_period if console.on_terminal() else 1,
         )

@@ -8,6 +8,7 @@ load("//tests:defs.bzl", "pytest_test")
     ],
 ) for name in [
     "equalities_test",
+    "plan_test",
     "resume_test",
 ]]
 

@@ -131,7 +131,7 @@ def test_a_loss_that_is_not_finite_is_never_saved(tmp_path):
         ("base_output_directory=/dev/null/x", "base_output_directory: cannot make"),
         ("base_output_directory=s3://bucket", "neither a local path nor a gs://"),
         ("sliding_window_size=8", "attention_type=local_sliding"),
-        ("head_dim=258", "limit of 256"),
+        ("attention=gpu", "takes bfloat16"),
     ],
 )
 def test_a_mistake_gets_one_message(change, message, tmp_path):

@@ -18,6 +18,7 @@ py_library(
     "attention_test",
     "masks_test",
     "matmul_test",
+    "selection_test",
     "transforms_test",
 ]]
 

@@ -68,7 +68,10 @@ def test_values_and_gradients_match_the_reference(transform):
         ({"q": np.repeat(Q[:, :, :1], 3, 2)}, "multiple"),
         ({"k": K[:, :60], "v": V[:, :60]}, "more queries than keys"),
         ({"q": Q.astype(np.float16)}, "float32 or all bfloat16"),
-        (dict.fromkeys("qkv", np.zeros((4, 70, 1, 257), np.float32)), "up to 256"),
+        (
+            dict.fromkeys("qkv", np.zeros((4, 70, 1, 257), np.float32)) | {"backend": "cpu"},
+            "up to 256",
+        ),
         ({"mask": MASK[:, :60]}, "mask must be"),
         ({"mask": MASK > 0}, "int32"),
         ({"mask": MASK + 1, "backend": "reference"}, r"mask\[0, 63\] is 71"),

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from maxtext.configs import training
-from maxtext.data.loader import Loader
+from maxtext.data.loader import abstract_batch
 from maxtext.trainers import devices
 from maxtext.training.objectives import next_token
 from maxtext.training.step import abstract_state, make_step
@@ -22,7 +22,7 @@ def lowered(*arguments):
     with devices.on_mesh(config) as mesh:
         model, step = devices.build_model(config, mesh), training.step_config(config)
         state = abstract_state(step, model.abstract_params(mesh))
-        batch = Loader(None, 8, config.max_target_length, mesh).like()
+        batch = abstract_batch(8, config.max_target_length, mesh)
         yield make_step(step, next_token(model, 0.0), state).lower(state, batch)
 
 

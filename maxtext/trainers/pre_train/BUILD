@@ -11,5 +11,6 @@ py_library(
         "//maxtext/configs",
         "//maxtext/trainers",
         "//maxtext/training",
+        "@pypi//:jax",
     ],
 )

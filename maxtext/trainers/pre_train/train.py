@@ -1,5 +1,7 @@
 """Pre-training: predict the next token of shuffled, packed documents."""
 
+from jax.sharding import Mesh
+
 from maxtext.configs import data, training
 from maxtext.configs.schema import Config
 from maxtext.trainers import devices, program
@@ -13,9 +15,13 @@ def train(config: Config) -> None:
     data.require_named(config, "train")
     training.run_name(config)
     with devices.on_mesh(config) as mesh:
-        model = devices.build_model(config, mesh)
-        objective = next_token(model, config.z_loss_multiplier)
-        Job(config, mesh, model, objective, Inputs(config)).run()
+        make_job(config, mesh).run()
+
+
+def make_job(config: Config, mesh: Mesh) -> Job:
+    one_chain_a_row = config.dataset_type == "synthetic" or not config.packing
+    model = devices.build_model(config, mesh, one_chain_a_row)
+    return Job(config, mesh, model, next_token(model, config.z_loss_multiplier), Inputs(config))
 
 
 if __name__ == "__main__":

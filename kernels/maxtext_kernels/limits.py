@@ -1,0 +1,66 @@
+"""What each backend can take. It is apart from them, so that asking does not load Pallas."""
+
+import dataclasses
+import re
+
+import jax
+
+from maxtext_kernels import cpu, tiled
+from maxtext_kernels.target import Target
+
+TPU_LANES, TPU_MAX_TILE = 128, 512
+_TPU_MAX_TILES = 2**17  # Their list takes half of the scalar memory.
+_MOSAIC_GPU_JAX = (0, 11, 2)
+_HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    queries: int
+    keys: int
+    head_size: int
+    dtype: str
+    is_causal: bool  # No mask was given.
+
+
+def tpu_tiles(queries: int, keys: int) -> tuple[int, int]:
+    query_tile, key_tile = (tiled.tile_size(n, TPU_LANES, TPU_MAX_TILE) for n in (queries, keys))
+    return query_tile, key_tile
+
+
+def obstacle(backend: str, problem: Problem, target: Target) -> str:
+    """Why the backend cannot do this here, as the rest of a sentence. Empty if it can."""
+    p, platform = problem, target.platform
+    sized = f"takes head sizes up to {cpu.MAX_HEAD_SIZE}, not {p.head_size}"
+    tiles = p.batch * -(-p.queries // TPU_MAX_TILE) * -(-p.keys // TPU_MAX_TILE)
+    needs = {
+        "cpu": {
+            f"does not run on {target.kind}": platform == "cpu",
+            sized: p.head_size <= cpu.MAX_HEAD_SIZE,
+        },
+        "gpu": {
+            f"needs a Hopper GPU, not {target.kind}": platform == "cpu"
+            or _HOPPER.search(target.kind),
+            f"needs JAX 0.11.2 or later, not {jax.__version__}": (
+                jax.__version_info__ >= _MOSAIC_GPU_JAX
+            ),
+            f"takes bfloat16, not {p.dtype}": p.dtype == "bfloat16",
+            f"takes head sizes 64 and 128, not {p.head_size}": p.head_size in (64, 128),
+        },
+        "tpu": {
+            f"needs a TPU v5e or later, not {target.kind}": platform == "cpu"
+            or re.match(r"TPU ?v?[5-9]", target.kind),
+            sized: p.head_size <= cpu.MAX_HEAD_SIZE,
+            f"takes up to {_TPU_MAX_TILES:,} tiles of {TPU_MAX_TILE} x {TPU_MAX_TILE} in all rows, "
+            f"not {tiles:,}": tiles <= _TPU_MAX_TILES,
+        },
+        "cudnn": {
+            "needs an NVIDIA GPU in this machine": "NVIDIA" in target.kind and target.is_present,
+            "takes only plain causal rows": p.is_causal and p.queries == p.keys,
+            f"takes bfloat16, not {p.dtype}": p.dtype == "bfloat16",
+            f"takes head sizes 8, 16, ... 128, not {p.head_size}": p.head_size in range(8, 129, 8),
+            f"takes even lengths, not {p.keys}": p.keys % 2 == 0,
+        },
+    }
+    return next((cause for cause, holds in needs.get(backend, {}).items() if not holds), "")

@@ -1,0 +1,37 @@
+"""`maxtext plan` on this machine. tests/platforms has it for other hardware."""
+
+import pytest
+
+from tests import helpers
+
+
+def test_a_model_far_too_large_is_planned_without_being_made(tmp_path):
+    large = "model_name=llama3.1-70b", "ici_data_parallelism=2", f"base_output_directory={tmp_path}"
+    report = helpers.maxtext("plan", *large).succeeded().out
+    assert "weights         65.71 GiB" in report  # 70,553,706,496 in float32, over 4 shards.
+    assert "optimizer      131.42 GiB" in report
+    assert "it does not fit" in report
+    assert "ici_data_parallelism=1" in report
+    assert "all-gather" in report
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_small_one_fits():
+    report = helpers.maxtext("plan", *helpers.TINY).succeeded().out
+    assert "it fits" in report
+    assert "8 rows of 32 tokens" in report
+    assert "try first" not in report
+
+
+@pytest.mark.parametrize(
+    ("command", "argument", "message"),
+    [
+        ("plan", "compile_topology=v7", "is not known"),
+        ("plan", "compile_topology=v6e-24", "a power of two"),
+        ("plan", "compile_topology=h100-12", "8 GPUs each"),
+        ("plan", "attention=gpu", "attention=gpu takes bfloat16, not float32"),
+        ("train", "compile_topology=v6e-8", "is for `maxtext plan`"),
+    ],
+)
+def test_refusals(command, argument, message):
+    assert message in helpers.maxtext(command, *helpers.TINY, "run_name=a", argument).refusal()
