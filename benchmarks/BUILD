@@ -41,3 +41,9 @@ py_binary(
     "data",
     "train_step",
 ]]
+
+py_binary(
+    name = "trees",
+    srcs = ["trees.py"],
+    deps = [":train_step"],
+)

@@ -43,7 +43,7 @@ def our_step(arguments: Sequence[str]) -> tuple[measure.Timer, float]:
     config = loader.load([*arguments, "jax_cache_dir="]).config
     rows, length = int(config.per_device_batch_size), config.max_target_length
     with devices.on_mesh(config) as mesh:
-        model, step_config = devices.build_model(config, mesh), training.step_config(config)
+        model, step_config = devices.build_model(config, mesh), training.step_config(config, mesh)
         abstract = abstract_state(step_config, model.abstract_params(mesh))
         (batch,) = Loader(
             Synthetic(rows, length, config.vocab_size, 0), rows, length, mesh
@@ -63,13 +63,15 @@ def our_step(arguments: Sequence[str]) -> tuple[measure.Timer, float]:
     return measure.timer(run), rows * model.flops_per_row(length)
 
 
-def launch(python: str, arguments: Sequence[str]) -> list[tuple[float, float]]:
+def launch(
+    python: str, arguments: Sequence[str], module: str = "maxtext.trainers.pre_train.train"
+) -> list[tuple[float, float]]:
     """Runs a trainer. For each step: when its line came, from launch, and the seconds in it."""
     ours = python == sys.executable
     quiet = {"DECOUPLE_GCLOUD": "TRUE", "JAX_PLATFORMS": "cpu", "NO_GCE_CHECK": "true"}
     local = [] if ours else ["skip_jax_distributed_system=True", "attention=dot_product"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [python, "-m", "maxtext.trainers.pre_train.train", *arguments, *local]
+        command = [python, "-m", module, *arguments, *local]
         started, steps, lines = time.perf_counter(), [], []
         with subprocess.Popen(
             [*command, f"base_output_directory={folder}"],

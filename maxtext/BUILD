@@ -29,9 +29,12 @@ py_library(
         "//third_party:accelerator",
     ],
 ) for command in [
+    "export",
+    "generate",
     "inspect",
     "plan",
     "prepare",
     "score",
+    "sft",
     "train",
 ]]

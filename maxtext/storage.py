@@ -1,12 +1,15 @@
 """Files that may be local or on gs://. A path is a string."""
 
+import contextlib
 import dataclasses
 import functools
 import glob
 import io
 import os
 import re
+import tempfile
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -107,6 +110,17 @@ def read(path: str, start: int | None = None, stop: int | None = None) -> bytes:
     with open(path, "rb") as file:
         file.seek(start or 0)
         return file.read(-1 if stop is None else stop - (start or 0))
+
+
+@contextlib.contextmanager
+def local_copy(path: str) -> Iterator[str]:
+    """For libraries that read only local files. A local file is its own copy."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        _gcs().get_file(path, copy.name)
+        yield copy.name
 
 
 def write(path: str, content: bytes) -> None:

@@ -43,3 +43,18 @@ py_library(
     srcs = ["smoke.py"],
     deps = [":reference"],
 )
+
+py_library(
+    name = "huggingface",
+    testonly = True,
+    srcs = ["huggingface.py"],
+    deps = [
+        ":corpora",
+        ":reference",
+    ],
+)
+
+filegroup(
+    name = "fixtures",
+    srcs = glob(["fixtures/**"]),
+)

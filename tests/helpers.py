@@ -43,9 +43,9 @@ def model(*arguments):
     return Model(model_config(config(*arguments)))
 
 
-def mesh(data=1, fsdp=1, tensor=1):
-    devices = jax.devices()[: data * fsdp * tensor]
-    return jax.sharding.Mesh(np.reshape(devices, (data, fsdp, tensor)), AXES)
+def mesh(data=1, fsdp=1, tensor=1, context=1):
+    devices = jax.devices()[: data * fsdp * context * tensor]
+    return jax.sharding.Mesh(np.reshape(devices, (data, fsdp, context, tensor)), AXES)
 
 
 @dataclasses.dataclass

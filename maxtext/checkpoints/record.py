@@ -8,7 +8,7 @@ from typing import Any
 from maxtext import storage
 from maxtext.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "maxtext_forest"
 
 
@@ -18,6 +18,8 @@ class Record:
     rows: int  # The data position: rows consumed.
     batch_size: int  # Rows in a step, over all devices.
     data: dict[str, Any]  # What those rows depend on.
+    # Of the Hugging Face model that the weights came from. Version 1 had none.
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_metadata(self) -> dict[str, Any]:
         ours = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

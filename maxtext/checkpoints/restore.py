@@ -92,13 +92,17 @@ class Checkpoint:
         if not storage.exists(f"{self.items}/_METADATA"):
             raise UserError(
                 f"{self.origin}: there is no Orbax checkpoint at {self.items}; "
-                "give a folder such as .../checkpoints/STEP/items"
+                "give a folder such as .../checkpoints/STEP/items, or one with a config.json"
             )
         self._checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
         try:
             self._tree = self._checkpointer.metadata(self.items).item_metadata.tree
         except (OSError, ValueError, KeyError, AttributeError) as error:
             raise self._damaged(error) from None
+
+    def vocab_size(self, default: int) -> int:
+        table = _leaves(self._tree).get("params/params/token_embedder/embedding")
+        return default if table is None else table.shape[0]
 
     def restore(self, abstract: dict[str, Any]) -> Any:
         """`abstract` has some of the checkpoint's top-level keys, each of which must fit whole."""

@@ -12,6 +12,7 @@ py_library(
         "//maxtext/parallel",
         "//maxtext/reporting",
         "//maxtext/trainers",
+        "//maxtext/trainers/post_train/sft",
         "//maxtext/trainers/pre_train",
         "@pypi//:jax",
         "@pypi//:rich",

@@ -3,23 +3,24 @@
 import jax
 from rich.console import Console
 
+from maxtext.configs import training
 from maxtext.configs.schema import Config
 from maxtext.parallel import cluster
 from maxtext.reporting import inspection
-from maxtext.trainers.inputs import Inputs
+from maxtext.trainers.inputs import Inputs, with_room_for_tags
 
 
 def main(config: Config) -> None:
+    config = with_room_for_tags(config)
     inputs, console = Inputs(config), Console(highlight=False, markup=False, soft_wrap=True)
     if not config.skip_jax_distributed_system:
         cluster.connect(config.jax_distributed_initialization_timeout)
+    summary = inspection.examples_summary if config.use_sft else inspection.summary
+    sample = inspection.sample_trees if config.use_sft else inspection.sample_row
     for split in inputs.named_splits():
-        per_device, microbatches = config.per_device_batch_size, config.gradient_accumulation_steps
-        if split == "eval":
-            per_device, microbatches = config.eval_per_device_batch_size or per_device, 1
-        batch_size = max(1, int(per_device * jax.device_count())) * microbatches
+        batch_size = training.nominal_batch_size(config, split, jax.device_count())
         for source, stream in inputs.streams(split):
             console.print(f"{split}: {source.name} ({len(source.files)} files)", style="bold")
-            console.print(inspection.summary(stream, batch_size))
-            console.print(inspection.histogram(stream.cache))
-            console.print(inspection.sample_row(stream, inputs.tokenizer))
+            console.print(summary(stream, batch_size))
+            console.print(inspection.histogram(stream.cache, of_examples=config.use_sft))
+            console.print(sample(stream, inputs.tokenizer))

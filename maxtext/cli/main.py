@@ -15,6 +15,9 @@ from maxtext.trainers import program
 # Each is a module beside this one, with `main(config)`.
 COMMANDS = {
     "train": "Pre-train a model, or resume. With no arguments: a small demo.",
+    "sft": "Fine-tune a model on conversations, or on trees of tokens.",
+    "generate": "Continue a prompt, or answer a user's turn.",
+    "export": "Write a model as a Hugging Face folder.",
     "score": "Give each token of a JSON Lines file its log-probability.",
     "prepare": "Tokenise a job's data ahead of time.",
     "inspect": "Show what a job's data looks like as rows.",

@@ -2,8 +2,9 @@
 
 from maxtext.configs.schema import Config
 from maxtext.trainers.plan import plan
-from maxtext.trainers.pre_train.train import make_job
+from maxtext.trainers.post_train.sft import train_sft
+from maxtext.trainers.pre_train import train
 
 
 def main(config: Config) -> None:
-    plan(config, make_job)
+    plan(config, (train_sft if config.use_sft else train).make_job)

@@ -12,6 +12,7 @@ py_library(
         "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/checkpoints",
+        "//maxtext/checkpoints/huggingface",
         "//maxtext/data",
         "//maxtext/data/readers",
         "//maxtext/models",

@@ -7,6 +7,8 @@ base_output_directory: ""
 steps: 150001
 per_device_batch_size: 12.0
 gradient_accumulation_steps: 1
+global_batch_size: 0
+use_tunix_gradient_accumulation: true
 max_target_length: 2048
 init_weights_seed: 0
 model_name: "default"
@@ -52,6 +54,9 @@ tokenizer_type: "sentencepiece"
 tokenizer_path: ""
 add_bos: true
 add_eos: true
+chat_template: ""
+chat_template_path: ""
+parallel_threads: false
 
 # Architecture (recorded in our checkpoints)
 decoder_block: "llama2"
@@ -70,13 +75,23 @@ normalize_embedding_logits: true
 tied_head_dtype: ""
 fused_qkv: false
 use_qk_norm: false
+attention_bias: false
+fold_query_scale: null
 trainable_position_size: -1
 rope_type: "default"
 rope_use_scale: true
+rope_scaling: ""
+rope_scaling_factor: 8.0
+rope_original_length: 8192
 rope_min_timescale: 1
 rope_max_timescale: 10000
 attention_type: "global"
 sliding_window_size: 0
+
+# LoRA (recorded in our checkpoints)
+lora.enable_lora: false
+lora.lora_rank: 0
+lora.lora_alpha: 0.0
 
 # Computation
 attention: "autoselected"
@@ -107,6 +122,7 @@ adam_b2: 0.95
 adam_eps: 1.0e-8
 adam_eps_root: 0.0
 adam_weight_decay: 0.1
+adamw_mask: []
 mu_dtype: ""
 z_loss_multiplier: 0.0
 optimizer_memory_host_offload: false
@@ -133,9 +149,11 @@ load_full_state_path: ""
 hardware: ""  # MaxText: "tpu"
 ici_data_parallelism: 1
 ici_fsdp_parallelism: -1
+ici_context_parallelism: 1
 ici_tensor_parallelism: 1
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
+dcn_context_parallelism: 1
 dcn_tensor_parallelism: 1
 num_slices: -1
 sharding_tolerance: 0.02
@@ -155,6 +173,26 @@ profiler: ""
 skip_first_n_steps_for_profiler: 1
 profiler_steps: 5
 
+# For `maxtext sft`
+use_sft: false
+sft_train_on_completion_only: false
+train_on_joined_threads: false
+
 # For `maxtext score`
 input_file: ""
 output_file: ""
+
+# For `maxtext generate`
+prompt: "I love to"
+use_chat_template: false
+max_new_tokens: 256
+decode_sampling_strategy: "greedy"
+decode_sampling_temperature: 1.0
+decode_sampling_top_k: 0
+decode_sampling_nucleus_p: -1
+sample_after_training: false
+
+# For `maxtext export`
+output_dir: ""
+export_dtype: ""
+export_shard_bytes: 5000000000

@@ -6,10 +6,11 @@ from typing import Literal
 
 from maxtext import storage
 from maxtext.configs.schema import Config
-from maxtext.data import sources
+from maxtext.data import sources, threads
+from maxtext.data.examples import ExampleConfig
 from maxtext.data.readers.documents import Reading
 from maxtext.data.rows import Layout
-from maxtext.data.tokenizers import TokenizerConfig
+from maxtext.data.tokenizers import TokenizerConfig, find_template
 from maxtext.errors import UserError
 
 Split = Literal["train", "eval"]
@@ -76,9 +77,11 @@ def require_named(c: Config, split: Split) -> None:
         return
     if split == "eval":
         raise UserError(f"eval_interval={c.eval_interval} needs data to evaluate on: set {key}")
+    demo = "maxtext train demo.yml train_files=my.txt"
+    start = "maxtext sft dataset_type=files train_files=my.jsonl" if c.use_sft else demo
     raise UserError(
         f"no data is set: dataset_type={c.dataset_type} needs {key}. To train on a file of your "
-        "own, start from `maxtext train demo.yml train_files=my.txt`"
+        f"own, start from `{start}`"
     )
 
 
@@ -109,13 +112,40 @@ def tokenizer_config(c: Config) -> TokenizerConfig:
             "tokenizer_type=bytes reads no tokenizer_path; set tokenizer_type to sentencepiece, "
             "tiktoken or huggingface"
         )
+    template = c.chat_template
+    if c.chat_template_path and not template:
+        path = storage.absolute(c.chat_template_path)
+        if not storage.exists(path) or storage.is_folder(path):
+            raise UserError(f"chat_template_path: there is no file {path}")
+        if not (template := find_template(storage.read(path).decode("utf-8-sig", "replace"))):
+            raise UserError(f'chat_template_path: {path} has no "chat_template"')
+    elif c.chat_template_path:
+        raise UserError("chat_template and chat_template_path are both set; choose one")
+    tags = tuple(threads.TAGS) if c.parallel_threads else ()
     return TokenizerConfig(
-        c.tokenizer_type, c.tokenizer_path, c.add_bos, c.add_eos, c.hf_access_token
+        c.tokenizer_type, c.tokenizer_path, c.add_bos, c.add_eos, c.hf_access_token, template, tags
+    )
+
+
+def example_config(c: Config, split: Split) -> ExampleConfig:
+    if c.train_on_joined_threads and not c.parallel_threads:
+        raise UserError("train_on_joined_threads needs parallel_threads=True")
+    return ExampleConfig(
+        columns=getattr(c, f"{split}_data_columns"),
+        length=c.max_target_length,
+        truncate=c.use_truncation,
+        vocab_size=c.vocab_size,
+        window=c.sliding_window_size,
+        completion_only=c.sft_train_on_completion_only,
+        parallel_threads=c.parallel_threads,
+        train_on_joined_threads=c.train_on_joined_threads,
     )
 
 
 def reading(c: Config, split: Split, has_tokenizer: bool) -> Reading:
-    (column,) = getattr(c, f"{split}_data_columns")
+    column, *others = getattr(c, f"{split}_data_columns")
+    if others and not c.use_sft:
+        raise UserError(f"{split}_data_columns takes one column; two are for `maxtext sft`")
     builder = c.hf_path if c.dataset_type == "hf" and not _from_hub(c) else ""
     # To `datasets`, each line of plain text is a document.
     by_line = c.dataset_type == "hf" and c.text_documents == "file"

@@ -18,3 +18,8 @@ checkpoint_period: 100
 save_checkpoint_on_start: false
 log_period: 25
 log_config: false
+
+sample_after_training: true
+prompt: ""
+decode_sampling_strategy: weighted
+decode_sampling_temperature: 0.7

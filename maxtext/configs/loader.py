@@ -1,7 +1,8 @@
 """From a command line to a `Config`.
 
-Weakest first: base.yml, what a checkpoint of ours records, the model file, the user's file after
-its `base_config` chain, then arguments and M_<KEY> variables.
+Weakest first: base.yml, the job's packaged file, what a checkpoint of ours records, the model file,
+a Hugging Face model's own settings, the user's file after its `base_config` chain, then arguments
+and M_<KEY> variables.
 """
 
 import dataclasses
@@ -17,6 +18,8 @@ import pydantic
 
 from maxtext import storage
 from maxtext.checkpoints import record
+from maxtext.checkpoints.huggingface import folder as huggingface
+from maxtext.checkpoints.huggingface import settings as huggingface_settings
 from maxtext.configs import foreign, schema, values
 from maxtext.configs.schema import Config
 from maxtext.configs.values import Setting, Settings
@@ -33,15 +36,18 @@ class Loaded:
     unused: list[str]  # Keys that were given, and concern only MaxText's inference server.
 
 
-def load(arguments: Sequence[str], environment: Mapping[str, str] = os.environ) -> Loaded:
-    """`arguments` are an optional file, then `key=value`s."""
+def load(
+    arguments: Sequence[str], environment: Mapping[str, str] = os.environ, beneath: str = ""
+) -> Loaded:
+    """`arguments` are an optional file, then `key=value`s. `beneath` is the job's own file."""
     has_file = bool(arguments) and not re.match(r"[\w.-]+=", arguments[0])
     given = _read_chain(_locate(arguments[0], ".")) if has_file else {}
     given |= _read_overrides(arguments[has_file:], environment)
     for key, setting in given.items():
         if key not in Config.model_fields:
             foreign.require_harmless(key, setting)
-    settings = _base() | _recorded(given) | _model_file(given) | given
+    job = _read_file(str(PACKAGED / beneath)) if beneath else {}
+    settings = _base() | job | _model_keys(given) | given
     unused = [key for key in given if key not in Config.model_fields and foreign.is_unused(key)]
     return Loaded(_validate(settings), unused)
 
@@ -131,16 +137,58 @@ def _model_file(given: Settings) -> Settings:
     return _read_file(str(PACKAGED / "models" / f"{setting.value}.yml"))
 
 
-def _recorded(given: Settings) -> Settings:
+def _model_keys(given: Settings) -> Settings:
+    """From the weights that are named, and from the model file."""
+    from_file = _model_file(given)
     for key in "load_parameters_path", "load_full_state_path":
-        if key in given and not values.is_null(path := given[key].value):
-            found = record.read_record(record.items_folder(str(path)))
-            keys = [*schema.Architecture.model_fields, *schema.Tokenizer.model_fields]
-            if "tokenizer_path" in given or "tokenizer_type" in given:  # They go together.
-                keys = [key for key in keys if not key.startswith("tokenizer_")]
-            stored = found.config if found else {}
-            return {key: Setting(stored[key], str(path)) for key in keys if key in stored}
-    return {}
+        if key not in given or values.is_null(path := str(given[key].value)):
+            continue
+        token = str(given.get("hf_access_token", Setting("")).value)
+        token = "" if values.is_null(token) else token
+        if key == "load_parameters_path" and (model := huggingface.locate(path, token)):
+            theirs = huggingface_settings.architecture(model)
+            _require_agreement(theirs, from_file, given, path)
+            return from_file | _as_settings(
+                theirs | huggingface_settings.tokenizer(model), given, path
+            )
+        found = record.read_record(record.items_folder(path))
+        keys = [*schema.MODEL_KEYS, *schema.Tokenizer.model_fields]
+        stored = {
+            key: value for key, value in (found.config if found else {}).items() if key in keys
+        }
+        recorded = _as_settings(stored, given, path)
+        # A model file has MaxText's conventions, which weights from Hugging Face do not follow.
+        return from_file | recorded if found and found.origin else recorded | from_file
+    return from_file
+
+
+def _as_settings(keys: Mapping[str, Any], given: Settings, origin: str) -> Settings:
+    """A path and its type go together, so a user's choice of one drops both."""
+    chosen = tuple(
+        prefix
+        for prefix in ("tokenizer_", "chat_template")
+        if any(key.startswith(prefix) for key in given)
+    )
+    kept = {key: value for key, value in keys.items() if not key.startswith(chosen)}
+    if "tokenizer_type" in given and given["tokenizer_type"].value == keys.get("tokenizer_type"):
+        kept["tokenizer_path"] = keys["tokenizer_path"]
+    return {key: Setting(value, origin) for key, value in kept.items()}
+
+
+def _require_agreement(
+    theirs: Mapping[str, Any], from_file: Settings, given: Settings, path: str
+) -> None:
+    sizes = {key: setting for key, setting in from_file.items() if key.startswith("base_")}
+    fixed = [*huggingface_settings.CONVENTIONS, "decoder_block", "mlp_activations"]
+    for key, setting in (sizes | {key: given[key] for key in fixed if key in given}).items():
+        value = _coerce(key, setting.value)
+        if values.typed(value or "") != values.typed(
+            theirs[key] if isinstance(value, list) else str(theirs[key])
+        ):
+            raise setting.fault(
+                f"{key}={shorten(setting.value)} would misread {path}, which has {theirs[key]}; "
+                "remove that key or model_name, as the weights bring their own architecture"
+            )
 
 
 def _coerce(key: str, value: Any) -> Any:
@@ -150,7 +198,7 @@ def _coerce(key: str, value: Any) -> Any:
     if typing.get_origin(annotation) is list:
         value = values.parse_argument(value, key) if isinstance(value, str) else value
         return [value] if isinstance(value, str) else value
-    if values.is_null(value):
+    if values.is_null(value) and key != "prompt":
         if value and "none" in choices:
             return "none"
         return "" if annotation is str or "" in choices else None

@@ -7,14 +7,9 @@ unused:
   - kv_quant_dtype
   - mla_naive_kvcache
   - max_prefill_predict_length
-  - prompt
   - load_from_prefill_dir
   - prefill_cache_dir
   - autoregressive_decode_assert
-  - decode_sampling_strategy
-  - decode_sampling_nucleus_p
-  - decode_sampling_top_k
-  - decode_sampling_temperature
   - inference_microbenchmark_prefill_lengths
   - inference_microbenchmark_stages
   - inference_microbenchmark_loop_iters
@@ -208,7 +203,6 @@ defaults:
   parameter_memory_host_offload: false
   param_scan_axis: 1
   share_kv_projections: false
-  attention_bias: false
   attention_sink: false
   chunk_attn_window_size: 0
   causal_block_size: 32
@@ -347,7 +341,6 @@ defaults:
   dcn_diloco_parallelism: 1
   dcn_fsdp_transpose_parallelism: 1
   dcn_sequence_parallelism: 1
-  dcn_context_parallelism: 1
   dcn_context_usp_ulysses_parallelism: 1
   dcn_context_autoregressive_parallelism: 1
   dcn_tensor_sequence_parallelism: 1
@@ -357,7 +350,6 @@ defaults:
   ici_diloco_parallelism: 1
   ici_fsdp_transpose_parallelism: 1
   ici_sequence_parallelism: 1
-  ici_context_parallelism: 1
   ici_context_usp_ulysses_parallelism: 1
   ici_context_autoregressive_parallelism: 1
   ici_tensor_sequence_parallelism: 1
@@ -369,9 +361,6 @@ defaults:
   dense_fsdp_use_two_stage_all_gather: false
   num_vocab_tiling: 1
   vocab_tiling_ag_once: false
-  use_chat_template: false
-  chat_template_path: ""
-  chat_template: ""
   expansion_factor_real_data: -1.0
   max_corpus_chars: 10000000
   train_image_column: "image"
@@ -385,8 +374,6 @@ defaults:
   per_device_batch_size_increment: 2.0
   global_rampup_samples: 500
   use_dpo: false
-  use_sft: false
-  sft_train_on_completion_only: false
   grain_train_mixture_config_path: ""
   grain_packing_type: "first_fit"
   grain_per_worker_buffer_size: 1
@@ -458,7 +445,6 @@ defaults:
   skip_step_interval: 128
   skip_step_scaling_factor: 6.0
   trainable_parameters_mask: []
-  adamw_mask: []
   muon_beta: 0.95
   muon_weight_decay: 0
   muon_consistent_rms: null
@@ -659,10 +645,6 @@ defaults:
   elastic_min_slice_count: -1
   student_overrides.model_name: "llama3.1-8b"
   teacher_overrides.model_name: "llama3.1-8b"
-  use_tunix_gradient_accumulation: true
-  lora.enable_lora: false
-  lora.lora_rank: 0
-  lora.lora_alpha: 0.0
   lora.lora_module_path: ""
   lora.lora_weight_qtype: null
   lora.lora_tile_size: null

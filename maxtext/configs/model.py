@@ -1,9 +1,11 @@
 """The model's configs, from the flat keys."""
 
+import logging
 import math
 
 import jax
 
+from maxtext.configs import schema
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.models.config import (
@@ -22,6 +24,7 @@ from maxtext_kernels.target import current_target
 
 _MAX_UNROLLED = 16
 _AUTOMATIC = ("autoselected", "flash", "cudnn_flash_te")
+log = logging.getLogger(__name__)
 
 
 def model_config(c: Config, one_chain_a_row: bool = False) -> ModelConfig:
@@ -35,7 +38,9 @@ def model_config(c: Config, one_chain_a_row: bool = False) -> ModelConfig:
         c.rope_min_timescale,
         c.rope_max_timescale,
         interleaved=c.rope_type == "llama3.1",
-        llama3_scaling=c.rope_type == "llama3.1" and c.rope_use_scale,
+        scaling="llama3" if c.rope_type == "llama3.1" and c.rope_use_scale else c.rope_scaling,
+        factor=c.rope_scaling_factor,
+        original_length=c.rope_original_length,
     )
     backend = attention_backend(c, one_chain_a_row)
     attention = AttentionConfig(
@@ -44,6 +49,8 @@ def model_config(c: Config, one_chain_a_row: bool = False) -> ModelConfig:
         head_size=c.head_dim,
         fused_qkv=c.fused_qkv,
         qk_norm=c.use_qk_norm,
+        qkv_bias=c.attention_bias,
+        folded_scale=_folds_scale(c),
         rope=rope if family.rotary else None,
         # Scoring and generating have other shapes, so an automatic choice is made for each call.
         backend="auto" if c.attention in _AUTOMATIC and backend != "cudnn" else backend,
@@ -55,7 +62,7 @@ def model_config(c: Config, one_chain_a_row: bool = False) -> ModelConfig:
         activations=tuple(c.mlp_activations),
         attention=attention,
         norm=NormConfig(family.layer_norm, c.normalization_layer_epsilon),
-        dense=DenseConfig(family.biases, c.quantization),
+        dense=DenseConfig(family.biases, c.quantization, *_lora(c)),
     )
     head_dtype = "float32" if c.logits_dot_in_fp32 else c.dtype
     head = HeadConfig(
@@ -86,13 +93,29 @@ def model_config(c: Config, one_chain_a_row: bool = False) -> ModelConfig:
     )
 
 
+def _folds_scale(c: Config) -> bool:
+    given = c.fold_query_scale
+    return FAMILIES[c.decoder_block].folded_query_scale if given is None else given
+
+
+def _lora(c: Config) -> tuple[int, float]:
+    """The rank and the scale."""
+    enabled, rank, alpha = (getattr(c, key) for key in schema.Lora.model_fields)
+    if enabled and not rank:
+        raise UserError("lora.enable_lora=True needs a lora.lora_rank, such as 16")
+    if (rank or alpha) and not enabled:
+        log.warning("lora.lora_rank and lora.lora_alpha do not act without lora.enable_lora=True")
+    return (rank, (alpha or rank) / rank) if enabled else (0, 0.0)
+
+
 def attention_backend(c: Config, one_chain_a_row: bool) -> str:
     """The one that training takes on the current mesh."""
     if c.attention == "dot_product":
         return "reference"
-    shards = jax.sharding.get_abstract_mesh().shape.get("tensor", 1)
-    rows, length = math.ceil(c.per_device_batch_size * shards), c.max_target_length
-    is_causal = one_chain_a_row and not c.sliding_window_size
+    shape = jax.sharding.get_abstract_mesh().shape
+    pieces, length = shape.get("context", 1), c.max_target_length
+    rows = math.ceil(c.per_device_batch_size * shape.get("tensor", 1) * pieces)
+    is_causal = one_chain_a_row and not c.sliding_window_size and pieces == 1
     problem = limits.Problem(rows, length, length, c.head_dim, c.dtype, is_causal)
     if c.attention in _AUTOMATIC:
         return selection.choose(problem, current_target())
@@ -111,8 +134,12 @@ def _check(c: Config) -> None:
         raise UserError(f"{kv_heads} must divide {heads}")
     if c.fused_qkv and c.base_num_query_heads != c.base_num_kv_heads:
         raise UserError(f"fused_qkv needs {kv_heads} to equal {heads}")
-    if c.fused_qkv and family.folded_query_scale:
+    if c.fused_qkv and _folds_scale(c):
         raise UserError(f"fused_qkv is not supported with decoder_block={c.decoder_block}")
+    if c.attention_bias and c.decoder_block != "qwen2":
+        raise UserError(f"attention_bias is for decoder_block=qwen2, not {c.decoder_block}")
+    if c.rope_scaling and c.rope_type != "default":
+        raise UserError(f"rope_type={c.rope_type} has its own scaling; remove rope_scaling")
     if family.rotary and c.head_dim % 2:
         raise UserError(f"head_dim={c.head_dim} must be even, as its elements rotate in pairs")
     if (c.attention_type == "local_sliding") != (c.sliding_window_size > 0):

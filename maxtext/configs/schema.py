@@ -1,8 +1,9 @@
 """Every key that acts: its type and its meaning. The defaults are in base.yml."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
 from maxtext.models.families import FAMILIES
 
@@ -13,6 +14,14 @@ def _positive_or_minus_one(value: int) -> int:
     return value
 
 
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression: {error}") from None
+    return text
+
+
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Size = Annotated[int, Field(gt=0, lt=2**31)]
 SizeOrAuto = Annotated[int, Field(lt=2**31), AfterValidator(_positive_or_minus_one)]
@@ -21,7 +30,8 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Dtype = Literal["bfloat16", "float32"]
-Columns = Annotated[list[str], Field(min_length=1, max_length=1)]
+Columns = Annotated[list[str], Field(min_length=1, max_length=2)]
+Patterns = list[Annotated[str, Field(max_length=200), AfterValidator(_pattern)]]
 
 
 class Keys(BaseModel):
@@ -42,11 +52,15 @@ class Run(Keys):
     base_output_directory: str
     """Holds the runs' folders, locally or on gs://. Empty means ./maxtext_output."""
     steps: SizeOrAuto
-    """Train until this many updates are made. -1 takes learning_rate_schedule_steps."""
+    """Train until so many updates are made. -1: learning_rate_schedule_steps, else num_epoch."""
     per_device_batch_size: Positive
-    """Rows for each device in one microbatch. It may be below 1 with tensor parallelism."""
+    """Rows for each device in one microbatch. Below 1 needs context or tensor parallelism."""
     gradient_accumulation_steps: Size
     """Microbatches in a step. Their sum is divided once, by all of their tokens."""
+    global_batch_size: Count
+    """Rows in a step, over all devices; the accumulation then follows from it. 0 for none."""
+    use_tunix_gradient_accumulation: bool
+    """Never needed: accumulated gradients are always those of the whole batch."""
     max_target_length: Size
     """Tokens in a row."""
     init_weights_seed: Count
@@ -92,12 +106,22 @@ class Architecture(Keys):
     """One kernel for queries, keys and values. Needs as many key-value heads as query heads."""
     use_qk_norm: bool
     """Normalise each query and key before rotating it."""
+    attention_bias: bool
+    """Biases on the queries, keys and values, for decoder_block=qwen2."""
+    fold_query_scale: bool | None
+    """Keep 1 / sqrt(head_dim) in the query kernel. Empty: as MaxText does for the family."""
     trainable_position_size: Annotated[int, Field(ge=-1, lt=2**31)]
     """Learn an embedding for this many positions; -1 for none."""
     rope_type: Literal["default", "llama3.1"]
     """llama3.1 rotates neighbouring elements; default pairs the two halves of a head."""
     rope_use_scale: bool
     """With rope_type=llama3.1, stretch the long wavelengths."""
+    rope_scaling: Literal["", "linear", "llama3"]
+    """With rope_type=default, stretch all wavelengths, or the long ones as Llama 3 does."""
+    rope_scaling_factor: Positive
+    """How far they are stretched."""
+    rope_original_length: Size
+    """Llama 3's scaling stretches the wavelengths above this."""
     rope_min_timescale: Positive
     """The shortest rotary timescale."""
     rope_max_timescale: Positive
@@ -106,6 +130,24 @@ class Architecture(Keys):
     """local_sliding limits every layer to sliding_window_size."""
     sliding_window_size: Count
     """Tokens that a query sees, itself included."""
+
+
+Lora = create_model(  # Its keys have dots, which a class cannot spell.
+    "Lora",
+    __base__=Keys,
+    __doc__="LoRA (recorded in our checkpoints)",
+    **{  # type: ignore[call-overload]
+        "lora.enable_lora": (
+            bool,
+            Field(description="Train only an adapter on each block's dense layers."),
+        ),
+        "lora.lora_rank": (Count, Field(description="Their rank.")),
+        "lora.lora_alpha": (
+            Amount,
+            Field(description="Scales them by alpha / rank. 0 takes the rank."),
+        ),
+    },
+)
 
 
 class Computation(Keys):
@@ -177,7 +219,9 @@ class Optimizer(Keys):
     adam_eps_root: Amount
     """Added inside the square root."""
     adam_weight_decay: Amount
-    """Decoupled decay, on every parameter."""
+    """Decoupled decay."""
+    adamw_mask: Patterns
+    """Parameters whose path holds one of these patterns are not decayed, as in [bias, norm]."""
     mu_dtype: Literal["", Dtype]
     """Of the stored first moment. Empty means weight_dtype."""
     z_loss_multiplier: Amount
@@ -228,7 +272,7 @@ class Data(Keys):
     hf_access_token: str
     """For gated tokenizers and data sets; else HF_TOKEN. It is never logged or saved."""
     train_data_columns: Columns
-    """The one column that holds text or token ids."""
+    """The column that holds the data. `sft` may take two: the prompt and the completion."""
     eval_data_columns: Columns
     """The same for evaluation."""
     tokenize_train_data: bool
@@ -248,7 +292,7 @@ class Data(Keys):
     packing: bool
     """Fill rows with several documents, which do not see each other."""
     use_truncation: bool
-    """Cut a long document to one row, and count the loss. False splits it over rows."""
+    """Cut what is longer than a row. False splits a document, and skips an example of `sft`."""
     restart_data: bool
     """If the data has changed since the checkpoint, start it afresh and not refuse."""
     grain_worker_count: Annotated[int, Field(ge=-1, le=256)]
@@ -268,6 +312,23 @@ class Tokenizer(Keys):
     """Start each text with the tokenizer's beginning token, if it has one."""
     add_eos: bool
     """End each text with the tokenizer's end token, if it has one."""
+    chat_template: str
+    """A Jinja template for conversations, in place of the tokenizer's own."""
+    chat_template_path: str
+    """The same from a file: Jinja, or JSON with a "chat_template"."""
+    parallel_threads: bool
+    """Add the tags of <Parallel> traces to the vocabulary. `sft` then reads traces as trees."""
+
+
+class FineTuning(Keys):
+    """For `maxtext sft`"""
+
+    use_sft: bool
+    """The job is fine-tuning. `sft` sets it; `plan`, `prepare` and `inspect` follow it."""
+    sft_train_on_completion_only: bool
+    """Train only on the assistant's turns."""
+    train_on_joined_threads: bool
+    """Also train on threads where they see their siblings, as ThreadWeaver does."""
 
 
 class Evaluation(Keys):
@@ -303,7 +364,7 @@ class Checkpoints(Keys):
     checkpoint_storage_use_zarr3: bool
     """Write arrays as Zarr 3, and not Zarr 2."""
     load_parameters_path: str
-    """Start from the weights in this .../items folder, ours or MaxText's."""
+    """Weights: a .../items folder, ours or MaxText's; a Hugging Face folder; or a hub name."""
     load_full_state_path: str
     """Start from its weights, optimizer state and step."""
 
@@ -314,14 +375,18 @@ class Devices(Keys):
     hardware: Literal["", "cpu", "gpu", "gpu_multiprocess", "tpu"]
     """Require this kind of device. Empty takes the best there is."""
     ici_data_parallelism: SizeOrAuto
-    """Within a slice: copies of the model. One of the three ici keys may be -1, for the rest."""
+    """Within a slice: copies of the model. One of the ici keys may be -1, for the rest."""
     ici_fsdp_parallelism: SizeOrAuto
     """Within a slice: shards of the rows and of the weights."""
+    ici_context_parallelism: SizeOrAuto
+    """Within a slice: shards of each row's tokens, and of the weights."""
     ici_tensor_parallelism: SizeOrAuto
     """Within a slice: shards of the heads, the MLP and the vocabulary."""
     dcn_data_parallelism: SizeOrAuto
     """The same across slices."""
     dcn_fsdp_parallelism: SizeOrAuto
+    """The same across slices."""
+    dcn_context_parallelism: SizeOrAuto
     """The same across slices."""
     dcn_tensor_parallelism: SizeOrAuto
     """The same across slices."""
@@ -371,18 +436,57 @@ class Scoring(Keys):
     """Gets a line of {"tokens": [...], "logprobs": [...]} for each."""
 
 
+class Generating(Keys):
+    """For `maxtext generate`"""
+
+    prompt: str
+    """The text to continue."""
+    use_chat_template: bool
+    """Give the prompt as a user's turn, and generate the assistant's."""
+    max_new_tokens: Size
+    """Stop after so many, if no end token has come."""
+    decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"]
+    """All but greedy draw, seeded by init_weights_seed. composite is topk, then nucleus."""
+    decode_sampling_temperature: Amount
+    """Divides the logits before a draw."""
+    decode_sampling_top_k: Annotated[int, Field(ge=-1)]
+    """For topk: draw among so many of the likeliest tokens."""
+    decode_sampling_nucleus_p: float
+    """For nucleus: draw among the likeliest tokens that make up this probability."""
+    sample_after_training: bool
+    """End a training run by generating once, with the keys above."""
+
+
+class Exporting(Keys):
+    """For `maxtext export`"""
+
+    output_dir: str
+    """A new or empty folder, for the Hugging Face model."""
+    export_dtype: Literal["", Dtype, "float16"]
+    """Empty: that of the Hugging Face model that the weights came from, or else weight_dtype."""
+    export_shard_bytes: Annotated[int, Field(gt=0)]
+    """The most in one safetensors file, unless a tensor alone is larger."""
+
+
+MODEL_KEYS = [*Architecture.model_fields, *Lora.model_fields]
+
+
 class Config(
     Run,
     Data,
     Tokenizer,
     Architecture,
+    Lora,  # type: ignore[valid-type, misc]
     Computation,
     Optimizer,
     Evaluation,
     Checkpoints,
     Devices,
     Reporting,
+    FineTuning,
     Scoring,
+    Generating,
+    Exporting,
 ):
     def public(self) -> dict[str, object]:
         """All keys but the secret one: what may be logged and saved."""

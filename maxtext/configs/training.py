@@ -31,14 +31,14 @@ def run_folder(c: Config) -> str:
 
 def recorded(c: Config) -> dict[str, object]:
     """The keys as a checkpoint keeps them, to be read from any working folder."""
-    path = c.tokenizer_path
-    is_local = os.path.exists(path)  # Else it is on gs://, or a hub name.
-    return c.public() | {"tokenizer_path": storage.absolute(path) if is_local else path}
+    paths = {key: getattr(c, key) for key in ("tokenizer_path", "chat_template_path")}
+    # The others are on gs://, or hub names.
+    local = {key: storage.absolute(path) for key, path in paths.items() if os.path.exists(path)}
+    return c.public() | local
 
 
 def total_steps(c: Config) -> int:
-    if c.steps == c.learning_rate_schedule_steps == -1:
-        raise UserError("steps=-1 takes learning_rate_schedule_steps, which is -1 too; set either")
+    """-1 if they are to follow from the data."""
     return c.steps if c.steps > 0 else c.learning_rate_schedule_steps
 
 
@@ -47,13 +47,40 @@ def mesh_config(c: Config) -> MeshConfig:
     return MeshConfig(ici, dcn, c.num_slices)
 
 
+def _batch_key(c: Config, split: data.Split) -> str:
+    is_own = split == "eval" and c.eval_per_device_batch_size
+    return "eval_per_device_batch_size" if is_own else "per_device_batch_size"
+
+
+def nominal_batch_size(c: Config, split: data.Split, devices: int) -> int:
+    """The rows of one step, whether or not a mesh could take them."""
+    rows = max(1, int(getattr(c, _batch_key(c, split)) * devices + 1e-9))
+    return c.global_batch_size or rows * c.gradient_accumulation_steps if split == "train" else rows
+
+
 def batch_size(c: Config, split: data.Split, mesh: Mesh) -> int:
-    """The rows of one step, over all devices."""
-    if split == "train":
-        return _microbatch_rows(c, "per_device_batch_size", mesh) * c.gradient_accumulation_steps
-    return _microbatch_rows(
-        c, "eval_" * bool(c.eval_per_device_batch_size) + "per_device_batch_size", mesh
-    )
+    rows = _microbatch_rows(c, _batch_key(c, split), mesh)
+    return rows * microbatches(c, mesh) if split == "train" else rows
+
+
+def microbatches(c: Config, mesh: Mesh) -> int:
+    if not (wanted := c.global_batch_size):
+        return c.gradient_accumulation_steps
+    rows = _microbatch_rows(c, "per_device_batch_size", mesh)
+    count, left = divmod(wanted, rows)
+    sum_ = f"per_device_batch_size={c.per_device_batch_size:g} x {mesh.size} devices = {rows} rows"
+    if left:
+        nearest = " or ".join(str(n * rows) for n in (count, count + 1) if n)
+        raise UserError(
+            f"global_batch_size={wanted} is not a multiple of {sum_}: {wanted} / {rows} = "
+            f"{wanted / rows:g} microbatches. Take {nearest}, or change per_device_batch_size"
+        )
+    if c.gradient_accumulation_steps not in (1, count):
+        raise UserError(
+            f"global_batch_size={wanted} is {count} microbatches of {sum_}, but "
+            f"gradient_accumulation_steps={c.gradient_accumulation_steps}; give only one of them"
+        )
+    return count
 
 
 def _microbatch_rows(c: Config, key: str, mesh: Mesh) -> int:
@@ -63,12 +90,17 @@ def _microbatch_rows(c: Config, key: str, mesh: Mesh) -> int:
         raise UserError(
             f"{key}={per_device:g} on {mesh.size} devices makes {per_device * mesh.size:g} rows, "
             f"which do not divide among {shards} data and fsdp shards; use a multiple of "
-            f"{shards / mesh.size:g}, or raise ici_tensor_parallelism"
+            f"{shards / mesh.size:g}, or raise ici_context_parallelism or ici_tensor_parallelism"
+        )
+    if c.max_target_length % mesh.shape["context"]:
+        raise UserError(
+            f"ici_context_parallelism and dcn_context_parallelism make {mesh.shape['context']} "
+            f"shards, which do not divide max_target_length={c.max_target_length}"
         )
     return rows
 
 
-def step_config(c: Config) -> StepConfig:
+def step_config(c: Config, mesh: Mesh) -> StepConfig:
     steps = c.learning_rate_schedule_steps
     schedule = Schedule(
         c.learning_rate,
@@ -85,13 +117,17 @@ def step_config(c: Config) -> StepConfig:
         eps_root=c.adam_eps_root,
         weight_decay=c.adam_weight_decay,
         mu_dtype=c.mu_dtype or c.weight_dtype,
+        undecayed=tuple(c.adamw_mask),
     )
+    # No adapter could teach the model the rows of new tags.
+    adapters = "/lora_" + "|token_embedder|logits_dense" * c.parallel_threads
     return StepConfig(
         optimizer,
         clip_norm=c.gradient_clipping_threshold,
-        microbatches=c.gradient_accumulation_steps,
+        microbatches=microbatches(c, mesh),
         offload_optimizer=c.optimizer_memory_host_offload,
         dropout_seed=c.init_weights_seed,
+        trained=adapters if getattr(c, "lora.enable_lora") else "",
     )
 
 

@@ -20,6 +20,7 @@ py_library(
         "@pypi//:datasets",
         "@pypi//:huggingface_hub",
         "@pypi//:jax",
+        "@pypi//:jinja2",
         "@pypi//:numpy",
         "@pypi//:sentencepiece",
         "@pypi//:tiktoken",

@@ -8,6 +8,7 @@ Documents and tokens are numbered across parts, so nothing depends on where a pa
 """
 
 import bisect
+import collections
 import dataclasses
 import functools
 import itertools
@@ -15,7 +16,7 @@ import json
 import mmap
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Part:
     skipped: int  # Empty, null, or too short to hold a target.
     greatest_id: int
     digest: int
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)  # For the log.
 
     @property
     def dtype(self) -> np.dtype:
@@ -45,13 +47,20 @@ class Part:
         return self.tokens * self.dtype.itemsize + 4 * self.documents
 
 
-def write_part(folder: str, name: str, documents: Sequence[np.ndarray], skipped: int) -> Part:
+def write_part(
+    folder: str,
+    name: str,
+    documents: Sequence[np.ndarray],
+    skipped: int,
+    counts: Mapping[str, int] | None = None,
+) -> Part:
     digest = 0
     for document in documents:
         digest = (digest * _BASE + zlib.crc32(document.astype("<i4", copy=False)) + 1) % _MODULUS
     tokens = np.concatenate([np.zeros(0, np.int32), *documents])
     lengths = np.array([len(document) for document in documents], "<u4")
-    part = Part(name, len(documents), len(tokens), skipped, int(tokens.max(initial=0)), digest)
+    greatest = int(tokens.max(initial=0))
+    part = Part(name, len(documents), len(tokens), skipped, greatest, digest, dict(counts or {}))
     storage.write(
         f"{folder}/{name}.tokens", b"".join([tokens.astype(part.dtype).data, lengths.data])
     )
@@ -89,6 +98,7 @@ class TokenCache:
         self._first_token = list(itertools.accumulate((p.tokens for p in parts), initial=0))
         self.documents, self.tokens = self._first_document[-1], self._first_token[-1]
         self.skipped = sum(part.skipped for part in parts)
+        self.counts = sum((collections.Counter(p.counts) for p in parts), collections.Counter())
         self.greatest_id = max((part.greatest_id for part in parts), default=0)
         self._remote = storage.is_remote(folder)
         self._mapped = functools.lru_cache(_OPEN_PARTS)(self._map)

@@ -24,6 +24,7 @@ def download(repository: str, names: Sequence[str], token: str) -> dict[str, str
                 not isinstance(error, errors.LocalEntryNotFoundError)
                 or huggingface_hub.try_to_load_from_cache(repository, name) is not None
             )
+            absent |= _status(error.__cause__) == 404  # A mirror may not say what is missing.
             if not (absent and paths):
                 raise _refusal(f"{name} of {repository}", error) from None
     return paths
@@ -66,9 +67,13 @@ def _describe(url: str, token: str) -> storage.File:
     return storage.File(url, filesystem.size(url), "", filesystem)
 
 
+def _status(error: BaseException | None) -> int | str:
+    return getattr(getattr(error, "response", None), "status_code", "")
+
+
 def _refusal(what: str, error: Exception) -> UserError:
     # Not the error's whole text: it may quote the request, and with it the token.
-    status = getattr(getattr(error, "response", None), "status_code", "")
+    status = _status(error) or _status(error.__cause__)
     return UserError(
         f"cannot get {what}: it is not a local path, and the Hugging Face hub gave "
         f"{type(error).__name__} {status}".rstrip()

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext.data.batch import Batch, pack_chains, padding
-from maxtext.data.rows import Chains, Rows
+from maxtext.data.batch import Batch, padding
+from maxtext.data.rows import Rows
+from maxtext.data.trees import pack_forests
 from maxtext.parallel.axes import ROWS
 
 
@@ -18,11 +19,11 @@ def _sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(ROWS))
 
 
-def abstract_batch(size: int, length: int, mesh: Mesh) -> Batch:
+def abstract_batch(size: int, length: int, mesh: Mesh, forests: bool = False) -> Batch:
     def like(field: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((size, length), field.dtype, sharding=_sharding(mesh))
 
-    return jax.tree.map(like, padding(0, 0))
+    return jax.tree.map(like, pack_forests([], 0) if forests else padding(0, 0))
 
 
 def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
@@ -65,8 +66,8 @@ class Loader:
 
             def load(first: int) -> Batch:
                 def read(rows: Sequence[int]) -> Batch:
-                    chains = read_all(self._row, [first + row for row in rows])
-                    return pack_chains(list(chains), self.length)
+                    contents = read_all(self._row, [first + row for row in rows])
+                    return self.rows.pack(list(contents), self.length)
 
                 return to_devices(read, self.batch_size, self.mesh)
 
@@ -81,5 +82,5 @@ class Loader:
             finally:
                 workers.shutdown(cancel_futures=True)
 
-    def _row(self, index: int) -> Chains:
+    def _row(self, index: int) -> list[Any]:
         return self.rows.row(index) if index < self.rows.count else []

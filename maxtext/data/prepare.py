@@ -5,20 +5,24 @@ process that makes a part makes the same bytes, and writes them atomically: that
 to resume after a kill, to share the work among hosts, and to be safe beside another run.
 """
 
+import collections
 import dataclasses
+import functools
 import hashlib
 import json
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from maxtext import storage
 from maxtext.data import cache
 from maxtext.data.readers import documents
-from maxtext.data.readers.documents import Document, Reading
-from maxtext.data.readers.stream import open_stream
+from maxtext.data.readers.documents import Reading
+from maxtext.data.readers.stream import Stream, open_stream
 from maxtext.data.tokenizers import CORES, Tokenizer
 from maxtext.parallel.cluster import Place
 
@@ -45,14 +49,30 @@ class Recipe:
     max_documents: int = 0  # 0: all.
 
     def folder(self, root: str) -> str:
-        inputs = [
+        return f"{root}/{self._name}"
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return hashlib.sha256(json.dumps(self.inputs()).encode()).hexdigest()[:24]
+
+    def inputs(self) -> list[Any]:
+        return [
             cache.FORMAT_VERSION,
             [(file.path, file.size, file.version, _ends(file)) for file in self.files],
             dataclasses.astuple(self.reading),
             self.tokenizer and self.tokenizer.fingerprint,
             self.max_documents,
         ]
-        return f"{root}/{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]}"
+
+    def read(self, stream: Stream) -> Iterator[Sized | None]:
+        return documents.read(stream, self.reading)
+
+    def encode(self, items: Sequence[Any], counts: collections.Counter) -> list[np.ndarray]:
+        """The documents that are kept. What else is worth telling is added to `counts`."""
+        texts = [document for document in items if isinstance(document, str)]
+        encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else [])
+        ids = (next(encoded) if isinstance(item, str) else item for item in items)
+        return [tokens for tokens in ids if tokens is not None and len(tokens) > 1]
 
     def units(self) -> list[list[storage.File]]:
         units: list[list[storage.File]] = [[]]
@@ -148,14 +168,14 @@ class _Preparation:
 
     def _read_parts(
         self, files: Sequence[storage.File]
-    ) -> Iterator[tuple[list[Document | None], float]]:
+    ) -> Iterator[tuple[list[Sized | None], float]]:
         """Each part's documents, and how much of the unit has been read by its end."""
         total, limit = max(1, sum(file.size for file in files)), self.recipe.max_documents
-        items: list[Document | None] = []
+        items: list[Sized | None] = []
         size = count = passed = 0
         for file in files:
             with open_stream(file) as stream:
-                for document in documents.read(stream, self.recipe.reading):
+                for document in self.recipe.read(stream):
                     items.append(document)
                     size += _DOCUMENT_COST + (0 if document is None else len(document))
                     count += document is not None
@@ -170,22 +190,18 @@ class _Preparation:
         yield items, 1.0
 
     def _make_part(
-        self, name: str, items: list[Document | None], gain: float, started: float
+        self, name: str, items: list[Sized | None], gain: float, started: float
     ) -> cache.Part:
         # Batches large enough to keep all cores busy, and small enough to show progress.
         batches = max(1, min(len(items) // (16 * CORES), 16 // CORES))
-        kept = []
+        kept, counts = [], collections.Counter[str]()
         for index in range(batches):
             batch = items[index * len(items) // batches : (index + 1) * len(items) // batches]
-            texts = [document for document in batch if isinstance(document, str)]
-            tokenizer = self.recipe.tokenizer
-            encoded = iter(tokenizer.encode(texts) if tokenizer and texts else [])
-            ids = (next(encoded) if isinstance(item, str) else item for item in batch)
-            kept += [tokens for tokens in ids if tokens is not None and len(tokens) > 1]
+            kept += self.recipe.encode(batch, counts)
             self.tokenised += gain / batches
             self._advance(gain / batches)
             self._check_patience(self.seconds + time.monotonic() - started)
-        part = cache.write_part(self.folder, name, kept, skipped=len(items) - len(kept))
+        part = cache.write_part(self.folder, name, kept, len(items) - len(kept), counts)
         self.seconds += time.monotonic() - started
         return part
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from maxtext.data import shuffle
+from maxtext.data.batch import Batch, pack_chains
 from maxtext.data.cache import TokenCache
 
 Chains = list[np.ndarray]
@@ -20,7 +21,9 @@ _LENGTHS_AT_A_TIME = 2**18
 class Rows(Protocol):
     count: float  # Infinite if they never end.
 
-    def row(self, index: int) -> Chains: ...
+    def row(self, index: int) -> list[Any]: ...
+
+    def pack(self, rows: Sequence[Any], length: int, /) -> Batch: ...
 
     def identity(self) -> dict[str, Any]:
         """All that the rows depend on, as JSON. A saved position holds only while it is equal."""
@@ -33,6 +36,21 @@ class Layout:
     packing: bool = True
     truncate: bool = False
     shuffle_seed: int | None = None  # None: the files' own order.
+
+    def keys(self) -> dict[str, Any]:
+        return {
+            "max_target_length": self.length,
+            "packing": self.packing,
+            "use_truncation": self.truncate,
+            "data_shuffle_seed": self.shuffle_seed,
+        }
+
+    def dealt(self, index: int, rows_per_epoch: int) -> tuple[int, int]:
+        """The epoch of the run's row, and which of that epoch's rows it is."""
+        epoch, index = divmod(index, rows_per_epoch)
+        if (seed := self.shuffle_seed) is None:
+            return epoch, index
+        return epoch, shuffle.permute(index, rows_per_epoch, shuffle.make_key(seed, epoch, 1))
 
     def slots(self, lengths: np.ndarray) -> np.ndarray:
         """How many targets each document gives."""
@@ -51,6 +69,8 @@ class TokenStream:
     Beyond MAX_BLOCKS documents, short runs of neighbours move as one block. Memory, and the cost
     of reaching any row, are then the same for a corpus of any size.
     """
+
+    pack = staticmethod(pack_chains)
 
     def __init__(self, cache: TokenCache, layout: Layout, epochs: int) -> None:
         self.cache, self.layout = cache, layout
@@ -71,20 +91,20 @@ class TokenStream:
     def tokens_cut(self) -> int:
         return self.cache.tokens - self.cache.documents - self.targets
 
+    def describe(self) -> str:
+        cache, cut = self.cache, self.tokens_cut
+        return (
+            f"{cache.documents:,} documents, {cache.tokens:,} tokens, "
+            f"{self.rows_per_epoch:,} rows an epoch"
+            + f"; {cache.skipped:,} empty documents skipped" * bool(cache.skipped)
+            + f"; {cut:,} tokens cut by use_truncation" * bool(cut)
+        )
+
     def identity(self) -> dict[str, Any]:
-        return {
-            "documents": self.cache.documents,
-            "tokens": self.cache.digest,
-            "max_target_length": self.layout.length,
-            "packing": self.layout.packing,
-            "use_truncation": self.layout.truncate,
-            "data_shuffle_seed": self.layout.shuffle_seed,
-        }
+        return {"documents": self.cache.documents, "tokens": self.cache.digest} | self.layout.keys()
 
     def row(self, index: int) -> Chains:
-        epoch, index = divmod(index, self.rows_per_epoch)
-        if (seed := self.layout.shuffle_seed) is not None:
-            index = shuffle.permute(index, self.rows_per_epoch, shuffle.make_key(seed, epoch, 1))
+        epoch, index = self.layout.dealt(index, self.rows_per_epoch)
         order, starts = self._plan(epoch)
         start, stop = index * self.layout.length, (index + 1) * self.layout.length
         first, last = np.searchsorted(starts, (start + 1, stop)).tolist()
@@ -126,7 +146,7 @@ class Mixture:
     """Interleaves rows evenly by weight, and ends where the first of its sources would run out."""
 
     def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
-        self._sources = sources
+        self._sources, self.pack = sources, sources[0].pack
         exact = [Fraction(str(weight)) for weight in weights]
         self._weights = [weight / sum(exact) for weight in exact]
         # Each source takes its share of the rows that those before it left over.
@@ -142,7 +162,7 @@ class Mixture:
         merged = {key: [part[key] for part in parts] for key in parts[0]}
         return merged | {"weights": list(map(str, self._weights))}
 
-    def row(self, index: int) -> Chains:
+    def row(self, index: int) -> list[Any]:
         for source, share in zip(self._sources, self._shares, strict=True):
             taken = math.floor(index * share)
             if math.floor((index + 1) * share) > taken:
@@ -160,6 +180,7 @@ class Synthetic:
     vocab_size: int
     seed: int
     count: float = math.inf
+    pack = staticmethod(pack_chains)
 
     def identity(self) -> dict[str, Any]:
         return {"dataset_type": "synthetic"}

@@ -2,13 +2,14 @@
 
 import base64
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,10 +18,23 @@ from maxtext.data import hub
 from maxtext.data.readers.documents import LFS_POINTER
 from maxtext.errors import UserError
 
+if TYPE_CHECKING:
+    from maxtext.data.templates import Template
+
+_TEMPLATE_FILE = "chat_template.jinja"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# A tiktoken file holds only merges. These two are Llama 3's, whose format MaxText means by it.
+# A tiktoken file holds only merges. These are Llama 3's, whose format MaxText means by it.
 _TIKTOKEN_SPECIAL_TOKENS = 256
-_TIKTOKEN_PATTERN = (
+_TIKTOKEN_NAMES = {
+    "begin_of_text": 0,
+    "end_of_text": 1,
+    "start_header_id": 6,
+    "end_header_id": 7,
+    "eom_id": 8,
+    "eot_id": 9,
+    "python_tag": 10,
+}
+TIKTOKEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -33,6 +47,8 @@ class TokenizerConfig:
     add_bos: bool = True
     add_eos: bool = True
     hub_token: str = dataclasses.field(default="", repr=False)
+    chat_template: str = ""  # In place of the tokenizer's own.
+    added: tuple[str, ...] = ()  # Special tokens, which get new ids unless it has them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +58,14 @@ class Vocabulary:
     eos: int | None
     encode: Callable[[list[str]], Sequence[Any]]  # On all cores, adding nothing.
     decode: Callable[[list[int]], str]
+    # Special tokens by their text. Our own split finds those that `encode` does not.
+    special: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 class Tokenizer:
     def __init__(self, config: TokenizerConfig) -> None:
-        files = _read_files(config)
+        self.config, self.files = config, _read_files(config)
+        files = [content for name, content in self.files.items() if name != _TEMPLATE_FILE]
         try:
             self.vocabulary = vocabulary = _LOADERS[config.kind](*files)
         except Exception as error:  # Each library has errors of its own, some of them bare.
@@ -56,27 +75,91 @@ class Tokenizer:
             ) from None
         first = [vocabulary.bos] if config.add_bos and vocabulary.bos is not None else []
         last = [vocabulary.eos] if config.add_eos and vocabulary.eos is not None else []
-        self._first, self._last = np.array(first, np.int32), np.array(last, np.int32)
+        self.ends = np.array(first, np.int32), np.array(last, np.int32)
+        new = [text for text in config.added if text not in vocabulary.special]
+        self.new = {text: vocabulary.size + index for index, text in enumerate(new)}
+        self.size, self.special = vocabulary.size + len(new), {**vocabulary.special, **self.new}
+        self.added = {text: self.special[text] for text in config.added}
+        self._names = {number: text for text, number in self.special.items()}
         # Equal fingerprints mean equal tokens, wherever the file lies.
-        content = f"{config.kind} {first} {last}".encode() + b"".join(files[:1])
-        self.fingerprint = hashlib.sha256(content).hexdigest()[:16]
+        content = f"{config.kind} {first} {last}{''.join(new)}".encode() + b"".join(files[:1])
+        self.fingerprint = _digest(content)
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
+        first, last = self.ends
+        encoded = self._split(texts, self.new) if self.new else self.vocabulary.encode(texts)
         return [
-            np.concatenate([self._first, ids, self._last], dtype=np.int32, casting="unsafe")
-            for ids in self.vocabulary.encode(texts)
+            np.concatenate([first, ids, last], dtype=np.int32, casting="unsafe") for ids in encoded
         ]
 
-    def show(self, ids: list[int]) -> str:
-        """The text, with the tokens that have none spelled out."""
-        names = {self.vocabulary.bos: "<bos>", self.vocabulary.eos: "<eos>"}
-        runs = itertools.groupby(
-            ids, lambda i: names.get(i) or (i >= self.vocabulary.size) * f"<{i}>"
+    def encode_marked(self, texts: list[str]) -> list[list[int]]:
+        """Adds no token, and reads the text of every special token as that token."""
+        return self._split(texts, self.new if self.config.kind == "huggingface" else self.special)
+
+    def _split(self, texts: list[str], special: Mapping[str, int]) -> list[list[int]]:
+        pattern = f"({'|'.join(map(re.escape, special)) or '(?!)'})"
+        splits = [re.split(pattern, text) for text in texts]
+        encoded = iter(self.vocabulary.encode([part for parts in splits for part in parts[::2]]))
+        return [
+            [
+                int(token)
+                for index, part in enumerate(parts)
+                for token in ([special[part]] if index % 2 else next(encoded))
+            ]
+            for parts in splits
+        ]
+
+    def name(self, token: int | None) -> str:
+        """The text of a special token, or a stand-in for an id that has none; else empty."""
+        return (
+            ""
+            if token is None
+            else self._names.get(token) or f"<{token}>" * bool(token >= self.size)
         )
+
+    def show(self, ids: list[int]) -> str:
+        """The text, with the special tokens spelled out."""
         return "".join(
             name * len(list(run)) if name else self.vocabulary.decode(list(run))
-            for name, run in runs
+            for name, run in itertools.groupby(ids, self.name)
         )
+
+    @functools.cached_property
+    def template_source(self) -> str:
+        own = self.files.get(_TEMPLATE_FILE) or self.files.get("tokenizer_config.json")
+        return self.config.chat_template or (find_template(own.decode("utf-8-sig")) if own else "")
+
+    @functools.cached_property
+    def template(self) -> "Template | None":
+        from maxtext.data.templates import Template  # Loads Jinja.
+
+        ends = map(self.name, (self.vocabulary.bos, self.vocabulary.eos))
+        return Template(self.template_source, *ends) if self.template_source else None
+
+    @property
+    def template_fingerprint(self) -> str:
+        return _digest(
+            f"{self.template_source} {self.vocabulary.bos} {self.vocabulary.eos}".encode()
+        )
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def find_template(content: str) -> str:
+    """In a file that is either Jinja, or JSON with one template or a list of named ones."""
+    try:
+        found = json.loads(content).get("chat_template") or ""
+        return (
+            found
+            if isinstance(found, str)
+            else {t["name"]: t["template"] for t in found}["default"]
+        )
+    except (ValueError, AttributeError, RecursionError):
+        return content
+    except (KeyError, TypeError):
+        return ""
 
 
 def load_tokenizer(config: TokenizerConfig, vocab_size: int) -> Tokenizer | None:
@@ -92,26 +175,29 @@ def load_tokenizer(config: TokenizerConfig, vocab_size: int) -> Tokenizer | None
     return tokenizer
 
 
-def _read_files(config: TokenizerConfig) -> list[bytes]:
+def _read_files(config: TokenizerConfig) -> dict[str, bytes]:
+    """By their names in a Hugging Face folder."""
     if config.kind == "bytes":
-        return []
+        return {}
     path = storage.absolute(config.path)
-    names = ["tokenizer.json", "tokenizer_config.json", "config.json"]
+    names = ["tokenizer.json", "tokenizer_config.json", "config.json", _TEMPLATE_FILE]
     if config.kind != "huggingface":
+        names = ["tokenizer.model"]
         paths = [f"{path}/tokenizer.model" if storage.is_folder(path) else path]
     elif storage.is_folder(path):
         paths = [f"{path}/{name}" for name in names]
     elif storage.exists(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.path):
         paths = [path] + [f"{os.path.dirname(path)}/{name}" for name in names[1:]]
     else:
-        paths = list(hub.download(config.path, names, config.hub_token).values())
+        found = hub.download(config.path, names, config.hub_token)
+        names, paths = list(found), list(found.values())
     if not storage.exists(paths[0]):
         raise UserError(
             f"tokenizer_path: there is no file {paths[0]}. No tokenizer is bundled: "
             "give the path of yours, or set tokenizer_type=bytes"
         )
-    files = [storage.read(path) for path in paths if storage.exists(path)]
-    if files[0].startswith(LFS_POINTER):
+    files = {n: storage.read(p) for n, p in zip(names, paths, strict=True) if storage.exists(p)}
+    if files[names[0]].startswith(LFS_POINTER):
         raise UserError(f"tokenizer_path: {paths[0]} is a Git LFS pointer; run `git lfs pull`")
     return files
 
@@ -124,6 +210,7 @@ def _bytes() -> Vocabulary:
         eos=255,
         encode=lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
         decode=lambda ids: bytes(i for i in ids if i < 254).decode(errors="replace"),
+        special={"<bos>": 254, "<eos>": 255},
     )
 
 
@@ -139,6 +226,7 @@ def _sentencepiece(model: bytes) -> Vocabulary:
         eos,
         encode=lambda texts: processor.encode(texts, num_threads=CORES, return_type="numpy"),
         decode=processor.decode,
+        special={processor.id_to_piece(i): i for i in (bos, eos) if i is not None},
     )
 
 
@@ -150,7 +238,7 @@ def _tiktoken(model: bytes) -> Vocabulary:
     if any(bytes([byte]) not in ranks for byte in range(256)):
         raise ValueError("it lacks a token for some byte")
     encoding = tiktoken.Encoding(
-        "file", pat_str=_TIKTOKEN_PATTERN, mergeable_ranks=ranks, special_tokens={}
+        "file", pat_str=TIKTOKEN_PATTERN, mergeable_ranks=ranks, special_tokens={}
     )
     return Vocabulary(
         size=len(ranks) + _TIKTOKEN_SPECIAL_TOKENS,
@@ -158,6 +246,7 @@ def _tiktoken(model: bytes) -> Vocabulary:
         eos=len(ranks) + 1,
         encode=lambda texts: encoding.encode_ordinary_batch(texts, num_threads=CORES),
         decode=lambda ids: encoding.decode([i for i in ids if i < len(ranks)]),
+        special={f"<|{name}|>": len(ranks) + i for name, i in _TIKTOKEN_NAMES.items()},
     )
 
 
@@ -183,7 +272,10 @@ def _huggingface(model: bytes, *settings: bytes) -> Vocabulary:
         return [text.ids for text in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
     size = max(tokenizer.get_vocab().values()) + 1
-    return Vocabulary(size, special("bos_token"), special("eos_token"), encode, tokenizer.decode)
+    bos, eos = special("bos_token"), special("eos_token")
+    named = {*tokenizer.get_added_tokens_decoder(), bos, eos} - {None}
+    texts = {tokenizer.id_to_token(i): i for i in named}
+    return Vocabulary(size, bos, eos, encode, tokenizer.decode, texts)
 
 
 _LOADERS: dict[str, Callable[..., Vocabulary]] = {

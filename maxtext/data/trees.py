@@ -1,34 +1,129 @@
 """Trees of tokens, and rows that hold them whole."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from maxtext.data.batch import Batch, padding
+from maxtext.errors import shorten
 from maxtext_kernels import masks
+
+MAX_TOKENS = 2**20  # In one row of token ids that a user gives.
 
 
 class Forest(NamedTuple):
     tokens: np.ndarray
     parents: np.ndarray  # -1 at a root.
-    depths: np.ndarray
     mask: np.ndarray
+    weights: np.ndarray  # Of predicting each token from its parent: float32, and 0 at a root.
+
+    @property
+    def depths(self) -> np.ndarray:
+        """The tokens before i are its ancestors, but for those whose subtrees have ended."""
+        ended = np.cumsum(np.bincount(self.mask, minlength=len(self.tokens) + 1))[:-1]
+        return np.arange(len(self.tokens)) - ended
 
     @property
     def branches(self) -> bool:
         return bool(np.any((self.parents >= 0) & (self.parents != np.arange(len(self.tokens)) - 1)))
 
+    def cut(self, length: int) -> "Forest":
+        tokens, parents, mask, weights = (field[:length] for field in self)
+        return Forest(tokens, parents, np.minimum(mask, length), weights)
 
-def forest(tokens: np.ndarray, parents: np.ndarray | None = None) -> Forest:
+    def within_window(self, size: int) -> "Forest":
+        """Only checks. The mask cannot say a window on a tree, so the model leaves trees whole."""
+        if 0 < size <= (depth := self.depths.max(initial=0)) and self.branches:
+            raise ValueError(
+                f"this tree is {depth + 1} deep, and sliding_window_size={size} cannot be applied "
+                "to a tree; give its paths as separate rows"
+            )
+        return self
+
+
+class Path(NamedTuple):
+    """From a root down."""
+
+    tokens: np.ndarray
+    weights: np.ndarray
+
+
+def forest(
+    tokens: np.ndarray, parents: np.ndarray | None = None, weights: np.ndarray | None = None
+) -> Forest:
     """A chain if there are no parents. Raises ValueError unless they are in depth-first order."""
-    index = np.arange(len(tokens))
-    if parents is None:
-        return Forest(tokens, index - 1, index, masks.causal(1, len(tokens))[0])
-    mask = masks.tree(parents)
-    # The tokens before i are its ancestors, but for those whose subtrees have ended.
-    ended = np.cumsum(np.bincount(mask, minlength=len(tokens) + 1))[:-1]
-    return Forest(tokens, parents, index - ended, mask)
+    mask = masks.causal(1, len(tokens))[0] if parents is None else masks.tree(parents)
+    parents = np.arange(len(tokens), dtype=np.int32) - 1 if parents is None else parents
+    counted = np.where(parents >= 0, 1 if weights is None else weights, 0).astype(np.float32)
+    return Forest(tokens, parents, mask, counted)
+
+
+def checked_forest(tokens: Any, parents: Any, weights: Any = None) -> Forest:
+    """From a user's lists. Raises ValueError."""
+
+    def checked(name: str, values: Any, least: int, bound: int, dtype: type) -> np.ndarray:
+        kinds = {int} if dtype is np.int32 else {int, float, bool}
+        if not (
+            isinstance(values, list)
+            and len(values) == len(tokens)
+            and set(map(type, values)) <= kinds
+            and all(least <= value < bound for value in values)
+        ):
+            raise ValueError(
+                f'"{name}" must list one number for each of {len(tokens)} tokens, from {least} and '
+                f"below {bound:,}, not {shorten(values)}"
+            )
+        return np.array(values, dtype)
+
+    if len(tokens) > MAX_TOKENS:
+        raise ValueError(f"a row may have up to {MAX_TOKENS:,} tokens")
+    return forest(
+        checked("tokens", tokens, 0, 2**31, np.int32),
+        None if parents is None else checked("parents", parents, -1, MAX_TOKENS, np.int32),
+        None if weights is None else np.abs(checked("weights", weights, 0, 2**31, np.float32)),
+    )
+
+
+@dataclasses.dataclass
+class _Stretch:
+    """Tokens of a trie between two forks."""
+
+    tokens: np.ndarray
+    weights: np.ndarray
+    children: dict[int, "_Stretch"] = dataclasses.field(default_factory=dict)  # By first token.
+
+    def add(self, tokens: np.ndarray, weights: np.ndarray) -> None:
+        node = self
+        while len(tokens) and int(tokens[0]) in node.children:
+            node = node.children[int(tokens[0])]
+            size = min(len(tokens), len(node.tokens))
+            same = int(np.argmin(np.append(tokens[:size] == node.tokens[:size], False)))
+            if same < len(node.tokens):
+                rest = _Stretch(node.tokens[same:], node.weights[same:], node.children)
+                node.tokens, node.children = node.tokens[:same], {int(rest.tokens[0]): rest}
+            node.weights = np.maximum(node.weights[:same], weights[:same])
+            tokens, weights = tokens[same:], weights[same:]
+        if len(tokens):
+            node.children[int(tokens[0])] = _Stretch(tokens, weights)
+
+
+def merge(paths: Iterable[Path]) -> Forest:
+    """A shared prefix appears once, with the greatest of its weights. Siblings keep their order."""
+    root = _Stretch(np.zeros(0, np.int32), np.zeros(0, np.float32))
+    for path in paths:
+        root.add(*path)
+    stretches, parents, waiting = [], list[int](), [(root, -1)]
+    while waiting:
+        node, parent = waiting.pop()
+        stretches.append(node)
+        start = len(parents)
+        parents += [parent, *range(start, start + len(node.tokens) - 1)][: len(node.tokens)]
+        waiting += [(child, len(parents) - 1) for child in reversed(node.children.values())]
+    tokens = np.concatenate([node.tokens for node in stretches])
+    weights = np.concatenate([node.weights for node in stretches])
+    return forest(tokens, np.array(parents, np.int32), weights)
 
 
 def fill_rows(forests: Iterable[Forest], length: int) -> Iterator[list[Forest]]:
@@ -55,7 +150,7 @@ def pack_forests(rows: Sequence[Sequence[Forest]], length: int) -> Batch:
             slots = row, slice(start, start + len(item.tokens))
             batch.tokens[slots] = batch.targets[slots] = item.tokens
             batch.positions[slots], batch.mask[slots] = item.depths, start + item.mask
-            batch.weights[slots] = item.parents >= 0
+            batch.weights[slots] = item.weights
             sources[slots] = start + np.maximum(item.parents, 0)
             start += len(item.tokens)
     return batch._replace(sources=sources)

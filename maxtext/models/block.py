@@ -1,7 +1,9 @@
 """One transformer block. Attribute names are the paths in MaxText's checkpoints."""
 
+import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +31,14 @@ class Context:
     mask: jax.Array  # [B, T]
     rotation: Rotation | None
     dropout: Dropout
+    offset: jax.Array | None = None  # Where these tokens go in a cache.
+
+
+class Cache(NamedTuple):
+    """Of one block, while generating. Both are [1, room, K, D]."""
+
+    keys: jax.Array
+    values: jax.Array
 
 
 class Attention(nnx.Module):
@@ -37,33 +47,43 @@ class Attention(nnx.Module):
         embed: Dimensions = {"embed": config.width}
         heads: Dimensions = {"heads": own.heads, "head_size": own.head_size}
         kv_heads: Dimensions = {"heads": own.kv_heads, "head_size": own.head_size}
-        folded = config.family.folded_query_scale
-        self.scale = 1.0 if folded else own.head_size**-0.5
+        dense = dataclasses.replace(config.dense, bias=config.dense.bias or own.qkv_bias)
+        self.scale = 1.0 if own.folded_scale else own.head_size**-0.5
         if own.fused_qkv:
-            self.qkv_proj = Dense(embed, {None: 3, **heads}, config.dense)
+            self.qkv_proj = Dense(embed, {None: 3, **heads}, dense)
         else:
-            self.query = Dense(embed, heads, config.dense, gain=own.head_size**-0.5 / self.scale)
-            self.key = Dense(embed, kv_heads, config.dense)
-            self.value = Dense(embed, kv_heads, config.dense)
+            self.query = Dense(embed, heads, dense, gain=own.head_size**-0.5 / self.scale)
+            self.key = Dense(embed, kv_heads, dense)
+            self.value = Dense(embed, kv_heads, dense)
         if own.qk_norm:
             self.query_norm = Norm(own.head_size, config.norm)
             self.key_norm = Norm(own.head_size, config.norm)
         self.out = Dense(heads, embed, config.dense)
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, context: Context, cache: Cache | None
+    ) -> tuple[jax.Array, Cache | None]:
         if self.config.fused_qkv:
             projections = jnp.unstack(self.qkv_proj(x), axis=2)
         else:
             projections = self.query(x), self.key(x), self.value(x)
         q, k, v = (
-            checkpoint_name(constrain(y, "batch", None, "heads", None), "qkv") for y in projections
+            checkpoint_name(constrain(y, "batch", "length", "heads", None), "qkv")
+            for y in projections
         )
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if context.rotation is not None:
             q, k = context.rotation(q), context.rotation(k)
-        y = sharded_attention(q, k, v, context.mask, self.scale, self.config.backend)
-        return checkpoint_name(self.out(y), "attention_out")
+        if cache is not None:
+            pairs = zip(cache, (k, v), strict=True)
+            k, v = cache = Cache(
+                *(jax.lax.dynamic_update_slice_in_dim(*pair, context.offset, 1) for pair in pairs)
+            )
+        y = sharded_attention(
+            q, k, v, context.mask, self.scale, self.config.backend, context.offset
+        )
+        return checkpoint_name(self.out(y), "attention_out"), cache
 
 
 class Mlp(nnx.Module):
@@ -90,7 +110,7 @@ class Mlp(nnx.Module):
             ACTIVATIONS[activation](checkpoint_name(getattr(self, name)(x), "mlp_in"))
             for name, activation in self.branches
         )
-        hidden = constrain(math.prod(others, start=first), "batch", None, "mlp")
+        hidden = constrain(math.prod(others, start=first), "batch", "length", "mlp")
         return checkpoint_name(self.wo(dropout(hidden, Site.MLP)), "mlp_out")
 
 
@@ -102,15 +122,19 @@ class Block(nnx.Module):
         self.self_attention = Attention(config)
         self.mlp = Mlp(config)
 
-    def __call__(self, x: jax.Array, context: Context, index: jax.Array) -> tuple[jax.Array, None]:
+    def __call__(
+        self, x: jax.Array, context: Context, index: jax.Array, cache: Cache | None = None
+    ) -> tuple[jax.Array, Any]:
         """Takes and returns what a scan over layers does."""
         dropout = context.dropout.fold_in(index + 1)  # 0 is for the sites outside the blocks.
-        x += self.self_attention(self._norm(self.family.attention_norm, x), context)
-        x = constrain(x, "batch", None, None)
+        attended, cache = self.self_attention(
+            self._norm(self.family.attention_norm, x), context, cache
+        )
+        x = constrain(x + attended, "batch", "length", None)
         x += self.mlp(self._norm(self.family.mlp_norm, x), dropout)
         if self.family.dropout_after_block:
             x = dropout(x, Site.BLOCK)
-        return constrain(x, "batch", None, None), None
+        return constrain(x, "batch", "length", None), cache
 
     def _norm(self, name: str | None, x: jax.Array) -> jax.Array:
         return getattr(self, name)(x) if name else x

@@ -9,6 +9,8 @@ from maxtext.models.families import Family
 class DenseConfig:
     bias: bool
     quantization: str  # "", "int8" or "fp8"
+    lora_rank: int = 0  # 0: no adapter.
+    lora_scale: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +24,9 @@ class RopeConfig:
     min_timescale: float
     max_timescale: float
     interleaved: bool  # A pair is elements 2i and 2i + 1; else i and i + D / 2.
-    llama3_scaling: bool
+    scaling: str  # "", "linear" or "llama3"
+    factor: float
+    original_length: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,8 @@ class AttentionConfig:
     head_size: int
     fused_qkv: bool
     qk_norm: bool
+    qkv_bias: bool
+    folded_scale: bool  # 1 / sqrt(D) is in the query kernel, and not applied at run time.
     rope: RopeConfig | None
     backend: str
 

@@ -17,6 +17,8 @@ class Family:
 
 FAMILIES = {
     "llama2": Family(folded_query_scale=True),
+    "mistral": Family(folded_query_scale=True),
+    "qwen2": Family(dropout_after_block=False),
     "qwen3": Family(dropout_after_block=False),
     "gpt3": Family(
         layer_norm=True,

@@ -35,6 +35,10 @@ class Dense(nnx.Module):
         self.kernel = nnx.Param(Weight(shape, (*inputs, *outputs), std=std, truncated=truncated))
         if config.bias:
             self.bias = nnx.Param(Weight(tuple(outputs.values()), tuple(outputs)))
+        if rank := config.lora_rank:  # The product starts at zero, so the model starts unchanged.
+            std = (3 * math.prod(inputs.values())) ** -0.5
+            self.lora_a = nnx.Param(Weight((*inputs.values(), rank), (*inputs, None), std=std))
+            self.lora_b = nnx.Param(Weight((rank, *outputs.values()), (None, *outputs)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.kernel[...]
@@ -45,6 +49,9 @@ class Dense(nnx.Module):
             y = quantized_dot(x, kernel.astype(x.dtype), dimensions, self.config.quantization)
         else:
             y = products.dense(x, kernel, self.contracted)
+        if self.config.lora_rank:
+            narrow = products.dense(x, self.lora_a[...], self.contracted) * self.config.lora_scale
+            y += products.dense(narrow, self.lora_b[...], 1)
         return y + self.bias[...].astype(x.dtype) if self.config.bias else y
 
 

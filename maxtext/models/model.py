@@ -42,6 +42,15 @@ class _Ends(nnx.Module):
             )
 
 
+def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:
+    """A key is cut off where the token `size` after it is `size` deeper, as on a chain. A tree is
+    left whole: its readers refuse one that is deeper than the window."""
+    narrow = masks.window(mask, size)
+    if depths.shape != mask.shape:  # A few queries, and a cache.
+        return narrow
+    return jnp.where(jnp.roll(depths, -size, axis=1) - depths == size, narrow, mask)
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     config: ModelConfig
@@ -67,30 +76,54 @@ class Model:
 
     def hidden(self, params: Tree, batch: Batch, dropout_keys: jax.Array | None) -> jax.Array:
         """[B, T, E]: what the head turns into each slot's logits."""
-        config, attention = self.config, self.config.block.attention
         blocks = {k: v for k, v in params["decoder"].items() if k.startswith("layers")}
-        others = {k: v for k, v in params["decoder"].items() if k not in blocks}
-        ends = _Ends(config)
-        nnx.update(ends, params | {"decoder": others})
-        rotation = None
-        if attention.rope:
-            rotation = rope.rotation(attention.rope, attention.head_size, batch.positions)
-        context = Context(
-            masks.window(batch.mask, config.window) if config.window else batch.mask,
-            rotation,
-            Dropout(dropout_keys if config.dropout_rate else None, config.dropout_rate),
-        )
-        dropout = context.dropout.fold_in(0)
-
-        x = dropout(ends.token_embedder(batch.tokens), Site.EMBEDDING)
-        if config.learned_positions:
-            x += ends.decoder["position_embedder"](batch.positions)
-        decoder = linen_decoder if config.linen else nnx_decoder
-        x = decoder.apply(config, blocks, constrain(x, "batch", None, None), context)
-        x = dropout(ends.decoder["decoder_norm"](x), Site.OUTPUT).astype(config.head.dtype)
+        x, context = self.embed(params, batch.tokens, batch.positions, batch.mask, dropout_keys)
+        decoder = linen_decoder if self.config.linen else nnx_decoder
+        x = self.finish(params, decoder.apply(self.config, blocks, x, context), dropout_keys)
         if batch.sources is not None:
-            x = jnp.take_along_axis(x, batch.sources[:, :, None], axis=1)
+            x = jax.vmap(lambda row, sources: row[sources])(x, batch.sources)
+        return constrain(x, "batch", "length", None)
+
+    def embed(
+        self,
+        params: Tree,
+        tokens: jax.Array,
+        positions: jax.Array,
+        mask: jax.Array,
+        dropout_keys: jax.Array | None,
+    ) -> tuple[jax.Array, Context]:
+        """What the first block takes."""
+        config, attention, ends = self.config, self.config.block.attention, self._ends(params)
+        tokens, positions = (constrain(x, "batch", "length") for x in (tokens, positions))
+        context = Context(
+            _windowed(mask, positions, config.window) if config.window else mask,
+            rope.rotation(attention.rope, attention.head_size, positions)
+            if attention.rope
+            else None,
+            self._dropout(dropout_keys),
+        )
+        x = context.dropout.fold_in(0)(ends.token_embedder(tokens), Site.EMBEDDING)
+        if config.learned_positions:
+            x += ends.decoder["position_embedder"](positions)
+        return constrain(x, "batch", "length", None), context
+
+    def finish(self, params: Tree, x: jax.Array, dropout_keys: jax.Array | None) -> jax.Array:
+        """From what the last block gives to what the head takes."""
+        config, x = self.config, self._ends(params).decoder["decoder_norm"](x)
+        x = self._dropout(dropout_keys).fold_in(0)(x, Site.OUTPUT).astype(config.head.dtype)
         return x * config.block.width**-0.5 if config.head.normalize else x
+
+    def without_blocks(self, params: Tree) -> Tree:
+        others = {k: v for k, v in params["decoder"].items() if not k.startswith("layers")}
+        return params | {"decoder": others}
+
+    def _ends(self, params: Tree) -> _Ends:
+        ends = _Ends(self.config)
+        nnx.update(ends, self.without_blocks(params))
+        return ends
+
+    def _dropout(self, keys: jax.Array | None) -> Dropout:
+        return Dropout(keys if self.config.dropout_rate else None, self.config.dropout_rate)
 
     def head(self, params: Tree) -> Head:
         config = self.config.head

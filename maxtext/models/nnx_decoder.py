@@ -1,5 +1,7 @@
 """The blocks, stacked by NNX."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,6 +10,10 @@ from maxtext.models import remat
 from maxtext.models.block import Block, Context
 from maxtext.models.config import ModelConfig
 from maxtext.models.weights import LAYER_AXIS, Tree
+
+
+def _run(block: Block, x: jax.Array, context: Context, index: jax.Array) -> tuple[jax.Array, Any]:
+    return block(x, context, index)
 
 
 class Decoder(nnx.Module):
@@ -20,7 +26,7 @@ class Decoder(nnx.Module):
                 setattr(self, f"layers_{index}", Block(config.block))
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        config, run = self.config, Block.__call__
+        config, run = self.config, _run
         if config.remat_policy != "none":
             policy = remat.policy(config.remat_policy)
             run = nnx.remat(run, policy=policy, prevent_cse=not config.scan_layers)

@@ -27,10 +27,12 @@ class Rotation:
 def rotation(config: RopeConfig, head_size: int, positions: jax.Array) -> Rotation:
     ratio = config.max_timescale / config.min_timescale
     frequency = 1 / (config.min_timescale * ratio ** (np.arange(0, head_size, 2) / head_size))
-    if config.llama3_scaling:
-        # Waves longer than the original 8,192 tokens are stretched 8 times, those under a quarter
-        # of that are kept, and the ones between are blended.
-        kept = np.clip((8192 * frequency / (2 * np.pi) - 1) / 3, 0, 1)
-        frequency = kept * frequency + (1 - kept) * frequency / 8
+    if config.scaling == "linear":
+        frequency /= config.factor
+    elif config.scaling == "llama3":
+        # Waves longer than the original length are stretched, those under a quarter of it are
+        # kept, and the ones between are blended.
+        kept = np.clip((config.original_length * frequency / (2 * np.pi) - 1) / 3, 0, 1)
+        frequency = kept * frequency + (1 - kept) * frequency / config.factor
     angle = positions[:, :, None, None] * frequency.astype(np.float32)
     return Rotation(jnp.cos(angle), jnp.sin(angle), config.interleaved)

@@ -53,6 +53,15 @@ class Weight:
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
 
 
+def of_layer(decoder: Tree, index: int) -> Tree:
+    """One block's parameters, however they are stacked."""
+    if "layers" not in decoder:
+        return decoder[f"layers_{index}"]
+    return jax.tree.map(
+        lambda x: jax.lax.dynamic_index_in_dim(x, index, LAYER_AXIS, False), decoder["layers"]
+    )
+
+
 def initialize(weights: Tree, seed: int, dtype: str, mesh: Mesh) -> Tree:
     values = {}
     with ThreadPoolExecutor() as threads:

@@ -7,11 +7,13 @@ import jax
 from jax.sharding import PartitionSpec
 
 ROWS = ("data", "fsdp")
+WEIGHTS = ("fsdp", "context")  # Weights are split over these, and gathered for use.
 RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
     "batch": ROWS,
-    "embed": ("fsdp",),
-    "norm": ("fsdp", "tensor"),
+    "length": ("context",),
+    "embed": WEIGHTS,
+    "norm": (*WEIGHTS, "tensor"),
     "vocab": ("tensor",),
     "mlp": ("tensor",),
     "heads": ("tensor",),

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from maxtext.errors import UserError
 
-AXES = ("data", "fsdp", "tensor")
+AXES = ("data", "fsdp", "context", "tensor")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,8 +58,9 @@ def measure(step: jax.stages.Lowered, weights: Any, optimizer: Any, limit: int |
     else:
         sizes, text = compiled.memory_analysis(), compiled.as_text() or ""
         assert sizes
-        # A TPU reports its peak; the other compilers lay out one block of temporaries.
-        peak = max(sizes.peak_memory_in_bytes, state + sizes.temp_size_in_bytes)
+        # The reported peak counts the host too, and a small program may report no temporaries.
+        peak = sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes
+        peak = max(peak, state + sizes.temp_size_in_bytes)
     collectives = collections.defaultdict(list)
     for results, name in _COLLECTIVE.findall(text):
         collectives[name].append(max(map(_bytes, _ARRAY.findall(results)), default=0))

@@ -1,11 +1,16 @@
 """What a data set looks like as rows."""
 
+import functools
+
 import numpy as np
 from rich.text import Text
 
 from maxtext.data.cache import TokenCache
+from maxtext.data.examples import FIELDS
+from maxtext.data.packing import PackedExamples
 from maxtext.data.rows import TokenStream
 from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.trees import Forest
 
 _BAR_WIDTH = 40
 _SAMPLE_CHAINS, _SAMPLE_TOKENS = 8, 96
@@ -24,24 +29,30 @@ def summary(stream: TokenStream, batch_size: int) -> str:
     return "".join(f"  {name:16}{value}\n" for name, value in facts.items())
 
 
-def histogram(cache: TokenCache) -> str:
+def histogram(cache: TokenCache, of_examples: bool = False) -> str:
     counts = np.zeros(33, np.int64)  # By the number of bits in a length.
     for lengths in cache.all_lengths(2**20):
-        counts += np.bincount(np.frexp(lengths)[1], minlength=len(counts))
-    used, lines = np.flatnonzero(counts), ["  tokens in a document"]
+        counts += np.bincount(
+            np.frexp(lengths // FIELDS if of_examples else lengths)[1], minlength=len(counts)
+        )
+    used, lines = (
+        np.flatnonzero(counts),
+        ["  tokens in " + ("an example" if of_examples else "a document")],
+    )
     for bits in range(used[0], used[-1] + 1):
         bar = "#" * int(np.ceil(_BAR_WIDTH * counts[bits] / counts.max()))
         lines.append(f"  {2 ** (bits - 1):>9,} - {2**bits - 1:<9,} {counts[bits]:>11,} {bar}")
     return "\n".join(lines) + "\n"
 
 
+def _shown(tokenizer: Tokenizer | None, ids: np.ndarray) -> str:
+    text = tokenizer.show(ids.tolist()) if tokenizer else " ".join(map(str, ids))
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def sample_row(stream: TokenStream, tokenizer: Tokenizer | None) -> Text:
     """Brackets as well as colour, so that the highlight survives in a file."""
-
-    def shown(ids: np.ndarray) -> str:
-        text = tokenizer.show(ids.tolist()) if tokenizer else " ".join(map(str, ids))
-        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
+    shown = functools.partial(_shown, tokenizer)
     chains = stream.row(0)
     text = Text("  the first row, a line for each document; [[these tokens]] are trained on\n")
     for chain in chains[:_SAMPLE_CHAINS]:
@@ -53,3 +64,42 @@ def sample_row(stream: TokenStream, tokenizer: Tokenizer | None) -> Text:
     if padding := stream.layout.length - sum(len(chain) - 1 for chain in chains):
         text.append(f"  {padding:>7,}  padding\n", "dim")
     return text
+
+
+def examples_summary(rows: PackedExamples, batch_size: int) -> str:
+    steps = f"{-(-rows.rows_per_epoch // batch_size):,} steps an epoch, at {batch_size} rows a step"
+    counts = [f"{count:,} {what}" for what, count in sorted(rows.cache.counts.items())]
+    return "".join(f"  {line}\n" for line in [rows.describe(), steps, *counts])
+
+
+def sample_trees(rows: PackedExamples, tokenizer: Tokenizer | None) -> Text:
+    forests = rows.row(0)
+    text = Text(
+        "  the first row, with the positions of each stretch; [[these tokens]] are trained on\n"
+    )
+    for item in forests[:_SAMPLE_CHAINS]:
+        _draw(item, tokenizer, text)
+    if len(forests) > _SAMPLE_CHAINS:
+        text.append(f"  and {len(forests) - _SAMPLE_CHAINS} more examples\n")
+    return text
+
+
+def _draw(item: Forest, tokenizer: Tokenizer | None, text: Text) -> None:
+    """A line for each stretch between two forks."""
+    parents, depths, size = item.parents, item.depths, len(item.tokens)
+    children = np.bincount(parents + 1, minlength=size + 1)[1:]
+    starts = np.flatnonzero((parents < 0) | (children[parents] > 1)).tolist()
+    margins = {-1: ""}  # By the last token of a stretch: what stands left of its children.
+    for start, stop in zip(starts, [*starts[1:], size], strict=True):
+        parent, margin = int(parents[start]), margins[int(parents[start])]
+        is_last = parent < 0 or item.mask[start] == item.mask[parent]
+        stem, below = ("", "") if parent < 0 else ("└─ ", "   ") if is_last else ("├─ ", "│  ")
+        margins[stop - 1] = margin + below
+        text.append(f"  {margin}{stem}{depths[start]}-{depths[stop - 1]}  ")
+        trained = item.weights[start:stop] > 0
+        for run in np.split(np.arange(start, stop), np.flatnonzero(np.diff(trained)) + 1):
+            ids, half = item.tokens[run], _SAMPLE_TOKENS // 2
+            parts = [ids[:half], ids[-half:]] if len(ids) > _SAMPLE_TOKENS else [ids]
+            shown = " ... ".join(_shown(tokenizer, part) for part in parts)
+            text.append(*((f"[[{shown}]]", "green") if item.weights[run[0]] else (shown, "dim")))
+        text.append("\n")

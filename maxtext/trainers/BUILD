@@ -11,6 +11,7 @@ py_library(
         "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/checkpoints",
+        "//maxtext/checkpoints/huggingface",
         "//maxtext/configs",
         "//maxtext/data",
         "//maxtext/data/readers",

@@ -110,18 +110,20 @@ def build_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Mo
 
 def check_sharding(config: Config, params: Tree, mesh: Mesh) -> None:
     """A dimension that its mesh axis does not divide is left whole, and that may not add up."""
-    shards, excess, total = mesh.shape["fsdp"] * mesh.shape["tensor"], {}, 0
+    shards, excess, total = mesh.size // mesh.shape["data"], {}, 0
     for path, leaf in traverse_util.flatten_dict(params, sep="/").items():
         held = leaf.sharding.shard_shape(leaf.shape)
         described = f"{path} {list(leaf.shape)}: {leaf.sharding.spec}, {list(held)} on a device"
         if config.debug_sharding:
             log.info("sharding of %s", described)
-        excess[described] = math.prod(held) * shards - leaf.size
+        # An adapter is small, and often has no dimension that could be split.
+        excess[described] = 0 if "/lora_" in path else math.prod(held) * shards - leaf.size
         total += leaf.size
     if (share := sum(excess.values()) / total) > config.sharding_tolerance:
         raise UserError(
             f"each device would hold {share:.1%} more than its share of the parameters, over "
             f"sharding_tolerance={config.sharding_tolerance}. The worst is "
-            f"{max(excess, key=excess.__getitem__)}. Choose sizes that fsdp={mesh.shape['fsdp']} "
-            f"and tensor={mesh.shape['tensor']} divide, or raise the tolerance"
+            f"{max(excess, key=excess.__getitem__)}. Choose sizes that fsdp={mesh.shape['fsdp']}, "
+            f"context={mesh.shape['context']} and tensor={mesh.shape['tensor']} divide, "
+            "or raise the tolerance"
         )

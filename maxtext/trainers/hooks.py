@@ -15,9 +15,11 @@ from maxtext.configs import training
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.errors import UserError
+from maxtext.models.model import Model
 from maxtext.reporting import trackers
 from maxtext.reporting.profiler import Profiler
 from maxtext.reporting.reporter import Reporter
+from maxtext.trainers.generate import Request
 from maxtext.training.evaluation import evaluate
 from maxtext.training.loop import Completed, Hook
 from maxtext.training.objectives import Objective
@@ -96,3 +98,12 @@ def profiling(config: Config, steps: range, cleanup: ExitStack) -> Hook:
     profiler = cleanup.enter_context(closing(Profiler(folder, traced)))
     profiler.before_step(steps.start)
     return lambda done: profiler.before_step(done.step + 1)
+
+
+def sampling(request: Request, model: Model) -> Hook:
+    def hook(done: Completed) -> None:
+        if done.is_last:
+            log.info("A sample from the model:")
+            request.answer(model, done.state["params"]["params"])
+
+    return hook

@@ -11,6 +11,8 @@ from maxtext.configs.data import Split
 from maxtext.configs.schema import Config
 from maxtext.data import prepare
 from maxtext.data.cache import TokenCache
+from maxtext.data.examples import ExampleRecipe
+from maxtext.data.packing import PackedExamples
 from maxtext.data.rows import Mixture, Rows, Synthetic, TokenStream
 from maxtext.data.sources import Source
 from maxtext.data.tokenizers import Tokenizer, load_tokenizer
@@ -20,6 +22,18 @@ from maxtext.reporting import console
 
 PATIENCE_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
 log = logging.getLogger(__name__)
+
+
+def with_room_for_tags(config: Config) -> Config:
+    """The vocabulary grows to a multiple of 64 if the tags need that. It never shrinks."""
+    tokenizer = Inputs(config).tokenizer if config.parallel_threads else None
+    if not tokenizer or tokenizer.size <= config.vocab_size:
+        return config
+    size = -(-tokenizer.size // 64) * 64
+    log.info(
+        "vocab_size grows from %d to %d, for the tags of parallel_threads", config.vocab_size, size
+    )
+    return config.model_copy(update={"vocab_size": size})
 
 
 class Inputs:
@@ -38,7 +52,7 @@ class Inputs:
         c = self._config
         if unread := data.unread_keys(c, split):
             log.warning("dataset_type=%s does not read %s", c.dataset_type, ", ".join(unread))
-        if c.dataset_type == "synthetic":
+        if c.dataset_type == "synthetic" and not c.use_sft:
             return Synthetic(batch_size, c.max_target_length, c.vocab_size, c.data_shuffle_seed)
         sources, streams = zip(*self.streams(split), strict=True)
         return streams[0] if len(streams) == 1 else Mixture(streams, [s.weight for s in sources])
@@ -47,7 +61,7 @@ class Inputs:
         tokenizer = None if isinstance(rows, Synthetic) else self.tokenizer
         return {"tokenizer": tokenizer and tokenizer.fingerprint} | rows.identity()
 
-    def streams(self, split: Split) -> list[tuple[Source, TokenStream]]:
+    def streams(self, split: Split) -> list[tuple[Source, Any]]:
         c, streams = self._config, []
         for source in data.find_sources(c, split):
             paths = {file.path for file in source.files}
@@ -57,20 +71,22 @@ class Inputs:
                 log.warning("%s is both training and evaluation data", min(both))
             cache = self._cache(source, split)
             epochs = c.num_epoch if split == "train" else 1
-            stream = TokenStream(cache, data.layout(c, split), epochs)
-            log.info(
-                f"{split} data: {cache.documents:,} documents, {cache.tokens:,} tokens, "
-                f"{stream.rows_per_epoch:,} rows an epoch, from {source.name}"
-                + f"; {cache.skipped:,} empty documents skipped" * bool(cache.skipped)
-                + f"; {stream.tokens_cut:,} tokens cut by use_truncation" * bool(stream.tokens_cut)
+            stream = (PackedExamples if c.use_sft else TokenStream)(
+                cache, data.layout(c, split), epochs
             )
+            counts = "".join(f"; {count:,} {what}" for what, count in sorted(cache.counts.items()))
+            level = logging.WARNING if "skipped" in counts or "cut" in counts else logging.INFO
+            log.log(level, f"{split} data from {source.name}: {stream.describe()}{counts}")
             streams.append((source, stream))
         return streams
 
     def _cache(self, source: Source, split: Split) -> TokenCache:
         c, root = self._config, data.cache_folder(self._config)
         reading = data.reading(c, split, self.tokenizer is not None)
-        recipe = prepare.Recipe(source.files, reading, self.tokenizer, c.max_documents)
+        inputs = source.files, reading, self.tokenizer, c.max_documents
+        recipe = prepare.Recipe(*inputs)
+        if c.use_sft:
+            recipe = ExampleRecipe(*inputs, config=data.example_config(c, split))
         if not storage.exists(recipe.folder(root)):  # A finished cache may be read-only.
             storage.require_writable(root, "data_cache_dir")
         try:
@@ -84,9 +100,15 @@ class Inputs:
             ) from None
         except OSError as error:
             raise UserError(f"data_cache_dir: cannot write to {root}: {error}") from None
+        if cache.documents == 0 and c.use_sft:
+            counts = "; ".join(f"{count:,} {what}" for what, count in cache.counts.items())
+            raise UserError(
+                f"{source.name} has no example to train on ({counts or 'it is empty'}). Each needs "
+                f"an assistant's turn that starts within max_target_length={c.max_target_length}"
+            )
         if cache.documents == 0:
             raise UserError(f"{source.name} has no document to train on: {cache.skipped} are empty")
-        if cache.greatest_id >= c.vocab_size:
+        if cache.greatest_id >= c.vocab_size and not c.use_sft:  # Examples are checked by row.
             raise UserError(
                 f"{source.name} holds token id {cache.greatest_id}, and vocab_size={c.vocab_size}; "
                 f"set vocab_size={cache.greatest_id + 1} or more"
@@ -95,5 +117,7 @@ class Inputs:
 
     def _prepare_command(self) -> str:
         keys = [*schema.Data.model_fields, *schema.Tokenizer.model_fields]
+        if self._config.use_sft:
+            keys += [*schema.FineTuning.model_fields, "max_target_length", "sliding_window_size"]
         changed = loader.changed_keys(self._config, [*keys, "vocab_size", "eval_interval"])
         return shlex.join(["maxtext", "prepare", *changed])

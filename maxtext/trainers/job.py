@@ -1,7 +1,9 @@
 """What every training job does with its model, objective and rows."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Any
@@ -15,11 +17,13 @@ from maxtext.configs import data, training
 from maxtext.configs.data import Split
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader, abstract_batch
+from maxtext.errors import UserError
 from maxtext.models.model import Model
 from maxtext.parallel import hardware
 from maxtext.reporting import console
 from maxtext.reporting.reporter import Reporter
-from maxtext.trainers import devices, hooks
+from maxtext.trainers import devices, hooks, pretrained
+from maxtext.trainers.generate import Request
 from maxtext.trainers.inputs import Inputs
 from maxtext.trainers.start import Start, find_start
 from maxtext.training import loop
@@ -39,14 +43,28 @@ class Job:
 
     def run(self) -> None:
         """All that can be refused is refused before anything is compiled."""
-        config, folder = self.config, training.run_folder(self.config)
-        abstract = self.abstract_state()
+        config = self.config
+        devices.check_sharding(config, self.model.abstract_params(self.mesh), self.mesh)
         splits: list[Split] = ["train", "eval"] if config.eval_interval > 0 else ["train"]
         if config.eval_files and "eval" not in splits:
             log.warning("eval_files is not read, as eval_interval is not positive")
         loaders = {split: self._loader(split) for split in splits}
+        if training.total_steps(config) < 0:
+            if (count := loaders["train"].batches_left(0)) >= 2**31:
+                raise UserError("steps=-1 follows the data, which has no end here; set steps")
+            log.info("num_epoch=%d takes %d steps", config.num_epoch, count)
+            config = config.model_copy(update={"steps": int(count)})
+        dataclasses.replace(self, config=config)._train(loaders)
+
+    def _train(self, loaders: dict[Split, Loader]) -> None:
+        config, folder, abstract = (
+            self.config,
+            training.run_folder(self.config),
+            self.abstract_state(),
+        )
         loader, identity = loaders["train"], self.inputs.identity(loaders["train"].rows)
-        start = find_start(config, abstract, identity, loader.batch_size)
+        load = functools.partial(pretrained.load_parameters, config, self.model, self.mesh)
+        start = find_start(config, abstract, identity, loader.batch_size, load)
         if not (steps := self._steps_left(start, loader)):
             return
         storage.require_writable(folder, "base_output_directory")
@@ -64,12 +82,12 @@ class Job:
 
     def abstract_state(self) -> State:
         params = self.model.abstract_params(self.mesh)
-        devices.check_sharding(self.config, params, self.mesh)
-        return abstract_state(training.step_config(self.config), params)
+        return abstract_state(training.step_config(self.config, self.mesh), params)
 
     def lower(self, abstract: State) -> jax.stages.Lowered:
-        batch = abstract_batch(self.batch_size("train"), self.config.max_target_length, self.mesh)
-        step = make_step(training.step_config(self.config), self.objective, abstract)
+        c = self.config
+        batch = abstract_batch(self.batch_size("train"), c.max_target_length, self.mesh, c.use_sft)
+        step = make_step(training.step_config(c, self.mesh), self.objective, abstract)
         return step.lower(abstract, batch)
 
     def batch_size(self, split: Split) -> int:
@@ -138,7 +156,7 @@ class Job:
         def record(step: int) -> Record:
             rows = start.rows + (step + 1 - start.step) * loader.batch_size
             position = int(min(rows, loader.rows.count))
-            return Record(training.recorded(c), position, loader.batch_size, identity)
+            return Record(training.recorded(c), position, loader.batch_size, identity, start.origin)
 
         attached = [hooks.reporting(reporter, cleanup)]
         if "eval" in loaders:
@@ -147,4 +165,16 @@ class Job:
             attached.append(hooks.profiling(c, steps, cleanup))
         if c.enable_checkpointing:
             attached.append(hooks.saving(c, record, reporter, cleanup))
+        if c.sample_after_training:
+            attached.append(
+                hooks.sampling(Request(c, self.inputs.tokenizer, start.origin), self.model)
+            )
         return attached
+
+
+def run(config: Config, make_job: Callable[[Config, Mesh], Job]) -> None:
+    # What is simply missing is said before any device is touched or any other host awaited.
+    data.require_named(config, "train")
+    training.run_name(config)
+    with devices.on_mesh(config) as mesh:
+        make_job(config, mesh).run()

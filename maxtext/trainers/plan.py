@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from jax.sharding import Mesh
 
+from maxtext.configs import training
 from maxtext.configs.schema import Config
 from maxtext.parallel import hardware
 from maxtext.reporting import footprint
@@ -18,7 +19,10 @@ log = logging.getLogger(__name__)
 
 def plan(config: Config, make_job: Callable[[Config, Mesh], Job]) -> None:
     with devices.on_mesh(config, may_be_absent=True) as mesh:
+        if training.total_steps(config) < 0:  # They would follow from the data, and cost nothing.
+            config = config.model_copy(update={"steps": 1000})
         job = make_job(config, mesh)
+        devices.check_sharding(config, job.model.abstract_params(mesh), mesh)
         state, chips = job.abstract_state(), list(mesh.devices.flat)
         log.info("Compiling the step")
         measured = footprint.measure(
@@ -30,7 +34,7 @@ def plan(config: Config, make_job: Callable[[Config, Mesh], Job]) -> None:
     print(f"{mesh.size} x {chips[0].device_kind}; mesh: {axes}")
     print(footprint.describe(measured))
     print(f"A step\n  {rows:,} rows of {length:,} tokens")
-    print(f"  {tflops:,.4g} TFLOP, {tflops / mesh.size:,.4g} on each device")
+    print(f"  {tflops:,.2f} TFLOP, {tflops / mesh.size:,.2f} on each device")
     if peak := hardware.peak_tflops(chips[0]):
         print(f"  {tflops / mesh.size / peak / 0.4:.3g} s if it reaches 40% MFU")
     if not measured.fits:
@@ -53,14 +57,16 @@ def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
             yield "attention=autoselected"
         rows = int(c.per_device_batch_size)
         if parts := next((n for n in range(2, rows + 1) if rows % n == 0), 0):
-            steps = parts * c.gradient_accumulation_steps
-            yield f"per_device_batch_size={rows // parts} gradient_accumulation_steps={steps}"
+            yield _smaller_microbatch(c, parts)
     if not c.optimizer_memory_host_offload and f.optimizer > f.total / 10:
         yield f"optimizer_memory_host_offload=True, for up to {footprint.size(f.optimizer)}"
     if f.activations > f.total / 2 and c.per_device_batch_size <= 1 < mesh.shape["fsdp"]:
-        yield (
-            f"ici_tensor_parallelism={2 * mesh.shape['tensor']} "
-            f"per_device_batch_size={c.per_device_batch_size / 2:g} "
-            f"gradient_accumulation_steps={2 * c.gradient_accumulation_steps}"
-        )
+        yield f"ici_context_parallelism={2 * mesh.shape['context']} {_smaller_microbatch(c, 2)}"
     yield f"more devices: {2 * mesh.size} would halve the weights and the optimizer on each"
+
+
+def _smaller_microbatch(c: Config, parts: int) -> str:
+    steps = f" gradient_accumulation_steps={parts * c.gradient_accumulation_steps}"
+    return f"per_device_batch_size={c.per_device_batch_size / parts:g}" + steps * (
+        not c.global_batch_size
+    )

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from maxtext.configs import loader
+from maxtext.configs import loader, schema
 from maxtext.configs.help import describe_keys
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError, exit_status
@@ -13,6 +13,9 @@ from maxtext.parallel import cluster
 from maxtext.reporting import console
 
 USAGE = "usage: maxtext {} [CONFIG.yml] [key=value ...]"
+# The commands that train, with the packaged file that each starts from.
+_JOBS = {"train": "", "sft": "post_train/sft.yml"}
+_ABOUT_A_JOB = ("plan", "prepare", "inspect")  # These may name one first, as in `plan sft`.
 log = logging.getLogger(__name__)
 
 
@@ -20,16 +23,39 @@ def execute(command: str, job: Callable[[Config], None], arguments: Sequence[str
     if {"--help", "-h"} & set(arguments):
         print(USAGE.format(command) + "\n" + describe_keys())
         return
-    loaded = loader.load(["demo.yml"] if command == "train" and not arguments else arguments)
+    job_name = command
+    if command in _ABOUT_A_JOB and arguments and arguments[0] in _JOBS:
+        job_name, *arguments = arguments
+    arguments = ["demo.yml"] if job_name == "train" and not arguments else arguments
+    loaded = loader.load(arguments, beneath=_JOBS.get(job_name, ""))
     config = loaded.config
     console.start_logging(config.skip_jax_distributed_system or cluster.place().index == 0)
-    if command != "score" and (config.input_file or config.output_file):
-        raise UserError("input_file and output_file are for `maxtext score`; try train_files")
-    if loaded.unused:
-        log.info("Unused, as they concern only inference: %s", ", ".join(loaded.unused))
-    if config.log_config and command == "train":
+    _require_keys_to_act(command, config)
+    unused = loaded.unused
+    if command in _JOBS and not config.sample_after_training:
+        unused += _given(config, schema.Generating)
+    if unused:
+        log.info("Unused, as they concern only inference: %s", ", ".join(unused))
+    if config.log_config and command in _JOBS:
         log.info("config: %s", " ".join(loader.changed_keys(config)))
     job(config)
+
+
+def _given(config: Config, group: type[schema.Keys]) -> list[str]:
+    return [
+        pair.partition("=")[0] for pair in loader.changed_keys(config, list(group.model_fields))
+    ]
+
+
+def _require_keys_to_act(command: str, config: Config) -> None:
+    if command != "score" and (config.input_file or config.output_file):
+        raise UserError("input_file and output_file are for `maxtext score`; try train_files")
+    for key in _given(config, schema.Exporting) if command != "export" else []:
+        raise UserError(f"{key} is for `maxtext export`")
+    for key in _given(config, schema.FineTuning) if command == "train" else []:
+        raise UserError(f"{key} is for `maxtext sft`; run that, with the same arguments")
+    if command == "sft" and not config.use_sft:
+        raise UserError("use_sft=False is `maxtext train`; run that, or remove the key")
 
 
 def run_as_module(command: str, job: Callable[[Config], None]) -> NoReturn:

@@ -1,6 +1,5 @@
 """Log-probabilities of given tokens, each given its ancestors."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -28,20 +27,17 @@ from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.parallel import axes
 from maxtext.reporting import console
-from maxtext.trainers import devices
-from maxtext.trainers.inputs import Inputs
-from maxtext.trainers.start import load_parameters
+from maxtext.trainers import devices, pretrained
+from maxtext.trainers.inputs import Inputs, with_room_for_tags
 from maxtext.training.cross_entropy import token_losses
 
-MAX_TOKENS = 2**20  # In one input row.
 _PACKED_LENGTH = 2048  # Short inputs share rows of up to this many tokens.
 log = logging.getLogger(__name__)
 
 
 def score(config: Config) -> None:
-    for key in "load_parameters_path", "input_file", "output_file":
-        if not getattr(config, key):
-            raise UserError(f"`maxtext score` needs {key}")
+    pretrained.require(config, "score", "input_file", "output_file")
+    config = with_room_for_tags(config)
     output = storage.absolute(config.output_file)
     if storage.is_folder(output) or output == storage.absolute(config.input_file):
         raise UserError(f"output_file={output} is a folder, or the input; name another file")
@@ -49,9 +45,7 @@ def score(config: Config) -> None:
     with devices.on_mesh(config) as mesh:
         model = devices.build_model(config, mesh)
         forests = _Reader(config).read()
-        params = load_parameters(config, model.abstract_params(mesh))
-        # Each input's own mask already has the window, where one applies.
-        model = Model(dataclasses.replace(model.config, window=0))
+        params = pretrained.load_parameters(config, model, mesh)
         lines = [json.dumps(row) + "\n" for row in _answers(model, params, forests, mesh)]
     if jax.process_index() == 0:
         storage.write(output, "".join(lines).encode())
@@ -68,6 +62,7 @@ def _answers(
 
     lengths, size = [len(item.tokens) for item in forests], axes.size(*axes.ROWS)
     length = max(1, *lengths, min(_PACKED_LENGTH, -(-sum(lengths) // size)))
+    length += -length % axes.size("context")
     rows, done = trees.fill_rows(forests, length), 0
     with console.progress("Scoring") as show:
         while group := list(itertools.islice(rows, size)):
@@ -106,21 +101,12 @@ class _Reader:
 
     def _forest(self, stream: Stream, line: int, row: Any) -> Forest:
         c = self._config
-        tokens, parents = self._tokens(stream, line, row), row.get("parents")
-        if len(tokens) > MAX_TOKENS:
-            raise stream.fault(line, f"a row may have up to {MAX_TOKENS:,} tokens")
+        tokens = self._tokens(stream, line, row)
         if tokens.max(initial=0) >= c.vocab_size:
             raise stream.fault(line, f"token {tokens.max()} is outside vocab_size={c.vocab_size}")
-        if parents is not None and not (
-            isinstance(parents, list)
-            and len(parents) == len(tokens)
-            and all(type(parent) is int and abs(parent) <= MAX_TOKENS for parent in parents)
-        ):
-            raise stream.fault(
-                line, f'"parents" must list one index for each of {len(tokens)} tokens'
-            )
         try:
-            forest = trees.forest(tokens, None if parents is None else np.array(parents, np.int32))
+            forest = trees.checked_forest(tokens.tolist(), row.get("parents"))
+            forest = forest.within_window(c.sliding_window_size)
         except ValueError as error:
             raise stream.fault(line, str(error)) from None
         depth = forest.depths.max(initial=0) + 1
@@ -128,16 +114,7 @@ class _Reader:
             raise stream.fault(
                 line, f"it is {depth} deep, over the model's trainable_position_size"
             )
-        if not 0 < c.sliding_window_size < depth:
-            return forest
-        if forest.branches:
-            raise stream.fault(
-                line,
-                f"this tree is {depth} deep, and sliding_window_size={c.sliding_window_size} "
-                "cannot be applied to a tree; score its paths as separate rows",
-            )
-        window = np.arange(len(tokens)) + c.sliding_window_size
-        return forest._replace(mask=np.minimum(forest.mask, window))
+        return forest
 
     def _tokens(self, stream: Stream, line: int, row: Any) -> np.ndarray:
         if not isinstance(row, dict) or ("text" in row) == ("tokens" in row):

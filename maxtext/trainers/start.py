@@ -2,14 +2,16 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from maxtext import storage
 from maxtext.checkpoints import record
-from maxtext.configs import schema, training
+from maxtext.configs import loader, schema, training
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.models.weights import Tree
+from maxtext.trainers import pretrained
 from maxtext.training.step import State
 
 log = logging.getLogger(__name__)
@@ -21,9 +23,16 @@ class Start:
     rows: int = 0  # The data position.
     state: State | None = None  # None: a fresh optimizer,
     params: Tree | None = None  # on these weights or on new ones.
+    origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `Record`.
 
 
-def find_start(config: Config, abstract: State, data: dict[str, Any], batch_size: int) -> Start:
+def find_start(
+    config: Config,
+    abstract: State,
+    data: dict[str, Any],
+    batch_size: int,
+    load_parameters: Callable[[], Tree],
+) -> Start:
     """`data` is what the rows depend on. Reads checkpoints, and compiles nothing of the model."""
     if config.load_parameters_path and config.load_full_state_path:
         raise UserError("load_parameters_path and load_full_state_path are both set; choose one")
@@ -40,23 +49,16 @@ def find_start(config: Config, abstract: State, data: dict[str, Any], batch_size
         rows = _position(found, data, own, may_restart=config.restart_data)
         state = _restore(own, f"run_name={config.run_name}", dict(abstract))
         log.info("Resuming from %s", own)
-        return Start(int(state["step"]), rows, state)
+        return Start(int(state["step"]), rows, state, origin=found.origin if found else {})
     if config.load_full_state_path:
         items = record.items_folder(config.load_full_state_path)
         state = _restore(items, "load_full_state_path", dict(abstract))
         log.info("Starting from the weights, optimizer state and step of %s", items)
-        rows = _position(record.read_record(items), data, items, may_restart=True)
-        return Start(int(state["step"]), rows, state)
+        rows = _position(found := record.read_record(items), data, items, may_restart=True)
+        return Start(int(state["step"]), rows, state, origin=found.origin if found else {})
     if config.load_parameters_path:
-        return Start(params=load_parameters(config, abstract["params"]["params"]))
+        return Start(params=load_parameters(), origin=pretrained.origin(config))
     return Start()
-
-
-def load_parameters(config: Config, abstract: Tree) -> Tree:
-    items = record.items_folder(config.load_parameters_path)
-    restored = _restore(items, "load_parameters_path", {"params": {"params": abstract}})
-    log.info("Loaded the weights of %s", items)
-    return restored["params"]["params"]
 
 
 def _own_checkpoint(config: Config) -> str | None:
@@ -80,8 +82,10 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
 
 
 def _compare_configs(saved: dict[str, Any], config: Config, items: str) -> None:
-    changes = _differences(saved, training.recorded(config))
-    if fatal := [text for key, text in changes.items() if key in schema.Architecture.model_fields]:
+    # A key that the saving release lacked had its default's meaning.
+    fixed = {key: getattr(loader.defaults(), key) for key in schema.MODEL_KEYS}
+    changes = _differences(fixed | saved, training.recorded(config))
+    if fatal := [text for key, text in changes.items() if key in fixed]:
         raise UserError(
             f"{items} was trained with another architecture: {'; '.join(fatal)}. "
             "Give the old values to resume it, or choose another run_name"

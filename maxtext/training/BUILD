@@ -14,6 +14,7 @@ py_library(
         "//maxtext/models",
         "//maxtext/parallel",
         "//maxtext/reporting",
+        "@pypi//:flax",
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:optax",

@@ -1,6 +1,6 @@
 """Cross entropy on tiles of tokens: the logits never exist whole.
 
-It runs under shard_map. The head is gathered over `fsdp` once and stays split over `tensor` by
+It runs under shard_map. The head is gathered once, and stays split over `tensor` by
 vocabulary; inside the loop only numbers of one token each cross devices. (With a plain scan, XLA
 gathers the head and reduces its gradient on every tile.) The gradient is made while each tile's
 logits are at hand, so no product is computed twice.
@@ -19,7 +19,7 @@ from maxtext.parallel import axes
 from maxtext.parallel.products import contract
 
 TILE_LOGITS = 2**26  # The most that one device holds at a time: 256 MB.
-_ROWS = PartitionSpec(axes.ROWS)
+_TOKENS = PartitionSpec(axes.ROWS, "context")
 
 
 class TokenLosses(NamedTuple):
@@ -37,8 +37,8 @@ def token_losses(hidden: jax.Array, head: Head, targets: jax.Array) -> TokenLoss
         losses = jax.lax.map(lambda tile: _tile_losses(layout, kernel, *tile)[0], tiles)
         return TokenLosses(*(_untile(x, targets.shape) for x in losses))
 
-    specs = (_ROWS, layout.spec, _ROWS)
-    run = jax.shard_map(on_device, in_specs=specs, out_specs=_ROWS, check_vma=False)
+    specs = (_TOKENS, layout.spec, _TOKENS)
+    run = jax.shard_map(on_device, in_specs=specs, out_specs=_TOKENS, check_vma=False)
     return run(*jax.lax.stop_gradient((hidden, head.kernel)), targets)
 
 
@@ -72,16 +72,23 @@ class _Layout:
     def vocab_shards(self) -> tuple[str, ...]:
         return ("tensor",) if self.spec[self.vocab_axis] else ()
 
+    @property
+    def embed_shards(self) -> tuple[str, ...]:
+        shards = self.spec[self.embed_axis] or ()
+        return (shards,) if isinstance(shards, str) else shards
+
     def gather(self, kernel: jax.Array) -> jax.Array:
-        if not self.spec[self.embed_axis]:
+        if not self.embed_shards:
             return kernel
-        return jax.lax.all_gather(kernel, "fsdp", axis=self.embed_axis, tiled=True)
+        return jax.lax.all_gather(kernel, self.embed_shards, axis=self.embed_axis, tiled=True)
 
     def reduce(self, d_kernel: jax.Array) -> jax.Array:
-        if not self.spec[self.embed_axis]:
-            return jax.lax.psum(d_kernel, axes.split(*axes.ROWS))
-        part = jax.lax.psum_scatter(d_kernel, "fsdp", scatter_dimension=self.embed_axis, tiled=True)
-        return jax.lax.psum(part, axes.split("data"))
+        if shards := self.embed_shards:
+            d_kernel = jax.lax.psum_scatter(
+                d_kernel, shards, scatter_dimension=self.embed_axis, tiled=True
+            )
+        others = [axis for axis in (*axes.ROWS, "context") if axis not in shards]
+        return jax.lax.psum(d_kernel, axes.split(*others))
 
     def tiles(self, kernel: jax.Array, *arrays: jax.Array) -> tuple[jax.Array, ...]:
         """Each [B, T, ...] as [tiles, tokens, ...], padded with zeros."""
@@ -159,8 +166,8 @@ def _forward(
 
     losses, d_hidden, d_kernel = jax.shard_map(
         on_device,
-        in_specs=(_ROWS, layout.spec, _ROWS, _ROWS),
-        out_specs=(_ROWS, _ROWS, layout.spec),
+        in_specs=(_TOKENS, layout.spec, _TOKENS, _TOKENS),
+        out_specs=(_TOKENS, _TOKENS, layout.spec),
         check_vma=False,
     )(hidden, kernel, targets, weights)
     return _sums(losses, weights, z_multiplier), (d_hidden, d_kernel)

@@ -1,6 +1,7 @@
 """The learning rate and the optimizers, with the state trees of MaxText's checkpoints."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,14 @@ class OptimizerConfig:
     eps_root: float
     weight_decay: float
     mu_dtype: str
+    undecayed: tuple[str, ...] = ()  # Patterns of parameters' paths.
+
+    def decayed(self, params: optax.Params) -> optax.Params:
+        def is_decayed(path: jax.tree_util.KeyPath, _: jax.Array) -> bool:
+            name = jax.tree_util.keystr(path, simple=True, separator="/")
+            return not any(re.search(pattern, name) for pattern in self.undecayed)
+
+        return jax.tree.map_with_path(is_decayed, params)
 
 
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -48,6 +57,7 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         config.eps_root,
         config.mu_dtype,
         config.weight_decay,
+        config.decayed if config.undecayed else None,
     )
 
 
@@ -62,12 +72,13 @@ def _adam_pax(config: OptimizerConfig) -> optax.GradientTransformation:
         def corrected(decay: float) -> jax.Array:
             return 1 - (1 - decay) / (1 - decay ** count.astype(jnp.float32))
 
-        def change(mu: jax.Array, nu: jax.Array, param: jax.Array) -> jax.Array:
+        def change(mu: jax.Array, nu: jax.Array, param: jax.Array, decays: bool) -> jax.Array:
             direction = mu / (jnp.sqrt(nu + config.eps_root) + config.eps)
-            return -rate * (direction + config.weight_decay * param)
+            return -rate * (direction + decays * config.weight_decay * param)
 
         mu = optax.tree.update_moment(grads, state.mu, corrected(config.b1), 1)
         nu = optax.tree.update_moment(grads, state.nu, corrected(config.b2), 2)
-        return jax.tree.map(change, mu, nu, params), optax.ScaleByAdamState(count, mu, nu)
+        updates = jax.tree.map(change, mu, nu, params, config.decayed(params))
+        return updates, optax.ScaleByAdamState(count, mu, nu)
 
     return optax.GradientTransformation(optax.scale_by_adam(mu_dtype=config.mu_dtype).init, update)

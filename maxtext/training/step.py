@@ -1,12 +1,16 @@
 """The state of a run, and the step that advances it."""
 
 import dataclasses
+import functools
+import re
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext.data.batch import Batch
@@ -33,6 +37,15 @@ class StepConfig:
     microbatches: int
     offload_optimizer: bool
     dropout_seed: int
+    trained: str = ""  # A pattern of paths. The other parameters have no gradient and no moments.
+
+    def trained_part(self, params: Tree) -> Tree:
+        leaves = flatten_dict(params, sep="/").items()
+        return unflatten_dict({k: v for k, v in leaves if re.search(self.trained, k)}, sep="/")
+
+
+def _with(params: Tree, part: Tree) -> Tree:
+    return unflatten_dict(flatten_dict(params) | flatten_dict(part))
 
 
 def initial_state(abstract: State, params: Tree) -> State:
@@ -52,6 +65,7 @@ def abstract_state(config: StepConfig, params: Tree) -> State:
     """The shapes and shardings of the state, from those of the model's parameters."""
     mesh = jax.tree.leaves(params)[0].sharding.mesh
     scalar = NamedSharding(mesh, PartitionSpec())
+    trained = config.trained_part({"params": params})
 
     def placed(leaf: Any, sharding: NamedSharding, offload: bool) -> jax.ShapeDtypeStruct:
         sharding = sharding.with_memory_kind("pinned_host") if offload else sharding
@@ -63,10 +77,10 @@ def abstract_state(config: StepConfig, params: Tree) -> State:
         return jax.tree.map(
             lambda moment, param: placed(moment, param.sharding, config.offload_optimizer),
             part,
-            {"params": params},
+            trained,
         )
 
-    shapes = jax.eval_shape(make_optimizer(config.optimizer).init, {"params": params})
+    shapes = jax.eval_shape(make_optimizer(config.optimizer).init, trained)
     opt_state = jax.tree.map(place, shapes, is_leaf=lambda x: isinstance(x, dict))
     return State(step=place(np.int32(0)), params={"params": params}, opt_state=opt_state)
 
@@ -83,12 +97,9 @@ def make_step(config: StepConfig, objective: Objective, abstract: State) -> jax.
         clip = jnp.minimum(1, config.clip_norm / raw_norm) if config.clip_norm else 1.0
         grads = jax.tree.map(lambda grad: grad * (scale * clip), grads)
 
-        if config.offload_optimizer:
-            opt_state = jax.device_put(opt_state, jax.memory.Space.Device)
-        updates, opt_state = optimizer.update(grads, opt_state, params)
-        params = optax.apply_updates(params, updates)
-        # The update is made in float32 whatever the moments are stored in.
-        opt_state = optax.tree.cast_like(opt_state, abstract["opt_state"])
+        update = _update_in_turns if config.offload_optimizer else _update
+        trained, opt_state = update(optimizer, grads, opt_state, config.trained_part(params))
+        params = _with(params, trained)
 
         metrics = outcome.metrics | {
             "loss": outcome.loss * scale,
@@ -104,6 +115,50 @@ def make_step(config: StepConfig, objective: Objective, abstract: State) -> jax.
     return jax.jit(train_step, out_shardings=out_shardings, donate_argnums=0)
 
 
+def _update(
+    optimizer: optax.GradientTransformation, grads: Tree, opt_state: Any, params: Tree
+) -> tuple[Any, Any]:
+    updates, new_state = optimizer.update(grads, opt_state, params)
+    # The update is made in float32 whatever the moments are stored in.
+    return optax.apply_updates(params, updates), optax.tree.cast_like(new_state, opt_state)
+
+
+def _update_in_turns(
+    optimizer: optax.GradientTransformation, grads: Tree, opt_state: Any, params: Tree
+) -> tuple[Any, Any]:
+    """For moments on the host. Each weight's come only once the last one's have gone back: XLA
+    would bring them all at once, and then need as much memory as if they had stayed."""
+
+    def each_moment(function: Callable[..., Any], *trees: Any) -> Any:
+        """Counters are taken from the first tree."""
+        return jax.tree.map(
+            lambda *parts: function(*parts) if isinstance(parts[0], dict) else parts[0],
+            *trees,
+            is_leaf=lambda part: isinstance(part, dict),
+        )
+
+    def move(state: Any, space: jax.memory.Space) -> Any:
+        return each_moment(lambda moments: jax.device_put(moments, space), state)
+
+    states, earlier = [], grads
+    for path in flatten_dict(params):
+
+        def pick(tree: Tree, path: tuple[str, ...] = path) -> Tree:
+            return unflatten_dict({path: flatten_dict(tree)[path]})
+
+        state, earlier = jax.lax.optimization_barrier((each_moment(pick, opt_state), earlier))
+        if states:
+            states[-1] = earlier
+        else:
+            grads = earlier
+        weight, state = _update(
+            optimizer, pick(grads), move(state, jax.memory.Space.Device), pick(params)
+        )
+        params, earlier = _with(params, weight), move(state, jax.memory.Space.Host)
+        states.append(earlier)
+    return params, each_moment(lambda *parts: functools.reduce(_with, parts), *states)
+
+
 def _norm(tree: Tree) -> jax.Array:
     return optax.tree.norm(optax.tree.cast(tree, jnp.float32))
 
@@ -111,13 +166,13 @@ def _norm(tree: Tree) -> jax.Array:
 def _summed_gradients(
     config: StepConfig, objective: Objective, params: Tree, batch: Batch, step: jax.Array
 ) -> tuple[Outcome, Tree]:
-    def loss(params: Tree, batch: Batch, rows: jax.Array) -> tuple[jax.Array, Outcome]:
+    def loss(trained: Tree, batch: Batch, rows: jax.Array) -> tuple[jax.Array, Outcome]:
         keys = noise.fold_in(jnp.uint32(config.dropout_seed), step, rows)
-        outcome = objective(params["params"], batch, keys)
+        outcome = objective(_with(params, trained)["params"], batch, keys)
         return outcome.loss, outcome
 
     def gradients(microbatch: tuple[Batch, jax.Array]) -> tuple[Outcome, Tree]:
-        grads, outcome = jax.grad(loss, has_aux=True)(params, *microbatch)
+        grads, outcome = jax.grad(loss, has_aux=True)(config.trained_part(params), *microbatch)
         return outcome, optax.tree.cast(grads, jnp.float32)
 
     whole = batch, jnp.arange(len(batch.tokens))

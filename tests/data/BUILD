@@ -42,3 +42,17 @@ pytest_test(
         "//tests:helpers",
     ],
 )
+
+pytest_test(
+    name = "examples_test",
+    deps = [
+        "//tests:huggingface",
+        "//tests/kernels:forests",
+    ],
+)
+
+pytest_test(
+    name = "traces_assets_test",
+    tags = ["assets"],
+    deps = ["//tests:huggingface"],
+)

@@ -44,6 +44,21 @@ pytest_test(
     ],
 )
 
+[pytest_test(
+    name = name,
+    deps = ["//tests:huggingface"],
+) for name in [
+    "generate_test",
+    "huggingface_test",
+    "sft_test",
+]]
+
+pytest_test(
+    name = "formats_test",
+    data = ["//tests:fixtures"],
+    deps = ["//tests:helpers"],
+)
+
 pytest_test(
     name = "smoke_test",
     deps = [

@@ -33,6 +33,8 @@ def baseline(common, tmp_path_factory):
         "ici_data_parallelism=8 ici_fsdp_parallelism=1 opt_type=adam_pax",
         "dcn_data_parallelism=2 ici_tensor_parallelism=2 grain_worker_count=3",
         "ici_tensor_parallelism=4 per_device_batch_size=0.25 gradient_accumulation_steps=8",
+        "ici_context_parallelism=2 ici_tensor_parallelism=2",
+        "ici_context_parallelism=8 enable_nnx=False global_batch_size=16 per_device_batch_size=1",
         "shardy=False ici_tensor_parallelism=2",
         "optimizer_memory_host_offload=True",
     ],

@@ -12,7 +12,7 @@ from maxtext.trainers.pre_train.train import make_job
 from maxtext_kernels import attention
 from tests import helpers
 
-LENGTH = 9000  # No other dimension is near it, and no tile divides it.
+LENGTH = 1100  # No other dimension is near it, and no tile divides it.
 CALLS = {"gpu": "mosaic_gpu", "tpu": "tpu_custom_call"}
 
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import attention, limits, masks, selection
 from maxtext_kernels.target import current_target
+from tests import helpers
 from tests.platforms.platforms import PLATFORM, every_backend
 
 # Lengths are in tiles, so that each backend meets full, partial and empty ones.
@@ -72,9 +74,9 @@ def test_masks(backend, kind):
 @every_backend
 def test_grouped_heads_and_an_offset_for_each_row(backend):
     tile, keys = TILES[backend], 3 * TILES[backend] - 40
-    arrays = operands(backend, 2, tile + 11, keys, 4, 2, 128)
+    arrays = operands(backend, 2, tile - 11, keys, 4, 2, 128)
     mask = np.stack([branching(keys, tile), masks.causal(1, keys)[0]])
-    check(backend, arrays, mask, np.array([keys - tile - 11, 3], np.int32))
+    check(backend, arrays, mask, np.array([keys - tile + 11, 30], np.int32))
 
 
 @every_backend
@@ -91,15 +93,18 @@ def test_scores_near_minus_100_and_a_row_of_padding(backend, length):
 def test_empty_tiles_are_never_read_and_a_branch_leaves_its_sibling_alone(backend):
     """A masked NaN would spread through 0 * NaN, unless its tile is skipped."""
     tile = TILES[backend]
-    arrays, second = operands(backend, 1, 4 * tile, 4 * tile, 1, 1, 64), slice(tile, 2 * tile)
-    mask = masks.packed(np.arange(4 * tile)[None] // tile)
+    length, second = 4 * tile - 7 * (backend != "xla"), slice(tile, 2 * tile)
+    arrays, mask = (
+        operands(backend, 1, length, length, 1, 1, 64),
+        masks.packed(np.arange(length)[None] // tile),
+    )
     clean = both_passes(*arrays, mask, None, backend)
     spoilt = both_passes(*(x.at[:, second].set(jnp.nan) for x in arrays), mask, None, backend)
     for before, after in zip(clean, spoilt, strict=True):
         assert jnp.isnan(after[:, second]).all()
         np.testing.assert_array_equal(*(np.delete(x, second, 1) for x in (before, after)))
 
-    mask, first = branching(4 * tile, tile)[None], slice(tile + 10, 2 * tile + 30)
+    mask, first = branching(length, tile)[None], slice(tile + 10, 2 * tile + 30)
     before = both_passes(*arrays, mask, None, backend)[0]
     after = both_passes(*(x.at[:, first].add(3) for x in arrays), mask, None, backend)[0]
     np.testing.assert_array_equal(*(np.delete(x, first, 1) for x in (before, after)))
@@ -134,3 +139,20 @@ def test_auto_takes_this_device_s_kernel(is_causal):
     problem = limits.Problem(1, 4096, 4096, 128, "bfloat16", is_causal)
     expected = "cudnn" if is_causal and PLATFORM == "gpu" else PLATFORM
     assert selection.choose(problem, current_target()) == expected
+
+
+@every_backend
+@pytest.mark.parametrize("heads", [1, 2], ids=["by queries", "by heads"])
+def test_context_parallelism_on_a_tree(backend, heads):
+    if len(jax.devices()) < 2:
+        pytest.skip("it takes two devices")
+    q, k, v, d_out = operands(backend, 1, 128, 128, heads, 1, 64)
+    mask = branching(128, 30)[None]
+    with jax.set_mesh(helpers.mesh(context=2)):
+        op = functools.partial(sharded_attention, mask=mask, scale=0.125, backend=backend)
+        out, backward = jax.vjp(jax.jit(op), q, k, v)
+        results = out, *backward(d_out)
+    with jax.default_matmul_precision("highest"):
+        assert_close(
+            results, both_passes(*map(jnp.float32, (q, k, v, d_out)), mask, None, "reference")
+        )

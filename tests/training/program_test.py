@@ -20,7 +20,7 @@ every_api = pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.AP
 def lowered(*arguments):
     config = helpers.config(*arguments)
     with devices.on_mesh(config) as mesh:
-        model, step = devices.build_model(config, mesh), training.step_config(config)
+        model, step = devices.build_model(config, mesh), training.step_config(config, mesh)
         state = abstract_state(step, model.abstract_params(mesh))
         batch = abstract_batch(8, config.max_target_length, mesh)
         yield make_step(step, next_token(model, 0.0), state).lower(state, batch)

@@ -1,4 +1,4 @@
-"""Parquet and Arrow."""
+"""Parquet and Arrow. With no column named, each record is a dict of all of them."""
 
 from collections.abc import Iterator
 
@@ -10,31 +10,31 @@ from maxtext.data.readers.stream import Records, Stream
 _ROWS_AT_A_TIME = 256
 
 
-def read_parquet(stream: Stream, column: str) -> Records:
+def read_parquet(stream: Stream, column: str | None) -> Records:
     def columns() -> Iterator[pa.Array]:
         # Buffered, or a whole row group is read at once, however large it is.
         file = pq.ParquetFile(
             stream.seekable(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         )
-        name, done = stream.column(1, column, file.schema_arrow.names), 0
-        for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=[name], use_threads=False):
+        name, done = column and stream.column(1, column, file.schema_arrow.names), 0
+        for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=name and [name], use_threads=False):
             done += len(batch)
             stream.records_done = done / file.metadata.num_rows
-            yield batch.column(0)
+            yield batch.column(0) if name else batch
 
     return _values(stream, columns())
 
 
-def read_arrow(stream: Stream, column: str) -> Records:
+def read_arrow(stream: Stream, column: str | None) -> Records:
     def columns() -> Iterator[pa.Array]:
         if stream.head.startswith(b"ARROW1"):
             file = pa.ipc.open_file(stream.seekable())
             batches = map(file.get_batch, range(file.num_record_batches))
         else:
             batches = file = pa.ipc.open_stream(stream.binary())
-        name = stream.column(1, column, file.schema.names)
+        name = column and stream.column(1, column, file.schema.names)
         for batch in batches:
-            array = batch.column(name)
+            array = batch.column(name) if name else batch
             array.validate(full=True)  # Arrow trusts a file's offsets unless it is asked not to.
             for start in range(0, len(array), _ROWS_AT_A_TIME):
                 yield array.slice(start, _ROWS_AT_A_TIME)

@@ -14,6 +14,12 @@ from maxtext.errors import UserError, shorten
 Document = str | np.ndarray  # Text, or token ids.
 _ARRAY_RECORD = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_READERS = {
+    "array_record": tf_example.read_array_record,
+    "tfrecord": tf_example.read_tfrecord,
+    "json": json_text.read,
+    "delimited": delimited.read,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Reading:
 
 def read(stream: Stream, reading: Reading) -> Iterator[Document | None]:
     """None stands for an empty or null document."""
-    for place, value in _records(stream, reading):
+    for place, value in records(stream, reading, reading.column):
         document = to_document(stream, place, value)
         if isinstance(document, str) and not reading.accepts_text:
             raise stream.fault(
@@ -37,33 +43,43 @@ def read(stream: Stream, reading: Reading) -> Iterator[Document | None]:
         yield document
 
 
-def _records(stream: Stream, reading: Reading) -> Records:
+def records(stream: Stream, reading: Reading, column: str) -> Records:
+    kind = find_format(stream, dataclasses.replace(reading, column=column))
+    if kind in ("parquet", "arrow"):
+        from maxtext.data.readers import columnar  # Loads PyArrow.
+
+        return (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(stream, column)
+    return (
+        plain.read(stream, reading.text_documents)
+        if kind == "plain"
+        else _READERS[kind](stream, column)
+    )
+
+
+def find_format(stream: Stream, reading: Reading) -> str:
     head, column = stream.head, reading.column
     if head.startswith(LFS_POINTER):
         raise UserError(f"{stream.path} is a Git LFS pointer, not the data; run `git lfs pull`")
     if head.startswith(_ARRAY_RECORD):
-        return tf_example.read_array_record(stream, column)
+        return "array_record"
     if tf_example.is_tfrecord(head) or (head and ".tfrecord" in stream.path.rpartition("/")[2]):
-        return tf_example.read_tfrecord(stream, column)
+        return "tfrecord"
     if head.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")):
-        from maxtext.data.readers import columnar  # Loads PyArrow.
-
-        is_parquet = head.startswith(b"PAR1")
-        return (columnar.read_parquet if is_parquet else columnar.read_arrow)(stream, column)
+        return "parquet" if head.startswith(b"PAR1") else "arrow"
     # Where the content could also be prose, the name decides.
     start = head.decode(stream.encoding, "ignore")
     suffix = reading.suffix or stream.suffix
     if suffix in ("json", "jsonl", "ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start):
-        return json_text.read(stream, column)
+        return "json"
     if start.strip() and (suffix in ("csv", "tsv") or delimited.starts_with_header(stream, column)):
-        return delimited.read(stream, column)
+        return "delimited"
     # Zero bytes, or UTF-16 that was only guessed from them, are far more often numbers than prose.
     if stream.encoding.endswith(("-le", "-be")) or start.count("\0") > 8 + len(start) // 100:
         raise UserError(
             f"{stream.path} is binary, and in no format that we read; unpack it if it is an "
             "archive, or save it as UTF-8 text, JSON Lines or Parquet"
         )
-    return plain.read(stream, reading.text_documents)
+    return "plain"
 
 
 def to_document(stream: Stream, place: int, value: Any) -> Document | None:

@@ -24,7 +24,7 @@ Records = Iterator[tuple[int, Any]]
 class Stream:
     def __init__(self, file: storage.File, cleanup: contextlib.ExitStack) -> None:
         self.path, self._size, self._cleanup = file.path, file.size, cleanup
-        self.unit = "record"
+        self.file, self.unit = file, "record"
         self.records_done: float | None = None  # Set by readers that do not read front to back.
         self._raw = cleanup.enter_context(storage.open_binary(file))
         self._magic = self._raw.read(4)

@@ -1,0 +1,47 @@
+"""Finds the files of a model: in a local folder, on gs://, or on the hub."""
+
+import dataclasses
+import json
+import os
+import re
+from typing import Any
+
+from maxtext import storage
+from maxtext.data import hub
+from maxtext.errors import UserError
+
+MAX_JSON_BYTES = 2**27
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    name: str
+    on_hub: bool
+    hub_token: str = dataclasses.field(repr=False)
+
+    def find(self, file: str) -> str | None:
+        """Its path, after any download."""
+        if self.on_hub:
+            return hub.download(self.name, ["config.json", file], self.hub_token).get(file)
+        path = f"{self.name}/{file}"
+        return path if storage.exists(path) else None
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        if not (path := self.find(file)):
+            return {}
+        try:
+            value = json.loads(storage.read(path, 0, MAX_JSON_BYTES))
+        except (ValueError, RecursionError, OSError) as error:
+            raise UserError(f"{path} is not JSON of up to 128 MB: {error}") from None
+        if not isinstance(value, dict):
+            raise UserError(f"{path} must hold a JSON object")
+        return value
+
+
+def locate(path: str, hub_token: str) -> Folder | None:
+    """None unless the path names a Hugging Face model. What exists here is never a hub name."""
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not os.path.exists(path.partition("/")[0]):
+        return Folder(path, True, hub_token)
+    path = storage.absolute(path)
+    return Folder(path, False, "") if storage.exists(f"{path}/config.json") else None

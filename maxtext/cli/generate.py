@@ -1,0 +1,5 @@
+"""`maxtext generate`"""
+
+from maxtext.trainers.generate import generate as main
+
+__all__ = ["main"]

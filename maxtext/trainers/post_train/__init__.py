@@ -1,0 +1,1 @@
+"""Jobs that start from a trained model."""

@@ -1,0 +1,208 @@
+"""From conversations and traces to weighted forests, and from those to rows."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maxtext.configs import loader
+from maxtext.data import packing, threads, trees
+from maxtext.errors import UserError
+from maxtext.trainers.inputs import Inputs, with_room_for_tags
+from tests import helpers
+from tests import huggingface as hf
+from tests.kernels.forests import path_to
+
+# Like Qwen3's: only the last turn keeps its reasoning.
+FORGETFUL = hf.SHORT.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
+
+
+def keys(data, *arguments):
+    return [
+        *(*helpers.TINY, "dataset_type=files", f"train_files={data}", "max_target_length=200"),
+        *("enable_data_shuffling=False", f"chat_template={hf.SHORT}", *arguments),
+    ]
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Each example's paths from root to leaf, with what is trained on in brackets."""
+
+    def paths(item, tokenizer):
+        for leaf in sorted(set(range(len(item.tokens))) - set(item.parents.tolist())):
+            steps = path_to(item.parents, leaf)
+            texts = [tokenizer.show([item.tokens[i]]) for i in steps]
+            marked = (f"[{x}]" if item.weights[i] else x for x, i in zip(texts, steps, strict=True))
+            yield "".join(marked).replace("][", "")
+
+    def run(rows, *arguments):
+        data = hf.write_rows(tmp_path / "a.jsonl", rows) if isinstance(rows, list) else rows
+        config = loader.load(keys(data, *arguments), beneath="post_train/sft.yml").config
+        inputs = Inputs(with_room_for_tags(config))
+        packed = inputs.rows("train", 1)
+        run.counts = packed.cache.counts
+        items = [item for index in range(packed.count) for item in packed.row(index)]
+        return [path for item in items for path in paths(item, inputs.tokenizer)]
+
+    return run
+
+
+def test_only_the_assistant_has_weight_with_its_end_of_turn(read):
+    assert read([{"messages": hf.turns("q", "x", "r")}]) == ["u:q<eos>a:[x<eos>]"]
+    two = [{"messages": hf.turns("q", "x", "r", "y")}]
+    assert read(two) == ["u:q<eos>a:[x<eos>]u:r<eos>a:[y<eos>]"]
+    assert read(two, "sft_train_on_completion_only=False") == ["u[:q<eos>a:x<eos>u:r<eos>a:y<eos>]"]
+
+
+def test_each_turn_has_the_tokens_that_it_would_have_at_inference(read):
+    rows = [{"messages": hf.turns("q", "hm|x", "r", "so|y", "s", "ah|z")}]
+    assert read(rows, f"chat_template={FORGETFUL}") == [
+        "u:q<eos>a:[hm|x<eos>]",
+        "u:q<eos>a:x<eos>u:r<eos>a:[so|y<eos>]",
+        "u:q<eos>a:x<eos>u:r<eos>a:y<eos>u:s<eos>a:[ah|z<eos>]",
+    ]
+
+
+def test_every_spelling_of_a_conversation_is_the_same(read, tmp_path):
+    expected, messages = ["u:q<eos>a:[x<eos>]"], hf.turns("q", "x")
+    for row in (
+        {"prompt": "q", "completion": "x"},
+        {"prompt": messages[:1], "completion": messages[1:]},
+        {"text": "u:q<eos>a:x<eos>"},
+        {"messages": json.dumps(messages)},
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "x"}]},
+    ):
+        assert read([row]) == expected
+    pq.write_table(pa.table({"messages": [messages]}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == expected
+    (tmp_path / "a.csv").write_text("in,out\nq,x\n")
+    assert read(tmp_path / "a.csv", "train_data_columns=[in, out]") == expected
+    assert read([{"prompt": "q", "completion": "x"}], "chat_template=") == ["<bos>q[x<eos>]"]
+
+
+def test_what_is_too_long_is_counted(read):
+    rows = [
+        {"messages": hf.turns(*pair)} for pair in (("q" * 200, "x"), ("q", "x" * 70), ("q", "x"))
+    ]
+    assert len(read(rows, "max_target_length=64")) == 2
+    assert read.counts["with nothing to learn, and skipped"] == 1
+    assert (read.counts["too long, and cut"], read.counts["tokens cut"]) == (1, 13)
+    assert len(read(rows, "max_target_length=64", "use_truncation=False")) == 1
+    assert read.counts["too long, and skipped"] == 2
+    with pytest.raises(UserError, match="1 with nothing to learn"):
+        read(rows[:1], "max_target_length=64")
+
+
+def test_threads_branch_and_their_joined_copies_are_context(read):
+    rows = [{"messages": hf.turns("<Parallel>?", hf.TRACE)}]
+    start = "u:<Parallel>?<eos>a:[<Parallel><Thread>"
+    branch = start + "2 cde</Thread>]"
+    assert read(rows, "parallel_threads=True") == [
+        start + "1 ab</Thread>]<Thread>2 cde</Thread>[</Parallel>f<eos>]",
+        branch,
+    ]
+    joined = read(rows, "parallel_threads=True", "train_on_joined_threads=True")
+    assert joined == [f"u:<Parallel>?<eos>a:[{hf.TRACE}<eos>]", branch]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": hf.turns("q", "<Parallel><Thread>a</Thread>")}, "is never closed"),
+        ({"messages": hf.turns("q", "<Parallel><Thread>a</Parallel>")}, "inside the <Thread>"),
+        ({"messages": hf.turns("q", "<Parallel>a</Parallel>")}, "has no <Thread>"),
+        ({"messages": hf.turns("q", "<Parallel><Thread><Parallel>")}, "inside the <Thread>"),
+        ({"messages": hf.turns("q", "</Thread>")}, "outside any <Parallel>"),
+        ({"messages": [{"role": "user"}]}, 'a "role" and a "content"'),
+        ({"messages": hf.turns("q", "\ud800")}, "not valid text"),
+        ({"text": "no turns"}, "no assistant's turn opens with 'a:'"),
+        ({"question": "q"}, "no column 'messages'"),
+        ({"tokens": [1, 2, 3], "parents": [-1, 2, 0]}, "depth-first"),
+        ({"tokens": [1, 2], "weights": [1, float("nan")]}, '"weights" must list'),
+        ({"tokens": [1, 999]}, "outside vocab_size"),
+        ([1], "expected an object"),
+    ],
+)
+def test_a_bad_row_is_named(read, row, message):
+    with pytest.raises(UserError, match=r"a\.jsonl, line 2: ") as refusal:
+        read([{"messages": hf.turns("q", "x")}, row], "parallel_threads=True")
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "steps"),
+        ("{{ 'a' * 10**12 }}", "too large"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% if %}", "not valid Jinja"),
+        (hf.SHORT.replace("%}a:", "%}a:<think>"), "cannot be told"),
+    ],
+)
+def test_a_bad_template_is_refused(read, template, message):
+    with pytest.raises(UserError, match=message):
+        read([{"messages": hf.turns("q", "x")}], f"chat_template={template}")
+
+
+def test_a_window_shorter_than_a_tree_is_refused(read):
+    window = "attention_type=local_sliding", "sliding_window_size=2"
+    with pytest.raises(UserError, match="this tree is 3 deep"):
+        read([{"tokens": [1, 2, 3, 4], "parents": [-1, 0, 1, 0]}], *window)
+
+
+@pytest.mark.parametrize("case", hf.tree_cases(), ids=lambda case: case["name"])
+def test_threadweaver_s_layouts_but_for_its_faults(case):
+    dropped, marker = case["deviations"]["dropped_text_indices"], case["assistant_marker_ids"]
+    ids = np.array(case["text_ids"], np.int32)
+    start = next(i for i in range(len(ids)) if ids[i : i + len(marker)].tolist() == marker)
+    path = trees.Path(ids, np.float32(np.arange(len(ids)) >= start + len(marker)))
+
+    def layout(path, joined):
+        return trees.merge(threads.branch(path, case["tag_ids"], joined)).cut(case["max_length"])
+
+    # What it deletes from between threads, we keep.
+    np.testing.assert_array_equal(layout(path, True).tokens[: len(ids)], ids)
+    path = trees.Path(*(np.delete(field, dropped) for field in path))
+    ours, trained = layout(path, True), np.array(case["labels"]) >= 0
+    fields = ours.tokens, ours.parents, ours.depths, ours.mask
+    for field, name in zip(
+        fields, ("input_ids", "parent", "position_ids", "subtree_end"), strict=True
+    ):
+        np.testing.assert_array_equal(field, case[name], err_msg=name)
+    np.testing.assert_array_equal(ours.weights, trained)
+    for first, stop in case["deviations"]["loss_on_joined_copies"]:
+        trained[first:stop] = False
+    np.testing.assert_array_equal(layout(path, False).weights, trained)
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 1)), max_size=7), max_size=7))
+def test_merged_paths_hold_each_prefix_once_with_its_greatest_weight(paths):
+    expected = {}
+    for path in paths:
+        for end, (_, weight) in enumerate(path, 1):
+            prefix = tuple(token for token, _ in path[:end])
+            expected[prefix] = max(expected.get(prefix, 0), weight * (end > 1))
+    item = trees.merge(trees.Path(*np.array(path, np.int32).reshape(-1, 2).T) for path in paths)
+    prefixes = [tuple(item.tokens[path_to(item.parents, i)]) for i in range(len(item.tokens))]
+    assert len(prefixes) == len(expected)
+    assert dict(zip(prefixes, item.weights, strict=True)) == expected
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=200))
+def test_no_row_overflows_and_at_most_one_is_half_empty(lengths):
+    filled = np.bincount(packing.best_fit(lengths, 50), lengths)
+    assert filled.max() <= 50
+    assert (filled <= 25).sum() <= 1
+
+
+def test_inspect_draws_the_tree(tmp_path):
+    data = hf.write_rows(tmp_path / "a.jsonl", [{"messages": hf.turns("q", hf.TRACE)}])
+    out = helpers.maxtext("inspect", "sft", *keys(data, "parallel_threads=True")).succeeded().out
+    assert "  0-7  u:q<eos>a:[[<Parallel><Thread>]]\n  ├─ 8-" in out
+    assert "  └─ 8-13  [[2 cde</Thread>]]" in out

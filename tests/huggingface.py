@@ -1,0 +1,96 @@
+"""The tiny Hugging Face models, and what tests of fine-tuning share."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from maxtext.configs import loader
+from maxtext.data import trees
+from maxtext.trainers import devices, pretrained
+from maxtext.trainers.inputs import with_room_for_tags
+from tests import helpers
+
+ROOT = Path(__file__).parent / "reference" / "huggingface"
+LLAMA, QWEN3 = ROOT / "hf_tiny_llama", ROOT / "hf_tiny_qwen3"
+CHAT_ML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SHORT = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+TRACE = "<Parallel><Thread>1 ab</Thread><Thread>2 cde</Thread></Parallel>f"
+# Settings that our checkpoints may have, and that export must put into the weights or the config.
+STYLES = {
+    "llama2": "logits_via_embedding=True",
+    "llama3.1": "rope_type=llama3.1 rope_original_length=16 scan_layers=False",
+    "mistral": "decoder_block=mistral attention_type=local_sliding sliding_window_size=5",
+    "qwen2": "decoder_block=qwen2 attention_bias=True rope_scaling=linear",
+    "qwen3": "decoder_block=qwen3 use_qk_norm=True rope_type=llama3.1",
+}
+
+
+def tree_cases():
+    return list(map(json.loads, (ROOT / "tree_cases.jsonl").read_text().splitlines()))
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def changed(source, folder, **settings):
+    shutil.copytree(source, folder)
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    return folder
+
+
+def on_weights(path, function, *arguments):
+    """`function(model, params)`, on all devices."""
+    keys = [f"load_parameters_path={path}", "dtype=float32", *arguments]
+    config = with_room_for_tags(loader.load(keys).config)
+    with devices.on_mesh(config) as mesh:
+        model = devices.build_model(config, mesh)
+        return function(model, pretrained.load_parameters(config, model, mesh))
+
+
+def logits(path, forests, *arguments):
+    """[rows, tokens, vocabulary], of each token's successors."""
+    rows = [[item] for item in forests] + [[]] * (8 - len(forests))
+    length = len(forests[0].tokens)
+    batch = trees.pack_forests(rows, length + -length % 8)._replace(sources=None)
+
+    def compute(model, params):
+        def run(params):
+            head = model.head(params)
+            return model.hidden(params, batch, None) @ (head.kernel.T if head.tied else head.kernel)
+
+        return np.asarray(jax.jit(run)(params))[: len(forests), :length]
+
+    return on_weights(path, compute, *arguments)
+
+
+def chains(ids):
+    return [trees.forest(np.asarray(row, np.int32)) for row in ids]
+
+
+def fine_tune(run, rows, *arguments):
+    data = write_rows(run.root / f"{run.name}_rows.jsonl", rows)
+    keys = "dataset_type=files", f"train_files={data}", f"chat_template={SHORT}"
+    return helpers.maxtext("sft", *run.arguments(*keys, *arguments))
+
+
+def export(items, folder, *arguments):
+    keys = f"load_parameters_path={items}", f"output_dir={folder}"
+    helpers.maxtext("export", *keys, *arguments).succeeded()
+    return folder

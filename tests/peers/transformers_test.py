@@ -1,0 +1,39 @@
+"""transformers loads what we export. PyTorch is in no lock: `.ci/run pip` installs it for this."""
+
+import numpy as np
+import pytest
+
+from maxtext.data import threads
+from maxtext.data.tokenizers import Tokenizer, TokenizerConfig
+from tests import helpers
+from tests import huggingface as hf
+
+torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
+IDS = [np.arange(24) * 7]
+
+
+def same_logits(items, folder):
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    logits = theirs(torch.tensor(np.array(IDS))).logits.detach().numpy()
+    for path in items, folder:
+        np.testing.assert_allclose(hf.logits(path, hf.chains(IDS)), logits, atol=1e-4)
+
+
+@pytest.mark.parametrize("style", hf.STYLES.values(), ids=hf.STYLES)
+def test_after_pre_training(style, tmp_path):
+    items = helpers.Run(tmp_path).train(*style.split(), "steps=2").items(1)
+    same_logits(items, hf.export(items, tmp_path / "out"))
+
+
+def test_after_fine_tuning_with_tags_and_adapters(tmp_path):
+    run, messages = helpers.Run(tmp_path), hf.turns("é?", hf.TRACE)
+    keys = "parallel_threads=True", "lora.enable_lora=True", "lora.lora_rank=2", "num_epoch=16"
+    hf.fine_tune(run, [{"messages": messages}], *keys, "steps=2").succeeded()
+    same_logits(run.items(1), folder := hf.export(run.items(1), tmp_path / "out"))
+    ours = Tokenizer(TokenizerConfig("bytes", chat_template=hf.SHORT, added=tuple(threads.TAGS)))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = theirs.apply_chat_template(messages, return_dict=True)["input_ids"]
+    assert [ids] == ours.encode_marked([ours.template.render(messages, False)])
