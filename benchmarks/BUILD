@@ -15,6 +15,7 @@ py_library(
     deps = [
         "//kernels/maxtext_kernels",
         "//maxtext/data",
+        "//third_party:accelerator",
         "@pypi//:jax",
     ],
 )

@@ -1,9 +1,12 @@
-"""Attention, forward and backward, beside XLA's dense one and PyTorch's."""
+"""Attention, forward and backward: beside PyTorch's and XLA's on a CPU, and cuDNN's on a GPU."""
 
+import argparse
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +14,7 @@ import numpy as np
 
 from benchmarks import measure
 from maxtext.parallel import memory
-from maxtext_kernels import cpu, masks
+from maxtext_kernels import attention, cpu, masks
 
 DENSE_LIMIT = 4096  # The peers hold T x T arrays, at least for the mask.
 
@@ -70,16 +73,50 @@ def both_passes(case: Case, op: Callable[..., jax.Array], dtype: str) -> tuple[m
     return measure.timer(lambda: compiled(mask, *arrays)), measure.extra_bytes(compiled)
 
 
-def dense(case: Case, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
+def dense(
+    case: Case,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: jax.Array,
+    implementation: Any = None,
+) -> jax.Array:
     seen = None if case.kind == "causal" else jnp.arange(case.length)[:, None] < mask[:, None, None]
-    return jax.nn.dot_product_attention(q, k, v, mask=seen, is_causal=True)
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=seen, is_causal=True, implementation=implementation
+    )
 
 
-def main() -> None:
-    parser = measure.parser(__doc__)
-    parser.add_argument("--isa", default=cpu.INSTRUCTION_SETS[0], choices=cpu.INSTRUCTION_SETS)
-    parser.add_argument("--no-dense", action="store_true", help="leave out XLA, which is slow")
-    options = parser.parse_args()
+def on_accelerator(options: argparse.Namespace) -> None:
+    device, rows, results = jax.devices()[0], [], {}
+    print(f"{device.device_kind}, JAX {jax.__version__}, bfloat16")
+    for length, kind in itertools.product(options.lengths, ("causal", "packed", "tree")):
+        case = Case(kind, max(1, 16_384 // length) if length >= 4096 else 1, length, 32, 8, 128)
+        if options.only not in str(case):
+            continue
+        ours = functools.partial(attention, backend=options.backend or device.platform)
+        timers = {"ours": both_passes(case, ours, "bfloat16")[0]}
+        if device.platform == "gpu":
+            try:
+                cudnn = functools.partial(dense, case, implementation="cudnn")
+                (timer := both_passes(case, cudnn, "bfloat16")[0])()
+                timers["cuDNN"] = timer
+            except (RuntimeError, NotImplementedError) as error:  # Its dense bias may not fit.
+                print(f"cuDNN cannot run {case}: {str(error)[:200]}")
+        results[str(case)] = seconds = measure.race(timers, options.rounds)
+        row = {
+            name: f"{1000 * value:.2f} ms ({value / seconds['ours']:.2f}x)"
+            for name, value in seconds.items()
+        }
+        rows.append(
+            {"Case": str(case), **row, "TFLOP/s": f"{case.flops() / seconds['ours'] / 1e12:.3g}"}
+        )
+    measure.print_table(rows)
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1))
+
+
+def on_cpu(options: argparse.Namespace) -> None:
     peak = measure.describe_machine(options.isa)
     memory.keep_freed_memory()  # As the trainer does. It helps XLA's dense attention most.
     as_avx2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
@@ -109,6 +146,16 @@ def main() -> None:
     measure.print_table(rows)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
+
+
+def main() -> None:
+    parser = measure.parser(__doc__)
+    parser.add_argument("--isa", default=cpu.INSTRUCTION_SETS[0], choices=cpu.INSTRUCTION_SETS)
+    parser.add_argument("--no-dense", action="store_true", help="leave out XLA, which is slow")
+    parser.add_argument("--backend", help="time this one on the accelerators' cases, on any device")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 8192, 16_384, 40_960])
+    options = parser.parse_args()
+    (on_accelerator if options.backend or jax.default_backend() != "cpu" else on_cpu)(options)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from benchmarks import measure
 from maxtext.configs import loader, training
 from maxtext.data.loader import Loader
 from maxtext.data.rows import Synthetic
+from maxtext.parallel import hardware
 from maxtext.trainers import devices
 from maxtext.training.objectives import next_token
 from maxtext.training.step import abstract_state, initial_state, make_step
@@ -41,7 +42,7 @@ def keys(
 def our_step(arguments: Sequence[str]) -> tuple[measure.Timer, float]:
     """A timer, and the FLOPs of a step."""
     config = loader.load([*arguments, "jax_cache_dir="]).config
-    rows, length = int(config.per_device_batch_size), config.max_target_length
+    rows, length = int(config.per_device_batch_size) * jax.device_count(), config.max_target_length
     with devices.on_mesh(config) as mesh:
         model, step_config = devices.build_model(config, mesh), training.step_config(config, mesh)
         abstract = abstract_state(step_config, model.abstract_params(mesh))
@@ -116,10 +117,27 @@ def start_up(maxtext: str, rounds: int) -> None:
     print(f"The loop adds {pace(steps) / inside - 1:.1%} to this model's step of {inside:.3f} s.")
 
 
+def utilisation(rounds: int) -> None:
+    """Of a Llama of a billion parameters, with our own kernel, over all of the accelerators."""
+    model = {"width": 2048, "mlp": 7168, "layers": 16, "heads": 16, "vocab": 32_000}
+    rows, device = [], jax.devices()[0]
+    for policy in "minimal", "full":
+        timer, flops = our_step([*keys(4, 4096, **model), f"remat_policy={policy}"])
+        seconds = measure.race({"ours": timer}, rounds)["ours"]
+        tflops, peak = flops / seconds / 1e12 / jax.device_count(), hardware.peak_tflops(device)
+        row = {"remat_policy": policy, "Step": f"{seconds:.3f} s", "TFLOP/s": f"{tflops:.0f}"}
+        rows.append(row | {"MFU": f"{tflops / peak:.1%}" if peak else "-"})
+        del timer
+    print(f"{jax.device_count()} x {device.device_kind}, 4 rows of 4,096 tokens on each")
+    measure.print_table(rows)
+
+
 def main() -> None:
     parser = measure.parser(__doc__)
     parser.add_argument("--maxtext", default="", help="an interpreter that has Google's MaxText")
     options, rows, results = parser.parse_args(), [], {}
+    if jax.default_backend() != "cpu":
+        return utilisation(options.rounds)
     peak = measure.describe_machine()
     torch = measure.TorchPeer(options.torch, "train_step")
     for count, length in SHAPES:
