@@ -1,6 +1,7 @@
 """The device mesh."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -38,9 +39,13 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
         )
     ici = _fill("ici", config.ici, len(devices) // slices, "devices in a slice")
     if devices[0].platform != "cpu" and slices == reported:
+        place = functools.partial(mesh_utils.create_hybrid_device_mesh, ici, dcn, devices)
         if slices == 1:
-            return Mesh(mesh_utils.create_device_mesh(ici, devices), AXES)
-        return Mesh(mesh_utils.create_hybrid_device_mesh(ici, dcn, devices), AXES)
+            place = functools.partial(mesh_utils.create_device_mesh, ici, devices)
+        try:
+            return Mesh(place(), AXES)
+        except NotImplementedError:  # An axis is shorter than a side of the torus.
+            return Mesh(place(allow_split_physical_axes=True), AXES)
     # Consecutive devices form a slice, and each axis runs over slices, then within one.
     order = [axis + half for axis in range(len(AXES)) for half in (0, len(AXES))]
     grid = np.reshape(np.array(devices), (*dcn, *ici)).transpose(order)
