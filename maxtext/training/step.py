@@ -185,4 +185,9 @@ def _summed_gradients(
     gradients = jax.jit(gradients)  # Traced once for both of its uses.
     shapes = jax.eval_shape(gradients, jax.tree.map(lambda x: x[0], parts))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-    return jax.lax.scan(lambda sums, x: (optax.tree.add(sums, gradients(x)), None), zeros, parts)[0]
+
+    def add(sums: Any, microbatch: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+        # Without the barrier, the TPU compiler tries to move reductions out of the loop, and fails.
+        return optax.tree.add(sums, jax.lax.optimization_barrier(gradients(microbatch))), None
+
+    return jax.lax.scan(add, zeros, parts)[0]

@@ -62,6 +62,7 @@ def test_the_whole_step(topology, api, capfd):
     config = helpers.config(
         *(*api, f"compile_topology={topology}", "ici_tensor_parallelism=2", "dtype=bfloat16"),
         *("base_emb_dim=256", "head_dim=128", f"max_target_length={LENGTH}"),
+        *("ici_context_parallelism=2", "gradient_accumulation_steps=2"),
     )
     with devices.on_mesh(config, may_be_absent=True) as mesh:
         job = make_job(config, mesh)
