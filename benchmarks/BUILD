@@ -48,3 +48,9 @@ py_binary(
     srcs = ["trees.py"],
     deps = [":train_step"],
 )
+
+py_binary(
+    name = "soak",
+    srcs = ["soak.py"],
+    deps = ["//maxtext:main"],
+)

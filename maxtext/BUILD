@@ -32,6 +32,7 @@ py_library(
     "export",
     "generate",
     "inspect",
+    "launch",
     "plan",
     "prepare",
     "score",

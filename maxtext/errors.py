@@ -1,7 +1,15 @@
 """A user's mistake becomes one message and exit status 2."""
 
+import contextlib
+import logging
+import os
+import signal
 import sys
+import traceback
 from collections.abc import Callable
+from pathlib import Path
+
+ERROR_FILE = "MAXTEXT_ERROR_FILE"  # Set by `maxtext launch`, to learn why a process ended.
 
 
 class UserError(Exception):
@@ -12,19 +20,56 @@ class RunError(Exception):
     """A run that cannot go on, for a cause that needs no traceback."""
 
 
+class Stopped(Exception):
+    """A signal ended the run in good order."""
+
+    def __init__(self, number: int, message: str) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}: {message}")
+        self.status = 128 + number
+
+
+EXPECTED = UserError, RunError, PermissionError, KeyboardInterrupt
+
+
 def exit_status(main: Callable[[], None]) -> int:
     try:
         main()
-    except (UserError, RunError) as error:
-        print(f"maxtext: error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except PermissionError as error:
-        print(f"maxtext: error: {error.filename or error}: permission denied", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("maxtext: interrupted", file=sys.stderr)
-        return 130
+    except Stopped as stopped:
+        logging.getLogger(__name__).warning("The run was %s", stopped)
+        _tell_launcher(f"the run was {stopped}")
+        return stopped.status
+    except EXPECTED as error:
+        return report(error)[0]
+    except Exception as error:
+        _tell_launcher(f"process {os.environ.get('JAX_PROCESS_ID')}: {error!r}")
+        raise
     return 0
+
+
+def report(error: BaseException, prefix: str = "") -> tuple[int, str]:
+    """Prints it, and returns the exit status and the message."""
+    status, message = 2 if isinstance(error, UserError) else 1, str(error)
+    if isinstance(error, PermissionError):
+        status, message = 2, f"{error.filename or error}: permission denied"
+    elif isinstance(error, KeyboardInterrupt):
+        status, message = 130, "interrupted"
+    elif not isinstance(error, EXPECTED):
+        traceback.print_exception(error)
+        message = f"{type(error).__name__}: {message[:1000]}"
+    say(prefix + message)
+    return status, message
+
+
+def say(message: str) -> None:
+    # In one write, so that the lines of several processes do not mix.
+    print(f"maxtext: error: {message}\n", end="", file=sys.stderr, flush=True)
+    _tell_launcher(message)
+
+
+def _tell_launcher(message: str) -> None:
+    if path := os.environ.get(ERROR_FILE):
+        with contextlib.suppress(OSError):
+            Path(path).write_text(message, errors="replace")
 
 
 def shorten(value: object, limit: int = 80) -> str:

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import fcntl
 import functools
 import glob
 import io
+import logging
 import os
 import re
 import tempfile
@@ -17,6 +19,7 @@ from maxtext.errors import UserError
 
 REMOTE = "gs://"
 _REMOTE_BUFFER = 2**22
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +67,42 @@ def exists(path: str) -> bool:
 
 def is_folder(path: str) -> bool:
     return _look("isdir", path) if is_remote(path) else os.path.isdir(path)
+
+
+def children(folder: str) -> list[str]:
+    if not is_folder(folder):
+        return []
+    paths = _look("ls", folder, detail=False) if is_remote(folder) else os.listdir(folder)
+    return [path.rstrip("/").rpartition("/")[2] for path in paths]
+
+
+def move(folder: str, to: str) -> None:
+    if is_remote(folder):
+        _gcs().mv(folder, to, recursive=True)
+    else:
+        os.makedirs(os.path.dirname(to), exist_ok=True)
+        os.rename(folder, to)
+
+
+@contextlib.contextmanager
+def exclusive(folder: str) -> Iterator[None]:
+    """Holds a local folder against other jobs. The system lets go when this process ends."""
+    with contextlib.ExitStack() as cleanup:
+        # NFS locks only what is open for writing, which a folder cannot be.
+        for path, flags in (folder, os.O_RDONLY), (f"{folder}/.lock", os.O_RDWR | os.O_CREAT):
+            try:
+                cleanup.callback(os.close, handle := os.open(path, flags))
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                raise UserError(
+                    f"another job is running in {folder}; stop it, or choose another run_name"
+                ) from None
+            except OSError as error:
+                cause = error.strerror
+        else:
+            log.warning("%s cannot be locked (%s): start no second job in it", folder, cause)
+        yield
 
 
 def find(pattern: str) -> list[File]:

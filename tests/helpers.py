@@ -5,8 +5,10 @@ import dataclasses
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -95,6 +97,27 @@ def finish(process):
     finally:
         process.kill()
     return Result(process.returncode, out, log)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def start_ranks(ranks, count, *arguments, port=None, **options):
+    """Some of the processes of a job, with one device each."""
+    address = f"127.0.0.1:{port or free_port()}"
+    shared = {
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_NUM_PROCESSES": count,
+        "JAX_NUM_CPU_DEVICES": 1,
+    }
+    return [start(*arguments, JAX_PROCESS_ID=rank, **shared | options) for rank in ranks]
+
+
+def finish_all(processes):
+    with ThreadPoolExecutor(len(processes)) as readers:  # A full pipe would hold up them all.
+        return list(readers.map(finish, processes))
 
 
 @dataclasses.dataclass

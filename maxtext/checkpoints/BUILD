@@ -13,7 +13,10 @@ py_library(
     deps = [
         "//maxtext:base",
         "//maxtext/models",
+        "//maxtext/parallel",
+        "@pypi//:etils",
         "@pypi//:jax",
+        "@pypi//:numpy",
         "@pypi//:orbax_checkpoint",
     ],
 )

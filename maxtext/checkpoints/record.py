@@ -12,6 +12,10 @@ FORMAT_VERSION = 2
 _KEY = "maxtext_forest"
 
 
+class Damaged(UserError):
+    """A checkpoint that cannot be read, unlike one that does not fit the run."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     config: dict[str, Any]  # Every key but secrets.
@@ -20,6 +24,7 @@ class Record:
     data: dict[str, Any]  # What those rows depend on.
     # Of the Hugging Face model that the weights came from. Version 1 had none.
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
+    checksum: int | None = None  # Of the whole state. Version 1 had none.
 
     def to_metadata(self) -> dict[str, Any]:
         ours = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -46,4 +51,4 @@ def read_record(items: str) -> Record | None:
             )
         return Record(**ours) if ours else None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged: {error!r}") from None
+        raise Damaged(f"{path} is damaged: {error!r}") from None

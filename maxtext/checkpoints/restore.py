@@ -9,11 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from etils import epath
 from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext import storage
+from maxtext.checkpoints.checksum import checksum
+from maxtext.checkpoints.record import Damaged
 from maxtext.errors import UserError
 from maxtext.models.weights import LAYER_AXIS
+from maxtext.parallel import cluster, hardware
 
 log = logging.getLogger(__name__)
 _DIFFERENCES_SHOWN = 12
@@ -90,37 +94,46 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         if not storage.exists(f"{self.items}/_METADATA"):
-            raise UserError(
+            raise Damaged(
                 f"{self.origin}: there is no Orbax checkpoint at {self.items}; "
                 "give a folder such as .../checkpoints/STEP/items, or one with a config.json"
             )
-        self._checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+        # Not a Checkpointer: its barriers would hang if the files of only one host were damaged.
+        self._handler, self._path = ocp.PyTreeCheckpointHandler(), epath.Path(self.items)
         try:
-            self._tree = self._checkpointer.metadata(self.items).item_metadata.tree
-        except (OSError, ValueError, KeyError, AttributeError) as error:
+            self._tree = self._handler.metadata(self._path).tree
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise self._damaged(error) from None
 
     def vocab_size(self, default: int) -> int:
         table = _leaves(self._tree).get("params/params/token_embedder/embedding")
         return default if table is None else table.shape[0]
 
-    def restore(self, abstract: dict[str, Any]) -> Any:
+    def restore(self, abstract: dict[str, Any], expected_sum: int | None = None) -> Any:
         """`abstract` has some of the checkpoint's top-level keys, each of which must fit whole."""
         tree = {key: self._tree[key] for key in abstract if key in self._tree}
         stored, wanted = _leaves(tree), _leaves(abstract)
         expected = _as_stored(wanted, _is_stacked(stored))
         self._require_fit(stored, expected)
-        if casts := {(stored[n].dtype, x.dtype) for n, x in expected.items()}:
-            for old, new in sorted((str(old), str(new)) for old, new in casts if old != new):
-                log.info("Casting the checkpoint's %s arrays to %s", old, new)
+        dtypes = {(str(stored[name].dtype), str(x.dtype)) for name, x in expected.items()}
+        casts = sorted((old, new) for old, new in dtypes if old != new)
+        for old, new in casts:
+            log.info("Casting the checkpoint's %s arrays to %s", old, new)
 
         target = jax.tree.map_with_path(lambda path, _: expected[_name(path)], tree)
         how = ocp.checkpoint_utils.construct_restore_args(target)
         args = ocp.args.PyTreeRestore(target, how, partial_restore=True)
+        failure: object = None
         try:
-            arrays = _leaves(self._checkpointer.restore(self.items, args=args))
+            arrays = _leaves(self._handler.restore(self._path, args=args))
         except Exception as error:  # Orbax wraps the errors of a read in a bare Exception.
-            raise self._damaged(error) from None
+            if hardware.is_out_of_memory(error):
+                raise MemoryError(str(error)) from None
+            failure = error
+        if (failed := cluster.gather(failure is not None)).any():
+            raise self._damaged(failure or f"process {failed.argmax()} failed to read its part")
+        if expected_sum is not None and not casts and checksum(arrays) != expected_sum:
+            raise self._damaged("its values are not those that were saved")
         arrays = _restack(arrays, wanted)
         return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], abstract)
 
@@ -143,5 +156,5 @@ class Checkpoint:
                 "keys that it was trained with.\n" + "\n".join(lines)
             )
 
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(f"{self.origin}: {self.items} cannot be read: {str(error)[:500]}")
+    def _damaged(self, error: object) -> UserError:
+        return Damaged(f"{self.origin}: {self.items} cannot be read: {str(error)[:500]}")

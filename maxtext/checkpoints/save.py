@@ -1,21 +1,17 @@
 """A run's own checkpoints: `checkpoints/STEP/items`."""
 
+import dataclasses
 import logging
 from typing import Any
 
 import orbax.checkpoint as ocp
 
+from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.record import Record
 from maxtext.errors import RunError
 
 log = logging.getLogger(__name__)
-
-
-def newest_items(folder: str) -> str | None:
-    """Of the complete checkpoints. One that was cut short while saving is not among them."""
-    steps = ocp.utils.checkpoint_steps(folder)
-    return f"{folder}/{max(steps)}/items" if steps else None
 
 
 class Saver:
@@ -39,9 +35,17 @@ class Saver:
         self.wait()
         self._step = step
         log.info("Saving step %d to %s/%d", step, self._folder, step)
+        record = dataclasses.replace(record, checksum=checksum(state))
         items = ocp.args.Composite(items=ocp.args.PyTreeSave(state))
         try:
             self._manager.save(step, args=items, force=True, custom_metadata=record.to_metadata())
+        except (OSError, ValueError) as error:
+            raise self._failure(error) from None
+
+    def check(self) -> None:
+        """Raises as soon as a save in the background has failed, and never waits for one."""
+        try:
+            self._manager.check_for_errors()
         except (OSError, ValueError) as error:
             raise self._failure(error) from None
 

@@ -5,16 +5,15 @@ from rich.console import Console
 
 from maxtext.configs import training
 from maxtext.configs.schema import Config
-from maxtext.parallel import cluster
 from maxtext.reporting import inspection
+from maxtext.trainers import devices
 from maxtext.trainers.inputs import Inputs, with_room_for_tags
 
 
 def main(config: Config) -> None:
     config = with_room_for_tags(config)
     inputs, console = Inputs(config), Console(highlight=False, markup=False, soft_wrap=True)
-    if not config.skip_jax_distributed_system:
-        cluster.connect(config.jax_distributed_initialization_timeout)
+    devices.connect(config)
     summary = inspection.examples_summary if config.use_sft else inspection.summary
     sample = inspection.sample_trees if config.use_sft else inspection.sample_row
     for split in inputs.named_splits():

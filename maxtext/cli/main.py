@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import maxtext
+from maxtext.cli.launch import launch
 from maxtext.configs.help import describe_keys
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError, exit_status, shorten
 from maxtext.trainers import program
 
-# Each is a module beside this one, with `main(config)`.
+# Each is a module beside this one, and all but `launch` have a `main(config)`.
 COMMANDS = {
     "train": "Pre-train a model, or resume. With no arguments: a small demo.",
     "sft": "Fine-tune a model on conversations, or on trees of tokens.",
@@ -22,6 +23,7 @@ COMMANDS = {
     "prepare": "Tokenise a job's data ahead of time.",
     "inspect": "Show what a job's data looks like as rows.",
     "plan": "Compile a job's step for any hardware, and say whether it fits.",
+    "launch": "Run one of the others as several processes on this machine.",
 }
 
 
@@ -40,7 +42,9 @@ def _dispatch(command: str = "--help", *arguments: str) -> None:
         # Imported this late, so that a mistyped key is answered without loading JAX.
         importlib.import_module(f"maxtext.cli.{command}").main(config)
 
-    if command in COMMANDS:
+    if command == "launch":
+        launch(arguments, [name for name in COMMANDS if name != command])
+    elif command in COMMANDS:
         program.execute(command, job, arguments)
     elif command == "--version":
         print(f"maxtext {maxtext.__version__}")

@@ -136,6 +136,8 @@ eval_per_device_batch_size: 0.0
 # Checkpoints
 enable_checkpointing: true
 checkpoint_period: 10000
+checkpoint_period_seconds: 0
+enable_autocheckpoint: false
 save_checkpoint_on_start: true
 save_checkpoint_on_completion: true
 async_checkpointing: true
@@ -160,6 +162,7 @@ sharding_tolerance: 0.02
 shardy: true
 skip_jax_distributed_system: false
 jax_distributed_initialization_timeout: 300
+stall_timeout_seconds: -1
 compile_topology: ""
 compile_topology_num_slices: -1
 

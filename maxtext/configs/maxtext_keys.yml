@@ -64,7 +64,6 @@ defaults:
   checkpoint_conversion_fn: null
   source_checkpoint_layout: "orbax"
   colocated_python_checkpointing: false
-  enable_autocheckpoint: false
   reuse_example_batch: 0
   gcs_metrics: false
   enable_wandb: false

@@ -351,6 +351,10 @@ class Checkpoints(Keys):
     """Save checkpoints, and resume from the run's newest."""
     checkpoint_period: Size
     """Save after each step that is a multiple of this."""
+    checkpoint_period_seconds: Amount
+    """Also save each time so many seconds have passed; 0 for never."""
+    enable_autocheckpoint: bool
+    """Never needed: SIGTERM and Ctrl-C always save the step in hand."""
     save_checkpoint_on_start: bool
     """Count step 0 as such a multiple."""
     save_checkpoint_on_completion: bool
@@ -400,6 +404,8 @@ class Devices(Keys):
     """Run as a lone process, whatever the environment says."""
     jax_distributed_initialization_timeout: Size
     """Seconds to wait for the other processes."""
+    stall_timeout_seconds: Annotated[int, Field(ge=-1)]
+    """End the job if a step or a save takes longer. 0: never. -1: 1800, but never when alone."""
     compile_topology: str
     """For `maxtext plan`: hardware such as v6e-256, v5p-128 or h100-8. Empty means this machine."""
     compile_topology_num_slices: SizeOrAuto

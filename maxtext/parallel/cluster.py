@@ -1,60 +1,158 @@
-"""This process's place among those of the job."""
+"""This process's place among those of the job, and its ties to the others."""
 
+import contextlib
 import dataclasses
 import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
 
-from maxtext.errors import UserError
+import numpy as np
 
-# The variables that give a process's index and the number of processes, strongest first.
+from maxtext.errors import Stopped, UserError
+from maxtext.parallel import roll_call
+from maxtext.parallel.watch import SILENCE_SECONDS, Watch
+
+MAX_PROCESSES = 2**16
+# JAX's name for a launcher, and the variables with a process's index and their number.
 _LAUNCHERS = (
-    ("JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
+    ("ompi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_LOCAL_RANKS = {"ompi": "OMPI_COMM_WORLD_LOCAL_RANK", "slurm": "SLURM_LOCALID"}
+_JOB_NAMES = "MAXTEXT_JOB_ID", "SLURM_JOB_ID"
+_STALL_SECONDS = 1800
+
+_watch: Watch | None = None  # One for the process, as JAX's own connection is.
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
     index: int = 0
     count: int = 1
+    launcher: str = dataclasses.field(default="", compare=False)
 
 
 def place() -> Place:
     """Read from the environment alone: nothing is contacted."""
-    for index_name, count_name in _LAUNCHERS:
-        if count_name in os.environ:
-            index, count = os.environ.get(index_name, ""), os.environ[count_name]
-            if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
-                raise UserError(
-                    f"{index_name}={index} and {count_name}={count} do not place this process: "
-                    "both must be whole numbers, the first less than the second"
-                )
-            return Place(int(index), int(count))
-    hosts = os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1
-    return Place(int(os.environ.get("TPU_WORKER_ID", "0")), hosts) if hosts > 1 else Place()
-
-
-def connect(timeout_seconds: int) -> None:
-    """Joins the other processes, if there are any."""
-    import jax
-    from jax._src import hardware_utils
-
-    here = place()
-    if "JAX_NUM_PROCESSES" in os.environ and here.count > 1:
-        address = os.environ.get("JAX_COORDINATOR_ADDRESS")
-        if not address:
+    for launcher, index_name, count_name in _LAUNCHERS:
+        if count_name not in os.environ:
+            continue
+        if not launcher and index_name not in os.environ and "JOB_COMPLETION_INDEX" in os.environ:
+            index_name = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in each pod of a JobSet's job.
+        index, count = os.environ.get(index_name, ""), os.environ[count_name]
+        if not (
+            index.isdecimal() and count.isdecimal() and int(index) < int(count) <= MAX_PROCESSES
+        ):
             raise UserError(
-                "JAX_NUM_PROCESSES needs JAX_COORDINATOR_ADDRESS=HOST:PORT of process 0"
+                f"{index_name}={index} and {count_name}={count} do not place this process: both "
+                f"must be whole numbers up to {MAX_PROCESSES:,}, the first less than the second"
             )
-        on_loopback = address.startswith(("127.", "localhost:"))
-        jax.distributed.initialize(
-            address,
-            here.count,
-            here.index,
-            cluster_detection_method="deactivate",
-            initialization_timeout=timeout_seconds,
-            coordinator_bind_address=address if on_loopback else None,
-        )
+        return Place(int(index), int(count), launcher)
+    hosts = os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1
+    return Place(int(os.environ.get("TPU_WORKER_ID", "0")), hosts, "tpu") if hosts > 1 else Place()
+
+
+def _locate(timeout_seconds: int) -> tuple[Place, str]:
+    """With the coordinator's address. Where the environment lacks either, JAX works it out."""
+    from jax._src import clusters, hardware_utils
+
+    here, address = place(), os.environ.get("JAX_COORDINATOR_ADDRESS", "")
     # The hosts of a TPU pod learn of each other from its metadata, not from variables.
-    elif here.count > 1 or hardware_utils.num_available_tpu_chips_and_device_id()[0]:
-        jax.distributed.initialize(initialization_timeout=timeout_seconds)
+    on_tpu = here.launcher == "tpu" or (
+        here.count == 1 and hardware_utils.num_available_tpu_chips_and_device_id()[0]
+    )
+    if on_tpu or (here.count > 1 and here.launcher and not address):
+        try:
+            address, count, index, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
+                address or None,
+                None,
+                None,
+                None,
+                None if on_tpu else here.launcher,
+                timeout_seconds,
+            )
+            here = Place(index, count, here.launcher) if count and index is not None else here
+        except (ImportError, KeyError, RuntimeError):  # Open MPI 5 tells it only to mpi4py.
+            address = ""
+    if here.count > 1 and not re.fullmatch(r".+:([1-5]?\d{1,4}|6[0-5]\d{3})", address or ""):
+        raise UserError(
+            f"these {here.count} processes need JAX_COORDINATOR_ADDRESS=HOST:PORT of process 0"
+            + (f", not {address!r}" if address else "")
+        )
+    return here, address
+
+
+def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alone: bool) -> None:
+    """Joins the other processes, if there are any. All must have the same `facts`."""
+    import jax
+
+    global _watch
+    here, address = (Place(), "") if alone else _locate(timeout_seconds)
+    if here.count == 1:
+        _watch = Watch(0, {}, max(0, stall_seconds))
+        return
+    host, _, port = address.rpartition(":")
+    job = next(filter(None, map(os.environ.get, _JOB_NAMES)), "")
+    me = roll_call.Member(here.index, here.count, job, facts, timeout_seconds)
+    wires = roll_call.attend(me, host.strip("[]"), int(port))
+    _watch = Watch(here.index, wires, _STALL_SECONDS if stall_seconds < 0 else stall_seconds)
+    local = os.environ.get(_LOCAL_RANKS.get(here.launcher, ""))
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        address,
+        here.count,
+        here.index,
+        local_device_ids=int(local) if local and "JAX_LOCAL_DEVICE_IDS" not in os.environ else None,
+        cluster_detection_method="deactivate",
+        initialization_timeout=max(60, timeout_seconds),
+        heartbeat_timeout_seconds=2 * SILENCE_SECONDS,  # Ours must come first, as it has the name.
+        coordinator_bind_address=address if roll_call.is_loopback(host.strip("[]")) else None,
+    )
+    if jax.default_backend() == "cpu":
+        _silence_gloo()
+
+
+def _silence_gloo() -> None:
+    """It writes a line to standard output, from every process, for each group that it connects."""
+    sys.stdout.flush()
+    own = os.dup(1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    sys.stdout = open(own, "w", 1, sys.stdout.encoding, sys.stdout.errors)  # noqa: SIM115
+
+
+@contextlib.contextmanager
+def supervised() -> Iterator[None]:
+    """Around a whole command. If it fails after `connect`, the other processes are told."""
+    global _watch
+    try:
+        yield
+    except BaseException as error:
+        if _watch and _watch.has_others and not isinstance(error, Stopped):
+            _watch.fail(error)
+        raise
+    finally:
+        if _watch:
+            _watch.finish()
+        _watch = None
+
+
+def advance(doing: str) -> None:
+    """Tells the watch that this process is not stuck."""
+    if _watch:
+        _watch.advance(doing)
+
+
+def gather(*numbers: int) -> Any:
+    """[processes, numbers], each below 2^32. Every process must call it."""
+    import jax
+    from jax.experimental import multihost_utils
+
+    own = np.array(numbers, np.uint32)
+    if jax.process_count() == 1:
+        return own[None]
+    with jax.set_mesh(None):  # It makes a mesh of its own.
+        return multihost_utils.process_allgather(own)

@@ -61,6 +61,12 @@ def memory_limit(devices: Sequence[jax.Device]) -> int | None:
     return chip and int(chip.memory * (gpu_share() if device.platform == "gpu" else 1))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(
+        re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
+    )
+
+
 def gpu_share() -> float:
     """Of a GPU's memory, what JAX takes."""
     names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"

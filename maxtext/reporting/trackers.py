@@ -43,6 +43,11 @@ class JsonLines:
 
     def __init__(self, path: str, run_name: str) -> None:
         self._log, self._run_name = storage.Log(path), run_name
+        for file in storage.find(path) if storage.exists(path) else []:
+            if (
+                file.size and storage.read(path, file.size - 1) != b"\n"
+            ):  # A crash cut its last line.
+                self._log.append(b"\n")
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         record = {**values, "step": float(step), "run_name": self._run_name}

@@ -21,6 +21,7 @@ py_library(
         "//maxtext/training",
         "@pypi//:flax",
         "@pypi//:jax",
+        "@pypi//:jaxlib",
         "@pypi//:numpy",
     ],
 )

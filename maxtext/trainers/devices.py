@@ -3,17 +3,22 @@
 import contextlib
 import logging
 import math
+import sys
+import zlib
 from collections.abc import Iterator
 
+import flax
 import jax
+import jaxlib
 from flax import traverse_util
 from jax.sharding import Mesh
 
+import maxtext
 from maxtext import storage
 from maxtext.configs import training
 from maxtext.configs.model import attention_backend, model_config
 from maxtext.configs.schema import Config
-from maxtext.errors import UserError
+from maxtext.errors import UserError, shorten
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.parallel import cluster, hardware, memory, products
@@ -29,6 +34,10 @@ _BACKENDS = {
     "xla": "xla (portable, blockwise)",
     "reference": "dot_product (dense reference)",
 }
+_OWN_TO_A_HOST = (
+    *("data_cache_dir", "jax_cache_dir", "metrics_file", "grain_worker_count", "grain_num_threads"),
+    *("jax_distributed_initialization_timeout", "profiler", "log_config"),
+)
 log = logging.getLogger(__name__)
 
 
@@ -40,8 +49,7 @@ def on_mesh(config: Config, may_be_absent: bool = False) -> Iterator[Mesh]:
     memory.keep_freed_memory()
     if config.hardware == "cpu" or config.compile_topology:
         jax.config.update("jax_platforms", "cpu")
-    if not (config.skip_jax_distributed_system or config.compile_topology):
-        cluster.connect(config.jax_distributed_initialization_timeout)
+    connect(config)
     console.start_logging(is_leader=jax.process_index() == 0)
     chips = jax.devices()
     if config.compile_topology:
@@ -61,6 +69,19 @@ def on_mesh(config: Config, may_be_absent: bool = False) -> Iterator[Mesh]:
     mesh = make_mesh(training.mesh_config(config), chips)
     with jax.set_mesh(mesh), jax.default_matmul_precision(config.matmul_precision):
         yield mesh
+
+
+def connect(config: Config) -> None:
+    """Joins the job's other processes, which must have the same keys and versions."""
+    alone = bool(config.skip_jax_distributed_system or config.compile_topology)
+    facts = {"maxtext": maxtext.__version__, "jax": jax.__version__, "jaxlib": jaxlib.__version__}
+    facts |= {"flax": flax.__version__, "python": "{}.{}".format(*sys.version_info)}
+    for key, value in config.public().items():
+        if key not in _OWN_TO_A_HOST:  # The digest tells values apart that are cut short.
+            digest = f" ({zlib.crc32(ascii(value).encode()):08x})" * (len(repr(value)) > 80)
+            facts[key] = shorten(value) + digest
+    timeout = config.jax_distributed_initialization_timeout
+    cluster.connect(timeout, config.stall_timeout_seconds, facts, alone)
 
 
 def _choose_partitioner(shardy: bool) -> None:

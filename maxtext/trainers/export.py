@@ -2,13 +2,12 @@
 
 import logging
 
-from jax.experimental import multihost_utils
-
 from maxtext import storage
 from maxtext.checkpoints.huggingface import settings, write
 from maxtext.checkpoints.huggingface.tokenizer_files import tokenizer_files
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
+from maxtext.parallel import cluster
 from maxtext.trainers import devices, pretrained
 from maxtext.trainers.inputs import Inputs, with_room_for_tags
 
@@ -40,7 +39,7 @@ def export(config: Config) -> None:
         )
         theirs = settings.to_config(config.public() | sizes, dtype, positions)
         params = pretrained.load_parameters(config, model, mesh)
-        multihost_utils.sync_global_devices("export")  # Every host has seen the folder empty.
+        cluster.gather(0)  # Every host has seen the folder empty.
         write.write_weights(folder, model.config, params, dtype, config.export_shard_bytes)
     generation = origin.get("generation_config", {})
     if tokenizer:

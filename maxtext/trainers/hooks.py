@@ -50,7 +50,9 @@ def open_trackers(config: Config, parameters: int) -> list[trackers.Tracker]:
 
 def reporting(reporter: Reporter, cleanup: ExitStack) -> Hook:
     cleanup.callback(reporter.flush)
-    return lambda done: reporter.step(done.step, done.metrics, done.seconds, done.is_last)
+    return lambda done: reporter.step(
+        done.step, done.metrics, done.seconds, done.is_last or done.is_hurried
+    )
 
 
 def evaluation(config: Config, objective: Objective, loader: Loader, reporter: Reporter) -> Hook:
@@ -80,9 +82,11 @@ def saving(
         return cleanup.enter_context(closing(Saver(training.save_config(config))))
 
     def hook(done: Completed) -> None:
+        if saver.cache_info().currsize:
+            saver().check()
         periodic = done.step % config.checkpoint_period == 0
         periodic &= done.step > 0 or config.save_checkpoint_on_start
-        if periodic or (done.is_last and config.save_checkpoint_on_completion):
+        if periodic or done.must_save or (done.is_last and config.save_checkpoint_on_completion):
             reporter.flush()  # A resumed run does not log these steps again.
             saver().save(done.step, done.state, record(done.step))
 
@@ -102,7 +106,7 @@ def profiling(config: Config, steps: range, cleanup: ExitStack) -> Hook:
 
 def sampling(request: Request, model: Model) -> Hook:
     def hook(done: Completed) -> None:
-        if done.is_last:
+        if done.is_last and not done.is_hurried:
             log.info("A sample from the model:")
             request.answer(model, done.state["params"]["params"])
 

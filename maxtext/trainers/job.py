@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import jax
@@ -17,17 +18,18 @@ from maxtext.configs import data, training
 from maxtext.configs.data import Split
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader, abstract_batch
-from maxtext.errors import UserError
+from maxtext.errors import RunError, Stopped, UserError
 from maxtext.models.model import Model
-from maxtext.parallel import hardware
+from maxtext.parallel import cluster, hardware
 from maxtext.reporting import console
 from maxtext.reporting.reporter import Reporter
 from maxtext.trainers import devices, hooks, pretrained
 from maxtext.trainers.generate import Request
 from maxtext.trainers.inputs import Inputs
-from maxtext.trainers.start import Start, find_start
+from maxtext.trainers.start import Start, find_start, set_aside
 from maxtext.training import loop
 from maxtext.training.objectives import Objective
+from maxtext.training.pulse import Pulse
 from maxtext.training.step import State, abstract_state, initial_state, make_step
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,8 @@ class Job:
                 raise UserError("steps=-1 follows the data, which has no end here; set steps")
             log.info("num_epoch=%d takes %d steps", config.num_epoch, count)
             config = config.model_copy(update={"steps": int(count)})
-        dataclasses.replace(self, config=config)._train(loaders)
+        with _holding(training.run_folder(config)):
+            dataclasses.replace(self, config=config)._train(loaders)
 
     def _train(self, loaders: dict[Split, Loader]) -> None:
         config, folder, abstract = (
@@ -68,14 +71,22 @@ class Job:
         if not (steps := self._steps_left(start, loader)):
             return
         storage.require_writable(folder, "base_output_directory")
+        set_aside(config, start.unusable)
 
-        with ExitStack() as cleanup:
+        pulse = Pulse(config.checkpoint_period_seconds)
+        with ExitStack() as listening, ExitStack() as cleanup:  # Until the last save is written.
             attached = self._hooks(loaders, identity, start, steps, cleanup)
             batches = cleanup.enter_context(closing(loader.batches(start.rows, len(steps))))
             step = self.lower(abstract)
             with ThreadPoolExecutor(1) as compiler:  # The weights are made meanwhile.
                 compiling, state = compiler.submit(step.compile), self._state(start, abstract)
-            loop.train(state, compiling.result(), batches, steps, attached)
+            listening.enter_context(pulse.hearing_signals())
+            last, signal = loop.train(state, compiling.result(), batches, steps, attached, pulse)
+        if signal:
+            saved = (
+                "is saved; the same command goes on" if config.enable_checkpointing else "is lost"
+            )
+            raise Stopped(signal, f"step {last} {saved}")
         if steps.stop < training.total_steps(config):
             log.warning("The data ran out after step %d; raise num_epoch to go on", steps[-1])
         log.info("Finished at step %d. The run is in %s", steps[-1], folder)
@@ -176,5 +187,29 @@ def run(config: Config, make_job: Callable[[Config, Mesh], Job]) -> None:
     # What is simply missing is said before any device is touched or any other host awaited.
     data.require_named(config, "train")
     training.run_name(config)
-    with devices.on_mesh(config) as mesh:
-        make_job(config, mesh).run()
+    try:
+        with devices.on_mesh(config) as mesh:
+            make_job(config, mesh).run()
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise RunError(
+            f"out of memory ({str(error).partition(chr(10))[0][:200]}). Lower "
+            "per_device_batch_size and raise gradient_accumulation_steps, lower max_target_length, "
+            "or set remat_policy=full. `maxtext plan`, with the same arguments, says what takes it"
+        ) from None
+
+
+@contextmanager
+def _holding(folder: str) -> Iterator[None]:
+    """Process 0 keeps other jobs out. A folder that was made for that, and not used, is removed."""
+    with ExitStack() as cleanup:
+        if jax.process_index() == 0 and not storage.is_remote(folder):
+            is_new = not storage.exists(folder)
+            if is_new:
+                storage.require_writable(folder, "base_output_directory")
+            cleanup.enter_context(storage.exclusive(folder))
+            if is_new:
+                cleanup.callback(lambda: storage.children(folder) or os.rmdir(folder))
+        cluster.gather(0)  # No process looks at the checkpoints before then.
+        yield

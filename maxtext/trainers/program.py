@@ -38,7 +38,8 @@ def execute(command: str, job: Callable[[Config], None], arguments: Sequence[str
         log.info("Unused, as they concern only inference: %s", ", ".join(unused))
     if config.log_config and command in _JOBS:
         log.info("config: %s", " ".join(loader.changed_keys(config)))
-    job(config)
+    with cluster.supervised():
+        job(config)
 
 
 def _given(config: Config, group: type[schema.Keys]) -> list[str]:

@@ -5,12 +5,16 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from maxtext import storage
 from maxtext.checkpoints import record
+from maxtext.checkpoints.shelf import MARKER, Shelf
 from maxtext.configs import loader, schema, training
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.models.weights import Tree
+from maxtext.parallel import cluster
 from maxtext.trainers import pretrained
 from maxtext.training.step import State
 
@@ -24,6 +28,7 @@ class Start:
     state: State | None = None  # None: a fresh optimizer,
     params: Tree | None = None  # on these weights or on new ones.
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `Record`.
+    unusable: dict[int, str] = dataclasses.field(default_factory=dict)  # The run's own, and why.
 
 
 def find_start(
@@ -36,44 +41,82 @@ def find_start(
     """`data` is what the rows depend on. Reads checkpoints, and compiles nothing of the model."""
     if config.load_parameters_path and config.load_full_state_path:
         raise UserError("load_parameters_path and load_full_state_path are both set; choose one")
-    if own := _own_checkpoint(config):
-        found = record.read_record(own)
-        if found:
-            _compare_configs(found.config, config, own)
-        if found and found.batch_size != batch_size:
-            log.warning(
-                f"A step had {found.batch_size} rows and now has {batch_size}, so the run will "
-                "differ from an unbroken one. To keep it, set per_device_batch_size="
-                f"{config.per_device_batch_size * found.batch_size / batch_size:g}"
-            )
-        rows = _position(found, data, own, may_restart=config.restart_data)
-        state = _restore(own, f"run_name={config.run_name}", dict(abstract))
-        log.info("Resuming from %s", own)
-        return Start(int(state["step"]), rows, state, origin=found.origin if found else {})
+    unusable: dict[int, str] = {}
+    shelf = Shelf(training.save_config(config).folder)
+    steps = shelf.steps() if config.enable_checkpointing else []
+    for step in steps:
+        if not shelf.is_marked(step):
+            unusable[step] = f"it lacks {MARKER}, so it was cut short or only partly copied"
+    for step in (step for step in steps if step not in unusable):
+        try:
+            start = _resume(config, shelf.items(step), abstract, data, batch_size)
+        except record.Damaged as damage:
+            unusable[step] = str(damage)
+        else:
+            return dataclasses.replace(start, unusable=unusable)
+    # On gs:// a save is written in place, so a first one that was cut short looks like this too.
+    if unusable and not (
+        storage.is_remote(shelf.folder) and len(steps) == 1 and not shelf.is_marked(steps[0])
+    ):
+        causes = "".join(f"\n  {step}: {cause}" for step, cause in list(unusable.items())[:5])
+        raise UserError(
+            f"no checkpoint in {shelf.folder} can be used, so nothing was written. Restore one "
+            f"from a copy, or choose another run_name.{causes}"
+        )
+    start = _from_elsewhere(config, abstract, data, load_parameters)
+    return dataclasses.replace(start, unusable=unusable)
+
+
+def set_aside(config: Config, unusable: dict[int, str]) -> None:
+    if not unusable:
+        return
+    cluster.gather(0)  # Every process has looked at them.
+    for step, cause in unusable.items() if jax.process_index() == 0 else ():
+        place = Shelf(training.save_config(config).folder).set_aside(step)
+        log.warning(
+            "The checkpoint of step %d cannot be used: %s. It is now in %s", step, cause, place
+        )
+    cluster.gather(0)
+
+
+def _resume(
+    config: Config, items: str, abstract: State, data: dict[str, Any], batch_size: int
+) -> Start:
+    found = record.read_record(items)
+    if found:
+        _compare_configs(found.config, config, items)
+    if found and found.batch_size != batch_size:
+        log.warning(
+            f"A step had {found.batch_size} rows and now has {batch_size}, so the run will "
+            "differ from an unbroken one. To keep it, set per_device_batch_size="
+            f"{config.per_device_batch_size * found.batch_size / batch_size:g}"
+        )
+    rows = _position(found, data, items, may_restart=config.restart_data)
+    state = _restore(items, f"run_name={config.run_name}", dict(abstract), found)
+    log.info("Resuming from %s", items)
+    return Start(int(state["step"]), rows, state, origin=found.origin if found else {})
+
+
+def _from_elsewhere(
+    config: Config, abstract: State, data: dict[str, Any], load_parameters: Callable[[], Tree]
+) -> Start:
     if config.load_full_state_path:
         items = record.items_folder(config.load_full_state_path)
-        state = _restore(items, "load_full_state_path", dict(abstract))
+        state = _restore(
+            items, "load_full_state_path", dict(abstract), found := record.read_record(items)
+        )
         log.info("Starting from the weights, optimizer state and step of %s", items)
-        rows = _position(found := record.read_record(items), data, items, may_restart=True)
+        rows = _position(found, data, items, may_restart=True)
         return Start(int(state["step"]), rows, state, origin=found.origin if found else {})
     if config.load_parameters_path:
         return Start(params=load_parameters(), origin=pretrained.origin(config))
     return Start()
 
 
-def _own_checkpoint(config: Config) -> str | None:
-    folder = training.save_config(config).folder
-    if not config.enable_checkpointing or not storage.exists(folder):
-        return None
-    from maxtext.checkpoints.save import newest_items
-
-    return newest_items(folder)
-
-
-def _restore(items: str, origin: str, abstract: dict[str, Any]) -> Any:
+def _restore(items: str, origin: str, abstract: dict[str, Any], found: record.Record | None) -> Any:
     from maxtext.checkpoints.restore import Checkpoint
 
-    return Checkpoint(items, origin).restore(abstract)
+    return Checkpoint(items, origin).restore(abstract, found.checksum if found else None)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:

@@ -9,6 +9,8 @@ import jax
 
 from maxtext.data.batch import Batch
 from maxtext.errors import RunError
+from maxtext.parallel import cluster
+from maxtext.training.pulse import Pulse
 from maxtext.training.step import Metrics, State
 
 
@@ -19,6 +21,8 @@ class Completed:
     metrics: dict[str, float]
     seconds: float
     is_last: bool
+    must_save: bool  # A signal has come, or the clock says so.
+    is_hurried: bool  # A signal has come.
 
 
 Hook = Callable[[Completed], None]
@@ -30,8 +34,11 @@ def train(
     batches: Iterable[Batch],
     steps: range,
     hooks: Sequence[Hook],
-) -> None:
+    pulse: Pulse,
+) -> tuple[int, int]:
+    """Returns the last step that was made, and the signal that ended the run early, or 0."""
     for step, batch in zip(steps, batches, strict=True):
+        cluster.advance(f"making step {step}")
         started = time.perf_counter()
         with jax.profiler.StepTraceAnnotation("step", step_num=step):
             state, on_device = train_step(state, batch)
@@ -44,6 +51,21 @@ def train(
                     f"{name} is {metrics[name]} at step {step}. That step was not saved, and "
                     "earlier checkpoints are intact; try a lower learning_rate"
                 )
-        completed = Completed(step, state, metrics, seconds, is_last=step == steps[-1])
+        signal, save_is_due = pulse.after_step(seconds)
+        cluster.advance(
+            f"logging, evaluating or saving after step {step}, or reading the next batch"
+        )
+        completed = Completed(
+            step,
+            state,
+            metrics,
+            seconds,
+            step == steps[-1],
+            bool(signal) or save_is_due,
+            bool(signal),
+        )
         for hook in hooks:
             hook(completed)
+        if signal and not completed.is_last:
+            return step, signal
+    return steps[-1], 0

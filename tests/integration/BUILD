@@ -7,6 +7,7 @@ load("//tests:defs.bzl", "pytest_test")
         "//tests:helpers",
     ],
 ) for name in [
+    "damage_test",
     "equalities_test",
     "plan_test",
     "resume_test",
@@ -52,6 +53,12 @@ pytest_test(
     "huggingface_test",
     "sft_test",
 ]]
+
+pytest_test(
+    name = "hosts_test",
+    data = ["faulty.py"],
+    deps = ["//tests:helpers"],
+)
 
 pytest_test(
     name = "formats_test",

@@ -1,7 +1,6 @@
 """A run that stops anywhere goes on as if it had not."""
 
 import shutil
-import socket
 
 import numpy as np
 import pytest
@@ -35,19 +34,8 @@ def stopped_after(step, unbroken, root):
 
 
 def on_processes(count, arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    shared = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": count}
-    processes = [
-        helpers.start("train", *arguments, JAX_PROCESS_ID=i, JAX_NUM_CPU_DEVICES=1, **shared)
-        for i in range(count)
-    ]
-    try:
-        return [helpers.finish(process).succeeded() for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    processes = helpers.start_ranks(range(count), count, "train", *arguments)
+    return [result.succeeded() for result in helpers.finish_all(processes)]
 
 
 @pytest.mark.parametrize("step", [0, 1, 2], ids=["step 0", "step 1", "the edge of an epoch"])
@@ -62,7 +50,7 @@ def test_saved_on_two_processes_and_resumed_on_four_then_one(common, unbroken, t
     run = helpers.Run(tmp_path)
     leader, other = on_processes(2, run.arguments(*common, "per_device_batch_size=4", "steps=2"))
     assert "completed step: 1" in leader.log
-    assert "completed step" not in other.log
+    assert other.log + other.out + leader.out == ""
     on_processes(4, run.arguments(*common, "per_device_batch_size=2", "steps=5"))
     run.train(*common, "enable_nnx=False", "scan_layers=False")
     np.testing.assert_allclose(run.values(), unbroken.values(), rtol=2e-5)

@@ -4,3 +4,8 @@ pytest_test(
     name = "mesh_test",
     deps = ["//tests:helpers"],
 )
+
+pytest_test(
+    name = "roll_call_test",
+    deps = ["//tests:helpers"],
+)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from flax import traverse_util
-from jax.experimental import multihost_utils
 
 from maxtext import storage
 from maxtext.checkpoints.huggingface import names
@@ -64,7 +63,7 @@ def _parts(config: ModelConfig, params: Tree) -> Iterator[tuple[int, dict[str, j
 
 
 def _on_host(x: jax.Array) -> np.ndarray:
-    whole = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+    whole = x if x.is_fully_addressable else jax.device_put(x, jax.P())
     return np.asarray(whole).astype(np.float32)
 
 

@@ -1,0 +1,147 @@
+"""Real processes that are signalled, killed, stuck or absent."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import helpers
+
+# One program serves them all, so only the first test compiles it.
+JOB = "per_device_batch_size=4", "learning_rate_schedule_steps=9999", "base_num_decoder_layers=1"
+
+
+def wait_for_steps(run, count, process):
+    path, deadline = Path(f"{run.folder}.jsonl"), time.monotonic() + 250
+    while not path.exists() or path.read_text().count("\n") < count:
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def launch(run, *arguments, restarts=0, **variables):
+    options = "--processes", 2, "--restarts", restarts
+    return helpers.start("launch", *options, "train", *run.arguments(*JOB, *arguments), **variables)
+
+
+def children(process):
+    return list(
+        map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())
+    )
+
+
+def assert_is_the_unbroken_run(run, tmp_path):
+    losses = dict(zip(run.values("step"), run.values(), strict=True))
+    assert list(losses) == list(range(len(losses)))
+    same = "per_device_batch_size=1", f"steps={len(losses)}", "enable_checkpointing=False"
+    unbroken = helpers.Run(tmp_path, "unbroken").train(*JOB, *same)
+    np.testing.assert_allclose(list(losses.values()), unbroken.values(), rtol=5e-4)
+
+
+def test_a_signal_to_one_process_makes_all_save_the_same_step(tmp_path):
+    run = helpers.Run(tmp_path)
+    processes = helpers.start_ranks([1, 0], 2, "train", *run.arguments(*JOB, "steps=9999"))
+    wait_for_steps(run, 3, processes[1])
+    processes[0].send_signal(signal.SIGTERM)
+    worker, leader = helpers.finish_all(processes)
+    last = int(run.values("step")[-1])
+    assert (worker.status, leader.status, run.saved_steps()) == (143, 143, [0, last]), leader.log
+    assert f"stopped by SIGTERM: step {last} is saved" in leader.log
+
+
+def test_ctrl_c_saves_a_lone_process_which_held_its_folder_until_then(tmp_path):
+    run = helpers.Run(tmp_path)
+    process = helpers.start("train", *run.arguments(*JOB, "steps=9999", "per_device_batch_size=1"))
+    wait_for_steps(run, 2, process)
+    assert "another job is running in" in run.attempt(*JOB).refusal()
+    process.send_signal(signal.SIGINT)
+    assert helpers.finish(process).status == 130
+    last = int(run.values("step")[-1])
+    assert run.saved_steps() == [0, last]
+    run.train(*JOB, "per_device_batch_size=1", f"steps={last + 3}")
+    assert run.values("step") == list(range(last + 3))
+
+
+def test_the_launcher_restarts_a_killed_job_and_forwards_a_signal(tmp_path):
+    run = helpers.Run(tmp_path)
+    launcher = launch(run, "steps=9999", "checkpoint_period_seconds=0.01", restarts=1)
+    wait_for_steps(run, 4, launcher)
+    first = children(launcher)
+    os.kill(first[1], signal.SIGKILL)
+    while not (second := set(children(launcher)) - set(first)):
+        time.sleep(0.05)
+    wait_for_steps(run, len(run.records()) + 2, launcher)
+    launcher.terminate()
+    result = helpers.finish(launcher)
+    assert result.status == 143, result.log
+    assert "process 0 stops, as process 1 died while" in result.log
+    assert (
+        "process 1 was killed by SIGKILL, as happens when memory runs out. Restart 1" in result.log
+    )
+    assert not any(Path(f"/proc/{pid}").exists() for pid in {*first, *second})
+    assert_is_the_unbroken_run(run, tmp_path)
+
+
+def faulty(run, fault, *arguments):
+    arguments = run.arguments(*JOB, "steps=9999", *arguments)
+    module = "tests.integration.faulty"
+    return helpers.finish_all(
+        helpers.start_ranks([0, 1], 2, "train", *arguments, module=module, FAULT=fault)
+    )
+
+
+def test_a_process_that_sleeps_is_named_with_stacks(tmp_path):
+    results = faulty(helpers.Run(tmp_path), "sleep", "stall_timeout_seconds=15")
+    for result in results:
+        assert result.status == 75, result.log
+        assert "process 1 got stuck while logging, evaluating or saving after step 5" in result.log
+        assert "The stacks of process" in result.log
+    assert 'faulty.py", line' in results[1].log
+
+
+def test_a_process_that_raises_is_named_with_its_error(tmp_path):
+    leader, worker = faulty(helpers.Run(tmp_path), "raise")
+    assert (leader.status, worker.status) == (75, 1), leader.log
+    assert "maxtext: error: process 1: ZeroDivisionError" in worker.log
+    assert "process 0 stops, as process 1 failed: ZeroDivisionError" in leader.log
+
+
+def test_the_launcher_names_a_fault_in_the_input_and_does_not_restart(tmp_path):
+    result = helpers.finish(launch(helpers.Run(tmp_path), "ici_fsdp_parallelism=3", restarts=3))
+    assert result.status == 2, result.log
+    assert "do not divide the 2 devices" in result.log.splitlines()[-1]
+    assert "Restart" not in result.log
+
+
+def test_an_absent_process_and_a_differing_one_are_named_without_an_abort(tmp_path):
+    arguments = (
+        "train",
+        *helpers.Run(tmp_path).arguments("jax_distributed_initialization_timeout=8"),
+    )
+    for result in helpers.finish_all(helpers.start_ranks([0, 1], 3, *arguments)):
+        assert result.status == 1
+        assert "missing: process 2" in result.log
+    port = helpers.free_port()
+    processes = [
+        helpers.start_ranks([r], 2, *arguments[:-1], f"steps={r + 1}", port=port)[0] for r in (0, 1)
+    ]
+    for result in helpers.finish_all(processes):
+        assert "differs from process 0: steps is 2 there and 1 here" in result.refusal()
+
+
+@pytest.mark.parametrize("shardy", [True, False])
+def test_a_mesh_of_4_by_8_devices(shardy, tmp_path):
+    run, same = helpers.Run(tmp_path), ("steps=2", "enable_checkpointing=False")
+    mesh = "ici_data_parallelism=4", "ici_fsdp_parallelism=8", "per_device_batch_size=1"
+    arguments = run.arguments(*JOB, *same, *mesh, f"shardy={shardy}")
+    options = "--processes", 2, "--devices-per-process", 16
+    assert (
+        "data=4, fsdp=8"
+        in helpers.finish(helpers.start("launch", *options, "train", *arguments)).succeeded().log
+    )
+    np.testing.assert_allclose(
+        run.values(), helpers.Run(tmp_path, "one").train(*JOB, *same).values(), rtol=5e-4
+    )
