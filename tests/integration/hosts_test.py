@@ -109,6 +109,19 @@ def test_a_process_that_raises_is_named_with_its_error(tmp_path):
     assert "process 0 stops, as process 1 failed: ZeroDivisionError" in leader.log
 
 
+def test_a_last_save_that_fails_in_the_background_fails_the_run_and_prunes_nothing(tmp_path):
+    run, keep = helpers.Run(tmp_path), ("max_num_checkpoints_to_keep=1", "enable_tensorboard=False")
+    arguments = run.arguments(*JOB, *keep, "steps=6", "per_device_batch_size=1")
+    process = helpers.start(
+        "train", *arguments, module="tests.integration.faulty", FAULT="full", FOLDER=run.folder
+    )
+    result = helpers.finish(process)
+    assert result.status == 1, result.log
+    assert "could not be written to" in result.log
+    assert "the checkpoint of step 5" in result.log
+    assert run.saved_steps() == [0]
+
+
 def test_the_launcher_names_a_fault_in_the_input_and_does_not_restart(tmp_path):
     result = helpers.finish(launch(helpers.Run(tmp_path), "ici_fsdp_parallelism=3", restarts=3))
     assert result.status == 2, result.log
