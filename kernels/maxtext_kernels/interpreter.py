@@ -77,7 +77,7 @@ def _interpret(kernel: Kernel, params: Any, scale: float, operands: list[jax.Arr
 
 
 def serve() -> None:
-    while sys.stdin.buffer.peek(1):
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         with contextlib.redirect_stdout(io.StringIO()) as printed:  # Races are only printed.
             try:

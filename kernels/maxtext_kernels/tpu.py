@@ -122,7 +122,7 @@ class _Walk:
         """
 
         def body(entries: Ref, offsets: Ref, ends: Ref, *blocks: Ref) -> None:
-            at = self.visit(*map(pl.program_id, range(3)), entries)
+            at = self.visit(pl.program_id(0), pl.program_id(1), pl.program_id(2), entries)
             kernel(at, functools.partial(self._masked, at, offsets, ends), *blocks)
 
         entries, count = self.entries(mask, offset)

@@ -12,7 +12,7 @@ def describe_keys() -> str:
     lines, defaults = [], loader.defaults()
     for group in Config.__bases__:
         lines += ["", f"{group.__doc__}:"]
-        for key in group.model_fields:  # type: ignore[attr-defined]
+        for key in group.model_fields:
             field = Config.model_fields[key]
             meaning = field.description or ""
             if typing.get_origin(field.annotation) is typing.Literal:

@@ -273,8 +273,8 @@ def _huggingface(model: bytes, *settings: bytes) -> Vocabulary:
 
     size = max(tokenizer.get_vocab().values()) + 1
     bos, eos = special("bos_token"), special("eos_token")
-    named = {*tokenizer.get_added_tokens_decoder(), bos, eos} - {None}
-    texts = {tokenizer.id_to_token(i): i for i in named}
+    named = [i for i in (*tokenizer.get_added_tokens_decoder(), bos, eos) if i is not None]
+    texts = {text: i for i in named if (text := tokenizer.id_to_token(i))}
     return Vocabulary(size, bos, eos, encode, tokenizer.decode, texts)
 
 

@@ -75,7 +75,7 @@ class Attention(nnx.Module):
             q, k = self.query_norm(q), self.key_norm(k)
         if context.rotation is not None:
             q, k = context.rotation(q), context.rotation(k)
-        if cache is not None:
+        if cache is not None and context.offset is not None:
             pairs = zip(cache, (k, v), strict=True)
             k, v = cache = Cache(
                 *(jax.lax.dynamic_update_slice_in_dim(*pair, context.offset, 1) for pair in pairs)

@@ -6,6 +6,7 @@ Batches stay in their natural order: only attention moves data between the `cont
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,7 @@ def sharded_attention(
     def on_device(*arrays: jax.Array) -> jax.Array:
         return attend(*arrays[:4], offset=arrays[4])
 
+    run: Attend
     if pieces > 1 and q.shape[2] % (head_shards * pieces) == 0:
         head_shards *= pieces
         run = functools.partial(_by_heads, attend)
@@ -47,7 +49,7 @@ def sharded_attention(
     (rows,) = axes.spec(q.shape[:1], ["batch"])
     heads = PartitionSpec(rows, "context" if pieces > 1 else None, "tensor")
     specs = heads, heads, heads, PartitionSpec(rows), PartitionSpec()
-    given = None if backend == "cudnn" else mask  # It is chosen only for plain causal rows.
+    given: Any = None if backend == "cudnn" else mask  # It is chosen only for plain causal rows.
     return jax.shard_map(run, in_specs=specs, out_specs=heads, check_vma=False)(
         q, k, v, given, offset
     )

@@ -66,7 +66,7 @@ def _locate(timeout_seconds: int) -> tuple[Place, str]:
     )
     if on_tpu or (here.count > 1 and here.launcher and not address):
         try:
-            address, count, index, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
+            found, count, index, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
                 address or None,
                 None,
                 None,
@@ -74,10 +74,11 @@ def _locate(timeout_seconds: int) -> tuple[Place, str]:
                 None if on_tpu else here.launcher,
                 timeout_seconds,
             )
+            address = found or ""
             here = Place(index, count, here.launcher) if count and index is not None else here
         except (ImportError, KeyError, RuntimeError):  # Open MPI 5 tells it only to mpi4py.
             address = ""
-    if here.count > 1 and not re.fullmatch(r".+:([1-5]?\d{1,4}|6[0-5]\d{3})", address or ""):
+    if here.count > 1 and not re.fullmatch(r".+:([1-5]?\d{1,4}|6[0-5]\d{3})", address):
         raise UserError(
             f"these {here.count} processes need JAX_COORDINATOR_ADDRESS=HOST:PORT of process 0"
             + (f", not {address!r}" if address else "")

@@ -57,8 +57,8 @@ def memory_limit(devices: Sequence[jax.Device]) -> int | None:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local
     if device.platform == jax.default_backend():
         return jax.local_devices()[0].memory_stats()["bytes_limit"]
-    chip = _chip(device)
-    return chip and int(chip.memory * (gpu_share() if device.platform == "gpu" else 1))
+    share = gpu_share() if device.platform == "gpu" else 1
+    return int(chip.memory * share) if (chip := _chip(device)) else None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -210,6 +210,6 @@ def _holding(folder: str) -> Iterator[None]:
                 storage.require_writable(folder, "base_output_directory")
             cleanup.enter_context(storage.exclusive(folder))
             if is_new:
-                cleanup.callback(lambda: storage.children(folder) or os.rmdir(folder))
+                cleanup.callback(lambda: None if storage.children(folder) else os.rmdir(folder))
         cluster.gather(0)  # No process looks at the checkpoints before then.
         yield

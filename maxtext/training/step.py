@@ -137,10 +137,10 @@ def _update_in_turns(
             is_leaf=lambda part: isinstance(part, dict),
         )
 
-    def move(state: Any, space: jax.memory.Space) -> Any:
+    def move(state: Any, space: Any) -> Any:
         return each_moment(lambda moments: jax.device_put(moments, space), state)
 
-    states, earlier = [], grads
+    states, earlier = list[Any](), grads
     for path in flatten_dict(params):
 
         def pick(tree: Tree, path: tuple[str, ...] = path) -> Tree:

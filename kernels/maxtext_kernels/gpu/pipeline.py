@@ -23,7 +23,7 @@ TILE = OWN * WORKERS
 _WORKER_REGISTERS, _FEEDER_REGISTERS = 240, 24
 MATRIX = plgpu.Layout.WGMMA
 ONE_A_ROW, ONE_A_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
-_SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+_SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,7 +52,7 @@ def _open(folder: Folder, cleanup: contextlib.ExitStack) -> dict[str, Any]:
         if isinstance(listed, dict)
         else ["model.safetensors"]
     )
-    stored = {}
+    stored: dict[str, Any] = {}
     for file in files:
         if os.path.basename(file) != file or not (path := folder.find(file)):
             raise UserError(
@@ -106,7 +106,7 @@ def _shard(
     layers = np.moveaxis(shard, LAYER_AXIS, 0) if "/layers/" in path else shard[None]
     for tensor, layer in zip(tensors, layers, strict=True):
         # Of each flattened group, only the first axis can be cut in the file.
-        in_file, sizes, after = [], [], []
+        in_file, sizes, after = [], list[int](), []
         for first, *others in tensor.groups:
             inner = math.prod(shape[axis] for axis in others)
             in_file.append(slice(wanted[first].start * inner, wanted[first].stop * inner))

@@ -38,7 +38,7 @@ def write_weights(folder: str, config: ModelConfig, params: Tree, dtype: str, li
         if groups[-1] and sum(map(sizes.__getitem__, groups[-1])) + size > limit:
             groups.append([])
         groups[-1].append(name)
-    tensors, places = _tensors(config, params), {}
+    tensors, places = _tensors(config, params), dict[str, str]()
     for number, group in enumerate(groups, 1):
         file = f"model-{number:05}-of-{len(groups):05}.safetensors"
         file = file if len(groups) > 1 else "model.safetensors"
