@@ -39,3 +39,25 @@ py_library(
     "sft",
     "train",
 ]]
+
+# Imports point down this list. Each layer is visible to itself and to those above it.
+LAYERS = [
+    "cli",
+    "trainers",
+    "configs",
+    "training",
+    "reporting",
+    "checkpoints",
+    "models",
+    "data",
+    "parallel",
+]
+
+[package_group(
+    name = layer + "_and_above",
+    packages = ["//maxtext/%s/..." % above for above in LAYERS[:index + 1]] + [
+        "//benchmarks",
+        "//maxtext",
+        "//tests/...",
+    ],
+) for index, layer in enumerate(LAYERS)]

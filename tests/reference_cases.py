@@ -77,6 +77,8 @@ def check_logits(folder, *arguments):
 class StoredInputs(Inputs):
     """The batches that MaxText was given, in their order."""
 
+    pack = staticmethod(pack_chains)
+
     def __init__(self, config, path):
         super().__init__(config)
         stored = stored_rows(path)

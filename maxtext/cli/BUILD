@@ -1,11 +1,7 @@
 py_library(
     name = "cli",
     srcs = glob(["*.py"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext:__pkg__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:cli_and_above"],
     deps = [
         "//maxtext:base",
         "//maxtext/configs",

@@ -38,7 +38,7 @@ def _parse(arguments: Sequence[str], commands: Sequence[str]) -> argparse.Namesp
     parser.add_argument(
         "--devices-per-process",
         type=int,
-        default=1,
+        default=os.environ.get("JAX_NUM_CPU_DEVICES", "1"),
         metavar="M",
         help="GPUs, or simulated CPU devices",
     )

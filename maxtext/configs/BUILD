@@ -2,12 +2,7 @@ py_library(
     name = "configs",
     srcs = glob(["*.py"]),
     data = glob(["**/*.yml"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext/cli:__subpackages__",
-        "//maxtext/trainers:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:configs_and_above"],
     deps = [
         "//kernels/maxtext_kernels",
         "//maxtext:base",

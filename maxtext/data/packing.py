@@ -32,7 +32,7 @@ class PackedExamples:
     pack = staticmethod(trees.pack_forests)
 
     def __init__(self, cache: TokenCache, layout: Layout, epochs: int) -> None:
-        self.cache, self.layout = cache, layout
+        self.cache, self.layout, self.counts = cache, layout, dict(sorted(cache.counts.items()))
         sizes = cache.read_lengths(0, cache.documents).astype(np.int64)
         self._starts, order = np.concatenate([[0], np.cumsum(sizes)]), np.arange(len(sizes))
         if layout.shuffle_seed is not None:

@@ -91,14 +91,14 @@ class TokenStream:
     def tokens_cut(self) -> int:
         return self.cache.tokens - self.cache.documents - self.targets
 
+    @property
+    def counts(self) -> dict[str, int]:
+        skipped, cut = self.cache.skipped, self.tokens_cut
+        return {"empty documents skipped": skipped, "tokens cut by use_truncation": cut}
+
     def describe(self) -> str:
-        cache, cut = self.cache, self.tokens_cut
-        return (
-            f"{cache.documents:,} documents, {cache.tokens:,} tokens, "
-            f"{self.rows_per_epoch:,} rows an epoch"
-            + f"; {cache.skipped:,} empty documents skipped" * bool(cache.skipped)
-            + f"; {cut:,} tokens cut by use_truncation" * bool(cut)
-        )
+        cache, rows = self.cache, self.rows_per_epoch
+        return f"{cache.documents:,} documents, {cache.tokens:,} tokens, {rows:,} rows an epoch"
 
     def identity(self) -> dict[str, Any]:
         return {"documents": self.cache.documents, "tokens": self.cache.digest} | self.layout.keys()

@@ -60,6 +60,8 @@ class Vocabulary:
     decode: Callable[[list[int]], str]
     # Special tokens by their text. Our own split finds those that `encode` does not.
     special: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # Makes `encode` find more of them, where it finds any. A split could change the next token.
+    add: Callable[[list[str]], Any] | None = None
 
 
 class Tokenizer:
@@ -79,6 +81,8 @@ class Tokenizer:
         new = [text for text in config.added if text not in vocabulary.special]
         self.new = {text: vocabulary.size + index for index, text in enumerate(new)}
         self.size, self.special = vocabulary.size + len(new), {**vocabulary.special, **self.new}
+        if vocabulary.add:
+            vocabulary.add(new)
         self.added = {text: self.special[text] for text in config.added}
         self._names = {number: text for text, number in self.special.items()}
         # Equal fingerprints mean equal tokens, wherever the file lies.
@@ -87,14 +91,18 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         first, last = self.ends
-        encoded = self._split(texts, self.new) if self.new else self.vocabulary.encode(texts)
+        encoded = (
+            self._split(texts, self.new)
+            if self.new and not self.vocabulary.add
+            else self.vocabulary.encode(texts)
+        )
         return [
             np.concatenate([first, ids, last], dtype=np.int32, casting="unsafe") for ids in encoded
         ]
 
     def encode_marked(self, texts: list[str]) -> list[list[int]]:
         """Adds no token, and reads the text of every special token as that token."""
-        return self._split(texts, self.new if self.config.kind == "huggingface" else self.special)
+        return self._split(texts, {} if self.vocabulary.add else self.special)
 
     def _split(self, texts: list[str], special: Mapping[str, int]) -> list[list[int]]:
         pattern = f"({'|'.join(map(re.escape, special)) or '(?!)'})"
@@ -275,7 +283,7 @@ def _huggingface(model: bytes, *settings: bytes) -> Vocabulary:
     bos, eos = special("bos_token"), special("eos_token")
     named = [i for i in (*tokenizer.get_added_tokens_decoder(), bos, eos) if i is not None]
     texts = {text: i for i in named if (text := tokenizer.id_to_token(i))}
-    return Vocabulary(size, bos, eos, encode, tokenizer.decode, texts)
+    return Vocabulary(size, bos, eos, encode, tokenizer.decode, texts, tokenizer.add_special_tokens)
 
 
 _LOADERS: dict[str, Callable[..., Vocabulary]] = {

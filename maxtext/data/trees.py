@@ -64,7 +64,7 @@ def checked_forest(tokens: Any, parents: Any, weights: Any = None) -> Forest:
     """From a user's lists. Raises ValueError."""
 
     def checked(name: str, values: Any, least: int, bound: int, dtype: type) -> np.ndarray:
-        kinds = {int} if dtype is np.int32 else {int, float, bool}
+        kinds, what = ({int}, "index") if dtype is np.int32 else ({int, float, bool}, "number")
         if not (
             isinstance(values, list)
             and len(values) == len(tokens)
@@ -72,7 +72,7 @@ def checked_forest(tokens: Any, parents: Any, weights: Any = None) -> Forest:
             and all(least <= value < bound for value in values)
         ):
             raise ValueError(
-                f'"{name}" must list one number for each of {len(tokens)} tokens, from {least} and '
+                f'"{name}" must list one {what} for each of {len(tokens)} tokens, from {least} and '
                 f"below {bound:,}, not {shorten(values)}"
             )
         return np.array(values, dtype)

@@ -1,16 +1,7 @@
 py_library(
     name = "models",
     srcs = glob(["*.py"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext/checkpoints:__subpackages__",
-        "//maxtext/cli:__subpackages__",
-        "//maxtext/configs:__subpackages__",
-        "//maxtext/reporting:__subpackages__",
-        "//maxtext/trainers:__subpackages__",
-        "//maxtext/training:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:models_and_above"],
     deps = [
         "//kernels/maxtext_kernels",
         "//maxtext:base",

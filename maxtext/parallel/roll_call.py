@@ -43,7 +43,10 @@ def attend(me: Member, host: str, port: int) -> dict[int, Wire]:
             return _answer(dataclasses.replace(me, seconds=3), host, port, UserError(problem))
         with listener:
             return _Call(me, listener).run()
-    absent = f"after {me.seconds:g} s, missing: process 0, which should listen on {host}:{port}"
+    absent = (
+        f"after {me.seconds:g} s, missing: process 0, which should listen on {host}:{port}. If it "
+        f"is running, it cannot be reached from here, or has started with another process {me.rank}"
+    )
     return _answer(me, host, port, RunError(absent))
 
 

@@ -1,14 +1,7 @@
 py_library(
     name = "reporting",
     srcs = glob(["*.py"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext/cli:__subpackages__",
-        "//maxtext/configs:__subpackages__",
-        "//maxtext/trainers:__subpackages__",
-        "//maxtext/training:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:reporting_and_above"],
     deps = [
         "//maxtext:base",
         "//maxtext/data",

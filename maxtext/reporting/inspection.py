@@ -68,7 +68,7 @@ def sample_row(stream: TokenStream, tokenizer: Tokenizer | None) -> Text:
 
 def examples_summary(rows: PackedExamples, batch_size: int) -> str:
     steps = f"{-(-rows.rows_per_epoch // batch_size):,} steps an epoch, at {batch_size} rows a step"
-    counts = [f"{count:,} {what}" for what, count in sorted(rows.cache.counts.items())]
+    counts = [f"{count:,} {what}" for what, count in rows.counts.items()]
     return "".join(f"  {line}\n" for line in [rows.describe(), steps, *counts])
 
 

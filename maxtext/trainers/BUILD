@@ -1,12 +1,7 @@
 py_library(
     name = "trainers",
     srcs = glob(["*.py"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext/cli:__subpackages__",
-        "//maxtext/trainers:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:trainers_and_above"],
     deps = [
         "//kernels/maxtext_kernels",
         "//maxtext:base",

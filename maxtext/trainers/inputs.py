@@ -74,9 +74,10 @@ class Inputs:
             stream = (PackedExamples if c.use_sft else TokenStream)(
                 cache, data.layout(c, split), epochs
             )
-            counts = "".join(f"; {count:,} {what}" for what, count in sorted(cache.counts.items()))
-            level = logging.WARNING if "skipped" in counts or "cut" in counts else logging.INFO
-            log.log(level, f"{split} data from {source.name}: {stream.describe()}{counts}")
+            notes = "".join(f"; {n:,} {what}" for what, n in stream.counts.items() if n)
+            loses_examples = c.use_sft and ("skipped" in notes or "cut" in notes)
+            level = logging.WARNING if loses_examples else logging.INFO
+            log.log(level, f"{split} data: {stream.describe()}, from {source.name}{notes}")
             streams.append((source, stream))
         return streams
 

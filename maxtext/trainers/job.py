@@ -60,11 +60,8 @@ class Job:
             dataclasses.replace(self, config=config)._train(loaders)
 
     def _train(self, loaders: dict[Split, Loader]) -> None:
-        config, folder, abstract = (
-            self.config,
-            training.run_folder(self.config),
-            self.abstract_state(),
-        )
+        config, abstract = self.config, self.abstract_state()
+        folder = training.run_folder(config)
         loader, identity = loaders["train"], self.inputs.identity(loaders["train"].rows)
         load = functools.partial(pretrained.load_parameters, config, self.model, self.mesh)
         start = find_start(config, abstract, identity, loader.batch_size, load)
@@ -83,10 +80,8 @@ class Job:
             listening.enter_context(pulse.hearing_signals())
             last, signal = loop.train(state, compiling.result(), batches, steps, attached, pulse)
         if signal:
-            saved = (
-                "is saved; the same command goes on" if config.enable_checkpointing else "is lost"
-            )
-            raise Stopped(signal, f"step {last} {saved}")
+            fate = "saved; the same command goes on" if config.enable_checkpointing else "not saved"
+            raise Stopped(signal, f"step {last} is {fate}")
         if steps.stop < training.total_steps(config):
             log.warning("The data ran out after step %d; raise num_epoch to go on", steps[-1])
         log.info("Finished at step %d. The run is in %s", steps[-1], folder)
@@ -176,7 +171,9 @@ class Job:
             attached.append(hooks.profiling(c, steps, cleanup))
         if c.enable_checkpointing:
             attached.append(hooks.saving(c, record, reporter, cleanup))
-        if c.sample_after_training:
+        if c.sample_after_training and not self.inputs.tokenizer:
+            log.warning("sample_after_training prints nothing, as there is no tokenizer")
+        elif c.sample_after_training:
             attached.append(
                 hooks.sampling(Request(c, self.inputs.tokenizer, start.origin), self.model)
             )

@@ -46,7 +46,9 @@ def find_start(
     steps = shelf.steps() if config.enable_checkpointing else []
     for step in steps:
         if not shelf.is_marked(step):
-            unusable[step] = f"it lacks {MARKER}, so it was cut short or only partly copied"
+            unusable[step] = (
+                f"it lacks {MARKER}, so it may be incomplete (if it is whole, make that file)"
+            )
     for step in (step for step in steps if step not in unusable):
         try:
             start = _resume(config, shelf.items(step), abstract, data, batch_size)

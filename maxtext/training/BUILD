@@ -1,13 +1,7 @@
 py_library(
     name = "training",
     srcs = glob(["*.py"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext/cli:__subpackages__",
-        "//maxtext/configs:__subpackages__",
-        "//maxtext/trainers:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:training_and_above"],
     deps = [
         "//maxtext:base",
         "//maxtext/data",

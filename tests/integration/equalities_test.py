@@ -79,3 +79,15 @@ def test_lower_precision_acts_and_stays_near(change, common, baseline, tmp_path)
 def test_these_keys_change_the_run(change, common, baseline, tmp_path):
     first = helpers.Run(tmp_path).train(*common, change, "steps=1").values()[0]
     assert abs(first - baseline.values()[0]) > 1e-3
+
+
+def test_a_window_under_context_parallelism(tmp_path):
+    """Two heads make the devices share the queries, and not the heads."""
+    window = "attention_type=local_sliding", "sliding_window_size=16", "max_target_length=128"
+    keys = *window, "base_num_query_heads=2", "steps=2", "enable_checkpointing=False"
+    whole, split = (
+        helpers.Run(tmp_path, f"in_{n}").train(*keys, f"ici_context_parallelism={n}")
+        for n in (1, 4)
+    )
+    for key in "learning/loss", "learning/raw_grad_norm":
+        np.testing.assert_allclose(split.values(key), whole.values(key), rtol=2e-5, err_msg=key)

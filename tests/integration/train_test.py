@@ -113,7 +113,8 @@ def test_a_loss_that_is_not_finite_is_never_saved(tmp_path):
         ("dataset_type=files train_files=/no/such.txt", "train_files: no file matches /no/such"),
         (
             "ici_fsdp_parallelism=3",
-            "ici_fsdp_parallelism=3, ici_tensor_parallelism=1 do not divide",
+            "ici_fsdp_parallelism=3, ici_context_parallelism=1, ici_tensor_parallelism=1 do not"
+            " divide",
         ),
         ("ici_tensor_parallelism=8", "do not divide the 4 query heads"),
         ("per_device_batch_size=0.5", "use a multiple of 1"),

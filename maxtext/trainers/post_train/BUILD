@@ -1,11 +1,7 @@
 py_library(
     name = "post_train",
     srcs = glob(["*.py"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext/cli:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:trainers_and_above"],
     deps = [
         "//maxtext:base",
     ],

@@ -1,15 +1,12 @@
 py_library(
     name = "sft",
     srcs = glob(["*.py"]),
-    visibility = [
-        "//benchmarks:__pkg__",
-        "//maxtext/cli:__subpackages__",
-        "//tests:__subpackages__",
-    ],
+    visibility = ["//maxtext:trainers_and_above"],
     deps = [
         "//maxtext:base",
         "//maxtext/configs",
         "//maxtext/trainers",
+        "//maxtext/trainers/post_train",
         "//maxtext/training",
         "@pypi//:jax",
     ],
