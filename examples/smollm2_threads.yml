@@ -5,10 +5,9 @@ dataset_type: files
 train_files: train.jsonl
 eval_files: held_out.jsonl
 parallel_threads: true
-train_on_joined_threads: true  # So that it can also write its threads one after another.
 max_target_length: 384
 per_device_batch_size: 1
-learning_rate: 6.0e-4
+learning_rate: 2.0e-4
 adamw_mask: [norm]
 dtype: float32
 remat_policy: none
