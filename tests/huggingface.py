@@ -29,7 +29,7 @@ STYLES = {
     "llama2": "logits_via_embedding=True",
     "llama3.1": "rope_type=llama3.1 rope_original_length=16 scan_layers=False",
     "mistral": "decoder_block=mistral attention_type=local_sliding sliding_window_size=5",
-    "qwen2": "decoder_block=qwen2 attention_bias=True rope_scaling=linear",
+    "qwen2": "decoder_block=qwen2 attention_bias=True rope_scaling=linear base_mlp_dim=128",
     "qwen3": "decoder_block=qwen3 use_qk_norm=True rope_type=llama3.1",
 }
 

@@ -16,11 +16,11 @@ def device_ids(keys):
 @pytest.mark.parametrize(
     ("keys", "shape"),
     [
-        ("", (1, 8, 1)),
-        ("ici_tensor_parallelism=2", (1, 4, 2)),
-        ("ici_data_parallelism=-1 ici_fsdp_parallelism=2", (4, 2, 1)),
-        ("num_slices=2", (2, 4, 1)),
-        ("dcn_fsdp_parallelism=2 ici_data_parallelism=2", (2, 4, 1)),
+        ("", (1, 8, 1, 1)),
+        ("ici_tensor_parallelism=2", (1, 4, 1, 2)),
+        ("ici_data_parallelism=-1 ici_fsdp_parallelism=2", (4, 2, 1, 1)),
+        ("num_slices=2", (2, 4, 1, 1)),
+        ("dcn_fsdp_parallelism=2 ici_data_parallelism=2", (2, 4, 1, 1)),
     ],
 )
 def test_minus_one_takes_the_rest(keys, shape):
@@ -29,7 +29,7 @@ def test_minus_one_takes_the_rest(keys, shape):
 
 def test_an_ici_axis_stays_within_a_slice():
     slices = device_ids("dcn_tensor_parallelism=2") // 4
-    assert slices.tolist() == [[[0, 1]] * 4]
+    assert slices.tolist() == [[[[0, 1]]] * 4]
 
 
 @pytest.mark.parametrize(
