@@ -49,10 +49,9 @@ def sharded_attention(
     (rows,) = axes.spec(q.shape[:1], ["batch"])
     heads = PartitionSpec(rows, "context" if pieces > 1 else None, "tensor")
     specs = heads, heads, heads, PartitionSpec(rows), PartitionSpec()
-    given: Any = None if backend == "cudnn" else mask  # It is chosen only for plain causal rows.
-    return jax.shard_map(run, in_specs=specs, out_specs=heads, check_vma=False)(
-        q, k, v, given, offset
-    )
+    # cuDNN is chosen only for plain causal rows.
+    masking: tuple[Any, Any] = None if backend == "cudnn" else mask, offset
+    return jax.shard_map(run, in_specs=specs, out_specs=heads, check_vma=False)(q, k, v, *masking)
 
 
 def _by_heads(attend: Attend, *arrays: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """The kernels and the whole sharded step, through the real compilers, with no device."""
 
-import math
 import re
 
 import jax
@@ -26,7 +25,7 @@ def check(compiled, platform, capfd):
     assert len(re.findall(f'custom_call_target="{CALLS[platform]}', text)) == 3
     for shape in set(re.findall(r"\[([\d,]+)\]", text)):
         long = [n for n in map(int, filter(None, shape.split(","))) if n >= LENGTH]
-        assert math.prod(long) < LENGTH**2, shape
+        assert len(long) < 2, shape
     if platform == "gpu":
         spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
         assert spills == ["0"] * 3
