@@ -20,15 +20,17 @@ def report_registers(monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
 
 
-def check(compiled, platform, capfd):
-    text = compiled.as_text()
-    assert len(re.findall(f'custom_call_target="{CALLS[platform]}', text)) == 3
+def check(lowered, platform, capfd):
+    # Counted before compiling, as XLA may peel a loop's first turn off, with its kernel.
+    assert lowered.as_text().count(f"@{CALLS[platform]}") == 3
+    text = lowered.compile().as_text()
     for shape in set(re.findall(r"\[([\d,]+)\]", text)):
         long = [n for n in map(int, filter(None, shape.split(","))) if n >= LENGTH]
         assert len(long) < 2, shape
     if platform == "gpu":
         spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
-        assert spills == ["0"] * 3
+        assert len(spills) >= 3
+        assert set(spills) == {"0"}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def test_both_passes(topology, size, dtype, capfd):
     masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, LENGTH), (2,)))
     with jax.set_mesh(jax.sharding.Mesh([device], "one")):
         lowered = jax.jit(both_passes, in_shardings=jax.P()).lower(like_q, like_k, like_k, *masking)
-    check(lowered.compile(), device.platform, capfd)
+    check(lowered, device.platform, capfd)
 
 
 @pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
@@ -65,4 +67,4 @@ def test_the_whole_step(topology, api, capfd):
     )
     with devices.on_mesh(config, may_be_absent=True) as mesh:
         job = make_job(config, mesh)
-        check(job.lower(job.abstract_state()).compile(), mesh.devices.flat[0].platform, capfd)
+        check(job.lower(job.abstract_state()), mesh.devices.flat[0].platform, capfd)
