@@ -53,6 +53,9 @@ pytest_test(
 
 pytest_test(
     name = "traces_assets_test",
-    tags = ["assets"],
+    tags = [
+        "assets",
+        "requires-network",
+    ],
     deps = ["//tests:huggingface"],
 )
