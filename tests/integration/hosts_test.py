@@ -23,7 +23,7 @@ def wait_for_steps(run, count, process):
 
 
 def launch(run, *arguments, restarts=0, **variables):
-    options = "--processes", 2, "--restarts", restarts
+    options = "--processes", 2, "--devices-per-process", 1, "--restarts", restarts
     return helpers.start("launch", *options, "train", *run.arguments(*JOB, *arguments), **variables)
 
 
