@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import measure
-from maxtext.models.model import Head
+from maxtext.models.model import Output
 from maxtext.parallel import memory
 from maxtext.parallel.mesh import AXES
 from maxtext.training.cross_entropy import summed_loss
@@ -16,9 +16,8 @@ TOKENS, VOCAB = 8192, 151_936
 
 
 def tiled(hidden: jax.Array, kernel: jax.Array, targets: jax.Array) -> jax.Array:
-    return (
-        summed_loss(hidden, Head(kernel, False), targets, jnp.ones(targets.shape), 0.0)[0] / TOKENS
-    )
+    output = Output(hidden, kernel, False)
+    return summed_loss(output, targets, jnp.ones(targets.shape), 0.0)["loss"] / TOKENS
 
 
 def whole(hidden: jax.Array, kernel: jax.Array, targets: jax.Array) -> jax.Array:
@@ -45,7 +44,7 @@ def main() -> None:
         results[name] = run(*arrays)
         return results[name]
 
-    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices()[:1], (1, 1, 1)), AXES)):
+    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * len(AXES)), AXES)):
         for loss in tiled, whole:
             name, run = (
                 loss.__name__,

@@ -13,13 +13,12 @@ from collections.abc import Sequence
 import jax
 
 from benchmarks import measure
-from maxtext.configs import loader, training
-from maxtext.data.loader import Loader
-from maxtext.data.rows import Synthetic
+from maxtext.configs import loader
 from maxtext.parallel import hardware
 from maxtext.trainers import devices
-from maxtext.training.objectives import next_token
-from maxtext.training.step import abstract_state, initial_state, make_step
+from maxtext.trainers.job import MakeJob
+from maxtext.trainers.pre_train import train
+from maxtext.training.step import initial_state
 
 MODEL = {"width": 512, "mlp": 1408, "layers": 4, "heads": 8, "vocab": 8192}
 SMALL = {"width": 256, "mlp": 1024, "layers": 4, "heads": 4, "vocab": 2048}
@@ -39,29 +38,24 @@ def keys(
     ]
 
 
-def our_step(arguments: Sequence[str]) -> tuple[measure.Timer, float]:
+def our_step(
+    arguments: Sequence[str], make_job: MakeJob = train.make_job
+) -> tuple[measure.Timer, float]:
     """A timer, and the FLOPs of a step."""
     config = loader.load([*arguments, "jax_cache_dir="]).config
-    rows, length = int(config.per_device_batch_size) * jax.device_count(), config.max_target_length
     with devices.on_mesh(config) as mesh:
-        model, step_config = devices.build_model(config, mesh), training.step_config(config, mesh)
-        abstract = abstract_state(step_config, model.abstract_params(mesh))
-        (batch,) = Loader(
-            Synthetic(rows, length, config.vocab_size, 0), rows, length, mesh
-        ).batches(0, 1)
-        step = (
-            make_step(step_config, next_token(model, 0.0), abstract)
-            .lower(abstract, batch)
-            .compile()
-        )
-        state = initial_state(abstract, model.initial_params(0, mesh))
+        job = make_job(config, mesh)
+        (batch,), abstract = job.inputs.loader("train", mesh).batches(0, 1), job.abstract_state()
+        step = job.lower(abstract).compile()
+        state = initial_state(abstract, job.model.initial_params(0, mesh))
+        frozen = job.teacher.model.initial_params(1, mesh) if job.teacher else None
 
     def run() -> object:
         nonlocal state
-        state, metrics = step(state, batch)
+        state, metrics = step(state, batch, frozen)
         return jax.device_get(metrics)
 
-    return measure.timer(run), rows * model.flops_per_row(length)
+    return measure.timer(run), job.tflops * 1e12
 
 
 def launch(

@@ -162,21 +162,31 @@ def local_copy(path: str) -> Iterator[str]:
         yield copy.name
 
 
-def write(path: str, content: bytes) -> None:
-    """Readers see the old file or all of the new one, even if this process is killed."""
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[str]:
+    """A local path to fill. Readers see the old file or all of the new one, even after a kill."""
     if is_remote(path):
-        _gcs().pipe_file(path, content)
+        with tempfile.NamedTemporaryFile() as copy:
+            yield copy.name
+            _gcs().put_file(copy.name, path)
         return
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     partial = Path(f"{path}.{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        yield str(partial)
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write(path: str, content: bytes) -> None:
+    if is_remote(path):
+        _gcs().pipe_file(path, content)
+        return
+    with writing(path) as partial:
+        Path(partial).write_bytes(content)
 
 
 def require_writable(folder: str, key: str) -> None:
@@ -193,11 +203,16 @@ def require_writable(folder: str, key: str) -> None:
 
 
 class Log:
-    """A file that only grows. An object on gs:// cannot, so there `flush` uploads all of it."""
+    """A file that only grows. An object on gs:// cannot, so there `flush` uploads all of it; or,
+    in pieces, only the latest of PATH, PATH.00001, and so on."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._remote = bytearray(read(path) if is_remote(path) and exists(path) else b"")
+    def __init__(self, path: str, in_pieces: bool) -> None:
+        self._path, self._in_pieces = path, in_pieces
+        self._remote, self._piece = bytearray(), 0
+        if is_remote(path) and in_pieces:
+            self._piece = len(pieces(path))
+        elif is_remote(path) and exists(path):
+            self._remote += read(path)
 
     def append(self, content: bytes) -> None:
         if is_remote(self._path):
@@ -208,4 +223,13 @@ class Log:
 
     def flush(self) -> None:
         if self._remote:
-            write(self._path, bytes(self._remote))
+            write(self._path + f".{self._piece:05}" * bool(self._piece), bytes(self._remote))
+        if self._in_pieces and len(self._remote) > _REMOTE_BUFFER:
+            self._remote, self._piece = bytearray(), self._piece + 1
+
+
+def pieces(path: str) -> list[File]:
+    """Of a `Log`, in order."""
+    return [
+        f for f in _glob(glob.escape(path) + "*") if re.fullmatch(r"(\.\d+)?", f.path[len(path) :])
+    ]

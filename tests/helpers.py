@@ -45,6 +45,10 @@ def model(*arguments):
     return Model(model_config(config(*arguments)))
 
 
+def logits(output):
+    return output.hidden @ (output.kernel.T if output.tied else output.kernel)
+
+
 def mesh(data=1, fsdp=1, tensor=1, context=1):
     devices = jax.devices()[: data * fsdp * context * tensor]
     return jax.sharding.Mesh(np.reshape(devices, (data, fsdp, context, tensor)), AXES)

@@ -72,8 +72,7 @@ def logits(path, forests, *arguments):
 
     def compute(model, params):
         def run(params):
-            head = model.head(params)
-            return model.hidden(params, batch, None) @ (head.kernel.T if head.tied else head.kernel)
+            return helpers.logits(model.output(params, batch))
 
         return np.asarray(jax.jit(run)(params))[: len(forests), :length]
 

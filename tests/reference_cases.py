@@ -13,10 +13,11 @@ from maxtext.configs.model import model_config
 from maxtext.data.batch import pack_chains
 from maxtext.data.loader import to_devices
 from maxtext.models.model import Model
+from maxtext.trainers import runner
 from maxtext.trainers.inputs import Inputs
 from maxtext.trainers.job import Job
 from maxtext.training.cross_entropy import token_losses
-from maxtext.training.objectives import next_token
+from maxtext.training.objectives import Given, next_token
 from tests import helpers
 
 REFERENCE = Path(__file__).parent / "reference"
@@ -50,10 +51,9 @@ def check_logits(folder, *arguments):
 
     @jax.jit
     def forward(params, batch):
-        hidden, head = model.hidden(params, batch, None), model.head(params)
-        losses = token_losses(hidden, head, batch.targets).cross_entropy * batch.weights
-        outcome = next_token(model, 0.0)(params, batch, None)
-        return hidden @ (head.kernel.T if head.tied else head.kernel), losses, outcome
+        output = model.output(params, batch)
+        losses = token_losses(output, batch.targets) * batch.weights
+        return helpers.logits(output), losses, next_token(model, 0.0)(params, batch, Given())
 
     with jax.set_mesh(mesh):
         params = load_params(model, folder / case["checkpoint"], mesh)
@@ -102,7 +102,7 @@ def check_trajectory(folder, name, tmp_path, *arguments):
     with jax.set_mesh(mesh := helpers.mesh()):
         model = Model(model_config(config))
         inputs = StoredInputs(config, folder / "trajectory_batches.npz")
-        Job(config, mesh, model, next_token(model, config.z_loss_multiplier), inputs).run()
+        runner.train(Job(config, mesh, model, next_token(model, config.z_loss_multiplier), inputs))
         final = load_params(model, run.items(config.steps - 1), mesh)
     compared = [key for key in expected if key.startswith("learning/")]
     assert len(compared) == 7

@@ -17,6 +17,8 @@ from maxtext.trainers import program
 COMMANDS = {
     "train": "Pre-train a model, or resume. With no arguments: a small demo.",
     "sft": "Fine-tune a model on conversations, or on trees of tokens.",
+    "distill": "Train a student on a teacher's predictions.",
+    "teacher-logits": "Store a teacher's top logits, for `distill` without the teacher.",
     "generate": "Continue a prompt, or answer a user's turn.",
     "export": "Write a model as a Hugging Face folder.",
     "score": "Give each token of a JSON Lines file its log-probability.",
@@ -40,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
 def _dispatch(command: str = "--help", *arguments: str) -> None:
     def job(config: Config) -> None:
         # Imported this late, so that a mistyped key is answered without loading JAX.
-        importlib.import_module(f"maxtext.cli.{command}").main(config)
+        importlib.import_module(f"maxtext.cli.{command.replace('-', '_')}").main(config)
 
     if command == "launch":
         launch(arguments, [name for name in COMMANDS if name != command])
@@ -49,7 +51,7 @@ def _dispatch(command: str = "--help", *arguments: str) -> None:
     elif command == "--version":
         print(f"maxtext {maxtext.__version__}")
     elif command in ("--help", "-h"):
-        listed = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
+        listed = "".join(f"  {name:16}{summary}\n" for name, summary in COMMANDS.items())
         print(f"{program.USAGE.format('COMMAND')}\n\nCommands:\n{listed}{describe_keys()}")
     else:
         raise UserError(f"unknown command {shorten(command)}; choose from {', '.join(COMMANDS)}")

@@ -169,6 +169,12 @@ compile_topology_num_slices: -1
 # Reporting
 metrics_file: ""
 enable_tensorboard: true
+enable_wandb: false
+wandb_project_name: "maxtext"
+wandb_run_name: ""
+enable_goodput_recording: false
+monitor_goodput: false
+goodput_upload_interval_seconds: 30
 log_period: 100
 log_config: true
 debug_sharding: false
@@ -180,6 +186,23 @@ profiler_steps: 5
 use_sft: false
 sft_train_on_completion_only: false
 train_on_joined_threads: false
+
+# For `maxtext distill` and `maxtext teacher-logits`
+student_overrides: {}
+teacher_overrides: {}
+distill_alpha: 0.5
+distill_alpha_end: null
+distill_alpha_schedule: "constant"
+distill_temperature: 1.0
+distill_temperature_end: null
+distill_temperature_schedule: "constant"
+distill_beta: 0.0
+distill_beta_end: null
+distill_beta_schedule: "constant"
+distill_layer_indices: null
+distill_feature_loss_type: "cosine"
+offline_data_dir: ""
+top_k: 128
 
 # For `maxtext score`
 input_file: ""

@@ -159,6 +159,12 @@ def layout(c: Config, split: Split) -> Layout:
     return Layout(c.max_target_length, c.packing, c.use_truncation, seed)
 
 
+def has_one_chain_a_row(c: Config) -> bool:
+    return not (c.use_sft or c.offline_data_dir) and (
+        c.dataset_type == "synthetic" or not c.packing
+    )
+
+
 def cache_folder(c: Config) -> str:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return storage.absolute(c.data_cache_dir or f"{home}/maxtext/data")

@@ -34,6 +34,7 @@ _MAXTEXT_FOLDER = re.compile(r"^(\./)?(src/)?(maxtext|MaxText)/configs/")
 class Loaded:
     config: Config
     unused: list[str]  # Keys that were given, and concern only MaxText's inference server.
+    has_overrides: bool  # Of a student or a teacher.
 
 
 def load(
@@ -43,13 +44,64 @@ def load(
     has_file = bool(arguments) and not re.match(r"[\w.-]+=", arguments[0])
     given = _read_chain(_locate(arguments[0], ".")) if has_file else {}
     given |= _read_overrides(arguments[has_file:], environment)
-    for key, setting in given.items():
+    student, teacher = _take_map("student_overrides", given), _take_map("teacher_overrides", given)
+    if token := teacher.pop("hf_access_token", None):  # One serves the whole job.
+        given.setdefault("hf_access_token", token)
+    for key, setting in (others := [*given.items(), *student.items(), *teacher.items()]):
         if key not in Config.model_fields:
             foreign.require_harmless(key, setting)
-    job = _read_file(str(PACKAGED / beneath)) if beneath else {}
-    settings = _base() | job | _model_keys(given) | given
-    unused = [key for key in given if key not in Config.model_fields and foreign.is_unused(key)]
-    return Loaded(_validate(settings), unused)
+    unused = list(dict.fromkeys(key for key, _ in others if foreign.is_unused(key)))
+    below = _base() | (_read_file(str(PACKAGED / beneath)) if beneath else {})
+    own = given | student
+    if not teacher:
+        return Loaded(_validate(below | _model_keys(own) | own), unused, bool(student))
+    theirs = _teacher(below, given, teacher)
+    # A student speaks its teacher's language, unless it is told otherwise.
+    language = {key: getattr(theirs, key) for key in ("vocab_size", *schema.Tokenizer.model_fields)}
+    below |= _as_settings(language, own, "the teacher")
+    config = _validate(below | _model_keys(own) | own)
+    return Loaded(_with_teacher(config, theirs, teacher), unused, True)
+
+
+def _take_map(name: str, given: Settings) -> Settings:
+    """Removes `name.key` and `name={key: value}` from what was given, and returns the keys."""
+    taken = {}
+    for key in [key for key in given if key.partition(".")[0] == name]:
+        setting = given.pop(key)
+        if key != name:
+            taken[key.partition(".")[2]] = Setting(setting.value, setting.origin or name)
+        elif isinstance(setting.value, str) and not values.is_null(setting.value):
+            taken |= values.parse_file(setting.value.encode(errors="replace"), name)
+        elif values.typed(setting.value):
+            raise setting.fault(f"{name} must be a map of keys to values")
+    return taken
+
+
+def _teacher(below: Settings, shared: Settings, own: Settings) -> Config:
+    """It takes the shared keys too, but for the student's weights and what its own record."""
+    students = ["load_parameters_path", "load_full_state_path", *schema.Lora.model_fields]
+    brought = _weights_keys({k: v for k, v in shared.items() if k == "hf_access_token"} | own, {})
+    if brought:
+        has_tokenizer = "tokenizer_type" in brought
+        students += ["model_name", *(schema.RECORDED_KEYS if has_tokenizer else schema.MODEL_KEYS)]
+    given = {key: setting for key, setting in shared.items() if key not in students} | own
+    return _validate(below | _model_keys(given) | given)
+
+
+def _with_teacher(student: Config, teacher: Config, given: Settings) -> Config:
+    """`teacher_overrides` becomes all that the teacher's model has of its own."""
+    free = [*schema.RECORDED_KEYS, *schema.Computation.model_fields]
+    free += ["model_name", "override_model_config", "load_parameters_path"]
+    ours, theirs = student.public(), teacher.public()
+    differing = {key: value for key, value in theirs.items() if value != ours[key]}
+    for key in (key for key in given if key in differing and key not in free):
+        raise given[key].fault(
+            f"{key} is {shorten(theirs[key])} for the teacher and {shorten(ours[key])} for the "
+            "student, but they share one job; give it once, outside teacher_overrides"
+        )
+    own = {key: differing[key] for key in free if key in differing}
+    own["load_parameters_path"] = teacher.load_parameters_path
+    return student.model_copy(update={"teacher_overrides": own})
 
 
 @functools.cache
@@ -111,7 +163,7 @@ def _read_overrides(arguments: Sequence[str], environment: Mapping[str, str]) ->
         key, equals, text = argument.partition("=")
         if not equals:
             # `hf_access_token= TOKEN` is an easy slip, and the token must not be echoed.
-            after_token = index and arguments[index - 1].startswith("hf_access_token")
+            after_token = index and "hf_access_token" in arguments[index - 1]
             what = "the argument after hf_access_token" if after_token else shorten(argument)
             raise UserError(f"{what} is not key=value; a config file must come first")
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
@@ -140,6 +192,11 @@ def _model_file(given: Settings) -> Settings:
 def _model_keys(given: Settings) -> Settings:
     """From the weights that are named, and from the model file."""
     from_file = _model_file(given)
+    return _weights_keys(given, from_file) or from_file
+
+
+def _weights_keys(given: Settings, from_file: Settings) -> Settings:
+    """Empty unless the weights record their architecture."""
     for key in "load_parameters_path", "load_full_state_path":
         if key not in given or values.is_null(path := str(given[key].value)):
             continue
@@ -151,15 +208,12 @@ def _model_keys(given: Settings) -> Settings:
             return from_file | _as_settings(
                 theirs | huggingface_settings.tokenizer(model), given, path
             )
-        found = record.read_record(record.items_folder(path))
-        keys = [*schema.MODEL_KEYS, *schema.Tokenizer.model_fields]
-        stored = {
-            key: value for key, value in (found.config if found else {}).items() if key in keys
-        }
-        recorded = _as_settings(stored, given, path)
-        # A model file has MaxText's conventions, which weights from Hugging Face do not follow.
-        return from_file | recorded if found and found.origin else recorded | from_file
-    return from_file
+        if found := record.read_record(record.items_folder(path)):
+            stored = {k: v for k, v in found.config.items() if k in schema.RECORDED_KEYS}
+            recorded = _as_settings(stored, given, path)
+            # A model file has MaxText's conventions, which Hugging Face's weights do not follow.
+            return from_file | recorded if found.origin else recorded | from_file
+    return {}
 
 
 def _as_settings(keys: Mapping[str, Any], given: Settings, origin: str) -> Settings:
@@ -195,7 +249,9 @@ def _coerce(key: str, value: Any) -> Any:
     """What pydantic does not do for text: empty values, lists, and whole numbers such as 1e3."""
     annotation = Config.model_fields[key].annotation
     choices = typing.get_args(annotation)
-    if typing.get_origin(annotation) is list:
+    if list in map(typing.get_origin, (annotation, *choices)):
+        if type(None) in choices and values.is_null(value):
+            return None
         value = values.parse_argument(value, key) if isinstance(value, str) else value
         return [value] if isinstance(value, str) else value
     if values.is_null(value) and key != "prompt":

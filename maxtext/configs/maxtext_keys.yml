@@ -66,9 +66,6 @@ defaults:
   colocated_python_checkpointing: false
   reuse_example_batch: 0
   gcs_metrics: false
-  enable_wandb: false
-  wandb_project_name: "maxtext"
-  wandb_run_name: ""
   save_config_to_gcs: false
   grad_dtype: "float32"
   constant_bound_config: ""
@@ -468,9 +465,6 @@ defaults:
   target_eval_loss: 0.0
   abort_on_nan_loss: true
   abort_on_inf_loss: true
-  enable_goodput_recording: false
-  monitor_goodput: false
-  goodput_upload_interval_seconds: 30
   enable_pathways_goodput: false
   monitor_step_time_deviation: true
   step_deviation_interval_seconds: 30
@@ -626,24 +620,11 @@ defaults:
   engram_vocab_bases: []
   engram_kernel_size: 4
   engram_seed: 0
-  distill_alpha: 0.5
-  distill_temperature: 1.0
-  distill_beta: 0.0
-  distill_feature_loss_type: "cosine"
-  distill_layer_indices: null
-  distill_alpha_end: null
-  distill_alpha_schedule: "constant"
-  distill_temperature_end: null
-  distill_temperature_schedule: "constant"
-  distill_beta_end: null
-  distill_beta_schedule: "constant"
   elastic_enabled: false
   elastic_backup_kind: "snapshot"
   elastic_timeout_seconds: 300
   elastic_max_retries: 10
   elastic_min_slice_count: -1
-  student_overrides.model_name: "llama3.1-8b"
-  teacher_overrides.model_name: "llama3.1-8b"
   lora.lora_module_path: ""
   lora.lora_weight_qtype: null
   lora.lora_tile_size: null

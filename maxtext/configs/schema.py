@@ -1,7 +1,9 @@
 """Every key that acts: its type and its meaning. The defaults are in base.yml."""
 
+import dataclasses
 import re
-from typing import Annotated, Literal
+import time
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
@@ -30,6 +32,7 @@ Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Dtype = Literal["bfloat16", "float32"]
+Ramp = Literal["constant", "linear", "cosine"]
 Columns = Annotated[list[str], Field(min_length=1, max_length=2)]
 Patterns = list[Annotated[str, Field(max_length=200), AfterValidator(_pattern)]]
 
@@ -331,6 +334,41 @@ class FineTuning(Keys):
     """Also train on threads where they see their siblings, as ThreadWeaver does."""
 
 
+class Distilling(Keys):
+    """For `maxtext distill` and `maxtext teacher-logits`"""
+
+    student_overrides: dict[str, Any]
+    """Keys for the student alone, as in student_overrides.base_emb_dim=256."""
+    teacher_overrides: dict[str, Any]
+    """Keys for the teacher alone, above all teacher_overrides.load_parameters_path."""
+    distill_alpha: Fraction
+    """The share of the loss that is the KL from the teacher; the rest is cross entropy."""
+    distill_alpha_end: Fraction | None
+    """Its value at the last step, if it has a schedule."""
+    distill_alpha_schedule: Ramp
+    """How it gets there."""
+    distill_temperature: Positive
+    """Divides both models' logits in the KL, which is then multiplied by its square."""
+    distill_temperature_end: Positive | None
+    """As for alpha."""
+    distill_temperature_schedule: Ramp
+    """As for alpha."""
+    distill_beta: Amount
+    """The weight of the feature loss, which compares the two models' attention outputs."""
+    distill_beta_end: Amount | None
+    """As for alpha."""
+    distill_beta_schedule: Ramp
+    """As for alpha."""
+    distill_layer_indices: list[Count] | None
+    """The layers that the feature loss compares; empty for all."""
+    distill_feature_loss_type: Literal["cosine", "l2"]
+    """1 - the cosine similarity, or the mean square of the difference."""
+    offline_data_dir: str
+    """What `teacher-logits` writes. `distill` then reads it, in place of data and teacher."""
+    top_k: Size
+    """For `teacher-logits`: how many logits of each token to keep."""
+
+
 class Evaluation(Keys):
     """Evaluation"""
 
@@ -416,9 +454,21 @@ class Reporting(Keys):
     """Reporting"""
 
     metrics_file: str
-    """Append each step's metrics to this file, as JSON Lines."""
+    """Append each step's metrics to this file too, as JSON Lines."""
     enable_tensorboard: bool
     """Write TensorBoard events into the run's folder."""
+    enable_wandb: bool
+    """Log to Weights & Biases. Needs the `wandb` extra; WANDB_MODE=offline needs no account."""
+    wandb_project_name: str
+    """Its project."""
+    wandb_run_name: str
+    """Its name for the run. Empty takes run_name."""
+    enable_goodput_recording: bool
+    """End the run by logging and tracking its goodput: the share of its time spent in steps."""
+    monitor_goodput: bool
+    """Also do so while it runs."""
+    goodput_upload_interval_seconds: Positive
+    """How often."""
     log_period: Size
     """Steps between uploads of metrics to gs://, and between lines under a progress bar."""
     log_config: bool
@@ -475,6 +525,13 @@ class Exporting(Keys):
 
 
 MODEL_KEYS = [*Architecture.model_fields, *Lora.model_fields]
+RECORDED_KEYS = [*MODEL_KEYS, *Tokenizer.model_fields]  # Weights bring these with them.
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    command: str = ""  # For a shell, without the secret key.
+    began: float = dataclasses.field(default_factory=time.monotonic)
 
 
 class Config(
@@ -490,10 +547,26 @@ class Config(
     Devices,
     Reporting,
     FineTuning,
+    Distilling,
     Scoring,
     Generating,
     Exporting,
 ):
+    _invocation: Invocation | None = None
+
+    @property
+    def invocation(self) -> Invocation:
+        return self._invocation or Invocation()
+
+    def invoked_as(self, invocation: Invocation) -> "Config":
+        copy = self.model_copy()
+        copy._invocation = invocation
+        return copy
+
+    @property
+    def is_distillation(self) -> bool:
+        return bool(self.teacher_overrides or self.offline_data_dir)
+
     def public(self) -> dict[str, object]:
         """All keys but the secret one: what may be logged and saved."""
         return self.model_dump(exclude={"hf_access_token"})

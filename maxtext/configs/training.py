@@ -127,6 +127,7 @@ def step_config(c: Config, mesh: Mesh) -> StepConfig:
         microbatches=microbatches(c, mesh),
         offload_optimizer=c.optimizer_memory_host_offload,
         dropout_seed=c.init_weights_seed,
+        steps=total_steps(c),
         trained=adapters if getattr(c, "lora.enable_lora") else "",
     )
 

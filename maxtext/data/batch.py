@@ -5,9 +5,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+TAIL_TEMPERATURES = 8, 4, 3, 2, 1.5, 1, 0.5, 0.25  # Part of the stored format of teacher logits.
+
+
+class TopK(NamedTuple):
+    """What is kept of a teacher's logits for each slot. Every field is [rows, length, some]."""
+
+    ids: Any
+    logits: Any
+    # MaxText's files lack the rest.
+    logsumexp: Any = None
+    target_logit: Any = None
+    tail: Any = None  # The logsumexp of all other tokens, if any, at each of TAIL_TEMPERATURES.
+
 
 class Batch(NamedTuple):
-    """Every field is [rows, length], on the host or on devices."""
+    """Every array is [rows, length], on the host or on devices."""
 
     tokens: Any
     positions: Any  # Depth in the token's tree.
@@ -15,6 +28,7 @@ class Batch(NamedTuple):
     targets: Any  # What slot i predicts,
     weights: Any  # and how much that counts: 0 on padding.
     sources: Any = None  # Slot i is predicted from hidden[sources[i]]; None means from hidden[i].
+    teacher: TopK | None = None
 
 
 def padding(rows: int, length: int) -> Batch:

@@ -9,9 +9,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxtext.data.batch import Batch, padding
+from maxtext.data.batch import Batch
 from maxtext.data.rows import Rows
-from maxtext.data.trees import pack_forests
 from maxtext.parallel.axes import ROWS
 
 
@@ -19,11 +18,25 @@ def _sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(ROWS))
 
 
-def abstract_batch(size: int, length: int, mesh: Mesh, forests: bool = False) -> Batch:
-    def like(field: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((size, length), field.dtype, sharding=_sharding(mesh))
+def abstract_batch(empty: Batch, size: int, mesh: Mesh) -> Batch:
+    """From a batch of no rows."""
 
-    return jax.tree.map(like, pack_forests([], 0) if forests else padding(0, 0))
+    def like(field: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((size, *field.shape[1:]), field.dtype, sharding=_sharding(mesh))
+
+    return jax.tree.map(like, empty)
+
+
+def rows_by_process(size: int, mesh: Mesh) -> dict[int, list[int]]:
+    """Each row of a batch, under the first process that holds it."""
+    places: Any = _sharding(mesh).devices_indices_map((size,)).items()
+    owners: dict[range, int] = {}
+    for device, index in sorted(places, key=lambda place: place[0].process_index):
+        owners.setdefault(range(size)[index[0]], device.process_index)
+    held = collections.defaultdict[int, list[int]](list)
+    for rows in sorted(owners, key=min):
+        held[owners[rows]] += rows
+    return dict(held)
 
 
 def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:

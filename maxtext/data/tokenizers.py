@@ -144,6 +144,12 @@ class Tokenizer:
         ends = map(self.name, (self.vocabulary.bos, self.vocabulary.eos))
         return Template(self.template_source, *ends) if self.template_source else None
 
+    @functools.cached_property
+    def meanings(self) -> str:
+        """A digest of each id's text. Where it is equal, two models' logits can be compared."""
+        texts = [self.vocabulary.decode([token]) for token in range(self.vocabulary.size)]
+        return _digest(json.dumps(texts + [""] * len(self.new)).encode())
+
     @property
     def template_fingerprint(self) -> str:
         return _digest(

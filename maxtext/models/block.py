@@ -32,6 +32,7 @@ class Context:
     rotation: Rotation | None
     dropout: Dropout
     offset: jax.Array | None = None  # Where these tokens go in a cache.
+    wants_features: bool = struct.field(default=False, pytree_node=False)
 
 
 class Cache(NamedTuple):
@@ -125,7 +126,7 @@ class Block(nnx.Module):
     def __call__(
         self, x: jax.Array, context: Context, index: jax.Array, cache: Cache | None = None
     ) -> tuple[jax.Array, Any]:
-        """Takes and returns what a scan over layers does."""
+        """As in a scan over layers. The second result is the attention's output, or the cache."""
         dropout = context.dropout.fold_in(index + 1)  # 0 is for the sites outside the blocks.
         attended, cache = self.self_attention(
             self._norm(self.family.attention_norm, x), context, cache
@@ -134,7 +135,7 @@ class Block(nnx.Module):
         x += self.mlp(self._norm(self.family.mlp_norm, x), dropout)
         if self.family.dropout_after_block:
             x = dropout(x, Site.BLOCK)
-        return constrain(x, "batch", "length", None), cache
+        return constrain(x, "batch", "length", None), attended if context.wants_features else cache
 
     def _norm(self, name: str | None, x: jax.Array) -> jax.Array:
         return getattr(self, name)(x) if name else x

@@ -4,6 +4,7 @@ One block is compiled and called for each layer in turn, so a deep model compile
 shallow one, and no layer's weights are copied out of a stack for each token.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -47,7 +48,7 @@ class Decoding:
             for index, layer in enumerate(self._layers):
                 x, self._caches[index] = _block(self._model, layer, x, context, self._caches[index])
             self._seen += len(chunk)
-        return np.asarray(_logits(self._model, self._ends, self._head.kernel, x, len(chunk) - 1))
+        return np.asarray(_logits(self._model, self._ends, self._head, x, len(chunk) - 1))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -56,7 +57,7 @@ def _embed(
 ) -> tuple[jax.Array, Context]:
     positions = offset + jnp.arange(tokens.shape[1])[None]
     x, context = model.embed(params, tokens, positions, jnp.asarray(masks.causal(1, room)), None)
-    return x, context.replace(offset=offset)  # type: ignore[attr-defined]
+    return x, dataclasses.replace(context, offset=offset)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)

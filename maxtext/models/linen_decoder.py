@@ -1,6 +1,6 @@
 """The same blocks, bridged, and stacked by Linen."""
 
-from typing import cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ class Decoder(nn.Module):
     config: ModelConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Any]:
         config, layer = self.config, ToLinen
         if config.remat_policy != "none":
             policy = remat.policy(config.remat_policy)
@@ -30,12 +30,14 @@ class Decoder(nn.Module):
                 unroll=config.unroll,
             )
             blocks = stack(Block, (config.block,), skip_rng=True, name="layers")
-            return blocks(x, context, jnp.arange(config.layers))[0]
+            return blocks(x, context, jnp.arange(config.layers))
+        features = []
         for index in range(config.layers):
             block = layer(Block, (config.block,), skip_rng=True, name=f"layers_{index}")
-            x, _ = block(x, context, jnp.int32(index))
-        return x
+            x, feature = block(x, context, jnp.int32(index))
+            features.append(feature)
+        return x, features
 
 
-def apply(config: ModelConfig, params: Tree, x: jax.Array, context: Context) -> jax.Array:
-    return cast(jax.Array, Decoder(config).apply({"params": params}, x, context))
+def apply(config: ModelConfig, params: Tree, x: jax.Array, context: Context) -> tuple[Any, Any]:
+    return Decoder(config).apply({"params": params}, x, context)

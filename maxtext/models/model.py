@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import nnx, struct
 from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
@@ -19,11 +21,18 @@ from maxtext.parallel.axes import constrain
 from maxtext_kernels import masks
 
 
-class Head(NamedTuple):
-    """The output projection. The loss applies it in tiles, so the model never does."""
+@struct.dataclass
+class Output:
+    """The two factors of the logits. The loss multiplies them in tiles, so the model never does."""
 
-    kernel: jax.Array  # [E, V], or [V, E] if tied.
-    tied: bool
+    hidden: Any  # [B, T, E]
+    kernel: Any  # [E, V], or [V, E] if tied.
+    tied: bool = struct.field(pytree_node=False)
+
+
+def at_sources(x: jax.Array, batch: Batch) -> jax.Array:
+    """For each slot, the value at the token that predicts it."""
+    return x if batch.sources is None else jax.vmap(lambda row, at: row[at])(x, batch.sources)
 
 
 class _Ends(nnx.Module):
@@ -55,12 +64,9 @@ def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:
 class Model:
     config: ModelConfig
 
+    @functools.cached_property
     def weights(self) -> Tree:
         """The parameter tree, with a `Weight` at each leaf."""
-        return self._weights
-
-    @functools.cached_property
-    def _weights(self) -> Tree:
         tree = nnx.to_pure_dict(nnx.state(_Ends(self.config)))
         blocks = nnx.to_pure_dict(nnx.state(nnx_decoder.Decoder(self.config)))
         if self.config.scan_layers:
@@ -69,20 +75,31 @@ class Model:
         return tree
 
     def abstract_params(self, mesh: Mesh) -> Tree:
-        return jax.tree.map(lambda w: w.abstract(self.config.weight_dtype, mesh), self.weights())
+        return jax.tree.map(lambda w: w.abstract(self.config.weight_dtype, mesh), self.weights)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(w.shape) * (w.layers or 1) for w in jax.tree.leaves(self.weights))
 
     def initial_params(self, seed: int, mesh: Mesh) -> Tree:
-        return weights.initialize(self.weights(), seed, self.config.weight_dtype, mesh)
+        return weights.initialize(self.weights, seed, self.config.weight_dtype, mesh)
 
-    def hidden(self, params: Tree, batch: Batch, dropout_keys: jax.Array | None) -> jax.Array:
-        """[B, T, E]: what the head turns into each slot's logits."""
+    def output(self, params: Tree, batch: Batch, dropout_keys: jax.Array | None = None) -> Output:
+        return self.output_and_features(params, batch, dropout_keys, ())[0]
+
+    def output_and_features(
+        self, params: Tree, batch: Batch, dropout_keys: jax.Array | None, layers: Sequence[int]
+    ) -> tuple[Output, list[jax.Array]]:
+        """The features are the attention outputs of those layers, each [B, T, E]."""
         blocks = {k: v for k, v in params["decoder"].items() if k.startswith("layers")}
         x, context = self.embed(params, batch.tokens, batch.positions, batch.mask, dropout_keys)
+        context = dataclasses.replace(context, wants_features=bool(layers))
         decoder = linen_decoder if self.config.linen else nnx_decoder
-        x = self.finish(params, decoder.apply(self.config, blocks, x, context), dropout_keys)
-        if batch.sources is not None:
-            x = jax.vmap(lambda row, sources: row[sources])(x, batch.sources)
-        return constrain(x, "batch", "length", None)
+        x, features = decoder.apply(self.config, blocks, x, context)
+        x = at_sources(self.finish(params, x, dropout_keys), batch)
+        hidden = constrain(x, "batch", "length", None)
+        output = Output(hidden, self.head(params), self.config.head.tied)
+        return output, [features[layer] for layer in layers]
 
     def embed(
         self,
@@ -125,7 +142,7 @@ class Model:
     def _dropout(self, keys: jax.Array | None) -> Dropout:
         return Dropout(keys if self.config.dropout_rate else None, self.config.dropout_rate)
 
-    def head(self, params: Tree) -> Head:
+    def head(self, params: Tree) -> jax.Array:
         config = self.config.head
         if config.tied:
             kernel = params["token_embedder"]["embedding"]
@@ -134,7 +151,7 @@ class Model:
         if config.rounding != config.dtype:  # XLA may drop a pair of casts, but never this.
             bits = jnp.finfo(config.rounding)
             kernel = jax.lax.reduce_precision(kernel, bits.nexp, bits.nmant)
-        return Head(kernel.astype(config.dtype), config.tied)
+        return kernel.astype(config.dtype)
 
     def flops_per_row(self, length: int) -> float:
         """Forward and backward, by MaxText's formula, which counts attention as causal."""

@@ -25,20 +25,22 @@ class Decoder(nnx.Module):
             for index in range(config.layers):
                 setattr(self, f"layers_{index}", Block(config.block))
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Any]:
         config, run = self.config, _run
         if config.remat_policy != "none":
             policy = remat.policy(config.remat_policy)
             run = nnx.remat(run, policy=policy, prevent_cse=not config.scan_layers)
         if config.scan_layers:
             scan = nnx.scan(run, in_axes=(LAYER_AXIS, nnx.Carry, None, 0), unroll=config.unroll)
-            return scan(self.layers, x, context, jnp.arange(config.layers))[0]
+            return scan(self.layers, x, context, jnp.arange(config.layers))
+        features = []
         for index in range(config.layers):
-            x, _ = run(getattr(self, f"layers_{index}"), x, context, jnp.int32(index))
-        return x
+            x, feature = run(getattr(self, f"layers_{index}"), x, context, jnp.int32(index))
+            features.append(feature)
+        return x, features
 
 
-def apply(config: ModelConfig, params: Tree, x: jax.Array, context: Context) -> jax.Array:
+def apply(config: ModelConfig, params: Tree, x: jax.Array, context: Context) -> tuple[Any, Any]:
     decoder = Decoder(config)
     nnx.update(decoder, params)
     return decoder(x, context)

@@ -1,14 +1,18 @@
 """Where metrics are kept."""
 
+import abc
 import json
+import logging
+import os
 import socket
 import time
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from maxtext import storage
 from maxtext.data.readers.tf_example import frame, message_class
 
+METRICS = "metrics.jsonl"  # In every run's folder.
 # The part of TensorBoard's event format that we write.
 _EVENT_SCHEMA = """
 name: "event.proto" syntax: "proto2"
@@ -30,26 +34,30 @@ message_type { name: "Event"
   field { name: "summary" number: 5 type_name: "Summary" } }
 """
 _STRING = 7  # TensorFlow's number for that dtype.
+log = logging.getLogger(__name__)
 
 
-class Tracker(Protocol):
-    def write(self, step: int, values: Mapping[str, float]) -> None: ...
+class Tracker(abc.ABC):
+    @abc.abstractmethod
+    def write(self, step: int, values: Mapping[str, Any]) -> None: ...
 
+    @abc.abstractmethod
     def flush(self) -> None: ...
 
+    def close(self) -> None:
+        self.flush()
 
-class JsonLines:
-    """MaxText's `metrics_file`, but only ever appended to."""
 
-    def __init__(self, path: str, run_name: str) -> None:
-        self._log, self._run_name = storage.Log(path), run_name
-        for file in storage.find(path) if storage.exists(path) else []:
-            if (
-                file.size and storage.read(path, file.size - 1) != b"\n"
-            ):  # A crash cut its last line.
-                self._log.append(b"\n")
+class JsonLines(Tracker):
+    """As MaxText's `metrics_file`, but only ever appended to."""
 
-    def write(self, step: int, values: Mapping[str, float]) -> None:
+    def __init__(self, path: str, run_name: str, in_pieces: bool) -> None:
+        self._log, self._run_name = storage.Log(path, in_pieces), run_name
+        size = os.path.getsize(path) if os.path.isfile(path) else 0
+        if size and storage.read(path, size - 1) != b"\n":  # A crash cut its last line.
+            self._log.append(b"\n")
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
         record = {**values, "step": float(step), "run_name": self._run_name}
         self._log.append(json.dumps(record).encode() + b"\n")
 
@@ -57,18 +65,19 @@ class JsonLines:
         self._log.flush()
 
 
-class TensorBoard:
+class TensorBoard(Tracker):
     """Written here: tensorboardX takes half a second to import, and brings its own gs:// client."""
 
-    def __init__(self, folder: str, texts: Mapping[str, str]) -> None:
+    def __init__(self, folder: str, texts: Mapping[str, object]) -> None:
         self._event = message_class(_EVENT_SCHEMA, "Event")
+        storage.require_writable(folder, "base_output_directory")
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-        self._log = storage.Log(f"{folder}/{name}")
+        self._log = storage.Log(f"{folder}/{name}", in_pieces=True)
         self._append(file_version="brain.Event:2")
         for tag, text in texts.items():
             value = {
                 "tag": f"{tag}/text_summary",
-                "tensor": {"dtype": _STRING, "string_val": [text.encode(errors="replace")]},
+                "tensor": {"dtype": _STRING, "string_val": [str(text).encode(errors="replace")]},
                 "metadata": {"plugin_data": {"plugin_name": "text"}},
             }
             self._append(summary={"value": [value]})
@@ -82,3 +91,34 @@ class TensorBoard:
 
     def _append(self, **fields: Any) -> None:
         self._log.append(frame(self._event(wall_time=time.time(), **fields).SerializeToString()))
+
+
+class WeightsAndBiases(Tracker):
+    """Every start of a run has one id, so a resume continues it."""
+
+    def __init__(
+        self, folder: str, project: str, name: str, run_id: str, config: dict[str, object]
+    ) -> None:
+        import wandb
+
+        # Its metadata would hold the command line, and with it any token.
+        settings = wandb.Settings(x_disable_meta=True, disable_git=True, console="off", silent=True)
+        self._run = wandb.init(
+            project=project,
+            name=name,
+            id=run_id,
+            resume="allow",
+            dir=os.environ.get("WANDB_DIR") or (None if storage.is_remote(folder) else folder),
+            config=config,
+            settings=settings,
+        )
+        log.info("Weights & Biases: %s", self._run.url or f"offline, in {self._run.dir}")
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log(dict(values), step=step)
+
+    def flush(self) -> None:
+        """It uploads by itself."""
+
+    def close(self) -> None:
+        self._run.finish()

@@ -7,23 +7,20 @@ import sys
 import zlib
 from collections.abc import Iterator
 
-import flax
 import jax
-import jaxlib
 from flax import traverse_util
 from jax.sharding import Mesh
 
-import maxtext
 from maxtext import storage
 from maxtext.configs import training
 from maxtext.configs.model import attention_backend, model_config
 from maxtext.configs.schema import Config
-from maxtext.errors import UserError, shorten
+from maxtext.errors import RunError, UserError, shorten
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.parallel import cluster, hardware, memory, products
 from maxtext.parallel.mesh import make_mesh
-from maxtext.reporting import console
+from maxtext.reporting import console, environment
 from maxtext_kernels import cpu
 
 _BACKENDS = {
@@ -34,6 +31,10 @@ _BACKENDS = {
     "xla": "xla (portable, blockwise)",
     "reference": "dot_product (dense reference)",
 }
+_TO_SAVE_MEMORY = (
+    "Lower per_device_batch_size and raise gradient_accumulation_steps, lower max_target_length, "
+    "or set remat_policy=full. `maxtext plan`, with a job's arguments, says what takes it"
+)
 _OWN_TO_A_HOST = (
     *("data_cache_dir", "jax_cache_dir", "metrics_file", "grain_worker_count", "grain_num_threads"),
     *("jax_distributed_initialization_timeout", "profiler", "log_config"),
@@ -68,14 +69,19 @@ def on_mesh(config: Config, may_be_absent: bool = False) -> Iterator[Mesh]:
     _choose_partitioner(config.shardy)
     mesh = make_mesh(training.mesh_config(config), chips)
     with jax.set_mesh(mesh), jax.default_matmul_precision(config.matmul_precision):
-        yield mesh
+        try:
+            yield mesh
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0][:200]
+            raise RunError(f"out of memory ({cause}). {_TO_SAVE_MEMORY}") from None
 
 
 def connect(config: Config) -> None:
     """Joins the job's other processes, which must have the same keys and versions."""
     alone = bool(config.skip_jax_distributed_system or config.compile_topology)
-    facts = {"maxtext": maxtext.__version__, "jax": jax.__version__, "jaxlib": jaxlib.__version__}
-    facts |= {"flax": flax.__version__, "python": "{}.{}".format(*sys.version_info)}
+    facts = environment.versions() | {"python": "{}.{}".format(*sys.version_info)}
     for key, value in config.public().items():
         if key not in _OWN_TO_A_HOST:  # The digest tells values apart that are cut short.
             digest = f" ({zlib.crc32(ascii(value).encode()):08x})" * (len(repr(value)) > 80)
@@ -98,7 +104,7 @@ def _choose_partitioner(shardy: bool) -> None:
         log.warning("shardy=False: JAX %s no longer has GSPMD; using Shardy", jax.__version__)
 
 
-def build_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Model:
+def fitting_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Model:
     model = Model(model_config(config, one_chain_a_row))
     attention, shards = model.config.block.attention, mesh.shape["tensor"]
     if attention.heads % shards:
@@ -106,7 +112,13 @@ def build_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Mo
             f"ici_tensor_parallelism and dcn_tensor_parallelism make {shards} shards, which do not "
             f"divide the {attention.heads} query heads; lower them, or change base_num_query_heads"
         )
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(model.abstract_params(mesh)))
+    return model
+
+
+def build_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Model:
+    """The job's own model, which the log describes."""
+    model = fitting_model(config, mesh, one_chain_a_row)
+    parameters = model.parameter_count
     backend = attention_backend(config, one_chain_a_row)
     interpreted = backend in ("gpu", "tpu") and mesh.devices.flat[0].platform == "cpu"
     log.info(

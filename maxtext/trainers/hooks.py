@@ -1,85 +1,97 @@
-"""What hangs on the loop. Each function here makes one hook, and registers its clean-up."""
+"""What hangs on the loop."""
 
 import functools
 import logging
-import os
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
 import jax
 
-from maxtext import storage
 from maxtext.checkpoints.record import Record
 from maxtext.configs import training
 from maxtext.configs.schema import Config
-from maxtext.data.loader import Loader
+from maxtext.data.loader import Loader, abstract_batch
 from maxtext.errors import UserError
-from maxtext.models.model import Model
-from maxtext.reporting import trackers
 from maxtext.reporting.profiler import Profiler
 from maxtext.reporting.reporter import Reporter
 from maxtext.trainers.generate import Request
+from maxtext.trainers.job import Job
 from maxtext.training.evaluation import evaluate
 from maxtext.training.loop import Completed, Hook
-from maxtext.training.objectives import Objective
+from maxtext.training.objectives import Given, next_token
 
 log = logging.getLogger(__name__)
 
 
-def open_trackers(config: Config, parameters: int) -> list[trackers.Tracker]:
-    if jax.process_index() > 0:
-        return []
-    name, opened = training.run_name(config), list[trackers.Tracker]()
-    if config.metrics_file:
-        path = storage.absolute(config.metrics_file)
-        storage.require_writable(os.path.dirname(path), "metrics_file")
-        if storage.is_folder(path):
-            raise UserError(f"metrics_file={path} is a folder; name a file")
-        opened.append(trackers.JsonLines(path, name))
-    if config.enable_tensorboard:
-        folder = f"{training.run_folder(config)}/tensorboard/{name}"
-        storage.require_writable(folder, "base_output_directory")
-        texts = config.public() | {
-            "num_model_parameters": parameters,
-            "libtpu_init_args": os.environ.get("LIBTPU_INIT_ARGS", ""),
-        }
-        opened.append(trackers.TensorBoard(folder, {tag: str(v) for tag, v in texts.items()}))
-    return opened
+class Hooks:
+    """Making it checks their keys, before the run has written anything."""
+
+    def __init__(self, job: Job, eval_loader: Loader | None, origin: dict[str, Any]) -> None:
+        self._job, self._eval_loader, self._request, c = job, eval_loader, None, job.config
+        if eval_loader and eval_loader.rows.count == math.inf and c.eval_steps < 0:
+            raise UserError("synthetic data never ends, so eval_steps must be positive")
+        if c.sample_after_training and not job.inputs.tokenizer:
+            log.warning("sample_after_training prints nothing, as there is no tokenizer")
+        elif c.sample_after_training:
+            self._request = Request(c, job.inputs.tokenizer, origin)
+
+    def attach(
+        self, reporter: Reporter, steps: range, record: Callable[[int], Record], cleanup: ExitStack
+    ) -> list[Hook]:
+        c, hooks = self._job.config, [_reporting(reporter)]
+        if self._eval_loader:
+            hooks.append(_evaluation(self._job, self._eval_loader, reporter))
+        if c.profiler:
+            hooks.append(_profiling(c, steps, cleanup))
+        if c.enable_checkpointing:
+            hooks.append(_saving(c, record, reporter, cleanup))
+        if self._request:
+            hooks.append(_sampling(self._job, self._request))
+        return hooks
 
 
-def reporting(reporter: Reporter, cleanup: ExitStack) -> Hook:
-    cleanup.callback(reporter.flush)
+def _reporting(reporter: Reporter) -> Hook:
     return lambda done: reporter.step(
         done.step, done.metrics, done.seconds, done.is_last or done.is_hurried
     )
 
 
-def evaluation(config: Config, objective: Objective, loader: Loader, reporter: Reporter) -> Hook:
-    eval_step = jax.jit(lambda params, batch: objective(params["params"], batch, None))
-    count = min(
-        loader.batches_left(0), config.eval_steps if config.eval_steps > 0 else float("inf")
-    )
-    if count == float("inf"):
-        raise UserError("synthetic data never ends, so eval_steps must be positive")
+def _evaluation(job: Job, loader: Loader, reporter: Reporter) -> Hook:
+    """Every job is judged by its model's own cross entropy."""
+    config, journal = job.config, reporter.journal
+    count = min(loader.batches_left(0), config.eval_steps if config.eval_steps > 0 else math.inf)
+    objective = next_token(job.model, config.z_loss_multiplier)
+    eval_step = jax.jit(lambda params, batch: objective(params, batch, Given()))
+
+    @functools.cache
+    def compiled() -> Any:
+        batch = abstract_batch(loader.rows.pack([], loader.length), loader.batch_size, job.mesh)
+        with journal.doing("compiling"):
+            return eval_step.lower(job.model.abstract_params(job.mesh), batch).compile()
 
     def hook(done: Completed) -> None:
         since = done.step - config.eval_start_step
         if since >= 0 and since % config.eval_interval == 0:
-            with closing(loader.batches(0, int(count))) as batches:
-                reporter.evaluation(done.step, evaluate(eval_step, done.state["params"], batches))
+            step, params = compiled(), done.state["params"]["params"]
+            with journal.doing("evaluating"), closing(loader.batches(0, int(count))) as batches:
+                totals = evaluate(step, params, batches)
+                reporter.evaluation(done.step, totals, "distill/hard_loss" in done.metrics)
 
     return hook
 
 
-def saving(
+def _saving(
     config: Config, record: Callable[[int], Record], reporter: Reporter, cleanup: ExitStack
 ) -> Hook:
     @functools.cache
     def saver() -> Any:
         from maxtext.checkpoints.save import Saver
 
-        return cleanup.enter_context(closing(Saver(training.save_config(config))))
+        opened = Saver(training.save_config(config))
+        cleanup.callback(reporter.journal.doing("saving")(opened.close))
+        return opened
 
     def hook(done: Completed) -> None:
         if saver.cache_info().currsize:
@@ -87,13 +99,14 @@ def saving(
         periodic = done.step % config.checkpoint_period == 0
         periodic &= done.step > 0 or config.save_checkpoint_on_start
         if periodic or done.must_save or (done.is_last and config.save_checkpoint_on_completion):
-            reporter.flush()  # A resumed run does not log these steps again.
-            saver().save(done.step, done.state, record(done.step))
+            with reporter.journal.doing("saving"):
+                reporter.before_saving()
+                saver().save(done.step, done.state, record(done.step))
 
     return hook
 
 
-def profiling(config: Config, steps: range, cleanup: ExitStack) -> Hook:
+def _profiling(config: Config, steps: range, cleanup: ExitStack) -> Hook:
     traced = steps[config.skip_first_n_steps_for_profiler :][: config.profiler_steps]
     if not traced:  # Not refused: a run that resumes near its end must still finish.
         log.warning("skip_first_n_steps_for_profiler leaves no step to profile")
@@ -104,10 +117,10 @@ def profiling(config: Config, steps: range, cleanup: ExitStack) -> Hook:
     return lambda done: profiler.before_step(done.step + 1)
 
 
-def sampling(request: Request, model: Model) -> Hook:
+def _sampling(job: Job, request: Request) -> Hook:
     def hook(done: Completed) -> None:
         if done.is_last and not done.is_hurried:
             log.info("A sample from the model:")
-            request.answer(model, done.state["params"]["params"])
+            request.answer(job.model, done.state["params"]["params"])
 
     return hook

@@ -5,13 +5,17 @@ import logging
 import shlex
 from typing import Any
 
+from jax.sharding import Mesh
+
 from maxtext import storage
-from maxtext.configs import data, loader, schema
+from maxtext.configs import data, loader, schema, training
 from maxtext.configs.data import Split
 from maxtext.configs.schema import Config
 from maxtext.data import prepare
+from maxtext.data.batch import Batch
 from maxtext.data.cache import TokenCache
 from maxtext.data.examples import ExampleRecipe
+from maxtext.data.loader import Loader
 from maxtext.data.packing import PackedExamples
 from maxtext.data.rows import Mixture, Rows, Synthetic, TokenStream
 from maxtext.data.sources import Source
@@ -47,6 +51,22 @@ class Inputs:
 
     def named_splits(self) -> list[Split]:
         return ["train", "eval"] if data.has_eval_data(self._config) else ["train"]
+
+    def loader(self, split: Split, mesh: Mesh) -> Loader:
+        c, size = self._config, training.batch_size(self._config, split, mesh)
+        return Loader(
+            self.rows(split, size),
+            size,
+            c.max_target_length,
+            mesh,
+            workers=max(1, c.grain_worker_count),
+            requests=c.grain_num_threads if storage.is_remote(data.cache_folder(c)) else 1,
+        )
+
+    def empty_batch(self) -> Batch:
+        """With the fields of training's batches, and no rows."""
+        kind = PackedExamples if self._config.use_sft else TokenStream
+        return kind.pack([], self._config.max_target_length)
 
     def rows(self, split: Split, batch_size: int) -> Rows:
         c = self._config

@@ -1,7 +1,7 @@
 """Compiles a job's real step ahead of time. No weight is allocated, and no data is read."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from jax.sharding import Mesh
 
@@ -11,28 +11,28 @@ from maxtext.parallel import hardware
 from maxtext.reporting import footprint
 from maxtext.reporting.footprint import Footprint
 from maxtext.trainers import devices
-from maxtext.trainers.job import Job
+from maxtext.trainers.job import MakeJob
 
 _CHANGES_SHOWN = 4
 log = logging.getLogger(__name__)
 
 
-def plan(config: Config, make_job: Callable[[Config, Mesh], Job]) -> None:
+def plan(config: Config, make_job: MakeJob) -> None:
     with devices.on_mesh(config, may_be_absent=True) as mesh:
-        if training.total_steps(config) < 0:  # They would follow from the data, and cost nothing.
-            config = config.model_copy(update={"steps": 1000})
         job = make_job(config, mesh)
+        if training.total_steps(config) < 0:  # They would follow from the data, and cost nothing.
+            job = job.with_steps(1000)
         devices.check_sharding(config, job.model.abstract_params(mesh), mesh)
         state, chips = job.abstract_state(), list(mesh.devices.flat)
         log.info("Compiling the step")
-        measured = footprint.measure(
-            job.lower(state), state["params"], state["opt_state"], hardware.memory_limit(chips)
-        )
-        rows, length = job.batch_size("train"), config.max_target_length
-        tflops = rows * job.flops_per_row() / 1e12
+        weights, limit = (state["params"], job.abstract_frozen()), hardware.memory_limit(chips)
+        measured = footprint.measure(job.lower(state), weights, state["opt_state"], limit)
+        rows, length, tflops = job.batch_size, config.max_target_length, job.tflops
     axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
     print(f"{mesh.size} x {chips[0].device_kind}; mesh: {axes}")
     print(footprint.describe(measured))
+    if job.teacher:
+        print(f"The teacher has {footprint.size(footprint.held(weights[1]))} of those weights")
     print(f"A step\n  {rows:,} rows of {length:,} tokens")
     print(f"  {tflops:,.2f} TFLOP, {tflops / mesh.size:,.2f} on each device")
     if peak := hardware.peak_tflops(chips[0]):

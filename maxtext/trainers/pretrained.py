@@ -64,7 +64,7 @@ def load_parameters(config: Config, model: Model, mesh: Mesh) -> Tree:
     )
     fresh = {
         name: weight
-        for name, weight in flatten_dict(model.weights(), sep="/").items()
+        for name, weight in flatten_dict(model.weights, sep="/").items()
         if "/lora_" in name and not keys.get("lora.enable_lora")
     }
     abstract = unflatten_dict({k: v for k, v in stored.items() if k not in fresh}, sep="/")

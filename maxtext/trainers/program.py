@@ -1,6 +1,8 @@
 """What every command does around its job: help, the config, logging and the exit status."""
 
 import logging
+import os
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -14,7 +16,7 @@ from maxtext.reporting import console
 
 USAGE = "usage: maxtext {} [CONFIG.yml] [key=value ...]"
 # The commands that train, with the packaged file that each starts from.
-_JOBS = {"train": "", "sft": "post_train/sft.yml"}
+_JOBS = {"train": "", "sft": "post_train/sft.yml", "distill": "post_train/distillation.yml"}
 _ABOUT_A_JOB = ("plan", "prepare", "inspect")  # These may name one first, as in `plan sft`.
 log = logging.getLogger(__name__)
 
@@ -23,14 +25,16 @@ def execute(command: str, job: Callable[[Config], None], arguments: Sequence[str
     if {"--help", "-h"} & set(arguments):
         print(USAGE.format(command) + "\n" + describe_keys())
         return
-    job_name = command
+    invocation = schema.Invocation(_as_typed(command, arguments))
+    job_name = "distill" if command == "teacher-logits" else command
     if command in _ABOUT_A_JOB and arguments and arguments[0] in _JOBS:
         job_name, *arguments = arguments
     arguments = ["demo.yml"] if job_name == "train" and not arguments else arguments
     loaded = loader.load(arguments, beneath=_JOBS.get(job_name, ""))
-    config = loaded.config
+    config = loaded.config.invoked_as(invocation)
     console.start_logging(config.skip_jax_distributed_system or cluster.place().index == 0)
     _require_keys_to_act(command, config)
+    _require_distilling_to_act(command, job_name, loaded)
     unused = loaded.unused
     if command in _JOBS and not config.sample_after_training:
         unused += _given(config, schema.Generating)
@@ -40,6 +44,12 @@ def execute(command: str, job: Callable[[Config], None], arguments: Sequence[str
         log.info("config: %s", " ".join(loader.changed_keys(config)))
     with cluster.supervised():
         job(config)
+
+
+def _as_typed(command: str, arguments: Sequence[str]) -> str:
+    variables = [f"{name[2:].lower()}={x}" for name, x in os.environ.items() if name[:2] == "M_"]
+    public = (word for word in (*arguments, *variables) if "hf_access_token" not in word)
+    return shlex.join(["maxtext", command, *public])
 
 
 def _given(config: Config, group: type[schema.Keys]) -> list[str]:
@@ -57,6 +67,18 @@ def _require_keys_to_act(command: str, config: Config) -> None:
         raise UserError(f"{key} is for `maxtext sft`; run that, with the same arguments")
     if command == "sft" and not config.use_sft:
         raise UserError("use_sft=False is `maxtext train`; run that, or remove the key")
+
+
+def _require_distilling_to_act(command: str, job_name: str, loaded: loader.Loaded) -> None:
+    config = loaded.config
+    if job_name == "distill" and not config.is_distillation:
+        raise UserError(
+            "there is no teacher: set teacher_overrides.load_parameters_path to its weights"
+            + ", or offline_data_dir to its stored logits" * (command != "teacher-logits")
+        )
+    if job_name != "distill" and not (job_name in _ABOUT_A_JOB and config.is_distillation):
+        for key in _given(config, schema.Distilling) + ["student_overrides"] * loaded.has_overrides:
+            raise UserError(f"{key} is for `maxtext distill`; run that, or remove the key")
 
 
 def run_as_module(command: str, job: Callable[[Config], None]) -> NoReturn:

@@ -57,8 +57,7 @@ def _answers(
 ) -> Iterator[dict[str, Any]]:
     @functools.partial(jax.jit, out_shardings=jax.P())
     def logprobs(params: Tree, batch: Batch) -> jax.Array:
-        hidden = model.hidden(params, batch, None)
-        return -token_losses(hidden, model.head(params), batch.targets).cross_entropy
+        return -token_losses(model.output(params, batch), batch.targets)
 
     lengths, size = [len(item.tokens) for item in forests], axes.size(*axes.ROWS)
     length = max(1, *lengths, min(_PACKED_LENGTH, -(-sum(lengths) // size)))

@@ -32,13 +32,9 @@ class Start:
 
 
 def find_start(
-    config: Config,
-    abstract: State,
-    data: dict[str, Any],
-    batch_size: int,
-    load_parameters: Callable[[], Tree],
+    config: Config, abstract: State, now: record.Record, load_parameters: Callable[[], Tree]
 ) -> Start:
-    """`data` is what the rows depend on. Reads checkpoints, and compiles nothing of the model."""
+    """`now` describes this job. Reads checkpoints, and compiles nothing of the model."""
     if config.load_parameters_path and config.load_full_state_path:
         raise UserError("load_parameters_path and load_full_state_path are both set; choose one")
     unusable: dict[int, str] = {}
@@ -51,7 +47,7 @@ def find_start(
             )
     for step in (step for step in steps if step not in unusable):
         try:
-            start = _resume(config, shelf.items(step), abstract, data, batch_size)
+            start = _resume(config, shelf.items(step), abstract, now)
         except record.Damaged as damage:
             unusable[step] = str(damage)
         else:
@@ -65,7 +61,7 @@ def find_start(
             f"no checkpoint in {shelf.folder} can be used, so nothing was written. Restore one "
             f"from a copy, or choose another run_name.{causes}"
         )
-    start = _from_elsewhere(config, abstract, data, load_parameters)
+    start = _from_elsewhere(config, abstract, now.data, load_parameters)
     return dataclasses.replace(start, unusable=unusable)
 
 
@@ -81,19 +77,17 @@ def set_aside(config: Config, unusable: dict[int, str]) -> None:
     cluster.gather(0)
 
 
-def _resume(
-    config: Config, items: str, abstract: State, data: dict[str, Any], batch_size: int
-) -> Start:
-    found = record.read_record(items)
+def _resume(config: Config, items: str, abstract: State, now: record.Record) -> Start:
+    found, batch_size = record.read_record(items), now.batch_size
     if found:
-        _compare_configs(found.config, config, items)
+        _compare_configs(found.config, now.config, items)
     if found and found.batch_size != batch_size:
         log.warning(
             f"A step had {found.batch_size} rows and now has {batch_size}, so the run will "
             "differ from an unbroken one. To keep it, set per_device_batch_size="
             f"{config.per_device_batch_size * found.batch_size / batch_size:g}"
         )
-    rows = _position(found, data, items, may_restart=config.restart_data)
+    rows = _position(found, now.data, items, may_restart=config.restart_data)
     state = _restore(items, f"run_name={config.run_name}", dict(abstract), found)
     log.info("Resuming from %s", items)
     return Start(int(state["step"]), rows, state, origin=found.origin if found else {})
@@ -126,10 +120,10 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     return {key: f"{key} was {old[key]!r} and is {new[key]!r}" for key in keys}
 
 
-def _compare_configs(saved: dict[str, Any], config: Config, items: str) -> None:
+def _compare_configs(saved: dict[str, Any], keys: dict[str, Any], items: str) -> None:
     # A key that the saving release lacked had its default's meaning.
     fixed = {key: getattr(loader.defaults(), key) for key in schema.MODEL_KEYS}
-    changes = _differences(fixed | saved, training.recorded(config))
+    changes = _differences(fixed | saved, keys)
     if fatal := [text for key, text in changes.items() if key in fixed]:
         raise UserError(
             f"{items} was trained with another architecture: {'; '.join(fatal)}. "
@@ -150,7 +144,7 @@ def _position(
     changes = _differences(saved.data, data)
     if "tokenizer" in changes:
         cause = "the tokenizer has changed (or add_bos, or add_eos)"
-    elif "tokens" in changes or saved.data.keys() != data.keys():
+    elif changes.keys() & {"tokens", "teacher_logits"} or saved.data.keys() != data.keys():
         cause = "the data has changed"
     else:
         cause = "the rows have changed: " + "; ".join(changes.values())

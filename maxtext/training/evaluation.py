@@ -23,5 +23,5 @@ def evaluate(
         outcome = jax.device_get(eval_step(params, batch))
         loss += float(outcome.loss)
         weight += float(outcome.weight)
-        z_loss += float(outcome.metrics["z_loss"] * outcome.weight)
+        z_loss += float(outcome.z_loss)
         yield EvalTotals(loss, weight, z_loss, time.perf_counter() - started)

@@ -1,7 +1,7 @@
 """What a job minimises."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,23 +13,30 @@ from maxtext.training.cross_entropy import summed_loss
 EPSILON = 1e-8  # Added to a summed weight before dividing by it.
 
 
+class Given(NamedTuple):
+    """What an objective may depend on besides the parameters and the batch."""
+
+    keys: jax.Array | None = None  # For dropout, one for each row; None in evaluation.
+    progress: Any = 0.0  # The share of the run's steps that are made.
+    frozen: Tree | None = None  # Weights that are neither trained nor saved: a teacher's.
+
+
 class Outcome(NamedTuple):
     """Sums, not means: the step divides once, over all microbatches and devices."""
 
     loss: jax.Array
     weight: jax.Array
-    metrics: dict[str, jax.Array]  # Added up over microbatches, as MaxText logs them.
+    z_loss: jax.Array
+    metrics: dict[str, jax.Array]  # Divided as the loss is.
 
 
-# The keys are for dropout, one for each row; None in evaluation.
-Objective = Callable[[Tree, Batch, jax.Array | None], Outcome]
+Objective = Callable[[Tree, Batch, Given], Outcome]
 
 
 def next_token(model: Model, z_multiplier: float) -> Objective:
-    def objective(params: Tree, batch: Batch, keys: jax.Array | None) -> Outcome:
-        hidden, head = model.hidden(params, batch, keys), model.head(params)
-        loss, z_loss = summed_loss(hidden, head, batch.targets, batch.weights, z_multiplier)
-        weight = batch.weights.sum()
-        return Outcome(loss, weight, {"z_loss": z_loss / (weight + EPSILON)})
+    def objective(params: Tree, batch: Batch, given: Given) -> Outcome:
+        output = model.output(params, batch, given.keys)
+        sums = summed_loss(output, batch.targets, batch.weights, z_multiplier)
+        return Outcome(sums["loss"], batch.weights.sum(), sums["z_loss"], {})
 
     return objective

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from maxtext.data.batch import Batch
 from maxtext.models import noise
 from maxtext.models.weights import Tree
-from maxtext.training.objectives import EPSILON, Objective, Outcome
+from maxtext.training.objectives import EPSILON, Given, Objective, Outcome
 from maxtext.training.optimizer import OptimizerConfig, make_optimizer
 
 Metrics = dict[str, jax.Array]
@@ -37,6 +37,7 @@ class StepConfig:
     microbatches: int
     offload_optimizer: bool
     dropout_seed: int
+    steps: int
     trained: str = ""  # A pattern of paths. The other parameters have no gradient and no moments.
 
     def trained_part(self, params: Tree) -> Tree:
@@ -86,12 +87,12 @@ def abstract_state(config: StepConfig, params: Tree) -> State:
 
 
 def make_step(config: StepConfig, objective: Objective, abstract: State) -> jax.stages.Wrapped:
-    """Returns `(state, batch) -> (state, metrics)`, which consumes the state it is given."""
+    """Returns `(state, batch, frozen) -> (state, metrics)`, which consumes the state."""
     optimizer = make_optimizer(config.optimizer)
 
-    def train_step(state: State, batch: Batch) -> tuple[State, Metrics]:
+    def train_step(state: State, batch: Batch, frozen: Tree | None = None) -> tuple[State, Metrics]:
         params, opt_state = state["params"], state["opt_state"]
-        outcome, grads = _summed_gradients(config, objective, params, batch, state["step"])
+        outcome, grads = _summed_gradients(config, objective, params, batch, state["step"], frozen)
         scale = 1 / (outcome.weight + EPSILON)
         raw_norm = _norm(grads) * scale
         clip = jnp.minimum(1, config.clip_norm / raw_norm) if config.clip_norm else 1.0
@@ -101,7 +102,8 @@ def make_step(config: StepConfig, objective: Objective, abstract: State) -> jax.
         trained, opt_state = update(optimizer, grads, opt_state, config.trained_part(params))
         params = _with(params, trained)
 
-        metrics = outcome.metrics | {
+        metrics = {name: value * scale for name, value in outcome.metrics.items()} | {
+            "z_loss": outcome.z_loss,
             "loss": outcome.loss * scale,
             "total_weights": outcome.weight,
             "raw_grad_norm": raw_norm,
@@ -164,12 +166,20 @@ def _norm(tree: Tree) -> jax.Array:
 
 
 def _summed_gradients(
-    config: StepConfig, objective: Objective, params: Tree, batch: Batch, step: jax.Array
+    config: StepConfig,
+    objective: Objective,
+    params: Tree,
+    batch: Batch,
+    step: jax.Array,
+    frozen: Tree | None,
 ) -> tuple[Outcome, Tree]:
     def loss(trained: Tree, batch: Batch, rows: jax.Array) -> tuple[jax.Array, Outcome]:
         keys = noise.fold_in(jnp.uint32(config.dropout_seed), step, rows)
-        outcome = objective(_with(params, trained)["params"], batch, keys)
-        return outcome.loss, outcome
+        outcome = objective(
+            _with(params, trained)["params"], batch, Given(keys, step / config.steps, frozen)
+        )
+        # MaxText logs this one as the sum of the microbatches' means.
+        return outcome.loss, outcome._replace(z_loss=outcome.z_loss / (outcome.weight + EPSILON))
 
     def gradients(microbatch: tuple[Batch, jax.Array]) -> tuple[Outcome, Tree]:
         grads, outcome = jax.grad(loss, has_aux=True)(config.trained_part(params), *microbatch)

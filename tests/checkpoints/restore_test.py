@@ -28,7 +28,7 @@ def test_each_variant_loads_what_any_other_saved(written_by, tmp_path):
     with jax.set_mesh(mesh := helpers.mesh(1, 2, 2)):
         for variant in VARIANTS:
             model = helpers.model(*variant)
-            results.append(jax.jit(model.hidden)(load_params(model, items, mesh), batch, None))
+            results.append(jax.jit(model.output)(load_params(model, items, mesh), batch).hidden)
     for result in results[1:]:
         np.testing.assert_allclose(result, results[0], atol=1e-5)
 

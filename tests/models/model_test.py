@@ -25,7 +25,7 @@ def initial(model):
 
 
 def hidden(model, *chains, keys=None):
-    return jax.jit(model.hidden)(initial(model), pack_chains([chains], 32), keys)[0]
+    return jax.jit(model.output)(initial(model), pack_chains([chains], 32), keys).hidden[0]
 
 
 def test_all_four_variants_start_from_the_same_weights():

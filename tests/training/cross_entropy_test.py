@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxtext.models.model import Head
-from maxtext.training import cross_entropy
+from maxtext.models.model import Output
+from maxtext.training import cross_entropy, tiling
 from tests import helpers
 
 
@@ -26,7 +26,9 @@ def whole(hidden, kernel, targets, weights, tied):
 
 
 def tiled(hidden, kernel, targets, weights, tied):
-    return cross_entropy.summed_loss(hidden, Head(kernel, tied), targets, weights, 0.01)[0] / 3
+    return (
+        cross_entropy.summed_loss(Output(hidden, kernel, tied), targets, weights, 0.01)["loss"] / 3
+    )
 
 
 def with_gradients(loss):
@@ -35,7 +37,7 @@ def with_gradients(loss):
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "TILE_LOGITS", 2000)
+    monkeypatch.setattr(tiling, "TILE_LOGITS", 2000)
 
 
 @pytest.mark.parametrize("tied", [False, True])

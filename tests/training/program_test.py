@@ -6,11 +6,8 @@ import re
 import jax
 import pytest
 
-from maxtext.configs import training
-from maxtext.data.loader import abstract_batch
 from maxtext.trainers import devices
-from maxtext.training.objectives import next_token
-from maxtext.training.step import abstract_state, make_step
+from maxtext.trainers.pre_train.train import make_job
 from tests import helpers
 
 every_api = pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
@@ -20,10 +17,8 @@ every_api = pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.AP
 def lowered(*arguments):
     config = helpers.config(*arguments)
     with devices.on_mesh(config) as mesh:
-        model, step = devices.build_model(config, mesh), training.step_config(config, mesh)
-        state = abstract_state(step, model.abstract_params(mesh))
-        batch = abstract_batch(8, config.max_target_length, mesh)
-        yield make_step(step, next_token(model, 0.0), state).lower(state, batch)
+        job = make_job(config, mesh)
+        yield job.lower(job.abstract_state())
 
 
 def text(*arguments):

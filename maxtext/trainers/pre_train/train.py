@@ -2,21 +2,22 @@
 
 from jax.sharding import Mesh
 
+from maxtext.configs import data
 from maxtext.configs.schema import Config
-from maxtext.trainers import devices, job, program
+from maxtext.trainers import devices, program, runner
 from maxtext.trainers.inputs import Inputs, with_room_for_tags
+from maxtext.trainers.job import Job
 from maxtext.training.objectives import next_token
 
 
 def train(config: Config) -> None:
-    job.run(config, make_job)
+    runner.run(config, make_job)
 
 
-def make_job(config: Config, mesh: Mesh) -> job.Job:
+def make_job(config: Config, mesh: Mesh) -> Job:
     config = with_room_for_tags(config)
-    one_chain_a_row = config.dataset_type == "synthetic" or not config.packing
-    model = devices.build_model(config, mesh, one_chain_a_row)
-    return job.Job(config, mesh, model, next_token(model, config.z_loss_multiplier), Inputs(config))
+    model = devices.build_model(config, mesh, data.has_one_chain_a_row(config))
+    return Job(config, mesh, model, next_token(model, config.z_loss_multiplier), Inputs(config))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,75 @@
+"""A distillation step, beside a student's own step and a teacher's forward pass."""
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import measure, train_step
+from maxtext.configs import loader
+from maxtext.data.batch import padding
+from maxtext.models.model import Output
+from maxtext.trainers import devices
+from maxtext.trainers.post_train.distillation import train_distill
+from maxtext.training import divergence
+from maxtext.training.cross_entropy import token_losses
+
+TOKENS, VOCAB, STUDENT, TEACHER = 4096, 151_936, 256, 512
+
+
+def model(width: int) -> list[str]:
+    shape = train_step.keys(1, TOKENS, width, 3 * width, 4, width // 64, VOCAB)
+    return [*shape, *train_step.PLAIN, "logits_via_embedding=True"]
+
+
+def teacher_pass() -> measure.Timer:
+    """Up to each token's loss, as `maxtext score` makes it."""
+    config = loader.load(model(TEACHER)).config
+    with devices.on_mesh(config) as mesh:
+        job = train_step.train.make_job(config, mesh)
+        arrays = job.model.initial_params(1, mesh), *job.inputs.loader("train", mesh).batches(0, 1)
+        forward = jax.jit(lambda params, b: token_losses(job.model.output(params, b), b.targets))
+        compiled = forward.lower(*arrays).compile()
+    return measure.timer(lambda: compiled(*arrays))
+
+
+def loss_bytes(temperature: float) -> int:
+    def loss(student: Output, teacher: Output, blend: divergence.Blend) -> jax.Array:
+        return divergence.summed_loss(student, teacher, batch, blend)["loss"]
+
+    batch = padding(1, TOKENS)._replace(weights=jnp.ones((1, TOKENS)))
+    outputs = (
+        Output(jnp.zeros((1, TOKENS, width)), jnp.zeros((VOCAB, width)), True)
+        for width in (STUDENT, TEACHER)
+    )
+    blend = divergence.Blend(0.5, None if temperature == 1 else temperature, 0.0)
+    with devices.on_mesh(loader.defaults()):
+        return measure.extra_bytes(
+            jax.jit(jax.value_and_grad(loss)).lower(*outputs, blend).compile()
+        )
+
+
+def main() -> None:
+    options, temperatures = measure.parser(__doc__).parse_args(), (1, 2)
+    measure.describe_machine()
+    timers = {"student": train_step.our_step(model(STUDENT))[0], "teacher": teacher_pass()}
+    both = [*model(STUDENT), *(f"teacher_overrides.{key}" for key in model(TEACHER))]
+    for t in temperatures:
+        keys = [*both, f"distill_temperature={t}"]
+        timers[str(t)] = train_step.our_step(keys, train_distill.make_job)[0]
+    seconds = measure.race(timers, options.rounds)
+    print(
+        f"Student's step: {seconds['student']:.1f} s. Teacher's pass: {seconds['teacher']:.1f} s."
+    )
+    rows = [
+        {
+            "Temperature": str(t),
+            "Step": f"{seconds[str(t)]:.1f} s",
+            "Of their sum": f"{seconds[str(t)] / (seconds['student'] + seconds['teacher']):.2f}x",
+            "Memory of the loss": f"{loss_bytes(t) / 1e9:.2f} GB",
+        }
+        for t in temperatures
+    ]
+    measure.print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

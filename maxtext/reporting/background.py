@@ -1,0 +1,72 @@
+"""Keeps a tracker from stalling or failing a run."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from maxtext.reporting.trackers import Tracker
+
+_MAX_WAITING = 200_000
+_CLOSING_SECONDS = 30
+log = logging.getLogger(__name__)
+
+
+class Background:
+    """Opens a tracker and calls it on a thread of its own. What goes wrong there is a warning."""
+
+    def __init__(
+        self, name: str, open_tracker: Callable[[], Tracker], patience_seconds: float = 2
+    ) -> None:
+        self._name, self._patience_seconds, self._warned = name, patience_seconds, set[str]()
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._caught_up = threading.Event()
+        self._caught_up.set()
+        self._thread = threading.Thread(None, self._serve, "tracker", [open_tracker], daemon=True)
+        self._thread.start()
+
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        self._ask(lambda tracker: tracker.write(step, values))
+
+    def flush(self) -> None:
+        self._ask(lambda tracker: tracker.flush())
+
+    def catch_up(self) -> None:
+        """Waits a moment for all so far to be written, unless it is still behind from last time."""
+        self.flush()
+        if self._caught_up.is_set() and self._thread.is_alive():
+            self._caught_up.clear()
+            self._ask(lambda _: self._caught_up.set())
+            self._caught_up.wait(self._patience_seconds)
+
+    def close(self) -> None:
+        self._ask(lambda tracker: tracker.close())
+        self._calls.put(None)
+        self._thread.join(_CLOSING_SECONDS)
+        if self._thread.is_alive():
+            self._warn("does not answer", "its last records are lost")
+
+    def _ask(self, call: Callable[[Tracker], None]) -> None:
+        if self._calls.qsize() > _MAX_WAITING:
+            self._warn("is far behind", "records are being dropped")
+        elif self._thread.is_alive():
+            self._calls.put(call)
+
+    def _serve(self, open_tracker: Callable[[], Tracker]) -> None:
+        try:
+            tracker = open_tracker()
+        except Exception as error:
+            self._warn("cannot be opened, so the run goes on without it", error)
+            self._caught_up.set()
+            return
+        for call in iter(self._calls.get, None):
+            try:
+                call(tracker)
+            except Exception as error:
+                self._warn("has failed, and may lack records; the run goes on", error)
+
+    def _warn(self, what: str, cause: object) -> None:
+        if what not in self._warned:
+            self._warned.add(what)
+            log.warning("%s %s: %s", self._name, what, str(cause)[:300])

@@ -1,0 +1,163 @@
+"""Stores a teacher's top k logits for the rows that a job would train on.
+
+The rows are cut into parts of one file each. Every process puts rows of its own parts into its own
+places in each batch, so no logits cross between hosts, and any number of hosts can do the rest.
+"""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxtext import storage
+from maxtext.checkpoints.checksum import checksum
+from maxtext.configs import data, training
+from maxtext.configs.schema import Config
+from maxtext.data import teacher_logits
+from maxtext.data.batch import Batch
+from maxtext.data.loader import Loader, rows_by_process
+from maxtext.data.rows import Rows
+from maxtext.data.teacher_logits import Manifest
+from maxtext.errors import UserError, shorten
+from maxtext.models.weights import Tree
+from maxtext.parallel import axes, cluster
+from maxtext.reporting import console
+from maxtext.trainers import devices, runner, teacher
+from maxtext.trainers.inputs import Inputs, with_room_for_tags
+from maxtext.training import divergence
+
+_STEPS_IN_A_PART = 50
+log = logging.getLogger(__name__)
+
+
+def write_logits(config: Config) -> None:
+    teacher.require_weights(config)
+    data.require_named(config, "train")
+    if not config.offline_data_dir:
+        raise UserError("`maxtext teacher-logits` needs offline_data_dir, the folder to write")
+    config, folder = with_room_for_tags(config), storage.absolute(config.offline_data_dir)
+    if config.top_k > config.vocab_size:
+        raise UserError(f"top_k={config.top_k} is over vocab_size={config.vocab_size}; lower it")
+    with devices.on_mesh(config) as mesh:
+        inputs = Inputs(config)
+        source = teacher.build_teacher(config, inputs.tokenizer, mesh)
+        loader, params = inputs.loader("train", mesh), source.load(mesh)
+        # A step's rows would all be in memory at once, where training takes them in turns.
+        size = loader.batch_size // training.microbatches(config, mesh)
+        places = rows_by_process(size, mesh)
+        rows = int(min(runner.total_steps(config, loader) * loader.batch_size, loader.rows.count))
+        wanted = Manifest(
+            config.max_target_length,
+            config.vocab_size,
+            config.top_k,
+            tokenizer=inputs.tokenizer.meanings if inputs.tokenizer else None,
+            teacher=checksum(params),
+            data=inputs.identity(loader.rows),
+            num_epoch=config.num_epoch,
+            rows=rows,
+            rows_per_part=-(-min(rows, _STEPS_IN_A_PART * size) // len(places)),
+        )
+        manifest, missing = _begin(folder, wanted)
+        shares = {host: missing[i :: len(places)] for i, host in enumerate(sorted(places))}
+        dealt = _Dealt(loader.rows, size, places, manifest, shares)
+        loader = dataclasses.replace(loader, rows=dealt, batch_size=size)
+        with closing(_answers(source, params, loader, config.top_k)) as answers:
+            for part in shares.get(jax.process_index(), []):
+                own = itertools.islice(answers, len(manifest.rows_of(part)))
+                teacher_logits.write_part(folder, part, jax.process_index(), own)
+            for _ in answers:  # The others may need this process for their last rows.
+                pass
+        cluster.gather(0)
+    log.info("%s has the top %d logits of %s rows", folder, config.top_k, f"{rows:,}")
+
+
+def _begin(folder: str, wanted: Manifest) -> tuple[Manifest, list[int]]:
+    """The folder's manifest, and the parts that it lacks."""
+    storage.require_writable(folder, "offline_data_dir")
+    found, parts = teacher_logits.read_manifest(folder), teacher_logits.find_parts(folder)
+    if parts and not found:
+        raise UserError(f"offline_data_dir={folder} holds other teacher logits; name a new folder")
+    for name, value in dataclasses.asdict(wanted).items() if found else ():
+        if name != "rows_per_part" and (old := getattr(found, name)) != value:
+            hint = " (steps x the rows of a step: see global_batch_size)" * (name == "rows")
+            raise UserError(
+                f"offline_data_dir={folder} was begun with another {name}{hint}: {shorten(old)}, "
+                f"not {shorten(value)}. Give the same arguments to go on, or name a new folder"
+            )
+    cluster.gather(0)  # Every process has looked.
+    if not found and jax.process_index() == 0:
+        wanted.write(folder)
+    cluster.gather(0)
+    manifest = found or wanted
+    missing = sorted(set(manifest.parts) - {part for part, _ in parts})
+    log.info("%d of %d parts are left to write", len(missing), len(manifest.parts))
+    return manifest, missing
+
+
+class _Dealt:
+    """Rows in an order that brings each process those of its own parts."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        size: int,
+        places: dict[int, list[int]],
+        manifest: Manifest,
+        shares: dict[int, list[int]],
+    ) -> None:
+        self._rows, self._size, self._manifest = rows, size, manifest
+        self.pack, self.identity = rows.pack, rows.identity
+        self._places = {
+            place: (index, len(own), shares[host])
+            for host, own in places.items()
+            for index, place in enumerate(own)
+        }
+        steps = (
+            -(-sum(len(manifest.rows_of(part)) for part in shares[host]) // len(own))
+            for host, own in places.items()
+        )
+        self.count: float = size * max(steps)
+
+    def row(self, index: int) -> list[Any]:
+        step, place = divmod(index, self._size)
+        turn, turns, parts = self._places[place]
+        part, within = divmod(step * turns + turn, self._manifest.rows_per_part)
+        rows: Sequence[int] = self._manifest.rows_of(parts[part]) if part < len(parts) else ()
+        return self._rows.row(rows[within]) if within < len(rows) else []
+
+
+def _answers(
+    source: teacher.Teacher, params: Tree, loader: Loader, top_k: int
+) -> Generator[Batch, None, None]:
+    """This process's rows, one by one, with their logits."""
+
+    @functools.partial(jax.jit, out_shardings=jax.P(axes.ROWS))
+    def answer(params: Tree, batch: Batch) -> Batch:
+        with jax.default_matmul_precision(source.config.matmul_precision):
+            top = divergence.top_k(source.model.output(params, batch), batch.targets, top_k)
+        return batch._replace(teacher=top)
+
+    own = rows_by_process(loader.batch_size, loader.mesh).get(jax.process_index(), [])
+    steps = int(loader.batches_left(0))
+    with console.progress("Teacher logits") as show, closing(loader.batches(0, steps)) as batches:
+        for step, batch in enumerate(batches):
+            arrays, tree = jax.tree.flatten(answer(params, batch))
+            fields = list(map(_local_rows, arrays))
+            cluster.advance(f"storing the teacher's logits of batch {step}")
+            show((step + 1) / steps)
+            yield from (jax.tree.unflatten(tree, [field[row] for field in fields]) for row in own)
+
+
+def _local_rows(array: jax.Array) -> dict[int, np.ndarray]:
+    shards = {range(len(array))[shard.index[0]]: shard.data for shard in array.addressable_shards}
+    return {
+        row: values
+        for rows, shard in shards.items()
+        for row, values in zip(rows, np.asarray(shard), strict=True)
+    }
