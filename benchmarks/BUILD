@@ -43,11 +43,14 @@ py_binary(
     "train_step",
 ]]
 
-py_binary(
-    name = "trees",
-    srcs = ["trees.py"],
+[py_binary(
+    name = name,
+    srcs = [name + ".py"],
     deps = [":train_step"],
-)
+) for name in [
+    "distill",
+    "trees",
+]]
 
 py_binary(
     name = "soak",

@@ -32,8 +32,9 @@ def teacher_pass() -> measure.Timer:
 
 
 def loss_bytes(temperature: float) -> int:
-    def loss(student: Output, teacher: Output, blend: divergence.Blend) -> jax.Array:
-        return divergence.summed_loss(student, teacher, batch, blend)["loss"]
+    def loss(student: Output, teacher: Output, blend: divergence.Blend) -> tuple[jax.Array, dict]:
+        sums = divergence.summed_loss(student, teacher, batch, blend)
+        return sums["loss"], sums
 
     batch = padding(1, TOKENS)._replace(weights=jnp.ones((1, TOKENS)))
     outputs = (
@@ -43,7 +44,7 @@ def loss_bytes(temperature: float) -> int:
     blend = divergence.Blend(0.5, None if temperature == 1 else temperature, 0.0)
     with devices.on_mesh(loader.defaults()):
         return measure.extra_bytes(
-            jax.jit(jax.value_and_grad(loss)).lower(*outputs, blend).compile()
+            jax.jit(jax.grad(loss, has_aux=True)).lower(*outputs, blend).compile()
         )
 
 

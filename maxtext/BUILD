@@ -5,6 +5,7 @@ py_library(
         "errors.py",
         "storage.py",
     ],
+    data = ["py.typed"],
     visibility = ["//:__subpackages__"],
     deps = [
         "@pypi//:fsspec",
@@ -29,14 +30,18 @@ py_library(
         "//third_party:accelerator",
     ],
 ) for command in [
+    "distill",
     "export",
     "generate",
     "inspect",
     "launch",
     "plan",
     "prepare",
+    "report",
     "score",
     "sft",
+    "smoke",
+    "teacher-logits",
     "train",
 ]]
 

@@ -1,3 +1,3 @@
-from maxtext.cli.main import run
+from _maxtext_forest import run
 
 run()

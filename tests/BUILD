@@ -41,7 +41,7 @@ py_library(
     name = "smoke",
     testonly = True,
     srcs = ["smoke.py"],
-    deps = [":reference"],
+    deps = [":helpers"],
 )
 
 py_library(

@@ -12,7 +12,10 @@ cc_binary(
 py_library(
     name = "maxtext_kernels",
     srcs = glob(["**/*.py"]),
-    data = [":_native.so"],
+    data = [
+        "py.typed",
+        ":_native.so",
+    ],
     imports = [".."],
     visibility = ["//visibility:public"],
     deps = [

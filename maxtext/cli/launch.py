@@ -58,7 +58,7 @@ def _parse(arguments: Sequence[str], commands: Sequence[str]) -> argparse.Namesp
     return options
 
 
-def launch(arguments: Sequence[str], commands: Sequence[str]) -> None:
+def main(arguments: Sequence[str], commands: Sequence[str]) -> None:
     options, heard, processes = _parse(arguments, commands), [], list[subprocess.Popen]()
     console.start_logging(is_leader=True)
 

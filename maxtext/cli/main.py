@@ -4,16 +4,14 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import maxtext
-from maxtext.cli.launch import launch
 from maxtext.configs.help import describe_keys
-from maxtext.configs.schema import Config
 from maxtext.errors import UserError, exit_status, shorten
 from maxtext.trainers import program
 
-# Each is a module beside this one, and all but `launch` have a `main(config)`.
+# Each is a module beside this one, with a `main`. That takes the config, but for the last three.
 COMMANDS = {
     "train": "Pre-train a model, or resume. With no arguments: a small demo.",
     "sft": "Fine-tune a model on conversations, or on trees of tokens.",
@@ -25,8 +23,11 @@ COMMANDS = {
     "prepare": "Tokenise a job's data ahead of time.",
     "inspect": "Show what a job's data looks like as rows.",
     "plan": "Compile a job's step for any hardware, and say whether it fits.",
-    "launch": "Run one of the others as several processes on this machine.",
+    "launch": "Run one of those above as several processes on this machine.",
+    "report": "Write an HTML page about one run, or several.",
+    "smoke": "Run MaxText's 26 smoke cases here, and write a page of the results.",
 }
+_WITHOUT_CONFIG = "launch", "report", "smoke"
 
 
 def run() -> NoReturn:
@@ -40,14 +41,18 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _dispatch(command: str = "--help", *arguments: str) -> None:
-    def job(config: Config) -> None:
+    def module() -> Any:
         # Imported this late, so that a mistyped key is answered without loading JAX.
-        importlib.import_module(f"maxtext.cli.{command.replace('-', '_')}").main(config)
+        return importlib.import_module(f"maxtext.cli.{command.replace('-', '_')}")
 
     if command == "launch":
-        launch(arguments, [name for name in COMMANDS if name != command])
+        module().main(arguments, [name for name in COMMANDS if name not in _WITHOUT_CONFIG])
+    elif command in _WITHOUT_CONFIG and {"--help", "-h"} & set(arguments):
+        print(module().__doc__)
+    elif command in _WITHOUT_CONFIG:
+        module().main(arguments)
     elif command in COMMANDS:
-        program.execute(command, job, arguments)
+        program.execute(command, lambda config: module().main(config), arguments)
     elif command == "--version":
         print(f"maxtext {maxtext.__version__}")
     elif command in ("--help", "-h"):

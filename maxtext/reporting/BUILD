@@ -10,5 +10,6 @@ py_library(
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:rich",
+        "@pypi//:wandb",
     ],
 )

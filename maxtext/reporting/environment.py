@@ -3,6 +3,8 @@
 import importlib.metadata
 import platform
 import socket
+import subprocess
+from pathlib import Path
 from typing import Any
 
 import maxtext
@@ -13,6 +15,24 @@ _PACKAGES = "jax", "jaxlib", "flax", "optax", "orbax-checkpoint"
 def versions() -> dict[str, str]:
     own = {"maxtext": maxtext.__version__, "python": platform.python_version()}
     return own | {name: importlib.metadata.version(name) for name in _PACKAGES}
+
+
+def source() -> dict[str, str]:
+    """The branch and the commit, if this code runs from a checkout."""
+    here = Path(maxtext.__file__).resolve()
+
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(here.parent), *arguments]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+
+    try:
+        git("ls-files", "--error-unmatch", here.name)  # An environment may lie in another checkout.
+        return {
+            "Branch": git("branch", "--show-current") or "none",
+            "Commit": git("describe", "--always", "--abbrev=12", "--dirty", "--exclude=*"),
+        }
+    except (OSError, subprocess.CalledProcessError):
+        return dict.fromkeys(["Branch", "Commit"], "none: an installed package")
 
 
 def devices() -> dict[str, Any]:

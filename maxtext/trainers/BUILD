@@ -3,6 +3,7 @@ py_library(
     srcs = glob(["*.py"]),
     visibility = ["//maxtext:trainers_and_above"],
     deps = [
+        "//:command",
         "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/checkpoints",
@@ -16,7 +17,6 @@ py_library(
         "//maxtext/training",
         "@pypi//:flax",
         "@pypi//:jax",
-        "@pypi//:jaxlib",
         "@pypi//:numpy",
     ],
 )

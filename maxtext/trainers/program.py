@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from _maxtext_forest import require_own_package
 from maxtext.configs import loader, schema
 from maxtext.configs.help import describe_keys
 from maxtext.configs.schema import Config
@@ -83,4 +84,5 @@ def _require_distilling_to_act(command: str, job_name: str, loaded: loader.Loade
 
 def run_as_module(command: str, job: Callable[[Config], None]) -> NoReturn:
     """For `python -m`, at MaxText's module paths."""
+    require_own_package()
     sys.exit(exit_status(lambda: execute(command, job, sys.argv[1:])))

@@ -88,16 +88,17 @@ def _tile(
 def _with_all(
     vocabulary: Vocabulary, student: jax.Array, teacher: jax.Array, coldness: Any
 ) -> _Comparison:
-    """The coldness is 1 / temperature."""
-    own_max, their_max = (coldness * vocabulary.max(x) for x in (student, teacher))
-    own, theirs = coldness * student - own_max, coldness * teacher - their_max
-    q, p = jnp.exp(own), jnp.exp(theirs)
+    """The coldness is 1 / temperature. No term but the two exponentials is used twice, as XLA
+    would keep each such one as a tile of its own."""
+    own_max, their_max = vocabulary.max(student), vocabulary.max(teacher)
+    q, p = jnp.exp(coldness * (student - own_max)), jnp.exp(coldness * (teacher - their_max))
     q_sum, p_sum = vocabulary.sum(q), vocabulary.sum(p)
+    gap = vocabulary.sum(p * (teacher - student - (their_max - own_max)))
     return _Comparison(
-        vocabulary.sum(p * (theirs - own)) / p_sum + jnp.log(q_sum / p_sum),
-        q / q_sum - p / p_sum,
-        own_max + jnp.log(q_sum),
-        their_max + jnp.log(p_sum),
+        coldness * gap / p_sum + jnp.log(q_sum / p_sum),
+        q * (1 / q_sum) - p * (1 / p_sum),
+        coldness * own_max + jnp.log(q_sum),
+        coldness * their_max + jnp.log(p_sum),
     )
 
 

@@ -18,7 +18,7 @@ pytest_test(
     deps = [
         "//tests:corpora",
         "//tests:helpers",
-        "@pypi//:tensorboardx",
+        "@pypi//:tensorboard",
     ],
 )
 
@@ -49,6 +49,7 @@ pytest_test(
     name = name,
     deps = ["//tests:huggingface"],
 ) for name in [
+    "distill_test",
     "generate_test",
     "huggingface_test",
     "sft_test",
@@ -72,6 +73,18 @@ pytest_test(
         "//tests:corpora",
         "//tests:smoke",
     ],
+)
+
+pytest_test(
+    name = "manual_test",
+    data = ["//:manual"],
+    deps = ["//tests:helpers"],
+)
+
+pytest_test(
+    name = "distill_assets_test",
+    tags = ["assets"],
+    deps = ["//tests:helpers"],
 )
 
 pytest_test(

@@ -1,5 +1,6 @@
 """`maxtext distill` and `maxtext teacher-logits`, from their command lines."""
 
+import gzip
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ import pytest
 
 from tests import corpora, helpers
 from tests import huggingface as hf
+from tests.reference_cases import REFERENCE
 
 QUICK = "enable_checkpointing=False"
 
@@ -148,6 +150,25 @@ def test_two_processes_write_and_one_finishes_their_work(job, stored, online, tm
     )
     assert "1 of 2 parts are left" in write(folder, *job, "top_k=256").succeeded().log
     assert_same(distill(run, *job[4:], f"offline_data_dir={folder}", QUICK), online)
+
+
+def test_files_that_maxtext_wrote_hold_our_logits_of_its_teacher(tmp_path):
+    for file in (REFERENCE / "teacher_logits").iterdir():
+        (tmp_path / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
+    case, run = REFERENCE / "default_linen_scanned", helpers.Run(tmp_path)
+    keys = json.loads((case / "case.json").read_text())["model_overrides"]
+    keys += [f"load_parameters_path={case}/checkpoints/4/items", "dataset_type=grain", QUICK]
+    keys += [
+        f"offline_data_dir={tmp_path}",
+        "num_epoch=2",
+        "learning_rate=0",
+        "sharding_tolerance=1",
+    ]
+    assert "These files are MaxText's" in distill(run, *keys).log
+    assert np.abs(run.values("distill/kl_div_T1")).max() < 1e-6
+    np.testing.assert_allclose(run.values(), [run.values()[0]] * 2, rtol=1e-6)
+    next(tmp_path.glob("*part_00000*")).unlink()
+    assert "part 0 of host 0 is missing" in attempt(run, *keys).refusal()
 
 
 def test_plan_counts_the_teacher_and_needs_no_weights():

@@ -6,7 +6,7 @@ from tests import helpers, smoke
 
 
 @pytest.mark.parametrize("name", smoke.RUNS)
-@pytest.mark.parametrize("api", smoke.SUITE["apis"])
+@pytest.mark.parametrize("api", helpers.APIS)
 def test_case(name, api, tmp_path):
     samples = helpers.assets() / "sample_data"
     dataset, tokenizer = samples / "c4_en_dataset_minimal", samples / "tokenizer.llama2"

@@ -1,23 +1,57 @@
 """Some of MaxText's smoke cases, on generated data. smoke_assets_test.py runs all, on C4."""
 
+import json
+import shutil
+
 import pytest
 
-from tests import corpora, smoke
+from maxtext.configs import loader
+from maxtext.trainers.smoke import cases
+from tests import corpora, helpers, smoke
 
 
 def test_the_suite_is_whole():
-    assert sum(map(len, smoke.RUNS.values())) == 26
+    assert len(cases.CASES) == 26
 
 
-@pytest.mark.parametrize(
-    ("name", "api"),
-    [
-        ("07_eval", "nnx"),
-        ("09_pdb_lt_1", "linen"),
-        ("15_ocdbt_false", "linen"),
-        ("16_zarr3_false", "nnx"),
-    ],
-)
+@pytest.mark.parametrize(("name", "api"), [("07_eval", "nnx"), ("09_pdb_lt_1", "linen")])
 def test_case(name, api, tmp_path):
     dataset = corpora.write_tfds(tmp_path / "tfds")
     smoke.check_run(name, api, tmp_path, dataset, corpora.write_sentencepiece(tmp_path / "sp"), 64)
+
+
+def test_the_command_takes_the_save_of_a_resume_and_its_checks_can_fail(tmp_path):
+    options = "api=nnx", "filter=zarr3_false_resume", f"base_output_directory={tmp_path}"
+    assert "2/2 passed" in helpers.maxtext("smoke", *options, *helpers.SIZE).succeeded().out
+    (folder,) = tmp_path.iterdir()
+    resumed, case = json.loads((folder / "results.json").read_text())["results"][1], cases.CASES[-1]
+    run, config = folder / "nnx/16_zarr3_false", loader.load(case.arguments("nnx", [])).config
+
+    def faults(log=resumed["log"]):
+        return " ".join(cases.faults(case, config, run, log))
+
+    assert "did not go on" in faults(resumed["log"].replace("checkpoints/9/", ""))
+    shutil.rmtree(run / "checkpoints/15")
+    assert "should save" in faults()
+    (run / "metrics.jsonl").write_text("")
+    assert "should make steps 10 to 19" in faults()
+
+
+def test_a_hang_stops_no_other_case(tmp_path):
+    options = "filter=01", "timeout_seconds=0.2", f"base_output_directory={tmp_path}"
+    result = helpers.maxtext("smoke", *options)
+    assert (result.status, result.log.count("FAILED: it was ended after")) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("filter=99", "no case has '99'"),
+        ("api=torch", "is not linen"),
+        ("stepz=1", "unknown key"),
+        ("previous=/no.json", "is not a smoke run's"),
+        ("timeout_seconds=-1", "not a positive number"),
+    ],
+)
+def test_refusals(argument, message):
+    assert message in helpers.maxtext("smoke", argument).refusal()

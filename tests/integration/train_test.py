@@ -11,7 +11,7 @@ import threading
 import jax
 import numpy as np
 import pytest
-from tensorboardX.proto.event_pb2 import Event
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maxtext.configs.schema import Config
 from tests import corpora, helpers
@@ -66,17 +66,14 @@ def test_checkpoints_have_maxtexts_numbers(run):
     assert run.saved_steps() == [0, 5, 9]
 
 
-def test_tensorboard_gets_the_losses(run):
-    (path,) = run.folder.glob("tensorboard/run/events.out.tfevents.*")
-    content, values = path.read_bytes(), []
-    while content:
-        length = int.from_bytes(content[:8], "little")
-        values += Event.FromString(content[12 : 12 + length]).summary.value
-        content = content[16 + length :]
-    losses = [value.simple_value for value in values if value.tag == "learning/loss"]
-    np.testing.assert_allclose(losses, run.values())
-    (text,) = (value for value in values if value.tag == "steps/text_summary")
-    assert (text.metadata.plugin_data.plugin_name, text.tensor.string_val) == ("text", [b"10"])
+def test_tensorboard_reads_the_losses_and_the_keys(run):
+    events = EventAccumulator(str(run.folder / "tensorboard/run")).Reload()
+    losses = events.Scalars("learning/loss")
+    assert [event.step for event in losses] == list(range(10))
+    np.testing.assert_allclose([event.value for event in losses], run.values())
+    assert [event.step for event in events.Scalars("eval/avg_loss")] == [0, 5]
+    assert events.Tensors("steps/text_summary")[0].tensor_proto.string_val == [b"10"]
+    assert "num_model_parameters/text_summary" in events.PluginTagToContent("text")
 
 
 def test_the_profile_holds_five_steps_of_the_kernel(run):
@@ -143,6 +140,14 @@ def test_the_module_path_exits_with_status_2_too():
     assert (
         "unknown key" in helpers.finish(helpers.start("stepz=1", module=helpers.MODULE)).refusal()
     )
+
+
+@pytest.mark.parametrize("module", ["maxtext", helpers.MODULE])
+def test_googles_package_beside_ours_is_explained(module, tmp_path):
+    (tmp_path / "maxtext-0.2.4.dist-info").mkdir()
+    (tmp_path / "maxtext-0.2.4.dist-info/METADATA").write_text("Name: maxtext\nVersion: 0.2.4\n")
+    result = helpers.finish(helpers.start("--help", module=module, cwd=tmp_path))
+    assert "Google's MaxText 0.2.4 is installed" in result.refusal()
 
 
 def test_help_lists_commands_and_explains_every_key():

@@ -28,6 +28,13 @@ def test_after_pre_training(style, tmp_path):
     same_logits(items, hf.export(items, tmp_path / "out"))
 
 
+def test_after_distilling(tmp_path):
+    teacher, run = helpers.Run(tmp_path, "teacher").train("steps=1"), helpers.Run(tmp_path)
+    keys = f"teacher_overrides.load_parameters_path={teacher.items(0)}", "base_emb_dim=16"
+    helpers.maxtext("distill", *run.arguments(*keys, "steps=2")).succeeded()
+    same_logits(run.items(1), hf.export(run.items(1), tmp_path / "out"))
+
+
 def test_after_fine_tuning_with_tags_and_adapters(tmp_path):
     run, messages = helpers.Run(tmp_path), hf.turns("é?", hf.TRACE)
     keys = "parallel_threads=True", "lora.enable_lora=True", "lora.lora_rank=2", "num_epoch=16"

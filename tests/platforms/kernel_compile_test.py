@@ -12,7 +12,6 @@ from maxtext_kernels import attention
 from tests import helpers
 
 LENGTH = 1100  # No other dimension is near it, and no tile divides it.
-CALLS = {"gpu": "mosaic_gpu", "tpu": "tpu_custom_call"}
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +20,11 @@ def report_registers(monkeypatch):
 
 
 def check(lowered, platform, capfd):
-    # Counted before compiling, as XLA may peel a loop's first turn off, with its kernel.
-    assert lowered.as_text().count(f"@{CALLS[platform]}") == 3
     text = lowered.compile().as_text()
+    if platform == "gpu":  # XLA may peel a loop's first turn off, with its kernel.
+        assert lowered.as_text().count("@mosaic_gpu") == 3
+    else:  # JAX leaves remat's unused copy of the forward kernel for XLA to remove.
+        assert text.count('"tpu_custom_call"') == 3
     for shape in set(re.findall(r"\[([\d,]+)\]", text)):
         long = [n for n in map(int, filter(None, shape.split(","))) if n >= LENGTH]
         assert len(long) < 2, shape

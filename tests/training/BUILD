@@ -6,6 +6,11 @@ pytest_test(
 )
 
 pytest_test(
+    name = "distillation_test",
+    deps = ["//tests:helpers"],
+)
+
+pytest_test(
     name = "program_test",
     deps = ["//tests:helpers"],
 )

@@ -1,0 +1,53 @@
+"""usage: maxtext smoke [option=value ...] [key=value ...]
+
+Runs MaxText's 26 smoke cases on this machine's devices, and writes a page of their results.
+
+  api=both                  linen, nnx or both.
+  filter=                   Only the cases whose name holds one of these, as in filter=01,int8.
+  previous=                 An earlier results.json, to mark changed losses and slower steps.
+  timeout_seconds=900       For one case.
+  base_output_directory=    A local folder. Each smoke run makes its own in it. Empty means
+                            ./maxtext_output.
+  output_file=              The page. Empty means index.html in that folder of its own.
+
+Any other key goes to every case: a model's size, or data and a tokenizer. The status is 1 if a
+case has failed.
+"""
+
+import math
+import os
+import time
+from collections.abc import Sequence
+
+from maxtext import storage
+from maxtext.cli import options
+from maxtext.errors import UserError, shorten
+from maxtext.reporting import console
+from maxtext.trainers.smoke import cases, suite
+
+_DEFAULTS = {"api": "both", "timeout_seconds": "900"} | dict.fromkeys(
+    ["filter", "previous", "base_output_directory", "output_file"], ""
+)
+
+
+def main(arguments: Sequence[str]) -> None:
+    given, keys = options.split(arguments, _DEFAULTS)
+    api, timeout = given["api"].lower(), given["timeout_seconds"]
+    if api not in ("both", *cases.APIS):
+        raise UserError(f"api={shorten(given['api'])} is not linen, nnx or both")
+    if not (timeout.replace(".", "", 1).isdecimal() and 0 < float(timeout) < math.inf):
+        raise UserError(f"timeout_seconds={shorten(timeout)} is not a positive number")
+    root = storage.absolute(given["base_output_directory"] or "maxtext_output")
+    if storage.is_remote(root):
+        raise UserError("base_output_directory must be local here; output_file may be on gs://")
+    console.start_logging(is_leader=True)
+    plan = suite.Plan(
+        cases=cases.matching(given["filter"]),
+        apis=list(cases.APIS) if api == "both" else [api],
+        keys=keys,
+        folder=f"{root}/smoke_{time.strftime('%Y%m%d_%H%M%S')}_{os.getpid()}",
+        page=given["output_file"] and options.page_path(given["output_file"]),
+        previous=given["previous"],
+        timeout_seconds=float(timeout),
+    )
+    suite.run(plan)

@@ -1,0 +1,72 @@
+"""A run's metrics as series that a chart can hold."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from maxtext import storage
+
+_BYTES_AT_A_TIME = 2**24
+
+
+class Series(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def read(path: str, names: Sequence[str]) -> dict[str, Series]:
+    """Of a step that was made more than once, the last."""
+    schema = pa.schema([(name, pa.float64()) for name in ("step", *names)])
+    tables = [schema.empty_table()]
+    for file in storage.pieces(path):
+        with storage.open_binary(file) as content:
+            tables += [_parse(lines, schema) for lines in _whole_lines(content)]
+    table, found = pa.concat_tables(tables), {}
+    for name in names:
+        steps, values = (table[column].to_numpy()[::-1] for column in ("step", name))
+        present = np.isfinite(steps) & np.isfinite(values)
+        unique, last = np.unique(steps[present], return_index=True)
+        if len(unique):
+            found[name] = Series(unique, values[present][last])
+    return found
+
+
+def _whole_lines(content: IO[bytes]) -> Iterator[bytes]:
+    while lines := content.read(_BYTES_AT_A_TIME):
+        yield lines + content.readline(_BYTES_AT_A_TIME)
+
+
+def _parse(lines: bytes, schema: pa.Schema) -> pa.Table:
+    options = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    with contextlib.suppress(pa.ArrowInvalid):
+        return pa.json.read_json(pa.BufferReader(lines), parse_options=options)
+    records = []  # A line is cut short: by a crash, or as it is being written.
+    for line in lines.splitlines():
+        with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+            record = json.loads(line)
+            records.append({name: float(record.get(name, "nan")) for name in schema.names})
+    return pa.Table.from_pylist(records, schema)
+
+
+def thinned(series: Series, points: int) -> dict[str, list[float]]:
+    """Beyond `points`, stretches of steps: each with its mean, extremes and peak's step."""
+    if len(series.steps) <= points:
+        return {"x": series.steps.astype(int).tolist(), "y": _short(series.values)}
+    steps, values = (np.array_split(array, points) for array in series)
+    return {
+        "x": [int(s[v.argmax()]) for s, v in zip(steps, values, strict=True)],
+        "from": [int(s[0]) for s in steps],
+        "to": [int(s[-1]) for s in steps],
+        "y": _short([v.mean() for v in values]),
+        "low": _short([v.min() for v in values]),
+        "high": _short([v.max() for v in values]),
+    }
+
+
+def _short(values: Sequence[float] | np.ndarray) -> list[float]:
+    return [float(f"{value:.5g}") for value in values]

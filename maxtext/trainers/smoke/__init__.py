@@ -1,0 +1,1 @@
+"""MaxText's smoke cases, for `maxtext smoke` and for the tests."""
