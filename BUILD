@@ -13,7 +13,10 @@ py_library(
 
 filegroup(
     name = "manual",
-    srcs = ["README.md"] + glob([
+    srcs = [
+        "LICENSE",
+        "README.md",
+    ] + glob([
         "docs/*",
         "examples/*",
     ]),

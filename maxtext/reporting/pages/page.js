@@ -33,7 +33,7 @@ function verticalScale(values, isLog, fromZero, height) {
   const least = fromZero && !isLog ? 0 : Math.min(...warped, ...(warped.length ? [] : [0]));
   const most = Math.max(least, ...warped), room = (most - least || Math.abs(most) || 1) * 0.05;
   const low = least === 0 && !isLog ? 0 : least - room, high = most + room;
-  let marks = ticks(low, high, 4);
+  let marks = ticks(low, high, 6);
   if (isLog) {
     marks = high - low > 2 ? ticks(low, high, 4, 1).map((x) => 10 ** x) : ticks(10 ** low, 10 ** high, 5);
   }

@@ -50,7 +50,7 @@ class Run:
         if not self.starts or self.starts[-1].outcome:
             return self.starts[-1].outcome if self.starts else "unknown"
         is_recent = time.time() - self.starts[-1].time < _QUIET_SECONDS
-        return "running, or killed just now" if is_recent else "killed, or stalled"
+        return "running" if is_recent else "killed, or stalled"
 
     @property
     def spent(self) -> dict[str, float]:
