@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, struct
+from flax import struct
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.config import BlockConfig
+from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import Dense, Dimensions, Dropout, Norm, Site
 from maxtext.models.rope import Rotation
 from maxtext.parallel.attention import sharded_attention

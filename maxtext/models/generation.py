@@ -10,9 +10,9 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from maxtext.models.block import Block, Cache, Context
+from maxtext.models.flax_nnx import nnx
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree, of_layer
 from maxtext.parallel import axes, products

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, struct
+from flax import struct
 
 from maxtext.models import noise
 from maxtext.models.config import DenseConfig, NormConfig
+from maxtext.models.flax_nnx import nnx
 from maxtext.models.weights import Weight
 from maxtext.parallel import products
 from maxtext.parallel.axes import constrain

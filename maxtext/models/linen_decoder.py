@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax.nnx.bridge import ToLinen
 
 from maxtext.models import remat
 from maxtext.models.block import Block, Context
 from maxtext.models.config import ModelConfig
+from maxtext.models.flax_nnx import nnx
 from maxtext.models.weights import LAYER_AXIS, Tree
 
 
@@ -18,7 +18,7 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, Any]:
-        config, layer = self.config, ToLinen
+        config, layer = self.config, nnx.bridge.ToLinen
         if config.remat_policy != "none":
             policy = remat.policy(config.remat_policy)
             layer = nn.remat(layer, policy=policy, prevent_cse=not config.scan_layers)

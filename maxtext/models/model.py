@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx, struct
+from flax import struct
 from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
 from maxtext.models import linen_decoder, nnx_decoder, rope, weights
 from maxtext.models.block import Context
 from maxtext.models.config import DenseConfig, ModelConfig
+from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import Dense, Dropout, Embed, Norm, Site
 from maxtext.models.weights import Tree
 from maxtext.parallel.axes import constrain

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from maxtext.models import remat
 from maxtext.models.block import Block, Context
 from maxtext.models.config import ModelConfig
+from maxtext.models.flax_nnx import nnx
 from maxtext.models.weights import LAYER_AXIS, Tree
 
 
