@@ -7,7 +7,7 @@ exports_files([
 
 py_library(
     name = "command",
-    srcs = ["_maxtext_forest.py"],
+    srcs = glob(["_maxtext_forest/*.py"]),
     visibility = ["//maxtext:__subpackages__"],
 )
 

@@ -1,3 +1,5 @@
-from _maxtext_forest import run
+from _maxtext_forest.clash import require_own_package
+from maxtext.cli.main import run
 
+require_own_package()
 run()

@@ -7,6 +7,7 @@ py_library(
         "//maxtext/models",
         "//maxtext/parallel",
         "@pypi//:etils",
+        "@pypi//:flax",
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:orbax_checkpoint",

@@ -32,9 +32,10 @@ class Record:
 
 
 def items_folder(path: str) -> str:
-    """Accepts a step's own folder for the `items` inside it."""
+    """Accepts a step's own folder for the `items` inside it, or MaxText's distilled weights."""
     path = storage.absolute(path)
-    return f"{path}/items" if storage.exists(f"{path}/items/_METADATA") else path
+    inside = (f"{path}/{name}" for name in ("items", "model_params"))
+    return next((folder for folder in inside if storage.exists(f"{folder}/_METADATA")), path)
 
 
 def read_record(items: str) -> Record | None:

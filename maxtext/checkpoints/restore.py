@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
+from flax import traverse_util
 from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext import storage
@@ -32,6 +33,17 @@ def _name(path: jax.tree_util.KeyPath) -> str:
 
 def _leaves(tree: Any) -> Leaves:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _in_items(name: str) -> str:
+    """MaxText's distillation saves a bare NNX model, as `model_params`."""
+    is_bare = name.startswith(("decoder/", "token_embedder/"))
+    return f"params/params/{name.removesuffix('/value')}" if is_bare else name
+
+
+def _without_rngs(tree: dict[str, Any]) -> dict[str, Any]:
+    leaves = traverse_util.flatten_dict(tree).items()
+    return traverse_util.unflatten_dict({k: x for k, x in leaves if "rngs" not in k})
 
 
 def _is_stacked(leaves: Leaves) -> bool:
@@ -106,13 +118,13 @@ class Checkpoint:
             raise self._damaged(error) from None
 
     def vocab_size(self, default: int) -> int:
-        table = _leaves(self._tree).get("params/params/token_embedder/embedding")
+        table = self._stored().get("params/params/token_embedder/embedding")
         return default if table is None else table.shape[0]
 
     def restore(self, abstract: dict[str, Any], expected_sum: int | None = None) -> Any:
         """`abstract` has some of the checkpoint's top-level keys, each of which must fit whole."""
-        tree = {key: self._tree[key] for key in abstract if key in self._tree}
-        stored, wanted = _leaves(tree), _leaves(abstract)
+        stored = {k: leaf for k, leaf in self._stored().items() if k.partition("/")[0] in abstract}
+        wanted = _leaves(abstract)
         expected = _as_stored(wanted, _is_stacked(stored))
         self._require_fit(stored, expected)
         dtypes = {(str(stored[name].dtype), str(x.dtype)) for name, x in expected.items()}
@@ -120,22 +132,29 @@ class Checkpoint:
         for old, new in casts:
             log.info("Casting the checkpoint's %s arrays to %s", old, new)
 
-        target = jax.tree.map_with_path(lambda path, _: expected[_name(path)], tree)
+        tree = {key: self._tree[key] for key in abstract if key in self._tree} or _without_rngs(
+            self._tree
+        )
+        target = jax.tree.map_with_path(lambda path, _: expected[_in_items(_name(path))], tree)
         how = ocp.checkpoint_utils.construct_restore_args(target)
         args = ocp.args.PyTreeRestore(target, how, partial_restore=True)
         failure: object = None
         try:
-            arrays = _leaves(self._handler.restore(self._path, args=args))
+            restored = _leaves(self._handler.restore(self._path, args=args))
         except Exception as error:  # Orbax wraps the errors of a read in a bare Exception.
             if hardware.is_out_of_memory(error):
                 raise MemoryError(str(error)) from None
             failure = error
         if (failed := cluster.gather(failure is not None)).any():
             raise self._damaged(failure or f"process {failed.argmax()} failed to read its part")
+        arrays = {_in_items(name): restored.pop(name) for name in list(restored)}
         if expected_sum is not None and not casts and checksum(arrays) != expected_sum:
             raise self._damaged("its values are not those that were saved")
         arrays = _restack(arrays, wanted)
         return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], abstract)
+
+    def _stored(self) -> Leaves:
+        return {_in_items(name): x for name, x in _leaves(_without_rngs(self._tree)).items()}
 
     def _require_fit(self, stored: Leaves, expected: Leaves) -> None:
         def shape(leaves: Leaves, name: str) -> str:

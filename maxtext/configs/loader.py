@@ -27,6 +27,10 @@ from maxtext.errors import UserError, shorten
 
 PACKAGED = Path(__file__).parent
 MAX_CHAIN = 32
+DISTILLATION = "post_train/distillation.yml"
+_MAPS = "student_overrides", "teacher_overrides"
+# MaxText's defaults, which mean nothing to any job but distillation.
+_IDLE_OVERRIDES = {f"{name}.model_name": "llama3.1-8b" for name in _MAPS}
 _MAXTEXT_FOLDER = re.compile(r"^(\./)?(src/)?(maxtext|MaxText)/configs/")
 
 
@@ -44,7 +48,10 @@ def load(
     has_file = bool(arguments) and not re.match(r"[\w.-]+=", arguments[0])
     given = _read_chain(_locate(arguments[0], ".")) if has_file else {}
     given |= _read_overrides(arguments[has_file:], environment)
-    student, teacher = _take_map("student_overrides", given), _take_map("teacher_overrides", given)
+    overrides = {key: s.value for key, s in given.items() if key.startswith(_MAPS)}
+    if beneath != DISTILLATION and overrides.items() <= _IDLE_OVERRIDES.items():
+        given = {key: setting for key, setting in given.items() if key not in overrides}
+    student, teacher = (_take_map(name, given) for name in _MAPS)
     if token := teacher.pop("hf_access_token", None):  # One serves the whole job.
         given.setdefault("hf_access_token", token)
     for key, setting in (others := [*given.items(), *student.items(), *teacher.items()]):
@@ -152,6 +159,8 @@ def _changes_in_copy_of_base(settings: Settings) -> Settings:
     def is_default(key: str, value: Any) -> bool:
         if key == "hardware" and value == "tpu":  # MaxText's default; ours is to detect.
             return True
+        if key in _IDLE_OVERRIDES:
+            return value == _IDLE_OVERRIDES[key]
         return key in _base() and values.typed(value) == values.typed(_base()[key].value)
 
     return {key: s for key, s in settings.items() if not is_default(key, s.value)}

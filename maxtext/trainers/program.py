@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from _maxtext_forest import require_own_package
+from _maxtext_forest.clash import require_own_package
 from maxtext.configs import loader, schema
 from maxtext.configs.help import describe_keys
 from maxtext.configs.schema import Config
@@ -17,7 +17,7 @@ from maxtext.reporting import console
 
 USAGE = "usage: maxtext {} [CONFIG.yml] [key=value ...]"
 # The commands that train, with the packaged file that each starts from.
-_JOBS = {"train": "", "sft": "post_train/sft.yml", "distill": "post_train/distillation.yml"}
+_JOBS = {"train": "", "sft": "post_train/sft.yml", "distill": loader.DISTILLATION}
 _ABOUT_A_JOB = ("plan", "prepare", "inspect")  # These may name one first, as in `plan sft`.
 log = logging.getLogger(__name__)
 

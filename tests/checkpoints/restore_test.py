@@ -79,3 +79,12 @@ def test_a_damaged_or_later_checkpoint_is_named(tmp_path):
     metadata = items.parent / "_CHECKPOINT_METADATA"
     metadata.write_text(metadata.read_text().replace('"format_version": 2', '"format_version": 99'))
     assert "version 99" in helpers.Run(tmp_path).attempt(f"load_parameters_path={items}").refusal()
+
+
+def test_the_weights_that_maxtexts_distillation_saves():
+    case = REFERENCE / "default_linen_scanned"
+    keys = json.loads((case / "case.json").read_text())["model_overrides"]
+    with jax.set_mesh(mesh := helpers.mesh()):
+        model = helpers.model(*keys, "scan_layers=False")
+        paths = REFERENCE / "distilled/model_params", case / "checkpoints/4/items"
+        jax.tree.map(np.testing.assert_array_equal, *(load_params(model, x, mesh) for x in paths))

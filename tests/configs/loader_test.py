@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxtext.configs import loader, values
+from maxtext.configs.distillation import teacher_keys
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from tests.reference_cases import REFERENCE
@@ -50,12 +51,26 @@ def test_each_of_maxtexts_keys_is_accepted_at_its_default_as_an_argument():
 def test_each_key_that_does_not_act_is_refused_by_name_or_listed():
     listed = 0
     for key in THEIRS.keys() - Config.model_fields.keys() - {"base_config"}:
+        if key.partition(".")[0] in Config.model_fields:
+            continue
         try:
             assert loader.load([f"{key}=7777"], {}).unused == [key]
             listed += 1
         except UserError as error:
             assert str(error).startswith(f"{key}='7777' is a MaxText option")
     assert listed < 50
+
+
+def test_what_a_student_and_its_teacher_each_get(tmp_path):
+    path = write(tmp_path / "a.yml", "dtype: float32\nteacher_overrides:\n  model_name: gpt3-52k\n")
+    shared = "vocab_size=512", "load_parameters_path=/mine", "teacher_overrides.hf_access_token=t"
+    student = load(path, *shared, "head_dim=4", "student_overrides={head_dim: 16}")
+    teacher = teacher_keys(student)
+    assert (student.decoder_block, student.head_dim, student.vocab_size) == ("llama2", 16, 512)
+    assert (teacher.decoder_block, teacher.head_dim, teacher.vocab_size) == ("gpt3", 4, 512)
+    assert (teacher.dtype, teacher.load_parameters_path) == ("float32", "")
+    assert teacher.hf_access_token == "t"
+    assert "hf_access_token" not in str(student.public())
 
 
 def test_precedence(tmp_path):

@@ -8,14 +8,31 @@ import numpy as np
 from tests import helpers
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+SIZE = [
+    *("base_emb_dim=8", "base_mlp_dim=8", "base_num_decoder_layers=1", "head_dim=4"),
+    *("base_num_query_heads=2", "base_num_kv_heads=1", "max_target_length=16"),
+    "sharding_tolerance=1",
+]
 
 
 def test_a_version_1_checkpoint_resumes_to_the_losses_of_its_own_release(tmp_path):
     run = helpers.Run(tmp_path, "v1")
     shutil.copytree(FIXTURES / "checkpoint_v1", run.folder / "checkpoints")
-    run.train(
-        *("base_emb_dim=8", "base_mlp_dim=8", "base_num_decoder_layers=1", "head_dim=4"),
-        *("base_num_query_heads=2", "base_num_kv_heads=1", "max_target_length=16"),
-        "sharding_tolerance=1",
-    )
-    np.testing.assert_allclose(run.values(), [5.854107856750488, 5.807183265686035], rtol=2e-6)
+    losses = run.train(*SIZE).values()
+    np.testing.assert_allclose(losses, [5.854107856750488, 5.807183265686035], rtol=2e-6)
+
+
+def test_a_version_2_checkpoint_resumes_at_its_row_and_with_its_dropout(tmp_path):
+    run, text = helpers.Run(tmp_path, "v2"), tmp_path / "a.txt"
+    shutil.copytree(FIXTURES / "checkpoint_v2", run.folder / "checkpoints")
+    text.write_text("".join(f"line {i} " * (1 + i % 5) + "\n" for i in range(40)))
+    data = "dataset_type=files", f"train_files={text}", "text_documents=line"
+    losses = run.train(*SIZE, *data, "dropout_rate=0.1").values()
+    np.testing.assert_allclose(losses, [6.112908363342285, 6.133734703063965], rtol=2e-6)
+
+
+def test_version_1_teacher_logits_give_the_losses_of_their_own_release(tmp_path):
+    run, stored = helpers.Run(tmp_path), f"offline_data_dir={FIXTURES}/teacher_logits_v1"
+    keys = *SIZE, stored, "num_epoch=2", "steps=2", "distill_temperature=2"
+    helpers.maxtext("distill", *run.arguments(*keys)).succeeded()
+    np.testing.assert_allclose(run.values(), [3.186077117919922, 3.0520920753479004], rtol=2e-6)

@@ -1,5 +1,4 @@
-"""The installed `maxtext` command. It lies outside the package, whose files Google's MaxText
-would overwrite."""
+"""Finds Google's MaxText in this environment."""
 
 import importlib.metadata
 import sys
@@ -18,10 +17,3 @@ def require_own_package() -> None:
         file=sys.stderr,
     )
     sys.exit(2)
-
-
-def run() -> None:
-    require_own_package()
-    from maxtext.cli import main
-
-    main.run()
