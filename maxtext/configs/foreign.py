@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def require_harmless(key: str, setting: Setting) -> None:
         known = [*Config.model_fields, *theirs, *table["unused"]]
         nearest = difflib.get_close_matches(key[:100].lower(), known, n=1)
         advice = f"did you mean {nearest[0]}?" if nearest else "`maxtext train --help` lists them"
-        raise setting.fault(f"unknown key {shorten(key)}; {advice}")
+        shown = re.sub("(?<=hf_access_token).+", "...", key)  # A slip may have joined the two.
+        raise setting.fault(f"unknown key {shorten(shown)}; {advice}")
     default, given = table[f"defaults.{key}"], setting.value
     if isinstance(given, str) and not isinstance(default, str):
         given = values.parse_argument(given, key)

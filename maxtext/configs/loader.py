@@ -60,28 +60,35 @@ def load(
     unused = list(dict.fromkeys(key for key, _ in others if foreign.is_unused(key)))
     below = _base() | (_read_file(str(PACKAGED / beneath)) if beneath else {})
     own = given | student
-    if not teacher:
-        return Loaded(_validate(below | _model_keys(own) | own), unused, bool(student))
-    theirs = _teacher(below, given, teacher)
-    # A student speaks its teacher's language, unless it is told otherwise.
-    language = {key: getattr(theirs, key) for key in ("vocab_size", *schema.Tokenizer.model_fields)}
-    below |= _as_settings(language, own, "the teacher")
+    if beneath != DISTILLATION and "load_parameters_path" in given:  # As when exporting the result.
+        own["load_parameters_path"] = given["load_parameters_path"]
+    theirs = _teacher(below, given, teacher) if teacher else None
+    below |= _as_settings(_language(theirs, own), own, "the teacher")
     config = _validate(below | _model_keys(own) | own)
-    return Loaded(_with_teacher(config, theirs, teacher), unused, True)
+    config = _with_teacher(config, theirs, teacher) if theirs else config
+    return Loaded(config, unused, bool(student or teacher))
 
 
 def _take_map(name: str, given: Settings) -> Settings:
-    """Removes `name.key` and `name={key: value}` from what was given, and returns the keys."""
-    taken = {}
-    for key in [key for key in given if key.partition(".")[0] == name]:
-        setting = given.pop(key)
-        if key != name:
-            taken[key.partition(".")[2]] = Setting(setting.value, setting.origin or name)
-        elif isinstance(setting.value, str) and not values.is_null(setting.value):
-            taken |= values.parse_file(setting.value.encode(errors="replace"), name)
-        elif values.typed(setting.value):
-            raise setting.fault(f"{name} must be a map of keys to values")
-    return taken
+    """Removes each `name.key` from what was given, and returns the keys."""
+    if name in given and values.typed((whole := given.pop(name)).value):
+        raise whole.fault(f"{name} must be a map of keys to values")
+    taken = {key: given.pop(key) for key in list(given) if key.startswith(f"{name}.")}
+    return {k.partition(".")[2]: Setting(s.value, s.origin or name) for k, s in taken.items()}
+
+
+def _language(teacher: Config | None, given: Settings) -> dict[str, Any]:
+    """A student speaks its teacher's, unless it is told otherwise."""
+    if teacher:
+        return {
+            key: getattr(teacher, key) for key in ("vocab_size", *schema.Tokenizer.model_fields)
+        }
+    if values.is_null(folder := given.get("offline_data_dir", Setting("")).value):
+        return {}
+    from maxtext.data.teacher_logits import read_manifest  # Loads JAX.
+
+    found = read_manifest(storage.absolute(str(folder)))
+    return found.tokenizer_keys | {"vocab_size": found.vocab_size} if found else {}
 
 
 def _teacher(below: Settings, shared: Settings, own: Settings) -> Config:
@@ -176,7 +183,10 @@ def _read_overrides(arguments: Sequence[str], environment: Mapping[str, str]) ->
             what = "the argument after hf_access_token" if after_token else shorten(argument)
             raise UserError(f"{what} is not key=value; a config file must come first")
         quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-        settings[key] = Setting(text[1:-1] if quoted else text)
+        settings[key] = Setting(text := text[1:-1] if quoted else text)
+        if key in _MAPS and text.lstrip().startswith("{"):
+            inner = values.parse_file(settings.pop(key).value.encode(errors="replace"), key)
+            settings |= {f"{key}.{name}": setting for name, setting in inner.items()}
     for name, text in environment.items():
         if name.startswith("M_"):
             if (key := name[2:].lower()) in settings:
@@ -281,6 +291,11 @@ def _validate(settings: Settings) -> Config:
         cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         shown = "..." if key == "hf_access_token" else shorten(setting.value)
         raise setting.fault(f"{key}={shown} is not accepted: {cause}") from None
+
+
+def without_token(arguments: Sequence[str]) -> list[str]:
+    kept = (word for word in arguments if "hf_access_token" not in word.partition("=")[0])
+    return [re.sub(r"""['"]?hf_access_token['"]?\s*:[^,}]*,?""", "", word) for word in kept]
 
 
 def changed_keys(config: Config, among: Sequence[str] = ()) -> list[str]:

@@ -344,7 +344,7 @@ class Distilling(Keys):
     distill_alpha: Fraction
     """The share of the loss that is the KL from the teacher; the rest is cross entropy."""
     distill_alpha_end: Fraction | None
-    """Its value at the last step, if it has a schedule."""
+    """What it has moved to once the last step is made, if it has a schedule."""
     distill_alpha_schedule: Ramp
     """How it gets there."""
     distill_temperature: Positive

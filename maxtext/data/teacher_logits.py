@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import glob
 import itertools
 import json
 import os
@@ -40,10 +41,11 @@ class Manifest:
     vocab_size: int
     top_k: int
     tokenizer: str | None  # See `Tokenizer.meanings`.
-    teacher: int  # The checksum of its weights.
+    tokenizer_keys: dict[str, Any]  # For a student that names no tokenizer.
+    teacher: dict[str, Any]  # The checksum of its weights, and the keys that its logits depend on.
     data: dict[str, Any]
-    num_epoch: int
     rows: int
+    rows_per_epoch: int  # They may hold several epochs, or a part of one, which then counts as one.
     rows_per_part: int
 
     @property
@@ -52,6 +54,13 @@ class Manifest:
 
     def rows_of(self, part: int) -> range:
         return range(self.rows)[part * self.rows_per_part :][: self.rows_per_part]
+
+    def content(self) -> dict[str, Any]:
+        """All that the rows and their logits depend on."""
+        fields = dataclasses.asdict(self)
+        del fields["rows_per_part"], fields["tokenizer_keys"]
+        teacher = {f"teacher's {key}": value for key, value in fields.pop("teacher").items()}
+        return fields | teacher
 
     def require_fit(self, folder: str, vocab_size: int, tokenizer: str | None) -> None:
         if tokenizer and self.tokenizer and tokenizer != self.tokenizer:
@@ -78,7 +87,7 @@ def read_manifest(folder: str) -> Manifest | None:
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}; use a later release")
         manifest = Manifest(**fields)
-        if min(manifest.rows, manifest.rows_per_part, manifest.num_epoch) < 1:
+        if min(manifest.rows, manifest.rows_per_part, manifest.rows_per_epoch) < 1:
             raise ValueError("a count is not positive")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({error!r}); restore it from a copy") from None
@@ -87,9 +96,13 @@ def read_manifest(folder: str) -> Manifest | None:
 
 def find_parts(pattern: str) -> dict[tuple[int, int], storage.File]:
     """By part and host, in order."""
+    if storage.is_folder(pattern := storage.absolute(pattern)):
+        pattern = glob.escape(pattern) + "/*"  # A folder inside it may be another teacher's.
     named = ((_NAME.search(file.path), file) for file in storage.find(pattern))
-    found = {(int(name[1]), int(name[2])): file for name, file in named if name}
-    return dict(sorted(found.items()))
+    found = [((int(name[1]), int(name[2])), file) for name, file in named if name]
+    if len({os.path.dirname(file.path) for _, file in found}) > 1:
+        raise UserError(f"offline_data_dir={pattern} matches several folders; name one")
+    return dict(sorted(found, key=lambda part: part[0]))
 
 
 def write_part(folder: str, part: int, host: int, rows: Iterator[Batch]) -> None:
@@ -193,15 +206,13 @@ class TeacherRows:
         assert self._first.teacher
         if not self.manifest and self._first.teacher.logsumexp is not None:
             raise UserError(f"{self._folder} is incomplete: its {MANIFEST} is missing")
-        # Rows that were written for several epochs hold them all.
-        passes = -(-epochs // self.manifest.num_epoch) if self.manifest else epochs
-        self.rows_per_pass = sum(self._sizes)
-        self.count: float = self.rows_per_pass * passes
+        self.rows_per_pass, self.top_k = sum(self._sizes), self._first.teacher.ids.shape[1]
+        per_epoch = self.manifest.rows_per_epoch if self.manifest else self.rows_per_pass
+        self.count: float = per_epoch * epochs
 
     def identity(self) -> dict[str, Any]:
         first = zlib.crc32(b"".join(x.tobytes() for x in jax.tree.leaves(self._first)))
-        made = dataclasses.asdict(self.manifest) if self.manifest else {}
-        made.pop("rows_per_part", None)
+        made = self.manifest and self.manifest.content()
         logits = made or [first, [file.size for file in self._files]]
         return {"teacher_logits": logits, "data_shuffle_seed": self._seed}
 

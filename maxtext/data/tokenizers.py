@@ -147,8 +147,11 @@ class Tokenizer:
     @functools.cached_property
     def meanings(self) -> str:
         """A digest of each id's text. Where it is equal, two models' logits can be compared."""
-        texts = [self.vocabulary.decode([token]) for token in range(self.vocabulary.size)]
-        return _digest(json.dumps(texts + [""] * len(self.new)).encode())
+        texts = [self.name(token) or self.vocabulary.decode([token]) for token in range(self.size)]
+        # Tokens that are parts of characters all decode alike, so some characters are spelled too.
+        characters = map(chr, [*range(128, 2048), *range(2048, 0xD800, 61), 0xFF21, 0x1F600])
+        spellings = [list(map(int, ids)) for ids in self.vocabulary.encode(list(characters))]
+        return _digest(json.dumps([texts, spellings]).encode())
 
     @property
     def template_fingerprint(self) -> str:

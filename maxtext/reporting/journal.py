@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class Start:
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # Empty if a later release wrote them.
     first_step: int
     seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # By activity.
     saved: dict[int, float] = dataclasses.field(default_factory=dict)  # Seconds in steps by then.
@@ -46,7 +46,8 @@ def read(folder: str) -> list[Start]:
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
                 entry = json.loads(line)
                 if entry["event"] == "start":
-                    starts.append(Start(entry, int(entry["step"])))
+                    is_known = entry["format_version"] <= FORMAT_VERSION
+                    starts.append(Start(entry if is_known else {}, int(entry["step"])))
                 start, seconds = starts[-1], entry["seconds"]
                 start.seconds = {name: float(seconds.get(name, 0)) for name in ACTIVITIES}
                 start.time, start.outcome = float(entry["time"]), str(entry.get("outcome", ""))

@@ -49,8 +49,7 @@ def execute(command: str, job: Callable[[Config], None], arguments: Sequence[str
 
 def _as_typed(command: str, arguments: Sequence[str]) -> str:
     variables = [f"{name[2:].lower()}={x}" for name, x in os.environ.items() if name[:2] == "M_"]
-    public = (word for word in (*arguments, *variables) if "hf_access_token" not in word)
-    return shlex.join(["maxtext", command, *public])
+    return shlex.join(["maxtext", command, *loader.without_token([*arguments, *variables])])
 
 
 def _given(config: Config, group: type[schema.Keys]) -> list[str]:
@@ -66,6 +65,9 @@ def _require_keys_to_act(command: str, config: Config) -> None:
         raise UserError(f"{key} is for `maxtext export`")
     for key in _given(config, schema.FineTuning) if command == "train" else []:
         raise UserError(f"{key} is for `maxtext sft`; run that, with the same arguments")
+    if command in ("distill", "teacher-logits") and not config.use_sft:
+        for key in _given(config, schema.FineTuning):
+            raise UserError(f"{key} needs use_sft=True: start from post_train/distillation-sft.yml")
     if command == "sft" and not config.use_sft:
         raise UserError("use_sft=False is `maxtext train`; run that, or remove the key")
 
@@ -77,9 +79,13 @@ def _require_distilling_to_act(command: str, job_name: str, loaded: loader.Loade
             "there is no teacher: set teacher_overrides.load_parameters_path to its weights"
             + ", or offline_data_dir to its stored logits" * (command != "teacher-logits")
         )
-    if job_name != "distill" and not (job_name in _ABOUT_A_JOB and config.is_distillation):
+    if job_name in ("train", "sft"):
         for key in _given(config, schema.Distilling) + ["student_overrides"] * loaded.has_overrides:
             raise UserError(f"{key} is for `maxtext distill`; run that, or remove the key")
+    if command == "distill" and "top_k" in _given(config, schema.Distilling):
+        log.warning("top_k acts only in `maxtext teacher-logits`")
+    if command in ("prepare", "inspect") and config.offline_data_dir:
+        log.warning("offline_data_dir is not read: this is the data that its rows are made from")
 
 
 def run_as_module(command: str, job: Callable[[Config], None]) -> NoReturn:

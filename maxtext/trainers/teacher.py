@@ -46,6 +46,11 @@ def build_teacher(student: Config, tokenizer: Tokenizer | None, mesh: Mesh) -> T
         model = devices.fitting_model(config, mesh, data.has_one_chain_a_row(config))
         devices.check_sharding(config, model.abstract_params(mesh), mesh)
         theirs = _own_tokenizer(config, tokenizer)
+    if student.parallel_threads and theirs and tokenizer and theirs.size < tokenizer.size:
+        raise UserError(
+            "the teacher lacks the tags of parallel_threads; take one that was trained with them, "
+            "or add them untrained with teacher_overrides.parallel_threads=True"
+        )
     if config.vocab_size != student.vocab_size:
         raise UserError(
             f"the teacher has vocab_size={config.vocab_size} and the student {student.vocab_size}; "

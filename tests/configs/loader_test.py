@@ -71,6 +71,7 @@ def test_what_a_student_and_its_teacher_each_get(tmp_path):
     assert (teacher.dtype, teacher.load_parameters_path) == ("float32", "")
     assert teacher.hf_access_token == "t"
     assert "hf_access_token" not in str(student.public())
+    assert loader.without_token([*shared, "a={hf_access_token: t, b: 1}"])[2:] == ["a={ b: 1}"]
 
 
 def test_precedence(tmp_path):

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
+from maxtext.configs import loader
 from tests import corpora, helpers
 from tests import huggingface as hf
 from tests.reference_cases import REFERENCE
@@ -189,6 +190,8 @@ def test_plan_counts_the_teacher_and_needs_no_weights():
         ("teacher_overrides.stepz=1", "unknown key 'stepz'"),
         ("student_overrides.vocab_size=512", "vocab_size=256 and the student 512"),
         ("tokenizer_type=sentencepiece tokenizer_path=PIECES", "has other tokens than"),
+        ("parallel_threads=True", "the teacher lacks the tags"),
+        ("sft_train_on_completion_only=True", "needs use_sft=True"),
         ("distill_beta=1", "32 wide and the teacher 48"),
         ("distill_beta=1 base_emb_dim=48", "give distill_layer_indices below 1"),
         ("distill_layer_indices=[0]", "set distill_beta above 0"),
@@ -216,6 +219,15 @@ def test_other_commands_and_other_arguments_are_refused(job, stored, tmp_path):
     assert "there is no teacher" in attempt(run).refusal()
     assert "is for `maxtext distill`" in run.attempt(*job).refusal()
     assert "begun with another top_k: 256, not 8" in write(stored, *job, "top_k=8").refusal()
+    other = write(stored, *job, "top_k=256", "teacher_overrides.rope_max_timescale=3")
+    assert "another teacher's rope_max_timescale" in other.refusal()
+    shutil.copytree(stored, tmp_path / "outer/inner")
+    assert "has no rows" in attempt(run, f"offline_data_dir={tmp_path}/outer").refusal()
+
+
+def test_a_student_takes_the_language_of_stored_logits(stored):
+    student = loader.load([f"offline_data_dir={stored}"]).config
+    assert (student.vocab_size, student.tokenizer_type) == (256, "bytes")
 
 
 @pytest.mark.parametrize("fault", ["cut short", "no manifest"])

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from maxtext.checkpoints.huggingface import write
 from maxtext.data import trees
-from maxtext.training.objectives import next_token
+from maxtext.training.objectives import Given, next_token
 from tests import helpers
 from tests import huggingface as hf
 
@@ -41,7 +41,7 @@ def test_the_logits_loss_and_gradients_of_a_tree(pieces):
         batch = trees.pack_forests([[tree]] + [[]] * 7, 160)
 
         def mean(params):
-            outcome = next_token(model, 0.0)(params, batch, None)
+            outcome = next_token(model, 0.0)(params, batch, Given())
             return outcome.loss / outcome.weight
 
         loss, gradients = jax.jit(jax.value_and_grad(mean))(params)

@@ -48,6 +48,7 @@ def test_a_hang_stops_no_other_case(tmp_path):
     [
         ("filter=99", "no case has '99'"),
         ("api=torch", "is not linen"),
+        ("enable_nnx=False", "give api=linen"),
         ("stepz=1", "unknown key"),
         ("previous=/no.json", "is not a smoke run's"),
         ("timeout_seconds=-1", "not a positive number"),

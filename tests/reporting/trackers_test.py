@@ -107,9 +107,10 @@ def test_a_full_disk_is_one_warning(caplog):
     assert len({r for r in caplog.records if "No space left" in r.getMessage()}) == 1
 
 
-def test_a_series_has_each_steps_last_value_and_skips_cut_lines(tmp_path):
+def test_a_series_skips_abandoned_steps_and_cut_lines(tmp_path):
     path = tmp_path / "metrics.jsonl"
-    rows = ['{"step": 0, "a": 1}', '{"step": 1, "a": 2}', '{"step": 2, "a"', '{"step": 1, "a": 3}']
+    rows = ['{"step": 0, "a": 1}', '{"step": 1, "a": 2}', '{"step": 2, "a": 9, "c": 9}']
+    rows += ['{"step": 3, "a"', '{"step": 1, "a": 3}']
     path.write_text("\n".join([*rows, '{"step": 1, "b": 4}', '{"step": 2, "a": 1']))
     found = series.read(str(path), ["a", "b", "c"])
     np.testing.assert_array_equal(found["a"], [[0, 1], [1, 3]])

@@ -20,19 +20,20 @@ class Series(NamedTuple):
 
 
 def read(path: str, names: Sequence[str]) -> dict[str, Series]:
-    """Of a step that was made more than once, the last."""
+    """Every step has the first name. What a later start has gone back behind is left out."""
     schema = pa.schema([(name, pa.float64()) for name in ("step", *names)])
     tables = [schema.empty_table()]
     for file in storage.pieces(path):
         with storage.open_binary(file) as content:
             tables += [_parse(lines, schema) for lines in _whole_lines(content)]
     table, found = pa.concat_tables(tables), {}
+    steps = table["step"].to_numpy()
+    made = np.where(np.isfinite(table[names[0]].to_numpy()), steps, np.inf)
+    least_to_come = np.fmin.accumulate(np.append(made, np.inf)[::-1])[::-1][1:]
     for name in names:
-        steps, values = (table[column].to_numpy()[::-1] for column in ("step", name))
-        present = np.isfinite(steps) & np.isfinite(values)
-        unique, last = np.unique(steps[present], return_index=True)
-        if len(unique):
-            found[name] = Series(unique, values[present][last])
+        values = table[name].to_numpy()
+        if (kept := (steps < least_to_come) & np.isfinite(values)).any():
+            found[name] = Series(steps[kept], values[kept])
     return found
 
 

@@ -62,7 +62,7 @@ def setting(given: Sequence[str], devices: int, on_cpu: bool) -> list[str]:
     """The user's keys, after built-in data and a model that fits, where they name none."""
     c = loader.load(["steps=1", *given]).config
     named, keys = {key.partition("=")[0] for key in given}, []
-    if not (named & {"dataset_type", "dataset_path"}):
+    if c.dataset_type == "files" or not named & {"dataset_type", "dataset_path"}:
         keys += ["dataset_type=files", *_BUILT_IN]
     if not c.tokenizer_path:
         keys += ["tokenizer_type=bytes"]
@@ -105,6 +105,7 @@ def faults(case: Case, c: Config, folder: Path, log: str) -> Iterator[str]:
     if bool(c.profiler) != any(folder.glob("tensorboard/plugins/profile/*/*.xplane.pb")):
         yield f"its profile does not agree with profiler={c.profiler}"
     wanted = sorted({*range(0, c.steps, c.checkpoint_period), c.steps - 1, max(0, first - 1)})
+    wanted = wanted[-(c.max_num_checkpoints_to_keep or 0) :]
     saved = sorted(int(path.parent.name) for path in folder.glob("checkpoints/*[0-9]/items"))
     if saved != (wanted if c.enable_checkpointing else []):
         yield f"it should save steps {wanted}, and saved {saved}"

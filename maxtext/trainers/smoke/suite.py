@@ -59,6 +59,10 @@ class Result:
 def run(plan: Plan) -> None:
     earlier, page = _read_earlier(plan.previous), plan.page or f"{plan.folder}/index.html"
     loader.load(["steps=1", *plan.keys])  # A mistyped key is refused once, and at once.
+    if any(
+        key.partition("=")[0] in ("enable_nnx", "pure_nnx", "pure_nnx_decoder") for key in plan.keys
+    ):
+        raise UserError("the cases set the NNX keys themselves; give api=linen or api=nnx")
     devices = _devices()
     count, on_cpu = devices["count"], devices["platform"] == "cpu"
     keys = cases.setting(plan.keys, count, on_cpu)
@@ -143,7 +147,7 @@ def _to_paste(lines: Sequence[Sequence[str]], variables: dict[str, str]) -> str:
     if not is_bazels and "PYTHONPATH" in os.environ:
         variables = variables | {"PYTHONPATH": os.environ["PYTHONPATH"]}
     start = ["env", *(f"{name}={value}" for name, value in variables.items()), *program, "train"]
-    public = ([word for word in line if "hf_access_token" not in word] for line in lines)
+    public = map(loader.without_token, lines)
     runs = (shlex.join([*start, *line]) + ' base_output_directory="$out"' for line in public)
     return " &&\n".join([f"cd {shlex.quote(os.getcwd())} && out=$(mktemp -d)", *runs])
 

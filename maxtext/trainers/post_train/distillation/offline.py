@@ -32,7 +32,7 @@ class OfflineInputs(Inputs):
             c.offline_data_dir, c.max_target_length, c.vocab_size, meanings, c.num_epoch, seed
         )
         log.info(
-            f"train data: {rows.rows_per_pass:,} rows with their teacher's logits, from "
+            f"train data: {rows.rows_per_pass:,} rows with their top {rows.top_k} logits, from "
             f"{c.offline_data_dir}. No teacher is loaded, and no other training data is read"
         )
         if not rows.manifest:

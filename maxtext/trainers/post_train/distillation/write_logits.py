@@ -17,7 +17,7 @@ import numpy as np
 
 from maxtext import storage
 from maxtext.checkpoints.checksum import checksum
-from maxtext.configs import data, training
+from maxtext.configs import data, schema, training
 from maxtext.configs.schema import Config
 from maxtext.data import teacher_logits
 from maxtext.data.batch import Batch
@@ -33,6 +33,7 @@ from maxtext.trainers.inputs import Inputs, with_room_for_tags
 from maxtext.training import divergence
 
 _STEPS_IN_A_PART = 50
+_DECIDING_KEYS = *schema.MODEL_KEYS, "dtype", "logits_dot_in_fp32", "quantization"
 log = logging.getLogger(__name__)
 
 
@@ -52,15 +53,17 @@ def write_logits(config: Config) -> None:
         size = loader.batch_size // training.microbatches(config, mesh)
         places = rows_by_process(size, mesh)
         rows = int(min(runner.total_steps(config, loader) * loader.batch_size, loader.rows.count))
+        own, theirs = training.recorded(config), source.config.public()
         wanted = Manifest(
             config.max_target_length,
             config.vocab_size,
             config.top_k,
             tokenizer=inputs.tokenizer.meanings if inputs.tokenizer else None,
-            teacher=checksum(params),
+            tokenizer_keys={key: own[key] for key in schema.Tokenizer.model_fields},
+            teacher={"weights": checksum(params)} | {key: theirs[key] for key in _DECIDING_KEYS},
             data=inputs.identity(loader.rows),
-            num_epoch=config.num_epoch,
             rows=rows,
+            rows_per_epoch=int(min(rows, loader.rows.count / config.num_epoch)),
             rows_per_part=-(-min(rows, _STEPS_IN_A_PART * size) // len(places)),
         )
         manifest, missing = _begin(folder, wanted)
@@ -69,8 +72,8 @@ def write_logits(config: Config) -> None:
         loader = dataclasses.replace(loader, rows=dealt, batch_size=size)
         with closing(_answers(source, params, loader, config.top_k)) as answers:
             for part in shares.get(jax.process_index(), []):
-                own = itertools.islice(answers, len(manifest.rows_of(part)))
-                teacher_logits.write_part(folder, part, jax.process_index(), own)
+                content = itertools.islice(answers, len(manifest.rows_of(part)))
+                teacher_logits.write_part(folder, part, jax.process_index(), content)
             for _ in answers:  # The others may need this process for their last rows.
                 pass
         cluster.gather(0)
@@ -83,8 +86,9 @@ def _begin(folder: str, wanted: Manifest) -> tuple[Manifest, list[int]]:
     found, parts = teacher_logits.read_manifest(folder), teacher_logits.find_parts(folder)
     if parts and not found:
         raise UserError(f"offline_data_dir={folder} holds other teacher logits; name a new folder")
-    for name, value in dataclasses.asdict(wanted).items() if found else ():
-        if name != "rows_per_part" and (old := getattr(found, name)) != value:
+    begun = wanted.content() | (found.content() if found else {})
+    for name, value in wanted.content().items():
+        if (old := begun[name]) != value:
             hint = " (steps x the rows of a step: see global_batch_size)" * (name == "rows")
             raise UserError(
                 f"offline_data_dir={folder} was begun with another {name}{hint}: {shorten(old)}, "
@@ -140,8 +144,8 @@ def _answers(
     @functools.partial(jax.jit, out_shardings=jax.P(axes.ROWS))
     def answer(params: Tree, batch: Batch) -> Batch:
         with jax.default_matmul_precision(source.config.matmul_precision):
-            top = divergence.top_k(source.model.output(params, batch), batch.targets, top_k)
-        return batch._replace(teacher=top)
+            output = source.model.output(params, batch)
+        return batch._replace(teacher=divergence.top_k(output, batch.targets, top_k))
 
     own = rows_by_process(loader.batch_size, loader.mesh).get(jax.process_index(), [])
     steps = int(loader.batches_left(0))
