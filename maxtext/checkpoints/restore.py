@@ -17,7 +17,7 @@ from maxtext import storage
 from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.record import Damaged
 from maxtext.errors import UserError
-from maxtext.models.weights import LAYER_AXIS
+from maxtext.models.weights import LAYER_AXIS, without_layer_axis
 from maxtext.parallel import cluster, hardware
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,6 @@ def _of_layer(name: str, layer: int) -> str:
     return name.replace("/layers/", f"/layers_{layer}/")
 
 
-def _without_layer_axis(values: tuple) -> tuple:
-    return values[:LAYER_AXIS] + values[LAYER_AXIS + 1 :]
-
-
 def _as_stored(wanted: Leaves, stacked: bool) -> Leaves:
     """The shapes and shardings that the wanted leaves have under the checkpoint's stacking."""
     if stacked == _is_stacked(wanted):
@@ -68,7 +64,7 @@ def _as_stored(wanted: Leaves, stacked: bool) -> Leaves:
         shape, spec = leaf.shape, tuple(leaf.sharding.spec)
         if "/layers/" in name:
             names = [_of_layer(name, layer) for layer in range(shape[LAYER_AXIS])]
-            shape, spec = _without_layer_axis(shape), _without_layer_axis(spec)
+            shape, spec = without_layer_axis(shape), without_layer_axis(spec)
         else:
             names = [_LAYER.sub("/layers/", name)]
             if names != [name]:

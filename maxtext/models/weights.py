@@ -53,6 +53,11 @@ class Weight:
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
 
 
+def without_layer_axis(values: tuple) -> tuple:
+    """Of a stacked weight's shape, index or spec."""
+    return values[:LAYER_AXIS] + values[LAYER_AXIS + 1 :]
+
+
 def of_layer(decoder: Tree, index: int) -> Tree:
     """One block's parameters, however they are stacked."""
     if "layers" not in decoder:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from maxtext.configs import loader, values
 from maxtext.configs.distillation import teacher_keys
+from maxtext.configs.given import PACKAGED, without_token
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from tests.reference_cases import REFERENCE
@@ -30,7 +31,7 @@ def write(path, text):
 def test_the_defaults_are_maxtexts():
     ours = loader.defaults().model_dump()
     assert {key for key in ours.keys() & THEIRS if ours[key] != THEIRS[key]} == DIFFERENT_ON_PURPOSE
-    assert yaml.safe_load((loader.PACKAGED / "base.yml").read_text()) == ours
+    assert yaml.safe_load((PACKAGED / "base.yml").read_text()) == ours
 
 
 def test_a_copy_of_maxtexts_base_loads_and_yields_to_the_model_file(tmp_path):
@@ -71,7 +72,7 @@ def test_what_a_student_and_its_teacher_each_get(tmp_path):
     assert (teacher.dtype, teacher.load_parameters_path) == ("float32", "")
     assert teacher.hf_access_token == "t"
     assert "hf_access_token" not in str(student.public())
-    assert loader.without_token([*shared, "a={hf_access_token: t, b: 1}"])[2:] == ["a={ b: 1}"]
+    assert without_token([*shared, "a={hf_access_token: t, b: 1}"])[2:] == ["a={ b: 1}"]
 
 
 def test_precedence(tmp_path):

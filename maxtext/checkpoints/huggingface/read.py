@@ -16,7 +16,7 @@ from maxtext import storage
 from maxtext.checkpoints.huggingface import names
 from maxtext.checkpoints.huggingface.folder import Folder
 from maxtext.errors import UserError, shorten
-from maxtext.models.weights import LAYER_AXIS, Tree
+from maxtext.models.weights import LAYER_AXIS, Tree, without_layer_axis
 
 _DTYPES = "F32", "BF16", "F16", "F64"
 _TIED_HEAD = "lm_head.weight"
@@ -69,7 +69,7 @@ def _open(folder: Folder, cleanup: contextlib.ExitStack) -> dict[str, Any]:
 
 
 def _of_one_layer(path: str, values: tuple) -> tuple:
-    return values[:LAYER_AXIS] + values[LAYER_AXIS + 1 :] if "/layers/" in path else values
+    return without_layer_axis(values) if "/layers/" in path else values
 
 
 def _tensors(path: str, shape: tuple[int, ...]) -> list[names.Tensor]:

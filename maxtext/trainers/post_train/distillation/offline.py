@@ -8,7 +8,7 @@ from maxtext.configs import data
 from maxtext.configs.data import Split
 from maxtext.data.batch import Batch
 from maxtext.data.rows import Rows
-from maxtext.data.teacher_logits import TeacherRows
+from maxtext.data.teacher_rows import TeacherRows
 from maxtext.trainers.inputs import Inputs
 
 log = logging.getLogger(__name__)
