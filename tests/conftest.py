@@ -12,6 +12,11 @@ os.environ.pop("XDG_CACHE_HOME", None)
 _platform = os.environ.setdefault("MAXTEXT_TEST_PLATFORM", "cpu")
 os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}[_platform]
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+if _platform == "cpu":
+    # Tiny programs spend their time in LLVM. XLA's own passes all still run, and the manual's
+    # commands and the installed packages are tried without these flags.
+    _quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    os.environ.setdefault("XLA_FLAGS", _quick)
 
 hypothesis.configuration.set_hypothesis_home_dir(_home.name)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -22,7 +22,7 @@ def test_the_quick_commands(tmp_path):
     assert len(ordered) >= 8
     (tmp_path / "my.txt").write_text(PAGES[ROOT / "README.md"])
     variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    variables |= {"JAX_NUM_CPU_DEVICES": "1", "M_PER_DEVICE_BATCH_SIZE": "1"}
+    variables |= {"JAX_NUM_CPU_DEVICES": "1", "M_PER_DEVICE_BATCH_SIZE": "1", "XLA_FLAGS": ""}
     prelude = 'maxtext() { "$0" -m maxtext "$@"; }\n'
     for language, code in ordered:
         shell = ["bash", "-euc", prelude + code, sys.executable]

@@ -143,10 +143,11 @@ def test_the_module_path_exits_with_status_2_too():
 
 
 @pytest.mark.parametrize("module", ["maxtext", helpers.MODULE])
-def test_googles_package_beside_ours_is_explained(module, tmp_path):
+def test_googles_package_beside_ours_is_explained(module, tmp_path, monkeypatch):
     (tmp_path / "maxtext-0.2.4.dist-info").mkdir()
     (tmp_path / "maxtext-0.2.4.dist-info/METADATA").write_text("Name: maxtext\nVersion: 0.2.4\n")
-    result = helpers.finish(helpers.start("--help", module=module, cwd=tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    result = helpers.finish(helpers.start("--help", module=module))
     assert "Google's MaxText 0.2.4 is installed" in result.refusal()
 
 
