@@ -40,11 +40,14 @@ class TeacherRows:
         self._length, self._vocab_size, self._seed = length, vocab_size, shuffle_seed
         self._lock, self._reader = threading.Lock(), functools.lru_cache(_OPEN_FILES)(_open)
         parts = find_parts(pattern)
-        self._files, folder = list(parts.values()), storage.absolute(pattern)
-        self._folder = os.path.dirname(self._files[0].path) if parts else folder
+        folders = [os.path.dirname(file.path) for file in parts.values()]
+        self._folder = folders[0] if parts else storage.absolute(pattern)
         self.manifest = read_manifest(self._folder)
         if self.manifest:
             self.manifest.require_fit(self._folder, vocab_size, tokenizer)
+            # Two writers at once may each have made a part, with the same rows.
+            parts = {(part, 0): file for (part, _), file in parts.items()}
+        self._files = list(parts.values())
         self._sizes = self._count_ours(parts, self.manifest) if self.manifest else _count(parts)
         if not sum(self._sizes):
             raise UserError(

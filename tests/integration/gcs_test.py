@@ -134,3 +134,17 @@ def test_a_run_on_gcs_equals_a_local_one(bucket, tmp_path):
     )
     missing = bucket.maxtext("train", *local.arguments("base_output_directory=gs://absent"))
     assert "cannot reach the bucket" in missing.refusal()
+
+
+def test_teacher_logits_and_a_report_on_gcs(bucket, tmp_path):
+    teacher = helpers.Run(tmp_path, "teacher").train("steps=1")
+    keys = f"teacher_overrides.load_parameters_path={teacher.items(0)}", "top_k=4"
+    keys += "offline_data_dir=gs://runs/logits", "base_output_directory=gs://runs/out"
+    arguments = helpers.Run(tmp_path).arguments(*keys, "learning_rate_schedule_steps=4")
+    bucket.maxtext("teacher-logits", *arguments).succeeded()
+    for steps in 2, 4:
+        bucket.maxtext("distill", *arguments, f"steps={steps}").succeeded()
+    bucket.maxtext("report", "gs://runs/out/run", "output_file=gs://runs/page.html").succeeded()
+    page = bucket.read("page.html").decode()
+    assert "in 2 starts" in page
+    assert '"x": [0, 1, 2, 3]' in page
