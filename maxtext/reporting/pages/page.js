@@ -58,7 +58,7 @@ function draw(figure, runs, lastStep) {
     add(svg, "text", { x: MARGIN.left - 7, y: y(value) + 4, "text-anchor": "end" }, short(value));
   }
   add(svg, "line", { class: "rule", x1: MARGIN.left, x2: right, y1: bottom, y2: bottom });
-  for (const step of ticks(0, lastStep, width / 90, 1)) {
+  for (const step of ticks(0, lastStep, width / 65, 1)) {
     add(svg, "text", { x: x(step), y: bottom + 23, "text-anchor": "middle" }, step ? short(step) : "step 0");
   }
   for (const line of lines) {
