@@ -128,9 +128,8 @@ class Checkpoint:
         for old, new in casts:
             log.info("Casting the checkpoint's %s arrays to %s", old, new)
 
-        tree = {key: self._tree[key] for key in abstract if key in self._tree} or _without_rngs(
-            self._tree
-        )
+        tree = {key: self._tree[key] for key in abstract if key in self._tree}
+        tree = tree or _without_rngs(self._tree)  # A bare model.
         target = jax.tree.map_with_path(lambda path, _: expected[_in_items(_name(path))], tree)
         how = ocp.checkpoint_utils.construct_restore_args(target)
         args = ocp.args.PyTreeRestore(target, how, partial_restore=True)

@@ -14,6 +14,9 @@ from maxtext.errors import UserError, shorten
 
 PACKAGED = Path(__file__).parent
 MAX_CHAIN = 32
+_KEYS_IN_A_COPY = (
+    132  # Of base.yml. Not a share of it, or new keys would change what old files mean.
+)
 MAPS = "student_overrides", "teacher_overrides"
 # MaxText's defaults, which mean nothing to any job but distillation.
 IDLE_OVERRIDES = {f"{name}.model_name": "llama3.1-8b" for name in MAPS}
@@ -68,7 +71,7 @@ def _read_chain(path: str, seen: tuple[str, ...] = ()) -> Settings:
     if path in seen or len(seen) >= MAX_CHAIN:
         raise UserError(f"{path}: base_config leads in a circle, or through over {MAX_CHAIN} files")
     settings, defaults = _read_file(path), packaged("base.yml")
-    if len(settings.keys() & defaults.keys()) > 0.8 * len(defaults):
+    if len(settings.keys() & defaults.keys()) > _KEYS_IN_A_COPY:
         settings = _changes_in_copy_of_base(settings, defaults)
     base = settings.pop("base_config", Setting("")).value
     if values.is_null(base):

@@ -70,16 +70,16 @@ def changed_keys(config: Config, among: Sequence[str] = ()) -> list[str]:
 
 def _language(teacher: Config | None, given: Settings) -> dict[str, Any]:
     """A student speaks its teacher's, unless it is told otherwise."""
+    keys = "vocab_size", *schema.Tokenizer.model_fields
     if teacher:
-        return {
-            key: getattr(teacher, key) for key in ("vocab_size", *schema.Tokenizer.model_fields)
-        }
+        return {key: getattr(teacher, key) for key in keys}
     if values.is_null(folder := given.get("offline_data_dir", Setting("")).value):
         return {}
     from maxtext.data.teacher_logits import read_manifest  # Loads JAX.
 
     found = read_manifest(storage.absolute(str(folder)))
-    return found.tokenizer_keys | {"vocab_size": found.vocab_size} if found else {}
+    stored = found.tokenizer_keys | {"vocab_size": found.vocab_size} if found else {}
+    return {key: stored[key] for key in keys if key in stored}
 
 
 def _teacher(below: Settings, shared: Settings, own: Settings) -> Config:
@@ -97,6 +97,7 @@ def _with_teacher(student: Config, teacher: Config, given: Settings) -> Config:
     """`teacher_overrides` becomes all that the teacher's model has of its own."""
     free = [*schema.RECORDED_KEYS, *schema.Computation.model_fields]
     free += ["model_name", "override_model_config", "load_parameters_path"]
+    free.remove("jax_cache_dir")
     ours, theirs = student.public(), teacher.public()
     differing = {key: value for key, value in theirs.items() if value != ours[key]}
     for key in (key for key in given if key in differing and key not in free):

@@ -14,6 +14,7 @@ py_library(
         "@pypi//:jinja2",
         "@pypi//:numpy",
         "@pypi//:protobuf",
+        "@pypi//:pydantic",
         "@pypi//:sentencepiece",
         "@pypi//:tiktoken",
         "@pypi//:tokenizers",

@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
+from pydantic import PositiveInt, TypeAdapter
 
 from maxtext import storage
 from maxtext.data.batch import TAIL_TEMPERATURES, Batch, TopK
 from maxtext.data.readers.tf_example import example_class
-from maxtext.errors import UserError
+from maxtext.errors import UserError, shorten
 
 FORMAT_VERSION = 1
 MANIFEST = "teacher_logits.json"
-_NAME = re.compile(r"teacher_top_k_part_(\d+)_host_(\d+)\.array_record$")
+_NAME = re.compile(r"teacher_top_k_part_(\d{1,7})_host_(\d{1,5})\.array_record$")
 _FEATURES = TopK("top_k_indices", "top_k_logits", "logsumexp", "target_logit", "tail_logsumexp")
 
 
@@ -35,9 +36,9 @@ class Manifest:
     tokenizer_keys: dict[str, Any]  # For a student that names no tokenizer.
     teacher: dict[str, Any]  # The checksum of its weights, and the keys that its logits depend on.
     data: dict[str, Any]
-    rows: int
-    rows_per_epoch: int  # They may hold several epochs, or a part of one, which then counts as one.
-    rows_per_part: int
+    rows: PositiveInt
+    rows_per_epoch: PositiveInt  # They may hold several, or a part of one, which counts as one.
+    rows_per_part: PositiveInt
 
     @property
     def parts(self) -> range:
@@ -77,12 +78,9 @@ def read_manifest(folder: str) -> Manifest | None:
         fields = json.loads(storage.read(path))
         if (version := fields.pop("format_version")) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}; use a later release")
-        manifest = Manifest(**fields)
-        if min(manifest.rows, manifest.rows_per_part, manifest.rows_per_epoch) < 1:
-            raise ValueError("a count is not positive")
+        return TypeAdapter(Manifest).validate_python(fields)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{path} is damaged ({error!r}); restore it from a copy") from None
-    return manifest
+        raise UserError(f"{path} is damaged ({shorten(error, 200)}); restore it") from None
 
 
 def find_parts(pattern: str) -> dict[tuple[int, int], storage.File]:

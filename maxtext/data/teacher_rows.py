@@ -65,8 +65,7 @@ class TeacherRows:
 
     def identity(self) -> dict[str, Any]:
         first = zlib.crc32(b"".join(x.tobytes() for x in jax.tree.leaves(self._first)))
-        made = self.manifest and self.manifest.content()
-        logits = made or [first, [file.size for file in self._files]]
+        logits = self.manifest.content() if self.manifest else [first, self._sizes]
         return {"teacher_logits": logits, "data_shuffle_seed": self._seed}
 
     def row(self, index: int) -> list[Batch]:
@@ -109,7 +108,8 @@ class TeacherRows:
         raise UserError(f"offline_data_dir: {path}, record {index + 1}: {cause}")
 
     def _count_ours(self, parts: dict[tuple[int, int], Any], manifest: Manifest) -> list[int]:
-        if (numbers := [part for part, _ in parts]) != list(manifest.parts):
+        numbers = [part for part, _ in parts]
+        if numbers != list(manifest.parts[: len(numbers) + 1]):
             raise UserError(
                 f"offline_data_dir={self._folder} is incomplete: it has {len(numbers)} of its "
                 f"{len(manifest.parts)} parts. Run the same `maxtext teacher-logits` again"

@@ -43,6 +43,14 @@ def test_a_copy_of_maxtexts_base_loads_and_yields_to_the_model_file(tmp_path):
     assert "max_prefill_predict_length" in loaded.unused
 
 
+def test_a_copy_of_an_older_and_shorter_base_yields_too(tmp_path):
+    older = dict(list(loader.defaults().public().items())[:110])
+    assert "base_emb_dim" in older
+    assert (
+        load(write(tmp_path / "a.yml", yaml.safe_dump(older)), "model_name=gpt3-52k").head_dim == 8
+    )
+
+
 def test_each_of_maxtexts_keys_is_accepted_at_its_default_as_an_argument():
     spelled = {k: v if isinstance(v, str) else json.dumps(v) for k, v in THEIRS.items()}
     config = load(*(f"{key}={value}" for key, value in spelled.items() if key != "base_config"))

@@ -230,12 +230,15 @@ def test_a_student_takes_the_language_of_stored_logits(stored):
     assert (student.vocab_size, student.tokenizer_type) == (256, "bytes")
 
 
-@pytest.mark.parametrize("fault", ["cut short", "no manifest"])
+@pytest.mark.parametrize("fault", ["cut short", "no manifest", "odd manifest"])
 def test_damaged_files_are_refused(fault, stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "logits")
     (part,) = folder.glob("*.array_record")
     if fault == "cut short":
         part.write_bytes(part.read_bytes()[:100_000])
-    else:
+    elif fault == "no manifest":
         (folder / "teacher_logits.json").unlink()
-    assert "incomplete" in attempt(helpers.Run(tmp_path), f"offline_data_dir={folder}").refusal()
+    else:
+        (folder / "teacher_logits.json").write_text('{"format_version": 1, "rows": 0}')
+    message = attempt(helpers.Run(tmp_path), f"offline_data_dir={folder}").refusal()
+    assert ("json is damaged" if fault == "odd manifest" else "incomplete") in message
