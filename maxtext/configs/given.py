@@ -14,9 +14,7 @@ from maxtext.errors import UserError, shorten
 
 PACKAGED = Path(__file__).parent
 MAX_CHAIN = 32
-_KEYS_IN_A_COPY = (
-    132  # Of base.yml. Not a share of it, or new keys would change what old files mean.
-)
+_KEYS_IN_A_COPY = 107  # Of base.yml. Not a share of it: new keys must not change an old file.
 MAPS = "student_overrides", "teacher_overrides"
 # MaxText's defaults, which mean nothing to any job but distillation.
 IDLE_OVERRIDES = {f"{name}.model_name": "llama3.1-8b" for name in MAPS}

@@ -1,5 +1,6 @@
 """What every command does around its job: help, the config, logging and the exit status."""
 
+import io
 import logging
 import os
 import shlex
@@ -26,6 +27,8 @@ def execute(command: str, job: Callable[[Config], None], arguments: Sequence[str
     if {"--help", "-h"} & set(arguments):
         print(USAGE.format(command) + "\n" + describe_keys())
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack some of a text's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     invocation = schema.Invocation(_as_typed(command, arguments))
     job_name = "distill" if command == "teacher-logits" else command
     if command in _ABOUT_A_JOB and arguments and arguments[0] in _JOBS:
