@@ -44,7 +44,7 @@ def test_a_copy_of_maxtexts_base_loads_and_yields_to_the_model_file(tmp_path):
 
 
 def test_a_copy_of_an_older_and_shorter_base_yields_too(tmp_path):
-    older = dict(list(loader.defaults().public().items())[:110])
+    older = dict(list(yaml.safe_load((PACKAGED / "base.yml").read_text()).items())[:110])
     assert "base_emb_dim" in older
     assert (
         load(write(tmp_path / "a.yml", yaml.safe_dump(older)), "model_name=gpt3-52k").head_dim == 8
