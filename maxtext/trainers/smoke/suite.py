@@ -142,7 +142,9 @@ def _try(
 
 def _to_paste(lines: Sequence[Sequence[str]], variables: dict[str, str]) -> str:
     """It writes to a new folder, where a resume first makes its save again."""
-    stub, is_bazels, _ = sys.argv[0].partition(".runfiles/")
+    # Bazel's program is shorter to name than the search path that it sets.
+    stub, _, within = sys.argv[0].partition(".runfiles/")
+    is_bazels = within.endswith("maxtext/__main__.py")
     program = [os.path.abspath(stub)] if is_bazels else _python("-m", "maxtext")
     if not is_bazels and "PYTHONPATH" in os.environ:
         variables = variables | {"PYTHONPATH": os.environ["PYTHONPATH"]}
