@@ -1,5 +1,6 @@
 """Generated text, and the formats and tokenizers that users bring it with."""
 
+import base64
 import csv
 import io
 import json
@@ -70,14 +71,20 @@ def write_tfds(root):
     return root
 
 
-def write_sentencepiece(path, size=64):
+def write_sentencepiece(path, size=64, **settings):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts(300)),
         model_writer=model,
         vocab_size=size,
-        model_type="bpe",
         minloglevel=2,
+        **{"model_type": "bpe"} | settings,
     )
     path.write_bytes(model.getvalue())
+    return path
+
+
+def write_tiktoken(path, merged):
+    tokens = [bytes([byte]) for byte in range(256)] + [text.encode() for text in merged]
+    path.write_text("".join(f"{base64.b64encode(x).decode()} {i}\n" for i, x in enumerate(tokens)))
     return path

@@ -37,6 +37,10 @@ def assets():
     return Path(os.environ["MAXTEXT_TEST_ASSETS"])
 
 
+def content(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
 def config(*arguments):
     return loader.load([*TINY, *arguments]).config
 

@@ -25,6 +25,7 @@ class Record:
     # Of the Hugging Face model that the weights came from. Version 1 had none.
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     checksum: int | None = None  # Of the whole state. Version 1 had none.
+    weights_checksum: int | None = None  # For those who load nothing else. May be absent.
 
     def to_metadata(self) -> dict[str, Any]:
         ours = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

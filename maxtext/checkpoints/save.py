@@ -35,7 +35,9 @@ class Saver:
         self.wait()
         self._step = step
         log.info("Saving step %d to %s/%d", step, self._folder, step)
-        record = dataclasses.replace(record, checksum=checksum(state))
+        weights = checksum(state["params"])
+        whole = (weights + checksum(state | {"params": None})) % 2**32
+        record = dataclasses.replace(record, checksum=whole, weights_checksum=weights)
         items = ocp.args.Composite(items=ocp.args.PyTreeSave(state))
         try:
             self._manager.save(step, args=items, force=True, custom_metadata=record.to_metadata())

@@ -45,6 +45,11 @@ def export(config: Config) -> None:
     if tokenizer:
         for name, content in tokenizer_files(tokenizer).items():
             write.write_file(folder, name, content)
+        if theirs["model_type"] == "qwen2" and tokenizer.config.kind != "huggingface":
+            log.warning(
+                "Load this tokenizer with PreTrainedTokenizerFast: beside a Qwen2 model, "
+                "AutoTokenizer applies Qwen2's own rules, and makes other ids"
+            )
         stops = pretrained.stop_tokens(origin, tokenizer)
         generation |= {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
         generation.setdefault("bos_token_id", tokenizer.vocabulary.bos)

@@ -71,7 +71,8 @@ def load_parameters(config: Config, model: Model, mesh: Mesh) -> Tree:
     if found:
         params = read_weights(found, abstract)
     else:
-        params = checkpoint.restore({"params": {"params": abstract}})["params"]["params"]
+        total = saved.weights_checksum if saved else None
+        params = checkpoint.restore({"params": {"params": abstract}}, total)["params"]["params"]
     log.info("Loaded the weights of %s", path)
 
     made = weights.initialize(fresh, config.init_weights_seed, config.weight_dtype, mesh)

@@ -1,6 +1,5 @@
 """Every `dataset_type` and tokenizer, through `maxtext inspect` and the rows that a job gets."""
 
-import base64
 import json
 
 import pytest
@@ -110,15 +109,9 @@ def test_sentencepiece(tmp_path):
 
 
 def test_tiktoken(tmp_path):
-    tokens = [bytes([byte]) for byte in range(256)] + [b"at", b" c", b" cat"]
-    path = tmp_path / "model"
-    path.write_text("".join(f"{base64.b64encode(x).decode()} {i}\n" for i, x in enumerate(tokens)))
-    assert encode("a cat", "tokenizer_type=tiktoken", f"tokenizer_path={path}") == [
-        259,
-        97,
-        258,
-        260,
-    ]
+    path = corpora.write_tiktoken(tmp_path / "model", ["at", " c", " cat"])
+    keys = "tokenizer_type=tiktoken", f"tokenizer_path={path}"
+    assert encode("a cat", *keys) == [259, 97, 258, 260]
 
 
 def test_a_hugging_face_folder_whose_file_asks_for_truncation(tmp_path):

@@ -27,7 +27,7 @@ pytest_test(
     data = ["gcs_emulator.py"],
     deps = [
         "//tests:corpora",
-        "//tests:helpers",
+        "//tests:huggingface",
         "@pypi//:gcp_storage_emulator",
     ],
 )
@@ -58,7 +58,7 @@ pytest_test(
 pytest_test(
     name = "hosts_test",
     data = ["faulty.py"],
-    deps = ["//tests:helpers"],
+    deps = ["//tests:huggingface"],
 )
 
 pytest_test(

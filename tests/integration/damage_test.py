@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests import helpers
+from tests.helpers import content
 
 JOB = "checkpoint_period=1", "learning_rate_schedule_steps=5"
 
@@ -50,10 +51,6 @@ DAMAGE = {
 }
 
 
-def content(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
-
-
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_newest_is_set_aside_and_the_one_before_is_used(damage, unbroken, tmp_path):
     run = with_steps(unbroken, tmp_path, 1, 2)
@@ -64,6 +61,14 @@ def test_a_damaged_newest_is_set_aside_and_the_one_before_is_used(damage, unbrok
     assert content(run.folder / "set_aside/2") == before
     assert run.values() == unbroken.values()[2:]
     assert run.saved_steps() == [4]
+
+
+def test_weights_that_are_not_those_saved_are_refused_by_whoever_loads_them(unbroken, tmp_path):
+    items = with_steps(unbroken, tmp_path, 2).items(2)
+    shutil.rmtree(items)
+    shutil.copytree(unbroken.items(1), items)  # Orbax finds nothing wrong with these.
+    keys = f"load_parameters_path={items}", f"output_dir={tmp_path}/out"
+    assert "not those that were saved" in helpers.maxtext("export", *keys).refusal()
 
 
 def test_an_older_folder_without_its_marker_is_not_pruned(unbroken, tmp_path):

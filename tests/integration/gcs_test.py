@@ -1,6 +1,7 @@
 """Everything on gs://, against an emulator on loopback."""
 
 import json
+import shutil
 import socket
 import time
 import urllib.parse
@@ -9,6 +10,7 @@ import urllib.request
 import pytest
 
 from tests import corpora, helpers
+from tests import huggingface as hf
 
 
 class Bucket:
@@ -148,3 +150,26 @@ def test_teacher_logits_and_a_report_on_gcs(bucket, tmp_path):
     page = bucket.read("page.html").decode()
     assert "in 2 starts" in page
     assert '"x": [0, 1, 2, 3]' in page
+
+
+def test_a_save_that_was_cut_short_on_gcs_is_set_aside(bucket, tmp_path):
+    keys = "checkpoint_period=1", "learning_rate_schedule_steps=4"
+    local, cut = helpers.Run(tmp_path).train(*keys), tmp_path / "files/run/checkpoints"
+    for step in 1, 2:
+        shutil.copytree(local.items(step).parent, cut / str(step))
+    (cut / "2/commit_success.txt").unlink()
+    bucket.upload(tmp_path / "files")
+    run = helpers.Run(tmp_path / "again")
+    bucket.maxtext("train", *run.arguments(*keys, "base_output_directory=gs://runs")).succeeded()
+    assert run.values() == local.values()[2:]
+    for name, expected in helpers.content(cut / "2").items():
+        assert bucket.read(f"run/set_aside/2/{name}") == expected
+
+
+def test_a_hugging_face_folder_on_gcs_in_and_out(bucket, tmp_path):
+    local = hf.export(hf.LLAMA, tmp_path / "files/in", "export_shard_bytes=50000")
+    bucket.upload(tmp_path / "files")
+    keys = "load_parameters_path=gs://runs/in", "output_dir=gs://runs/out"
+    bucket.maxtext("export", *keys, "export_shard_bytes=50000").succeeded()
+    for name, expected in helpers.content(local).items():
+        assert bucket.read(f"out/{name}") == expected

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests import helpers
+from tests import huggingface as hf
 
 # One program serves them all, so only the first test compiles it.
 JOB = "per_device_batch_size=4", "learning_rate_schedule_steps=9999", "base_num_decoder_layers=1"
@@ -100,6 +101,29 @@ def test_a_process_that_sleeps_is_named_with_stacks(tmp_path):
         assert "process 1 got stuck while logging, evaluating or saving after step 5" in result.log
         assert "The stacks of process" in result.log
     assert 'faulty.py", line' in results[1].log
+
+
+def test_a_frozen_process_is_named(tmp_path):
+    run = helpers.Run(tmp_path)
+    arguments = run.arguments(*JOB, "steps=9999", "stall_timeout_seconds=10")
+    leader, worker = helpers.start_ranks([0, 1], 2, "train", *arguments)
+    try:
+        wait_for_steps(run, 3, leader)
+        leader.send_signal(signal.SIGSTOP)  # Like a host that is cut off, it closes nothing.
+        result = helpers.finish(worker)
+    finally:
+        leader.kill()
+        leader.communicate()
+    assert result.status == 75, result.log
+    assert "process 1 stops, as process 0 has not answered for 10 s" in result.log
+
+
+def test_two_processes_export_what_one_does(tmp_path):
+    keys = f"load_parameters_path={hf.LLAMA}", f"output_dir={tmp_path}/two"
+    for result in helpers.finish_all(helpers.start_ranks([0, 1], 2, "export", *keys)):
+        result.succeeded()
+    one = hf.export(hf.LLAMA, tmp_path / "one")
+    assert helpers.content(tmp_path / "two") == helpers.content(one)
 
 
 def test_a_process_that_raises_is_named_with_its_error(tmp_path):

@@ -103,6 +103,14 @@ def test_a_loss_that_is_not_finite_is_never_saved(tmp_path):
     assert not [t for t in threading.enumerate() if t.name.startswith(("rows", "batches"))]
 
 
+def test_a_gradient_that_is_not_finite_stops_the_run_though_the_loss_is(tmp_path):
+    run = helpers.Run(tmp_path)
+    result = run.attempt("z_loss_multiplier=1e30")  # The loss fits a float32; squares do not.
+    assert result.status == 1
+    assert "raw_grad_norm is inf at step 0" in result.log
+    assert run.saved_steps() == []
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

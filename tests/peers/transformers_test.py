@@ -5,7 +5,7 @@ import pytest
 
 from maxtext.data import threads
 from maxtext.data.tokenizers import Tokenizer, TokenizerConfig
-from tests import helpers
+from tests import corpora, helpers
 from tests import huggingface as hf
 
 torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
@@ -44,3 +44,12 @@ def test_after_fine_tuning_with_tags_and_adapters(tmp_path):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     ids = theirs.apply_chat_template(messages, return_dict=True)["input_ids"]
     assert [ids] == ours.encode_marked([ours.template.render(messages, False)])
+
+
+def test_a_sentencepiece_tokenizer_that_is_unlike_llamas(tmp_path):
+    path = corpora.write_sentencepiece(tmp_path / "model", 40, model_type="unigram")
+    keys = "tokenizer_type=sentencepiece", f"tokenizer_path={path}", "steps=1"
+    folder = hf.export(helpers.Run(tmp_path).train(*keys).items(0), tmp_path / "out")
+    ours, texts = Tokenizer(TokenizerConfig("sentencepiece", str(path))), corpora.texts(9, seed=1)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
+    assert theirs == [ids[:-1].tolist() for ids in ours.encode(texts)]

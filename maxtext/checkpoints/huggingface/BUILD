@@ -10,6 +10,7 @@ py_library(
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:safetensors",
+        "@pypi//:sentencepiece",
         "@pypi//:tokenizers",
     ],
 )

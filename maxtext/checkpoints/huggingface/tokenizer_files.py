@@ -2,12 +2,19 @@
 
 import base64
 import json
+import logging
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from maxtext.data.tokenizers import TIKTOKEN_PATTERN, Tokenizer
+
+log = logging.getLogger(__name__)
+_SPACE = "▁"  # As SentencePiece spells it.
+_PROBES = ["The cat's 1024 naïve ﬁsh, 猫 😀.", "  a   b\n\n\tc ", "if x:\n        y()"]
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
@@ -17,6 +24,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         "bos_token": tokenizer.name(vocabulary.bos) or None,
         "eos_token": tokenizer.name(vocabulary.eos) or None,
     }
+    settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
     added = settings.setdefault("added_tokens_decoder", {})
     added |= {str(i): {"content": text, "special": True} for text, i in tokenizer.new.items()}
     files = {}
@@ -24,17 +32,77 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         settings["chat_template"], files["chat_template.jinja"] = template, template.encode()
     if kind == "sentencepiece":
         files["tokenizer.model"] = tokenizer.files["tokenizer.model"]
-        settings |= {"tokenizer_class": "LlamaTokenizer", "add_bos_token": tokenizer.config.add_bos}
+    if kind == "huggingface":
+        model = tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"].decode("utf-8-sig"))
     else:
-        settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
-        model = _from_json(tokenizer) if kind == "huggingface" else _byte_level(tokenizer)
-        model.add_special_tokens(list(tokenizer.new))
-        files["tokenizer.json"] = model.to_str().encode()
+        model = _converted(tokenizer)
+    model.add_special_tokens(list(tokenizer.new))
+    files["tokenizer.json"] = model.to_str().encode()
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
 
-def _from_json(tokenizer: Tokenizer) -> Any:
-    return tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"].decode("utf-8-sig"))
+def _converted(tokenizer: Tokenizer) -> Any:
+    model = (_pieces if tokenizer.config.kind == "sentencepiece" else _byte_level)(tokenizer)
+    for first in tokenizer.ends[0].tolist():
+        name = tokenizer.name(first)
+        model.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[name, "$A"], special_tokens=[(name, first)]
+        )
+    for text, ours in zip(_PROBES, tokenizer.encode_marked(_PROBES), strict=True):
+        if model.encode(text, add_special_tokens=False).ids != ours:
+            log.warning(
+                "tokenizer.json cannot express this tokenizer: it splits %r otherwise. Make token "
+                "ids with %s itself",
+                text,
+                tokenizer.config.path,
+            )
+            break
+    return model
+
+
+def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Every way to make a token of two others. Among equals, such as Llama 2's runs of spaces,
+    SentencePiece takes the leftmost, so the run that has begun goes on growing."""
+    splits = ((token[:at], token[at:]) for token in ranks for at in range(1, len(token)))
+    pairs = [(left, right) for left, right in splits if left in ranks and right in ranks]
+    return sorted(pairs, key=lambda pair: (ranks[pair[0] + pair[1]], -len(pair[0])))
+
+
+def _pieces(tokenizer: Tokenizer) -> Any:
+    """Given only the model file, transformers assumes Llama's settings, and makes other ids."""
+    from sentencepiece import sentencepiece_model_pb2
+
+    source = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.files["tokenizer.model"])
+    trainer, rules, pieces = source.trainer_spec, source.normalizer_spec, source.pieces
+    if trainer.model_type == trainer.BPE:
+        ids = {x.piece: i for i, x in enumerate(pieces)}
+        merges = _merges({x.piece: -x.score for x in pieces if x.type == x.NORMAL})
+        inner = models.BPE(
+            ids,
+            merges,
+            unk_token=pieces[trainer.unk_id].piece,
+            fuse_unk=True,
+            byte_fallback=trainer.byte_fallback,
+            ignore_merges=any(x.type == x.USER_DEFINED for x in pieces),
+        )
+    else:
+        scores = [(x.piece, x.score) for x in pieces]
+        inner = models.Unigram(scores, trainer.unk_id, trainer.byte_fallback)
+    model, steps = tokenizers.Tokenizer(inner), list[Any]()
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(_SPACE))
+    model.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    if whole := sorted((x.piece for x in pieces if x.type == x.USER_DEFINED), key=len)[::-1]:
+        pattern = Regex("|".join(map(re.escape, whole)))
+        model.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated")
+    back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    model.decoder = decoders.Sequence([*back, decoders.Strip(" ", int(rules.add_dummy_prefix), 0)])
+    model.add_special_tokens(list(tokenizer.vocabulary.special))
+    return model
 
 
 def _byte_level(tokenizer: Tokenizer) -> Any:
@@ -45,24 +113,12 @@ def _byte_level(tokenizer: Tokenizer) -> Any:
     # Printable bytes stand for themselves, and the others for the characters from 256 on.
     alphabet = set(map(ord, pre_tokenizers.ByteLevel.alphabet()))
     hidden = {byte: 256 + i for i, byte in enumerate(b for b in range(256) if b not in alphabet)}
-    spelled = {token: token.decode("latin-1").translate(hidden) for token in ranks}
-    splits = ((token[:at], token[at:]) for token in ranks for at in range(1, len(token)))
-    pairs = [(left, right) for left, right in splits if left in ranks and right in ranks]
-    pairs.sort(key=lambda pair: (ranks[pair[0] + pair[1]], ranks[pair[0]], ranks[pair[1]]))
-    merges = [(spelled[left], spelled[right]) for left, right in pairs]
-    vocabulary = {spelled[token]: rank for token, rank in ranks.items()}
-    model = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
-    split = pre_tokenizers.Split(tokenizers.Regex(TIKTOKEN_PATTERN), "isolated")
+    ids = {token.decode("latin-1").translate(hidden): rank for token, rank in ranks.items()}
+    model = tokenizers.Tokenizer(models.BPE(ids, _merges(ids), ignore_merges=True))
+    split = pre_tokenizers.Split(Regex(TIKTOKEN_PATTERN), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    model.pre_tokenizer, model.decoder = (
-        pre_tokenizers.Sequence([split, as_bytes]),
-        decoders.ByteLevel(),
-    )
+    model.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+    model.decoder = decoders.ByteLevel()
     specials = range(len(ranks), tokenizer.vocabulary.size)
     model.add_special_tokens([tokenizer.name(i) or f"<|reserved_{i}|>" for i in specials])
-    for first in tokenizer.ends[0].tolist():
-        name = tokenizer.name(first)
-        model.post_processor = tokenizers.processors.TemplateProcessing(
-            single=[name, "$A"], special_tokens=[(name, first)]
-        )
     return model
