@@ -173,6 +173,14 @@ def test_a_file_that_was_cut_short_is_refused(kind, compression, tmp_path):
     assert str(path) in refusal(saved(path, content[: len(content) // 2 + 1]))
 
 
+def test_an_arrow_batch_that_claims_to_be_huge_is_refused(tmp_path):
+    content = corpora.write(tmp_path / "a.arrow", TEXTS[:5], "arrow_stream").read_bytes()
+    _, batch = pa.ipc.MessageReader.open_stream(content)
+    true, claimed = (size.to_bytes(8, "little") for size in (batch.body.size, 2**60))
+    damaged = saved(tmp_path / "a.arrow", content.replace(true, claimed))
+    assert "its stated size may be damaged" in refusal(damaged)
+
+
 @pytest.fixture(scope="module")
 def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("scratch")
