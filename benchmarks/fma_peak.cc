@@ -42,7 +42,7 @@ int main(int argc, char** argv) {
   void (*work)() = Narrow;
   int lanes = 4;
 #ifdef __x86_64__
-  if (argv[1] == std::string("avx512")) work = Avx512, lanes = 16;
+  if (std::string(argv[1]).rfind("avx512", 0) == 0) work = Avx512, lanes = 16;
   if (argv[1] == std::string("avx2")) work = Avx2, lanes = 8;
 #endif
   std::vector<std::thread> threads(std::atoi(argv[2]));

@@ -14,9 +14,11 @@ namespace maxtext {
 namespace {
 constexpr int kLanes = 16, kBlockRows = 6, kBlockVectors = 4;
 #include "kernels/cpu/kernels-inl.h"
+#include "kernels/cpu/pairs-inl.h"
 }  // namespace
 
 const Kernels kAvx512 = {Forward, Backward, MultiplyTiles};
+const Kernels kAvx512Bf16 = {Forward, Backward, MultiplyTiles<Pairs>};
 }  // namespace maxtext
 
 #ifdef __clang__

@@ -3,13 +3,10 @@
 // The block's sums stay in L2 while the task walks along k. At each step a tile of b stays in L1,
 // and meets the step's tiles of a one after another.
 
-// One tile of a [rows][columns] array, or of one that is stored transposed.
+// A part of an array whose rows are `stride` apart.
 template <class T>
-Rows<T> TileOf(const void* array, int64_t rows, int64_t columns, bool transposed, int64_t row,
-               int64_t column) {
-  if (transposed) std::swap(rows, columns), std::swap(row, column);
-  const Span down = TileSpan(row, rows), across = TileSpan(column, columns);
-  return {(T*)array + down.first * columns + across.first, columns, down.count, across.count};
+Rows<T> PartOf(const void* array, int64_t stride, Span down, Span across) {
+  return {(T*)array + down.first * stride + across.first, stride, down.count, across.count};
 }
 
 template <class T>
@@ -21,40 +18,57 @@ INLINE void WriteLine(const float* sums, bool accumulate, int width, T* to) {
 }
 
 // The operands of a block, by the block's own rows and columns of tiles.
-template <class T, class Out>
+template <class T, class Out, class Lane>
 struct Operands {
+  static constexpr int kDepth = kTile * Lane::kPerLane;  // Of k, in a step.
   const Product& p;
   const Block& block;
 
+  Span M(int64_t row) const { return TileSpan(block.first_row + row, p.m); }
+  Span N(int64_t column) const { return TileSpan(block.first_column + column, p.n); }
+  Span K(int64_t step) const { return TileSpan(step, p.k, kDepth); }
+
   Rows<const T> A(int64_t row, int64_t step) const {
-    return TileOf<const T>(p.a, p.m, p.k, p.transpose_a, block.first_row + row, step);
+    return p.transpose_a ? PartOf<const T>(p.a, p.m, K(step), M(row))
+                         : PartOf<const T>(p.a, p.k, M(row), K(step));
   }
   Rows<const T> B(int64_t step, int64_t column) const {
-    return TileOf<const T>(p.b, p.k, p.n, p.transpose_b, step, block.first_column + column);
+    return p.transpose_b ? PartOf<const T>(p.b, p.k, N(column), K(step))
+                         : PartOf<const T>(p.b, p.n, K(step), N(column));
   }
   Rows<Out> C(int64_t row, int64_t column) const {
-    return TileOf<Out>(p.c, p.m, p.n, false, block.first_row + row, block.first_column + column);
+    return PartOf<Out>(p.c, p.n, M(row), N(column));
+  }
+
+  void PackA(int64_t row, int64_t step, float* to) const {
+    p.transpose_a ? Lane::PackDown(A(row, step), to) : Lane::PackAcross(A(row, step), to);
+  }
+  void PackB(int64_t step, int64_t column, float* to) const {
+    p.transpose_b ? Lane::PackAcrossAsDown(B(step, column), to)
+                  : Lane::PackDown(B(step, column), to);
   }
 };
 
-template <class T, class Out>
+template <class T, class Out, class Lane>
 void MultiplyTilesAs(const Product& p, const Block& block, float* scratch) {
-  const Operands<T, Out> tiles{p, block};
-  const int64_t steps = CeilDiv(p.k, kTile);
+  const Operands<T, Out, Lane> tiles{p, block};
+  const int64_t steps = CeilDiv(p.k, tiles.kDepth);
   float* const right = scratch;
   float* left = right + kTileSize;  // This step's tiles of a, and the next step's.
   float* next_left = left + block.rows * kTileSize;
   float* const sums = next_left + block.rows * kTileSize;
   Prefetcher ahead;
 
-  for (int row = 0; row < block.rows; ++row) Pack(tiles.A(row, 0), 1.f, left + row * kTileSize);
+  for (int row = 0; row < block.rows; ++row) tiles.PackA(row, 0, left + row * kTileSize);
   for (int64_t step = 0; step < steps; ++step, std::swap(left, next_left)) {
     const bool is_last = step + 1 == steps;
-    const auto multiply = p.transpose_a
-                              ? (step ? Multiply<kTransposed, kAdd> : Multiply<kTransposed, kSet>)
-                              : (step ? Multiply<kPlain, kAdd> : Multiply<kPlain, kSet>);
+    const int depth = CeilDiv(tiles.K(step).count, Lane::kPerLane);
+    const auto multiply =
+        p.transpose_a
+            ? (step ? Multiply<kTransposed, kAdd, Lane> : Multiply<kTransposed, kSet, Lane>)
+            : (step ? Multiply<kPlain, kAdd, Lane> : Multiply<kPlain, kSet, Lane>);
     for (int column = 0; column < block.columns; ++column) {
-      (p.transpose_b ? PackTransposed<T> : Pack<T>)(tiles.B(step, column), 1.f, right);
+      tiles.PackB(step, column, right);
       // Each column also fetches and packs its share of the next step's a.
       const int share = column * block.rows / block.columns;
       const int share_end = is_last ? share : (column + 1) * block.rows / block.columns;
@@ -68,11 +82,11 @@ void MultiplyTilesAs(const Product& p, const Block& block, float* scratch) {
       for (int row = 0; row < block.rows; ++row) {
         const Rows<Out> result = tiles.C(row, column);
         float* const sum = sums + (column * block.rows + row) * kTileSize;
-        multiply(ahead, result.count, result.width, TileSpan(step, p.k).count,
-                 left + row * kTileSize, right, sum, nullptr);
+        multiply(ahead, result.count, result.width, depth, left + row * kTileSize, right, sum,
+                 nullptr);
       }
       for (int row = share; row < share_end; ++row) {
-        Pack(tiles.A(row, step + 1), 1.f, next_left + row * kTileSize);
+        tiles.PackA(row, step + 1, next_left + row * kTileSize);
       }
     }
   }
@@ -88,13 +102,15 @@ void MultiplyTilesAs(const Product& p, const Block& block, float* scratch) {
   }
 }
 
+// `Narrow` is the lane for bfloat16 operands.
+template <class Narrow = Floats>
 void MultiplyTiles(const Product& p, const Block& block, float* scratch) {
   const bool narrow_out = p.c_dtype == Dtype::kBfloat16;
   if (p.dtype == Dtype::kFloat32) {
-    (narrow_out ? MultiplyTilesAs<float, Bfloat16> : MultiplyTilesAs<float, float>)(p, block,
-                                                                                    scratch);
+    (narrow_out ? MultiplyTilesAs<float, Bfloat16, Floats>
+                : MultiplyTilesAs<float, float, Floats>)(p, block, scratch);
   } else {
-    (narrow_out ? MultiplyTilesAs<Bfloat16, Bfloat16> : MultiplyTilesAs<Bfloat16, float>)(p, block,
-                                                                                          scratch);
+    (narrow_out ? MultiplyTilesAs<Bfloat16, Bfloat16, Narrow>
+                : MultiplyTilesAs<Bfloat16, float, Narrow>)(p, block, scratch);
   }
 }

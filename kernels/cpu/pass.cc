@@ -21,6 +21,10 @@ std::vector<NamedKernels> SupportedKernels() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    // Only AMD's is faster than two multiply-adds: Intel's takes as long, or longer.
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
+      all.push_back({"avx512_bf16", &kAvx512Bf16});
+    }
     all.push_back({"avx512", &kAvx512});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -18,8 +18,8 @@ struct Span {
   int count;
 };
 
-inline Span TileSpan(int64_t tile, int64_t length) {
-  return {tile * kTile, static_cast<int>(std::min<int64_t>(kTile, length - tile * kTile))};
+inline Span TileSpan(int64_t tile, int64_t length, int size = kTile) {
+  return {tile * size, static_cast<int>(std::min<int64_t>(size, length - tile * size))};
 }
 
 // Keeps the least and greatest mask value of each key tile, which is enough to classify any tile.

@@ -51,7 +51,7 @@ struct Kernels {
 };
 
 // Each is defined only on the architecture that has it.
-extern const Kernels kAvx512, kAvx2, kNeon, kBaseline;
+extern const Kernels kAvx512Bf16, kAvx512, kAvx2, kNeon, kBaseline;
 
 }  // namespace maxtext
 

@@ -59,23 +59,33 @@ INLINE void Transpose(Vec (&square)[kLanes]) {
   }
 }
 
-template <class T>
-void PackTransposed(Rows<const T> from, float scale, float* to) {
-  for (int token = 0; token < from.count; token += kLanes) {
-    for (int element = 0; element < from.width; element += kLanes) {
+// `load(token, element)` gives a vector from that element on.
+template <class Loader>
+INLINE void StoreTransposed(int count, int width, Loader load, float* to) {
+  for (int token = 0; token < count; token += kLanes) {
+    for (int element = 0; element < width; element += kLanes) {
       Vec square[kLanes];
       UNROLL for (int i = 0; i < kLanes; ++i) {
-        square[i] =
-            token + i < from.count
-                ? LoadFirst(from.first + (token + i) * from.stride + element, from.width - element)
-                : Vec{};
+        square[i] = token + i < count ? load(token + i, element) : Vec{};
       }
       Transpose(square);
-      UNROLL for (int i = 0; i < kLanes; ++i) {
-        Store(to + (element + i) * kTile + token, square[i] * scale);
-      }
+      UNROLL for (int i = 0; i < kLanes; ++i) Store(to + (element + i) * kTile + token, square[i]);
     }
   }
+}
+
+template <class T>
+struct Scaled {
+  Rows<const T> from;
+  float scale;
+  INLINE Vec operator()(int token, int element) const {
+    return LoadFirst(from.first + token * from.stride + element, from.width - element) * scale;
+  }
+};
+
+template <class T>
+void PackTransposed(Rows<const T> from, float scale, float* to) {
+  StoreTransposed(from.count, from.width, Scaled<T>{from, scale}, to);
 }
 
 template <class T>
@@ -130,8 +140,29 @@ class Prefetcher {
 enum Left { kPlain, kTransposed };      // Whether the left operand is a[m][k] or a[k][m].
 enum Into { kSet, kAdd, kRescaleAdd };  // c = ab, c += ab, or c = c * factors[n] + ab.
 
+// What a lane of a packed operand holds: here one float, and in pairs-inl.h two bfloat16.
+struct Floats {
+  static constexpr int kPerLane = 1;
+  static INLINE Vec MultiplyAdd(const float* left, Vec right, Vec sum) {
+    return sum + Splat(*left) * right;
+  }
+  // By whether the summed axis runs across the source's rows or down them.
+  template <class T>
+  static void PackAcross(Rows<const T> from, float* to) {
+    Pack(from, 1.f, to);
+  }
+  template <class T>
+  static void PackDown(Rows<const T> from, float* to) {
+    Pack(from, 1.f, to);
+  }
+  template <class T>
+  static void PackAcrossAsDown(Rows<const T> from, float* to) {
+    PackTransposed(from, 1.f, to);
+  }
+};
+
 // kM rows by kN vectors of a product, summed in registers.
-template <Left kLeft, Into kInto, int kM, int kN>
+template <Left kLeft, Into kInto, class Lane, int kM, int kN>
 INLINE void MultiplyBlock(int k, const float* a, const float* b, float* c, const float* factors) {
   Vec sums[kM][kN];
   UNROLL for (int m = 0; m < kM; ++m) { UNROLL for (int n = 0; n < kN; ++n) sums[m][n] = Vec{}; }
@@ -139,8 +170,9 @@ INLINE void MultiplyBlock(int k, const float* a, const float* b, float* c, const
     Vec right[kN];
     UNROLL for (int n = 0; n < kN; ++n) right[n] = Load(b + i * kTile + n * kLanes);
     UNROLL for (int m = 0; m < kM; ++m) {
-      const Vec left = Splat(kLeft == kPlain ? a[m * kTile + i] : a[i * kTile + m]);
-      UNROLL for (int n = 0; n < kN; ++n) sums[m][n] += left * right[n];
+      const float* left = kLeft == kPlain ? a + m * kTile + i : a + i * kTile + m;
+      UNROLL for (int n = 0; n < kN; ++n) sums[m][n] =
+          Lane::MultiplyAdd(left, right[n], sums[m][n]);
     }
   }
   UNROLL for (int m = 0; m < kM; ++m) {
@@ -154,29 +186,29 @@ INLINE void MultiplyBlock(int k, const float* a, const float* b, float* c, const
 }
 
 // kM rows of the product: blocks of kN vectors, then the rest in narrower ones.
-template <Left kLeft, Into kInto, int kM, int kN>
+template <Left kLeft, Into kInto, class Lane, int kM, int kN>
 INLINE void MultiplyRows(Prefetcher& ahead, int done, int n, int k, const float* a, const float* b,
                          float* c, const float* factors) {
   for (; RoundUpToLanes(n) - done >= kN * kLanes; done += kN * kLanes) {
     ahead.Step();
-    MultiplyBlock<kLeft, kInto, kM, kN>(k, a, b + done, c + done,
-                                        kInto == kRescaleAdd ? factors + done : nullptr);
+    MultiplyBlock<kLeft, kInto, Lane, kM, kN>(k, a, b + done, c + done,
+                                              kInto == kRescaleAdd ? factors + done : nullptr);
   }
   if constexpr (kN > 1) {
-    if (done < n) MultiplyRows<kLeft, kInto, kM, kN / 2>(ahead, done, n, k, a, b, c, factors);
+    if (done < n) MultiplyRows<kLeft, kInto, Lane, kM, kN / 2>(ahead, done, n, k, a, b, c, factors);
   }
 }
 
 // c[m][n] from a and b[k][n], for m, n and k up to kTile. n is rounded up to whole vectors.
 // Rows are the outer loop: a narrow strip of b, c and a together would overfill a few sets of L1.
-template <Left kLeft, Into kInto, int kM = kBlockRows>
+template <Left kLeft, Into kInto, class Lane = Floats, int kM = kBlockRows>
 void Multiply(Prefetcher& ahead, int m, int n, int k, const float* a, const float* b, float* c,
               const float* factors = nullptr) {
   for (; m >= kM; m -= kM, a += kLeft == kPlain ? kM * kTile : kM, c += kM * kTile) {
-    MultiplyRows<kLeft, kInto, kM, kBlockVectors>(ahead, 0, n, k, a, b, c, factors);
+    MultiplyRows<kLeft, kInto, Lane, kM, kBlockVectors>(ahead, 0, n, k, a, b, c, factors);
   }
   if constexpr (kM > 1) {
-    if (m > 0) Multiply<kLeft, kInto, (kM > 4 ? 4 : 1)>(ahead, m, n, k, a, b, c, factors);
+    if (m > 0) Multiply<kLeft, kInto, Lane, (kM > 4 ? 4 : 1)>(ahead, m, n, k, a, b, c, factors);
   }
 }
 
