@@ -15,6 +15,7 @@ py_library(
     deps = [
         "//kernels/maxtext_kernels",
         "//maxtext/data",
+        "//maxtext/parallel",
         "//third_party:accelerator",
         "@pypi//:jax",
     ],
@@ -26,7 +27,6 @@ py_binary(
     deps = [
         ":measure",
         "//kernels/maxtext_kernels",
-        "//maxtext/parallel",
     ],
 )
 

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import measure
-from maxtext.parallel import memory
 from maxtext_kernels import attention, cpu, masks
 
 DENSE_LIMIT = 4096  # The peers hold T x T arrays, at least for the mask.
@@ -118,7 +117,6 @@ def on_accelerator(options: argparse.Namespace) -> None:
 
 def on_cpu(options: argparse.Namespace) -> None:
     peak = measure.describe_machine(options.isa)
-    memory.keep_freed_memory()  # As the trainer does. It helps XLA's dense attention most.
     as_avx2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
     torch = measure.TorchPeer(
         options.torch, "attention", **as_avx2 if options.isa == "avx2" else {}

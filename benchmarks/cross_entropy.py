@@ -8,7 +8,6 @@ import numpy as np
 
 from benchmarks import measure
 from maxtext.models.model import Output
-from maxtext.parallel import memory
 from maxtext.parallel.mesh import AXES
 from maxtext.training.cross_entropy import summed_loss
 
@@ -30,7 +29,6 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=256)
     options, rng = parser.parse_args(), np.random.default_rng(0)
     measure.describe_machine()
-    memory.keep_freed_memory()
     arrays = jax.device_put(
         (
             rng.standard_normal((1, TOKENS, options.width), np.float32),

@@ -17,7 +17,7 @@ TOKENS, VOCAB, STUDENT, TEACHER = 4096, 151_936, 256, 512
 
 def model(width: int) -> list[str]:
     shape = train_step.keys(1, TOKENS, width, 3 * width, 4, width // 64, VOCAB)
-    return [*shape, *train_step.PLAIN, "logits_via_embedding=True"]
+    return [*shape, "dtype=float32", "remat_policy=none", "logits_via_embedding=True"]
 
 
 def teacher_pass() -> measure.Timer:

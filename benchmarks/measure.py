@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from maxtext.data.tokenizers import CORES
+from maxtext.parallel import memory
 from maxtext_kernels import cpu
 
 HERE = Path(__file__).absolute().parent
@@ -25,6 +26,7 @@ Timer = Callable[[], float]  # Does the work once, and returns its seconds.
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     os.chdir(os.environ.pop("BUILD_WORKING_DIRECTORY", "."))
+    memory.keep_freed_memory()  # As the trainer does, and before anything starts JAX.
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
     result.add_argument("--torch", default="python3", help="an interpreter that has PyTorch")

@@ -39,7 +39,7 @@ def attention(
 
 
 def train_step(
-    rows: int, length: int, width: int, mlp: int, layers: int, heads: int, vocab: int
+    rows: int, length: int, width: int, mlp: int, layers: int, heads: int, vocab: int, dtype: str
 ) -> Callable[[], object]:
     config = transformers.LlamaConfig(
         vocab_size=vocab,
@@ -56,7 +56,9 @@ def train_step(
     tokens = torch.randint(vocab, (rows, length))
 
     def run() -> None:
-        model(tokens, labels=tokens).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = model(tokens, labels=tokens).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -24,7 +24,6 @@ MODEL = {"width": 512, "mlp": 1408, "layers": 4, "heads": 8, "vocab": 8192}
 SMALL = {"width": 256, "mlp": 1024, "layers": 4, "heads": 4, "vocab": 2048}
 SHAPES = [(4, 512), (1, 2048), (1, 8192)]
 MAXTEXT_LIMIT = 2048  # Its attention on a CPU is dense.
-PLAIN = ["dtype=float32", "remat_policy=none"]
 
 
 def keys(
@@ -129,6 +128,7 @@ def utilisation(rounds: int) -> None:
 def main() -> None:
     parser = measure.parser(__doc__)
     parser.add_argument("--maxtext", default="", help="an interpreter that has Google's MaxText")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     options, rows, results = parser.parse_args(), [], {}
     if jax.default_backend() != "cpu":
         return utilisation(options.rounds)
@@ -137,9 +137,10 @@ def main() -> None:
     for count, length in SHAPES:
         if options.only not in (name := f"{count} x {length}"):
             continue
-        arguments = [*keys(count, length, **MODEL), *PLAIN]
+        arguments = [*keys(count, length, **MODEL), "remat_policy=none", f"dtype={options.dtype}"]
         timer, flops = our_step(arguments)
-        timers = {"ours": timer} | torch.timers(rows=count, length=length, **MODEL)
+        peer = torch.timers(rows=count, length=length, dtype=options.dtype, **MODEL)
+        timers = {"ours": timer} | peer
         seconds = measure.race(timers | peak, options.rounds)
         if options.maxtext and length <= MAXTEXT_LIMIT:
             extra = "steps=6", "enable_checkpointing=False", "jax_cache_dir="
