@@ -13,12 +13,14 @@ struct KeyTile {
 struct QueryTile {
   int64_t tile, head;
   Span span;
-  float *queries, *d_out, *d_queries;  // `queries` is scaled.
+  float *queries, *d_out, *d_queries;
+  float *queries_down,
+      *d_out_down;  // For sums over tokens. With a float to a lane, the same arrays.
   const float* logsumexp;
   float out_dot_d_out[kTile];
 };
 
-template <class T>
+template <class T, class Lane>
 void StartKeys(const Problem& p, const Task& task, int64_t tile, float* scratch, KeyTile& keys) {
   const int block_size = p.chunks() * kTileSize;
   keys.span = TileSpan(tile, p.keys);
@@ -29,25 +31,30 @@ void StartKeys(const Problem& p, const Task& task, int64_t tile, float* scratch,
   keys.d_values_transposed = scratch + 4 * block_size;
   const auto k = KeyRows<const T>(p, p.k, task.row, keys.span, task.kv_head);
   const auto v = KeyRows<const T>(p, p.v, task.row, keys.span, task.kv_head);
-  Pack(k, p.scale, keys.keys);  // Used only for d_q, which needs the scale once more.
-  PackTransposed(k, 1.f, keys.keys_transposed);
-  PackTransposed(v, 1.f, keys.values_transposed);
+  Lane::PackDown(k, keys.keys);
+  Lane::PackAcrossAsDown(k, keys.keys_transposed);
+  Lane::PackAcrossAsDown(v, keys.values_transposed);
   std::fill_n(keys.d_keys_transposed, 2 * block_size, 0.f);
   std::fill_n(keys.mask, kTile, 0);
   std::copy_n(p.mask + task.row * p.keys + keys.span.first, keys.span.count, keys.mask);
 }
 
-template <class T>
+template <class T, class Lane>
 void StartQueries(const Problem& p, const BackwardArrays& arrays, int64_t row, QueryTile& q) {
-  Pack(QueryRows<const T>(p, p.q, row, q.span, q.head), p.scale, q.queries);
-  Pack(QueryRows<const T>(p, arrays.d_out, row, q.span, q.head), 1.f, q.d_out);
+  const auto queries = QueryRows<const T>(p, p.q, row, q.span, q.head);
+  const auto d_out = QueryRows<const T>(p, arrays.d_out, row, q.span, q.head);
+  Lane::PackAcross(queries, q.queries);
+  Lane::PackAcross(d_out, q.d_out);
+  if constexpr (Lane::kPerLane > 1) {
+    Lane::PackDown(queries, q.queries_down);
+    Lane::PackDown(d_out, q.d_out_down);
+  }
   q.logsumexp = arrays.logsumexp + p.StatisticIndex(row, q.span.first, q.head);
   const auto out = QueryRows<const T>(p, arrays.out, row, q.span, q.head);
   for (int token = 0; token < out.count; ++token) {
     Vec sum{};
     for (int i = 0; i < out.width; i += kLanes) {
-      sum += LoadFirst(out.first + token * out.stride + i, out.width - i) *
-             Load(q.d_out + Packed(token, i));
+      sum += FloatsAcross<T>{out}(token, i) * FloatsAcross<T>{d_out}(token, i);
     }
     q.out_dot_d_out[token] = Sum(sum);
   }
@@ -68,10 +75,10 @@ void PrefetchAfter(const Problem& p, const BackwardArrays& arrays, const Task& t
   }
 }
 
-// In place: scores become probabilities, and the probabilities' gradient that of the scores.
+// In place: scores become probabilities, and the probabilities' gradient that of the dots.
 template <bool kPartial>
-void SoftmaxGradient(const QueryTile& q, int32_t first_position, const KeyTile& keys, float* scores,
-                     float* gradient) {
+void SoftmaxGradient(const QueryTile& q, int32_t first_position, const KeyTile& keys, float scale,
+                     float* scores, float* gradient) {
   for (int query = 0; query < q.span.count; ++query) {
     const Vec logsumexp = Splat(q.logsumexp[query]), mean = Splat(q.out_dot_d_out[query]);
     const int32_t position = first_position + query;
@@ -85,7 +92,7 @@ void SoftmaxGradient(const QueryTile& q, int32_t first_position, const KeyTile& 
       }
       const Vec probability = Exp(score - logsumexp);
       Store(scores + at, probability);
-      Store(gradient + at, probability * (Load(gradient + at) - mean));
+      Store(gradient + at, probability * (Load(gradient + at) - mean) * scale);
     }
   }
 }
@@ -116,24 +123,30 @@ void AddQueryGradient(const Problem& p, const Schedule& schedule, const Backward
 }
 
 // The five products of one tile. The first tile of a visit sets d_queries; the others add to it.
-void BackwardTile(Prefetcher& ahead, int size, TileKind kind, bool first, int32_t first_position,
-                  QueryTile& q, KeyTile& keys, float* scores, float* gradient) {
-  const int m = q.span.count, n = keys.span.count;
-  Dots(ahead, m, n, size, q.queries, keys.keys_transposed, scores);
-  Dots(ahead, m, n, size, q.d_out, keys.values_transposed, gradient);
-  (kind == TileKind::kPartial ? SoftmaxGradient<true>
-                              : SoftmaxGradient<false>)(q, first_position, keys, scores, gradient);
-  AddWeighted<kAdd>(ahead, n, m, size, q.d_out, scores, keys.d_values_transposed);
-  AddWeighted<kAdd>(ahead, n, m, size, q.queries, gradient, keys.d_keys_transposed);
+template <class Lane>
+void BackwardTile(Prefetcher& ahead, const Problem& p, TileKind kind, bool first,
+                  int32_t first_position, QueryTile& q, KeyTile& keys, float* scores,
+                  float* gradient) {
+  const int m = q.span.count, n = keys.span.count, size = p.head_size;
+  Dots<Lane>(ahead, m, n, size, q.queries, keys.keys_transposed, scores);
+  Scale(m, p.scale, scores);
+  Dots<Lane>(ahead, m, n, size, q.d_out, keys.values_transposed, gradient);
+  (kind == TileKind::kPartial ? SoftmaxGradient<true> : SoftmaxGradient<false>)(q, first_position,
+                                                                                keys, p.scale,
+                                                                                scores, gradient);
+  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.d_out_down, Lane::Down(scores, m, scores),
+                          keys.d_values_transposed);
+  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.queries_down, Lane::Down(gradient, m, scores),
+                          keys.d_keys_transposed);
+  const float* const left = Lane::Across(gradient, m, scores);
+  const auto multiply = first ? Multiply<kPlain, kSet, Lane> : Multiply<kPlain, kAdd, Lane>;
   for (int chunk = 0; chunk * kTile < size; ++chunk) {
-    (first ? Multiply<kPlain, kSet>
-           : Multiply<kPlain, kAdd>)(ahead, m, ChunkWidth(size, chunk), n, gradient,
-                                     keys.keys + chunk * kTileSize, q.d_queries + chunk * kTileSize,
-                                     nullptr);
+    multiply(ahead, m, ChunkWidth(size, chunk), CeilDiv(n, Lane::kPerLane), left,
+             keys.keys + chunk * kTileSize, q.d_queries + chunk * kTileSize, nullptr);
   }
 }
 
-template <class T>
+template <class T, class Lane>
 void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays& arrays,
                 const Task& task, Turn* turns, float* scratch) {
   const int block_size = p.chunks() * kTileSize;
@@ -143,12 +156,14 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
   QueryTile q;
   q.queries = gradient + kTileSize;
   q.d_out = q.queries + block_size;
-  q.d_queries = q.d_out + block_size;
+  q.queries_down = Lane::kPerLane > 1 ? q.d_out + block_size : q.queries;
+  q.d_out_down = q.queries_down + block_size;
+  q.d_queries = q.d_out_down + block_size;
 
   KeyTile block[kMaxBlock];
   const int count = task.end - task.begin;
   for (int i = 0; i < count; ++i) {
-    StartKeys<T>(p, task, task.begin + i, q.d_queries + (1 + 5 * i) * block_size, block[i]);
+    StartKeys<T, Lane>(p, task, task.begin + i, q.d_queries + (1 + 5 * i) * block_size, block[i]);
   }
   // Last queries first: every task of a causal row starts there, so each trails the one before
   // it by a single tile, and none waits long for its turn.
@@ -156,14 +171,14 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
     if (!schedule.AnyVisible(task.row, q.tile, task.begin, task.end)) continue;
     q.span = TileSpan(q.tile, p.queries);
     for (q.head = task.kv_head * p.group(); q.head < (task.kv_head + 1) * p.group(); ++q.head) {
-      StartQueries<T>(p, arrays, task.row, q);
+      StartQueries<T, Lane>(p, arrays, task.row, q);
       PrefetchAfter<T>(p, arrays, task, q, ahead);
       bool first = true;
       for (int i = 0; i < count; ++i) {
         const TileKind kind = schedule.Kind(task.row, q.tile, task.begin + i);
         if (kind == TileKind::kEmpty) continue;
-        BackwardTile(ahead, p.head_size, kind, std::exchange(first, false),
-                     p.offset[task.row] + q.span.first, q, block[i], scores, gradient);
+        BackwardTile<Lane>(ahead, p, kind, std::exchange(first, false),
+                           p.offset[task.row] + q.span.first, q, block[i], scores, gradient);
       }
       AddQueryGradient<T>(p, schedule, arrays, task, q, turns);
     }
@@ -177,8 +192,10 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
   }
 }
 
+template <class Narrow>
 void Backward(const Problem& p, const Schedule& schedule, const BackwardArrays& arrays,
               const Task& task, Turn* turns, float* scratch) {
-  (p.dtype == Dtype::kFloat32 ? BackwardAs<float> : BackwardAs<Bfloat16>)(p, schedule, arrays, task,
-                                                                          turns, scratch);
+  (p.dtype == Dtype::kFloat32
+       ? BackwardAs<float, Floats>
+       : BackwardAs<Bfloat16, Narrow>)(p, schedule, arrays, task, turns, scratch);
 }

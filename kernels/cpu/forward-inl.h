@@ -6,7 +6,7 @@
 struct Panel {
   int64_t tile, head;
   Span span;
-  float* queries;  // Transposed and scaled.
+  float* queries;  // Transposed.
   float* out;      // Transposed, not yet divided by `sum`.
   alignas(64) float max[kTile];
   alignas(64) float sum[kTile];
@@ -63,7 +63,7 @@ void Softmax(int keys, float* scores, Panel& panel, float* factors) {
   }
 }
 
-template <class T>
+template <class T, class Lane>
 void StartPanel(const Problem& p, const Task& task, int64_t index, float* scratch, Panel& panel) {
   const int block_size = p.chunks() * kTileSize;
   panel.tile = index / p.group();
@@ -71,8 +71,8 @@ void StartPanel(const Problem& p, const Task& task, int64_t index, float* scratc
   panel.span = TileSpan(panel.tile, p.queries);
   panel.queries = scratch;
   panel.out = scratch + block_size;
-  PackTransposed(QueryRows<const T>(p, p.q, task.row, panel.span, panel.head), p.scale,
-                 panel.queries);
+  Lane::PackAcrossAsDown(QueryRows<const T>(p, p.q, task.row, panel.span, panel.head),
+                         panel.queries);
   std::fill_n(panel.out, RoundUpToLanes(p.head_size) * kTile, 0.f);
   // Finite, so that a query which has seen no key yet gets exp(-inf) and not exp(-inf + inf).
   std::fill_n(panel.max, kTile, std::numeric_limits<float>::lowest());
@@ -93,7 +93,7 @@ void FinishPanel(const Problem& p, const ForwardArrays& arrays, int64_t row, con
   for (int i = 0; i < panel.span.count; ++i) logsumexp[i] = panel.max[i] + std::log(panel.sum[i]);
 }
 
-template <class T>
+template <class T, class Lane>
 void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& arrays,
                const Task& task, float* scratch) {
   const int size = p.head_size, block_size = p.chunks() * kTileSize;
@@ -106,7 +106,7 @@ void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& 
   Panel panels[2 * kMaxBlock];
   const int count = task.end - task.begin;
   for (int i = 0; i < count; ++i) {
-    StartPanel<T>(p, task, task.begin + i, values + (1 + 2 * i) * block_size, panels[i]);
+    StartPanel<T, Lane>(p, task, task.begin + i, values + (1 + 2 * i) * block_size, panels[i]);
   }
   const int64_t last_key_tile = schedule.LastKeyTile(task.row, (task.end - 1) / p.group());
   for (int64_t key_tile = 0; key_tile <= last_key_tile; ++key_tile) {
@@ -117,8 +117,8 @@ void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& 
       const TileKind kind = schedule.Kind(task.row, panel.tile, key_tile);
       if (kind == TileKind::kEmpty) continue;
       if (!std::exchange(packed, true)) {
-        Pack(KeyRows<const T>(p, p.k, task.row, span, task.kv_head), 1.f, keys);
-        Pack(KeyRows<const T>(p, p.v, task.row, span, task.kv_head), 1.f, values);
+        Lane::PackAcross(KeyRows<const T>(p, p.k, task.row, span, task.kv_head), keys);
+        Lane::PackDown(KeyRows<const T>(p, p.v, task.row, span, task.kv_head), values);
         ahead.Clear();
         if (key_tile < last_key_tile) {
           const Span next = TileSpan(key_tile + 1, p.keys);
@@ -126,21 +126,23 @@ void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& 
             ahead.Add(KeyRows<const T>(p, x, task.row, next, task.kv_head));
         }
       }
-      Dots(ahead, span.count, panel.span.count, size, keys, panel.queries, scores);
+      Dots<Lane>(ahead, span.count, panel.span.count, size, keys, panel.queries, scores);
+      Scale(span.count, p.scale, scores);
       if (kind == TileKind::kPartial) {
         MaskScores(span, p.mask + task.row * p.keys, p.offset[task.row] + panel.span.first,
                    panel.span.count, scores);
       }
       Softmax(span.count, scores, panel, factors);
-      AddWeighted<kRescaleAdd>(ahead, panel.span.count, span.count, size, values, scores, panel.out,
-                               factors);
+      AddWeighted<kRescaleAdd, Lane>(ahead, panel.span.count, span.count, size, values,
+                                     Lane::Down(scores, span.count, scores), panel.out, factors);
     }
   }
   for (int i = 0; i < count; ++i) FinishPanel<T>(p, arrays, task.row, panels[i]);
 }
 
+template <class Narrow>
 void Forward(const Problem& p, const Schedule& schedule, const ForwardArrays& arrays,
              const Task& task, float* scratch) {
-  (p.dtype == Dtype::kFloat32 ? ForwardAs<float> : ForwardAs<Bfloat16>)(p, schedule, arrays, task,
-                                                                        scratch);
+  (p.dtype == Dtype::kFloat32 ? ForwardAs<float, Floats>
+                              : ForwardAs<Bfloat16, Narrow>)(p, schedule, arrays, task, scratch);
 }

@@ -15,7 +15,7 @@ constexpr int kLanes = 8, kBlockRows = 6, kBlockVectors = 2;
 #include "kernels/cpu/kernels-inl.h"
 }  // namespace
 
-const Kernels kAvx2 = {Forward, Backward, MultiplyTiles};
+const Kernels kAvx2 = kKernels<Floats>;
 }  // namespace maxtext
 
 #ifdef __clang__

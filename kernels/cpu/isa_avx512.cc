@@ -17,8 +17,8 @@ constexpr int kLanes = 16, kBlockRows = 6, kBlockVectors = 4;
 #include "kernels/cpu/pairs-inl.h"
 }  // namespace
 
-const Kernels kAvx512 = {Forward, Backward, MultiplyTiles};
-const Kernels kAvx512Bf16 = {Forward, Backward, MultiplyTiles<Pairs>};
+const Kernels kAvx512 = kKernels<Floats>;
+const Kernels kAvx512Bf16 = kKernels<Pairs>;
 }  // namespace maxtext
 
 #ifdef __clang__

@@ -7,5 +7,5 @@ constexpr int kLanes = 4, kBlockRows = 4, kBlockVectors = 2;
 #include "kernels/cpu/kernels-inl.h"
 }  // namespace
 
-const Kernels kBaseline = {Forward, Backward, MultiplyTiles};
+const Kernels kBaseline = kKernels<Floats>;
 }  // namespace maxtext

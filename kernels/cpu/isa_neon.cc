@@ -9,7 +9,7 @@ constexpr int kLanes = 4, kBlockRows = 6, kBlockVectors = 4;
 #include "kernels/cpu/kernels-inl.h"
 }  // namespace
 
-const Kernels kNeon = {Forward, Backward, MultiplyTiles};
+const Kernels kNeon = kKernels<Floats>;
 }  // namespace maxtext
 
 #endif  // __aarch64__

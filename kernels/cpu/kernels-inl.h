@@ -8,3 +8,7 @@
 #include "kernels/cpu/backward-inl.h"
 #include "kernels/cpu/forward-inl.h"
 #include "kernels/cpu/matmul-inl.h"
+
+// `Narrow` is the lane for bfloat16 operands.
+template <class Narrow>
+constexpr Kernels kKernels = {Forward<Narrow>, Backward<Narrow>, MultiplyTiles<Narrow>};

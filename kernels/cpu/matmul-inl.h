@@ -102,8 +102,7 @@ void MultiplyTilesAs(const Product& p, const Block& block, float* scratch) {
   }
 }
 
-// `Narrow` is the lane for bfloat16 operands.
-template <class Narrow = Floats>
+template <class Narrow>
 void MultiplyTiles(const Product& p, const Block& block, float* scratch) {
   const bool narrow_out = p.c_dtype == Dtype::kBfloat16;
   if (p.dtype == Dtype::kFloat32) {

@@ -27,7 +27,7 @@ struct Pairs {
   static void PackAcross(Rows<const Bfloat16> from, float* to) {
     for (int row = 0; row < from.count; ++row) {
       for (int pair = 0; 2 * pair < from.width; pair += kLanes) {
-        Store(to + row * kTile + pair, PairsAcross{from}(row, pair));
+        Store(to + Packed(row, pair), PairsAcross{from}(row, pair));
       }
     }
   }
@@ -38,7 +38,7 @@ struct Pairs {
         const Bfloat16* at = from.first + row * from.stride + i;
         const Vec second =
             row + 1 < from.count ? LoadFirst(at + from.stride, from.width - i) : Vec{};
-        Store(to + row / 2 * kTile + i,
+        Store(to + Packed(row / 2, i),
               (Vec)((Bits)LoadFirst(at, from.width - i) >> 16 | (Bits)second));
       }
     }
@@ -46,5 +46,34 @@ struct Pairs {
 
   static void PackAcrossAsDown(Rows<const Bfloat16> from, float* to) {
     StoreTransposed(from.count, CeilDiv(from.width, 2), PairsAcross{from}, to);
+  }
+
+  static const float* Across(const float* tile, int rows, float* spare) {
+    for (int row = 0; row < rows; ++row) {
+      UNROLL for (int i = 0; i < kTile; i += 2 * kLanes) {
+        const float* at = tile + row * kTile + i;
+        Store(spare + row * kTile + i / 2, Round(Load(at), Load(at + kLanes)));
+      }
+    }
+    return spare;
+  }
+
+  static const float* Down(const float* tile, int rows, float* spare) {
+    for (int row = 0; row < rows; row += 2) {
+      UNROLL for (int i = 0; i < kTile; i += kLanes) {
+        const float* at = tile + row * kTile + i;
+        const Vec first = Load(at), second = row + 1 < rows ? Load(at + kTile) : Vec{};
+        Store(spare + row / 2 * kTile + i,
+              Round(Zip<0>(first, second, Lanes{}), Zip<kLanes / 2>(first, second, Lanes{})));
+      }
+    }
+    return spare;
+  }
+
+  // The floats of `first` and then of `second`, each rounded to the nearest bfloat16.
+  static INLINE Vec Round(Vec first, Vec second) {
+    Vec pairs;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(first), "v"(second));
+    return pairs;
   }
 };

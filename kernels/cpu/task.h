@@ -20,9 +20,9 @@ namespace maxtext {
 
 // A task keeps a block of tiles packed in L2 and streams the other side past it.
 inline constexpr int kMaxBlock = 8;
-// In tiles: a backward task has five packed operands for each key tile, three for the queries
+// In tiles: a backward task has five packed operands for each key tile, five for the queries
 // and two of scores.
-inline constexpr int kScratchTiles = 5 * kMaxBlock + 3 * (kMaxHeadSize / kTile) + 2;
+inline constexpr int kScratchTiles = 5 * kMaxBlock + 5 * (kMaxHeadSize / kTile) + 2;
 
 // Forward, [begin, end) counts panels: panel p is query tile p / group of head p % group within
 // the key-value head's group. Backward, it counts key tiles.

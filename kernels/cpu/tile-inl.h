@@ -2,7 +2,7 @@
 //
 // A block of tokens is packed into one tile for each chunk of the head size, either as it lies
 // ([token][element]) or transposed ([element][token]). Packing makes every stride a constant,
-// converts to float32 and pads with zeros, so the products below meet no special case.
+// fills lanes of four bytes and pads with zeros, so the products below meet no special case.
 
 INLINE int ChunkWidth(int head_size, int chunk) {
   return std::min(kTile, head_size - chunk * kTile);
@@ -34,16 +34,16 @@ INLINE int Packed(int token, int element) {
 }
 
 template <class T>
-void Pack(Rows<const T> from, float scale, float* to) {
+void Pack(Rows<const T> from, float* to) {
   for (int token = 0; token < from.count; ++token) {
     const T* source = from.first + token * from.stride;
     int i = 0;
     for (; i + kTile <= from.width; i += kTile) {
       float* row = to + Packed(token, i);
-      UNROLL for (int j = 0; j < kTile; j += kLanes) Store(row + j, Load(source + i + j) * scale);
+      UNROLL for (int j = 0; j < kTile; j += kLanes) Store(row + j, Load(source + i + j));
     }
     for (; i < from.width; i += kLanes) {
-      Store(to + Packed(token, i), LoadFirst(source + i, from.width - i) * scale);
+      Store(to + Packed(token, i), LoadFirst(source + i, from.width - i));
     }
   }
 }
@@ -75,18 +75,12 @@ INLINE void StoreTransposed(int count, int width, Loader load, float* to) {
 }
 
 template <class T>
-struct Scaled {
+struct FloatsAcross {
   Rows<const T> from;
-  float scale;
   INLINE Vec operator()(int token, int element) const {
-    return LoadFirst(from.first + token * from.stride + element, from.width - element) * scale;
+    return LoadFirst(from.first + token * from.stride + element, from.width - element);
   }
 };
-
-template <class T>
-void PackTransposed(Rows<const T> from, float scale, float* to) {
-  StoreTransposed(from.count, from.width, Scaled<T>{from, scale}, to);
-}
 
 template <class T>
 void UnpackTransposed(const float* from, Rows<T> to) {
@@ -149,16 +143,19 @@ struct Floats {
   // By whether the summed axis runs across the source's rows or down them.
   template <class T>
   static void PackAcross(Rows<const T> from, float* to) {
-    Pack(from, 1.f, to);
+    Pack(from, to);
   }
   template <class T>
   static void PackDown(Rows<const T> from, float* to) {
-    Pack(from, 1.f, to);
+    Pack(from, to);
   }
   template <class T>
   static void PackAcrossAsDown(Rows<const T> from, float* to) {
-    PackTransposed(from, 1.f, to);
+    StoreTransposed(from.count, from.width, FloatsAcross<T>{from}, to);
   }
+  // The first rows of a tile of floats as an operand. `spare` may be the tile itself.
+  static const float* Across(const float* tile, int /*rows*/, float* /*spare*/) { return tile; }
+  static const float* Down(const float* tile, int /*rows*/, float* /*spare*/) { return tile; }
 };
 
 // kM rows by kN vectors of a product, summed in registers.
@@ -201,7 +198,7 @@ INLINE void MultiplyRows(Prefetcher& ahead, int done, int n, int k, const float*
 
 // c[m][n] from a and b[k][n], for m, n and k up to kTile. n is rounded up to whole vectors.
 // Rows are the outer loop: a narrow strip of b, c and a together would overfill a few sets of L1.
-template <Left kLeft, Into kInto, class Lane = Floats, int kM = kBlockRows>
+template <Left kLeft, Into kInto, class Lane, int kM = kBlockRows>
 void Multiply(Prefetcher& ahead, int m, int n, int k, const float* a, const float* b, float* c,
               const float* factors = nullptr) {
   for (; m >= kM; m -= kM, a += kLeft == kPlain ? kM * kTile : kM, c += kM * kTile) {
@@ -213,23 +210,30 @@ void Multiply(Prefetcher& ahead, int m, int n, int k, const float* a, const floa
 }
 
 // dots[m][n]: each token of a plain block against each token of a transposed one.
+template <class Lane>
 void Dots(Prefetcher& ahead, int m, int n, int head_size, const float* plain,
           const float* transposed, float* dots) {
-  Multiply<kPlain, kSet>(ahead, m, n, ChunkWidth(head_size, 0), plain, transposed, dots);
-  for (int chunk = 1; chunk * kTile < head_size; ++chunk) {
-    Multiply<kPlain, kAdd>(ahead, m, n, ChunkWidth(head_size, chunk), plain + chunk * kTileSize,
-                           transposed + chunk * kTileSize, dots);
+  const int depth = CeilDiv(head_size, Lane::kPerLane);
+  Multiply<kPlain, kSet, Lane>(ahead, m, n, ChunkWidth(depth, 0), plain, transposed, dots);
+  for (int chunk = 1; chunk * kTile < depth; ++chunk) {
+    Multiply<kPlain, kAdd, Lane>(ahead, m, n, ChunkWidth(depth, chunk), plain + chunk * kTileSize,
+                                 transposed + chunk * kTileSize, dots);
   }
 }
 
+// Scores are scaled, and not the queries, which in bfloat16 would be rounded again.
+void Scale(int rows, float scale, float* tile) {
+  for (int at = 0; at < rows * kTile; at += kLanes) Store(tile + at, Load(tile + at) * scale);
+}
+
 // Adds to a transposed block of n tokens the k tokens of a plain block, weighted by weights[k][n].
-template <Into kInto>
+template <Into kInto, class Lane>
 void AddWeighted(Prefetcher& ahead, int n, int k, int head_size, const float* plain,
                  const float* weights, float* transposed, const float* factors = nullptr) {
   for (int chunk = 0; chunk * kTile < head_size; ++chunk) {
-    Multiply<kTransposed, kInto>(ahead, ChunkWidth(head_size, chunk), n, k,
-                                 plain + chunk * kTileSize, weights, transposed + chunk * kTileSize,
-                                 factors);
+    Multiply<kTransposed, kInto, Lane>(ahead, ChunkWidth(head_size, chunk), n,
+                                       CeilDiv(k, Lane::kPerLane), plain + chunk * kTileSize,
+                                       weights, transposed + chunk * kTileSize, factors);
   }
 }
 

@@ -99,10 +99,10 @@ def test_long_sparse_rows_where_tasks_hold_many_tiles(kernel, kind):
     check(kernel, operands(rng, 2, length, length, 3, 3, 24), np.asarray(mask))
 
 
-@every_kernel
-@pytest.mark.parametrize("size", [7, 64, 100])
-def test_bfloat16_is_rounded_only_at_the_ends(kernel, size):
-    rng = np.random.default_rng(2)
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("size", [7, 64, 100, 201])
+def test_bfloat16_is_rounded_no_more_than_its_products_need(name, size):
+    kernel, rng = KERNELS[name], np.random.default_rng(2)
     arrays = [jnp.asarray(x, jnp.bfloat16) for x in operands(rng, 2, 500, 700, 4, 2, size)]
     mask = masks.tree([random_parents(rng, 700, 0.005) for _ in range(2)])
     check(kernel, arrays, mask, offset=[0, 133], tolerance=2**-6)
@@ -110,7 +110,13 @@ def test_bfloat16_is_rounded_only_at_the_ends(kernel, size):
     narrow = computed(kernel, *arrays, mask, offset, 0.1)
     wide = computed(kernel, *(x.astype(jnp.float32) for x in arrays), mask, offset, 0.1)
     for index in (0, 3):  # d_q and d_k also depend on the rounded output.
-        np.testing.assert_array_equal(narrow[index], wide[index].astype(jnp.bfloat16))
+        rounded = wide[index].astype(jnp.bfloat16)
+        if name == "avx512_bf16":
+            # It rounds the probabilities too. Two like errors add up to sqrt(2) of one.
+            ours, once = (jnp.linalg.norm(x - wide[index]) for x in (narrow[index], rounded))
+            assert ours < 1.5 * once
+        else:
+            np.testing.assert_array_equal(narrow[index], rounded)
 
 
 @every_kernel
