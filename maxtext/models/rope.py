@@ -35,4 +35,6 @@ def rotation(config: RopeConfig, head_size: int, positions: jax.Array) -> Rotati
         kept = np.clip((config.original_length * frequency / (2 * np.pi) - 1) / 3, 0, 1)
         frequency = kept * frequency + (1 - kept) * frequency / config.factor
     angle = positions[:, :, None, None] * frequency.astype(np.float32)
-    return Rotation(jnp.cos(angle), jnp.sin(angle), config.interleaved)
+    # Without the barrier, XLA fuses the tables into their uses, and works them out for every head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+    return Rotation(cos, sin, config.interleaved)
