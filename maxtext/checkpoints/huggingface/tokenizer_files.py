@@ -70,14 +70,14 @@ def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
 
 def _pieces(tokenizer: Tokenizer) -> Any:
     """Given only the model file, transformers assumes Llama's settings, and makes other ids."""
-    from sentencepiece import sentencepiece_model_pb2
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-    source = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.files["tokenizer.model"])
+    source = ModelProto.FromString(tokenizer.files["tokenizer.model"])
     trainer, rules, pieces = source.trainer_spec, source.normalizer_spec, source.pieces
     if trainer.model_type == trainer.BPE:
         ids = {x.piece: i for i, x in enumerate(pieces)}
         merges = _merges({x.piece: -x.score for x in pieces if x.type == x.NORMAL})
-        inner = models.BPE(
+        inner: models.Model = models.BPE(
             ids,
             merges,
             unk_token=pieces[trainer.unk_id].piece,
