@@ -3,7 +3,10 @@ load("//tests:defs.bzl", "pytest_test")
 py_library(
     name = "platforms",
     testonly = True,
-    srcs = ["platforms.py"],
+    srcs = [
+        "compiling.py",
+        "platforms.py",
+    ],
     deps = [
         "//tests:helpers",
         "//third_party:accelerator",
@@ -12,15 +15,19 @@ py_library(
 
 [pytest_test(
     name = name,
-    tags = [tag],
+    tags = tags,
     deps = [
         ":platforms",
         "//tests:corpora",
         "//tests/kernels:forests",
     ],
-) for name, tag in {
-    "kernel_test": "platform",
-    "kernel_compile_test": "compile",
-    "plan_compile_test": "compile",
-    "training_test": "platform",
+) for name, tags in {
+    "gpu_compile_test": [
+        "compile",
+        "compile_gpu",
+    ],
+    "kernel_test": ["platform"],
+    "tpu_compile_test": ["compile"],
+    "tpu_lowering_test": [],
+    "training_test": ["platform"],
 }.items()]

@@ -1,8 +1,10 @@
-"""`maxtext plan` for hardware that is not here."""
+"""The kernels, the whole sharded step and `maxtext plan`, through the TPU's compiler."""
 
-import re
+import pytest
 
 from tests import helpers
+from tests.platforms import compiling
+from tests.platforms.compiling import gibibytes
 
 # Deep and narrow: the compiler's time grows with the width.
 DEEP = [
@@ -12,9 +14,18 @@ DEEP = [
 ]
 
 
-def gibibytes(report, name):
-    number, unit = re.search(rf"{name} +([\d.,]+) ([MG])iB", report).groups()
-    return float(number.replace(",", "")) / (1024 if unit == "M" else 1)
+@pytest.mark.parametrize(
+    ("topology", "size", "dtype"),
+    [("v6e-8", 256, "float32"), ("v5e-8", 80, "bfloat16"), ("v5p-8", 128, "bfloat16")],
+)
+def test_both_passes(topology, size, dtype):
+    assert compiling.passes(topology, size, dtype)[1].count('"tpu_custom_call"') == 3
+
+
+@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
+def test_the_whole_step(api):
+    # Counted after compiling: JAX leaves remat's unused copy of the forward kernel to XLA.
+    assert compiling.step("v6e-8", api)[1].count('"tpu_custom_call"') == 3
 
 
 def test_host_offload_frees_device_memory():

@@ -1,0 +1,54 @@
+"""The kernels and the whole sharded step as programs for hardware that is not here."""
+
+import re
+
+import jax
+
+from maxtext.parallel import hardware
+from maxtext.trainers import devices
+from maxtext.trainers.pre_train.train import make_job
+from maxtext_kernels import attention
+from tests import helpers
+
+LENGTH = 1100  # No other dimension is near it, and no tile divides it.
+STEP = [
+    *("base_emb_dim=256", "head_dim=128", f"max_target_length={LENGTH}", "dtype=bfloat16"),
+    *("ici_tensor_parallelism=2", "ici_context_parallelism=2", "gradient_accumulation_steps=2"),
+]
+
+
+def traced_passes(size, dtype):
+    like_q, like_k = (jax.ShapeDtypeStruct((2, LENGTH, heads, size), dtype) for heads in (8, 2))
+
+    def both_passes(q, k, v, mask, offset):
+        out, backward = jax.vjp(lambda *qkv: attention(*qkv, mask, offset=offset), q, k, v)
+        return backward(out)
+
+    masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, LENGTH), (2,)))
+    return jax.jit(both_passes, in_shardings=jax.P()).trace(like_q, like_k, like_k, *masking)
+
+
+def passes(topology, size, dtype):
+    with jax.set_mesh(jax.sharding.Mesh(hardware.absent_devices(topology, 1)[:1], "one")):
+        return _compiled(traced_passes(size, dtype).lower())
+
+
+def step(topology, api):
+    config = helpers.config(*api, *STEP, f"compile_topology={topology}")
+    with devices.on_mesh(config, may_be_absent=True) as mesh:
+        job = make_job(config, mesh)
+        return _compiled(job.lower(job.abstract_state()))
+
+
+def _compiled(lowered):
+    """The program's text before and after compiling, if it has no length x length buffer."""
+    text = lowered.compile().as_text()
+    for shape in set(re.findall(r"\[([\d,]+)\]", text)):
+        long = [n for n in map(int, filter(None, shape.split(","))) if n >= LENGTH]
+        assert len(long) < 2, shape
+    return lowered.as_text(), text
+
+
+def gibibytes(report, name):
+    number, unit = re.search(rf"{name} +([\d.,]+) ([MG])iB", report).groups()
+    return float(number.replace(",", "")) / (1024 if unit == "M" else 1)

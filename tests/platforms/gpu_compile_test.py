@@ -1,0 +1,41 @@
+"""The kernels, the whole sharded step and `maxtext plan`, through the H100's compiler."""
+
+import re
+
+import pytest
+
+from tests import helpers
+from tests.platforms import compiling
+
+
+@pytest.fixture
+def check(monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+
+    def three_kernels_and_no_spill(lowered, compiled):
+        # Counted before compiling: XLA may peel a loop's first turn off, with its kernel.
+        assert lowered.count("@mosaic_gpu") == 3
+        spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
+        assert len(spills) >= 3
+        assert set(spills) == {"0"}
+
+    return three_kernels_and_no_spill
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_both_passes(size, check):
+    check(*compiling.passes("h100-1", size, "bfloat16"))
+
+
+@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
+def test_the_whole_step(api, check):
+    check(*compiling.step("h100-8", api))
+
+
+def test_a_plan_divides_the_state_among_the_devices():
+    keys = *helpers.TINY, "vocab_size=1048576", "base_emb_dim=512", "compile_topology=h100-8"
+    report = helpers.maxtext("plan", *keys).succeeded().out
+    # The embedding and the head are 2 GiB each.
+    assert compiling.gibibytes(report, "weights") == pytest.approx(4 / 8, abs=0.01)
+    assert compiling.gibibytes(report, "optimizer") == pytest.approx(8 / 8, abs=0.01)
+    assert "it fits" in report

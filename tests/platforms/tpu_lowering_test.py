@@ -1,0 +1,46 @@
+"""The TPU kernels and the whole sharded step, lowered to Mosaic and StableHLO, with no libtpu.
+
+That finds illegal block shapes and operations. Only the compiler finds an overflow of VMEM.
+"""
+
+import jax
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from maxtext.configs import training
+from maxtext.data.loader import abstract_batch
+from maxtext.parallel.mesh import AXES
+from maxtext.trainers import devices
+from maxtext.trainers.inputs import Inputs
+from maxtext.training.objectives import next_token
+from maxtext.training.step import abstract_state, make_step
+from tests import helpers
+from tests.platforms import compiling
+
+
+def tpus(kind, *shape):
+    types = (AxisType.Auto,) * len(AXES)
+    return AbstractMesh(shape, AXES, types, abstract_device=AbstractDevice(kind, 1, "tpu"))
+
+
+def kernels(traced):
+    return traced.lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call")
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "dtype"),
+    [("TPU v6 lite", 256, "float32"), ("TPU v5 lite", 80, "bfloat16"), ("TPU v5", 128, "bfloat16")],
+)
+def test_both_passes(kind, size, dtype):
+    with jax.sharding.use_abstract_mesh(tpus(kind, 1, 1, 1, 1)):
+        assert kernels(compiling.traced_passes(size, dtype)) == 3
+
+
+@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
+def test_the_whole_step(api):
+    config = helpers.config(*api, *compiling.STEP, "remat_policy=none")
+    with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", 1, 2, 2, 2)):
+        model, settings = devices.fitting_model(config, mesh), training.step_config(config, mesh)
+        state = abstract_state(settings, model.abstract_params(mesh))
+        batch = abstract_batch(Inputs(config).empty_batch(), 16, mesh)
+        assert kernels(make_step(settings, next_token(model, 0), state).trace(state, batch)) == 3
