@@ -17,7 +17,7 @@ STEP = [
 ]
 
 
-def traced_passes(size, dtype):
+def traced_passes(mesh, size, dtype):
     like_q, like_k = (jax.ShapeDtypeStruct((2, LENGTH, heads, size), dtype) for heads in (8, 2))
 
     def both_passes(q, k, v, mask, offset):
@@ -25,12 +25,13 @@ def traced_passes(size, dtype):
         return backward(out)
 
     masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, LENGTH), (2,)))
-    return jax.jit(both_passes, in_shardings=jax.P()).trace(like_q, like_k, like_k, *masking)
+    program = jax.jit(both_passes, in_shardings=jax.NamedSharding(mesh, jax.P()))
+    return program.trace(like_q, like_k, like_k, *masking)
 
 
 def passes(topology, size, dtype):
-    with jax.set_mesh(jax.sharding.Mesh(hardware.absent_devices(topology, 1)[:1], "one")):
-        return _compiled(traced_passes(size, dtype).lower())
+    with jax.set_mesh(mesh := jax.sharding.Mesh(hardware.absent_devices(topology, 1)[:1], "one")):
+        return _compiled(traced_passes(mesh, size, dtype).lower())
 
 
 def step(topology, api):

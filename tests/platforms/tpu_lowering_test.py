@@ -32,8 +32,8 @@ def kernels(traced):
     [("TPU v6 lite", 256, "float32"), ("TPU v5 lite", 80, "bfloat16"), ("TPU v5", 128, "bfloat16")],
 )
 def test_both_passes(kind, size, dtype):
-    with jax.sharding.use_abstract_mesh(tpus(kind, 1, 1, 1, 1)):
-        assert kernels(compiling.traced_passes(size, dtype)) == 3
+    with jax.sharding.use_abstract_mesh(mesh := tpus(kind, 1, 1, 1, 1)):
+        assert kernels(compiling.traced_passes(mesh, size, dtype)) == 3
 
 
 @pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
