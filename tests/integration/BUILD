@@ -25,6 +25,7 @@ pytest_test(
 pytest_test(
     name = "gcs_test",
     data = ["gcs_emulator.py"],
+    tags = ["long"],
     deps = [
         "//tests:corpora",
         "//tests:huggingface",
@@ -78,6 +79,7 @@ pytest_test(
 pytest_test(
     name = "manual_test",
     data = ["//:manual"],
+    tags = ["long"],
     deps = ["//tests:helpers"],
 )
 
@@ -96,7 +98,7 @@ pytest_test(
 pytest_test(
     name = "smoke_assets_test",
     timeout = "eternal",
-    shard_count = 4,
+    shard_count = 2,
     tags = ["assets"],
     deps = ["//tests:smoke"],
 )
