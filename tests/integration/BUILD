@@ -25,7 +25,7 @@ pytest_test(
 pytest_test(
     name = "gcs_test",
     data = ["gcs_emulator.py"],
-    tags = ["long"],
+    tags = ["slow"],
     deps = [
         "//tests:corpora",
         "//tests:huggingface",
@@ -79,7 +79,7 @@ pytest_test(
 pytest_test(
     name = "manual_test",
     data = ["//:manual"],
-    tags = ["long"],
+    tags = ["slow"],
     deps = ["//tests:helpers"],
 )
 
