@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import measure
 from maxtext.models.model import Output
 from maxtext.parallel.mesh import AXES
-from maxtext.training.cross_entropy import summed_loss
+from maxtext.training.losses.cross_entropy import summed_loss
 
 TOKENS, VOCAB = 8192, 151_936
 

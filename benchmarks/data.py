@@ -20,7 +20,7 @@ import sentencepiece
 from benchmarks import measure
 from maxtext.configs import loader
 from maxtext.data.loader import Loader
-from maxtext.data.tokenizers import CORES
+from maxtext.data.text.tokenizers import CORES
 from maxtext.parallel.mesh import AXES
 from maxtext.trainers.inputs import Inputs
 

@@ -9,8 +9,8 @@ from maxtext.data.batch import padding
 from maxtext.models.model import Output
 from maxtext.trainers import devices
 from maxtext.trainers.post_train.distillation import train_distill
-from maxtext.training import divergence
-from maxtext.training.cross_entropy import token_losses
+from maxtext.training.losses import divergence
+from maxtext.training.losses.cross_entropy import token_losses
 
 TOKENS, VOCAB, STUDENT, TEACHER = 4096, 151_936, 256, 512
 
@@ -36,7 +36,7 @@ def loss_bytes(temperature: float) -> int:
         sums = divergence.summed_loss(student, teacher, batch, blend)
         return sums["loss"], sums
 
-    batch = padding(1, TOKENS)._replace(weights=jnp.ones((1, TOKENS)))
+    batch = padding(1, TOKENS).replace(weights=jnp.ones((1, TOKENS)))
     outputs = (
         Output(jnp.zeros((1, TOKENS, width)), jnp.zeros((VOCAB, width)), True)
         for width in (STUDENT, TEACHER)

@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from maxtext.data.tokenizers import CORES
+from maxtext.data.text.tokenizers import CORES
 from maxtext.parallel import memory
 from maxtext_kernels import cpu
 

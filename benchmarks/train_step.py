@@ -14,7 +14,7 @@ import jax
 
 from benchmarks import measure
 from maxtext.configs import loader
-from maxtext.parallel import hardware
+from maxtext.runtime import hardware
 from maxtext.trainers import devices
 from maxtext.trainers.job import MakeJob
 from maxtext.trainers.pre_train import train

@@ -3,14 +3,9 @@ py_library(
     srcs = [
         "__init__.py",
         "errors.py",
-        "storage.py",
     ],
     data = ["py.typed"],
     visibility = ["//:__subpackages__"],
-    deps = [
-        "@pypi//:fsspec",
-        "@pypi//:gcsfs",
-    ],
 )
 
 py_library(
@@ -56,6 +51,8 @@ LAYERS = [
     "models",
     "data",
     "parallel",
+    "runtime",
+    "io",
 ]
 
 [package_group(

@@ -24,7 +24,7 @@ py_library(
     testonly = True,
     srcs = ["corpora.py"],
     deps = [
-        "//maxtext/data/readers",
+        "//maxtext/data",
         "@pypi//:sentencepiece",
     ],
 )

@@ -68,7 +68,7 @@ def logits(path, forests, *arguments):
     """[rows, tokens, vocabulary], of each token's successors."""
     rows = [[item] for item in forests] + [[]] * (8 - len(forests))
     length = len(forests[0].tokens)
-    batch = trees.pack_forests(rows, length + -length % 8)._replace(sources=None)
+    batch = trees.pack_forests(rows, length + -length % 8).replace(sources=None)
 
     def compute(model, params):
         def run(params):

@@ -16,7 +16,7 @@ from maxtext.models.model import Model
 from maxtext.trainers import runner
 from maxtext.trainers.inputs import Inputs
 from maxtext.trainers.job import Job
-from maxtext.training.cross_entropy import token_losses
+from maxtext.training.losses.cross_entropy import token_losses
 from maxtext.training.objectives import Given, next_token
 from tests import helpers
 

@@ -1,15 +1,20 @@
 py_library(
     name = "checkpoints",
-    srcs = glob(["*.py"]),
+    srcs = glob(["**/*.py"]),
     visibility = ["//maxtext:checkpoints_and_above"],
     deps = [
         "//maxtext:base",
+        "//maxtext/data",
+        "//maxtext/io",
         "//maxtext/models",
-        "//maxtext/parallel",
+        "//maxtext/runtime",
         "@pypi//:etils",
         "@pypi//:flax",
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:orbax_checkpoint",
+        "@pypi//:safetensors",
+        "@pypi//:sentencepiece",
+        "@pypi//:tokenizers",
     ],
 )

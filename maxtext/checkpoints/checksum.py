@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxtext.parallel import cluster
+from maxtext.runtime import cluster
 
 
 def checksum(tree: Any) -> int:

@@ -5,8 +5,8 @@ import dataclasses
 import json
 from typing import Any
 
-from maxtext import storage
 from maxtext.errors import UserError
+from maxtext.io import storage
 
 FORMAT_VERSION = 2
 _KEY = "maxtext_forest"

@@ -13,12 +13,12 @@ from etils import epath
 from flax import traverse_util
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maxtext import storage
 from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.record import Damaged
 from maxtext.errors import UserError
+from maxtext.io import storage
 from maxtext.models.weights import LAYER_AXIS, without_layer_axis
-from maxtext.parallel import cluster, hardware
+from maxtext.runtime import cluster, hardware
 
 log = logging.getLogger(__name__)
 _DIFFERENCES_SHOWN = 12

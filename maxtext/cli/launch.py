@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 
 from maxtext import errors
 from maxtext.errors import RunError, Stopped, UserError
-from maxtext.parallel.watch import BECAUSE_OF_ANOTHER
 from maxtext.reporting import console
+from maxtext.runtime.watchdog import BECAUSE_OF_ANOTHER
 
 MAX_PROCESSES = 1024
 _GRACE_SECONDS = 10  # For the others to end by themselves once one has failed.

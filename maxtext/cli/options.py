@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from maxtext import storage
 from maxtext.errors import UserError
+from maxtext.io import storage
 
 
 def split(

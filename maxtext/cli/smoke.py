@@ -19,9 +19,9 @@ import os
 import time
 from collections.abc import Sequence
 
-from maxtext import storage
 from maxtext.cli import options
 from maxtext.errors import UserError, shorten
+from maxtext.io import storage
 from maxtext.reporting import console
 from maxtext.trainers.smoke import cases, suite
 

@@ -1,15 +1,14 @@
 py_library(
     name = "configs",
-    srcs = glob(["*.py"]),
+    srcs = glob(["**/*.py"]),
     data = glob(["**/*.yml"]),
     visibility = ["//maxtext:configs_and_above"],
     deps = [
         "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/checkpoints",
-        "//maxtext/checkpoints/huggingface",
         "//maxtext/data",
-        "//maxtext/data/readers",
+        "//maxtext/io",
         "//maxtext/models",
         "//maxtext/parallel",
         "//maxtext/training",

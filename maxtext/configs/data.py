@@ -4,14 +4,15 @@ import os
 import re
 from typing import Literal
 
-from maxtext import storage
 from maxtext.configs.schema import Config
-from maxtext.data import sources, threads
-from maxtext.data.examples import ExampleConfig
+from maxtext.data import sources
+from maxtext.data.datasets.examples import ExampleConfig
+from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.readers.documents import Reading
-from maxtext.data.rows import Layout
-from maxtext.data.tokenizers import TokenizerConfig, find_template
+from maxtext.data.text import parallel_traces
+from maxtext.data.text.tokenizers import TokenizerConfig, find_template
 from maxtext.errors import UserError
+from maxtext.io import storage
 
 Split = Literal["train", "eval"]
 _FILE_KEYS = {"files": "{}_files", "grain": "grain_{}_files", "hf": "hf_{}_files"}
@@ -121,7 +122,7 @@ def tokenizer_config(c: Config) -> TokenizerConfig:
             raise UserError(f'chat_template_path: {path} has no "chat_template"')
     elif c.chat_template_path:
         raise UserError("chat_template and chat_template_path are both set; choose one")
-    tags = tuple(threads.TAGS) if c.parallel_threads else ()
+    tags = tuple(parallel_traces.TAGS) if c.parallel_threads else ()
     return TokenizerConfig(
         c.tokenizer_type, c.tokenizer_path, c.add_bos, c.add_eos, c.hf_access_token, template, tags
     )
@@ -153,10 +154,10 @@ def reading(c: Config, split: Split, has_tokenizer: bool) -> Reading:
     return Reading(column, "line" if by_line else c.text_documents, accepts_text, builder)
 
 
-def layout(c: Config, split: Split) -> Layout:
+def layout(c: Config, split: Split) -> RowLayout:
     shuffled = split == "train" and c.enable_data_shuffling
     seed = c.data_shuffle_seed if shuffled else None
-    return Layout(c.max_target_length, c.packing, c.use_truncation, seed)
+    return RowLayout(c.max_target_length, c.packing, c.use_truncation, seed)
 
 
 def has_one_chain_a_row(c: Config) -> bool:

@@ -11,14 +11,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from maxtext import storage
-from maxtext.configs import foreign, schema, values
-from maxtext.configs.given import IDLE_OVERRIDES, MAPS, packaged, read, take_map
+from maxtext.configs import schema, unsupported_keys, values
 from maxtext.configs.model_keys import as_settings, model_keys, weights_keys
+from maxtext.configs.overrides import IDLE_OVERRIDES, MAPS, packaged, read, take_map
 from maxtext.configs.schema import Config
 from maxtext.configs.validation import validate
 from maxtext.configs.values import Setting, Settings
 from maxtext.errors import shorten
+from maxtext.io import storage
 
 DISTILLATION = "post_train/distillation.yml"
 
@@ -43,8 +43,8 @@ def load(
         given.setdefault("hf_access_token", token)
     for key, setting in (others := [*given.items(), *student.items(), *teacher.items()]):
         if key not in Config.model_fields:
-            foreign.require_harmless(key, setting)
-    unused = list(dict.fromkeys(key for key, _ in others if foreign.is_unused(key)))
+            unsupported_keys.require_harmless(key, setting)
+    unused = list(dict.fromkeys(key for key, _ in others if unsupported_keys.is_unused(key)))
     below = packaged("base.yml") | (packaged(beneath) if beneath else {})
     own = given | student
     if beneath != DISTILLATION and "load_parameters_path" in given:  # As when exporting the result.
@@ -75,7 +75,7 @@ def _language(teacher: Config | None, given: Settings) -> dict[str, Any]:
         return {key: getattr(teacher, key) for key in keys}
     if values.is_null(folder := given.get("offline_data_dir", Setting("")).value):
         return {}
-    from maxtext.data.teacher_logits import read_manifest  # Loads JAX.
+    from maxtext.data.datasets.teacher_logits import read_manifest  # Loads JAX.
 
     found = read_manifest(storage.absolute(str(folder)))
     stored = found.tokenizer_keys | {"vocab_size": found.vocab_size} if found else {}
@@ -101,7 +101,7 @@ def _with_teacher(student: Config, teacher: Config, given: Settings) -> Config:
     ours, theirs = student.public(), teacher.public()
     differing = {key: value for key, value in theirs.items() if value != ours[key]}
     for key in (key for key in given if key in differing and key not in free):
-        raise given[key].fault(
+        raise given[key].error(
             f"{key} is {shorten(theirs[key])} for the teacher and {shorten(ours[key])} for the "
             "student, but they share one job; give it once, outside teacher_overrides"
         )

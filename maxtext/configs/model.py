@@ -18,7 +18,7 @@ from maxtext.models.config import (
     RopeConfig,
 )
 from maxtext.models.families import FAMILIES
-from maxtext.parallel import products
+from maxtext.parallel import matmul
 from maxtext_kernels import limits, selection
 from maxtext_kernels.target import current_target
 
@@ -74,7 +74,7 @@ def model_config(c: Config, one_chain_a_row: bool = False) -> ModelConfig:
     layers = c.base_num_decoder_layers * depth
     # On a CPU, XLA copies all that a scan saves for the backward pass. Without remat that is a
     # sixth of the step, and worth the longer compilation of an unrolled scan.
-    unrolled = c.remat_policy == "none" and layers <= _MAX_UNROLLED and products.on_lone_cpu()
+    unrolled = c.remat_policy == "none" and layers <= _MAX_UNROLLED and matmul.on_single_cpu()
     return ModelConfig(
         block=block,
         head=head,

@@ -7,7 +7,7 @@ from maxtext.checkpoints import record
 from maxtext.checkpoints.huggingface import folder as huggingface
 from maxtext.checkpoints.huggingface import settings as huggingface_settings
 from maxtext.configs import schema, values
-from maxtext.configs.given import PACKAGED, packaged
+from maxtext.configs.overrides import PACKAGED, packaged
 from maxtext.configs.validation import coerce
 from maxtext.configs.values import Setting, Settings
 from maxtext.errors import shorten
@@ -59,7 +59,7 @@ def _model_file(given: Settings) -> Settings:
         return {}
     names = sorted(path.stem for path in PACKAGED.glob("models/*.yml"))
     if setting.value not in names:
-        raise setting.fault(
+        raise setting.error(
             f"model_name={shorten(setting.value)} is not packaged; choose from "
             f"{', '.join(names)}, or give the architecture's keys yourself"
         )
@@ -76,7 +76,7 @@ def _require_agreement(
         if values.typed(value or "") != values.typed(
             theirs[key] if isinstance(value, list) else str(theirs[key])
         ):
-            raise setting.fault(
+            raise setting.error(
                 f"{key}={shorten(setting.value)} would misread {path}, which has {theirs[key]}; "
                 "remove that key or model_name, as the weights bring their own architecture"
             )

@@ -6,11 +6,11 @@ import re
 
 from jax.sharding import Mesh
 
-from maxtext import storage
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.configs import data
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
+from maxtext.io import storage
 from maxtext.parallel.axes import ROWS
 from maxtext.parallel.mesh import AXES, MeshConfig
 from maxtext.training.optimizer import OptimizerConfig, Schedule

@@ -20,7 +20,7 @@ def validate(settings: Settings) -> Config:
         setting = settings[key := str(error["loc"][0])]
         cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         shown = "..." if key == "hf_access_token" else shorten(setting.value)
-        raise setting.fault(f"{key}={shown} is not accepted: {cause}") from None
+        raise setting.error(f"{key}={shown} is not accepted: {cause}") from None
 
 
 def coerce(key: str, value: Any) -> Any:

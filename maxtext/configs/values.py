@@ -25,7 +25,7 @@ class Setting:
     value: Any  # Text, or lists and dicts of it.
     origin: str = ""  # Such as "my.yml, line 3"; empty for an argument.
 
-    def fault(self, cause: str) -> UserError:
+    def error(self, cause: str) -> UserError:
         return UserError(f"{self.origin}: {cause}" if self.origin else cause)
 
 

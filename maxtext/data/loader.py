@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.data.batch import Batch
-from maxtext.data.rows import Rows
+from maxtext.data.dataset import Dataset
 from maxtext.parallel.axes import ROWS
 
 
@@ -59,7 +59,7 @@ def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Loader:
-    rows: Rows
+    rows: Dataset
     batch_size: int  # Rows of one step, over all hosts.
     length: int
     mesh: Mesh

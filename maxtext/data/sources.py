@@ -8,9 +8,8 @@ import re
 import sysconfig
 from collections.abc import Sequence
 
-from maxtext import storage
-from maxtext.data import hub
 from maxtext.errors import UserError
+from maxtext.io import hub, storage
 
 PYTHON_LIBRARY = "{python_library}"  # In a pattern: real text that every Python has.
 # What `datasets` and TFDS write beside the data in a folder.

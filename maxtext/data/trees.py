@@ -43,7 +43,7 @@ class Forest(NamedTuple):
         return self
 
 
-class Path(NamedTuple):
+class TokenPath(NamedTuple):
     """From a root down."""
 
     tokens: np.ndarray
@@ -109,7 +109,7 @@ class _Stretch:
             node.children[int(tokens[0])] = _Stretch(tokens, weights)
 
 
-def merge(paths: Iterable[Path]) -> Forest:
+def merge(paths: Iterable[TokenPath]) -> Forest:
     """A shared prefix appears once, with the greatest of its weights. Siblings keep their order."""
     root = _Stretch(np.zeros(0, np.int32), np.zeros(0, np.float32))
     for path in paths:
@@ -153,4 +153,4 @@ def pack_forests(rows: Sequence[Sequence[Forest]], length: int) -> Batch:
             batch.weights[slots] = item.weights
             sources[slots] = start + np.maximum(item.parents, 0)
             start += len(item.tokens)
-    return batch._replace(sources=sources)
+    return batch.replace(sources=sources)

@@ -1,6 +1,6 @@
 py_library(
     name = "models",
-    srcs = glob(["*.py"]),
+    srcs = glob(["**/*.py"]),
     visibility = ["//maxtext:models_and_above"],
     deps = [
         "//kernels/maxtext_kernels",

@@ -15,7 +15,7 @@ from maxtext.models.block import Block, Cache, Context
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree, of_layer
-from maxtext.parallel import axes, products
+from maxtext.parallel import axes, matmul
 from maxtext_kernels import masks
 
 PROMPT_CHUNK = 128
@@ -72,4 +72,4 @@ def _block(
 @functools.partial(jax.jit, static_argnums=0, out_shardings=jax.P())
 def _logits(model: Model, params: Tree, head: jax.Array, x: jax.Array, at: jax.Array) -> jax.Array:
     hidden = model.finish(params, x[:, at, None], None)[0]
-    return products.contract(hidden, 1, head, int(model.config.head.tied))[0]
+    return matmul.contract(hidden, 1, head, int(model.config.head.tied))[0]

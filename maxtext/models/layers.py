@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from maxtext.models import noise
+from maxtext.models import hash_rng
 from maxtext.models.config import DenseConfig, NormConfig
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.weights import Weight
-from maxtext.parallel import products
+from maxtext.parallel import matmul
 from maxtext.parallel.axes import constrain
 
 Dimensions = Mapping[str | None, int]  # Logical axis -> length, in order.
@@ -46,13 +46,13 @@ class Dense(nnx.Module):
         if self.config.quantization:
             from maxtext.models.quantization import quantized_dot  # Loads Qwix.
 
-            dimensions = products.dimensions(x, self.contracted)
+            dimensions = matmul.dimensions(x, self.contracted)
             y = quantized_dot(x, kernel.astype(x.dtype), dimensions, self.config.quantization)
         else:
-            y = products.dense(x, kernel, self.contracted)
+            y = matmul.dense(x, kernel, self.contracted)
         if self.config.lora_rank:
-            narrow = products.dense(x, self.lora_a[...], self.contracted) * self.config.lora_scale
-            y += products.dense(narrow, self.lora_b[...], 1)
+            narrow = matmul.dense(x, self.lora_a[...], self.contracted) * self.config.lora_scale
+            y += matmul.dense(narrow, self.lora_b[...], 1)
         return y + self.bias[...].astype(x.dtype) if self.config.bias else y
 
 
@@ -100,12 +100,12 @@ class Dropout:
     def fold_in(self, number: jax.Array | int) -> "Dropout":
         if self.keys is None:
             return self
-        return Dropout(noise.fold_in(self.keys, number), self.rate)
+        return Dropout(hash_rng.fold_in(self.keys, number), self.rate)
 
     def __call__(self, x: jax.Array, site: Site) -> jax.Array:
         """One mask serves all tokens of a row, as in MaxText."""
         keys = self.fold_in(int(site)).keys
         if keys is None:
             return x
-        bits = noise.bits(keys[:, None, None], jnp.arange(x.shape[-1], dtype=jnp.uint32))
+        bits = hash_rng.bits(keys[:, None, None], jnp.arange(x.shape[-1], dtype=jnp.uint32))
         return jnp.where(bits >= jnp.uint32(self.rate * 2**32), x / (1 - self.rate), 0)

@@ -20,7 +20,7 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding
 
-from maxtext.models import noise
+from maxtext.models import hash_rng
 from maxtext.parallel import axes
 
 LAYER_AXIS = 1  # Of stacked weights, as in MaxText's checkpoints.
@@ -98,13 +98,13 @@ def _shard(
     named = re.search(r"/layers_(\d+)/", path)
     layer = grid.pop(LAYER_AXIS) if weight.layers else int(named[1]) if named else 0
     stacked_path = path.replace(named[0], "/layers/") if named else path
-    key = noise.fold_in(np.array([seed], np.uint32), zlib.crc32(stacked_path.encode()), layer)
+    key = hash_rng.fold_in(np.array([seed], np.uint32), zlib.crc32(stacked_path.encode()), layer)
     first, *others = (x * math.prod(weight.shape[axis + 1 :]) for axis, x in enumerate(grid))
     within_row = sum(others)
     values = (weight.mean + weight.std * _quantiles(weight.truncated)).astype(like.dtype)
 
     def fill(rows: slice) -> None:
-        shard[rows] = values[noise.bits(key, first[rows] + within_row) >> 32 - _QUANTILE_BITS]
+        shard[rows] = values[hash_rng.bits(key, first[rows] + within_row) >> 32 - _QUANTILE_BITS]
 
     step = max(1, _ELEMENTS_AT_A_TIME // shard[0].size)
     list(threads.map(fill, (slice(row, row + step) for row in range(0, len(shard), step))))

@@ -1,7 +1,6 @@
 py_library(
     name = "parallel",
-    srcs = glob(["*.py"]),
-    data = ["h100.txtpb"],
+    srcs = glob(["**/*.py"]),
     visibility = ["//maxtext:parallel_and_above"],
     deps = [
         "//kernels/maxtext_kernels",

@@ -17,9 +17,9 @@ class Background:
     """Opens a tracker and calls it on a thread of its own. What goes wrong there is a warning."""
 
     def __init__(
-        self, name: str, open_tracker: Callable[[], Tracker], patience_seconds: float = 2
+        self, name: str, open_tracker: Callable[[], Tracker], timeout_seconds: float = 2
     ) -> None:
-        self._name, self._patience_seconds, self._warned = name, patience_seconds, set[str]()
+        self._name, self._timeout_seconds, self._warned = name, timeout_seconds, set[str]()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._caught_up = threading.Event()
         self._caught_up.set()
@@ -38,7 +38,7 @@ class Background:
         if self._caught_up.is_set() and self._thread.is_alive():
             self._caught_up.clear()
             self._ask(lambda _: self._caught_up.set())
-            self._caught_up.wait(self._patience_seconds)
+            self._caught_up.wait(self._timeout_seconds)
 
     def close(self) -> None:
         self._ask(lambda tracker: tracker.close())

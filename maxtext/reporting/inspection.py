@@ -5,11 +5,11 @@ import functools
 import numpy as np
 from rich.text import Text
 
-from maxtext.data.cache import TokenCache
-from maxtext.data.examples import FIELDS
-from maxtext.data.packing import PackedExamples
-from maxtext.data.rows import TokenStream
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.datasets.examples import FIELDS
+from maxtext.data.datasets.packing import PackedExamples
+from maxtext.data.datasets.token_stream import TokenStream
+from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.data.trees import Forest
 
 _BAR_WIDTH = 40

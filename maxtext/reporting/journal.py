@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from maxtext import storage
 from maxtext.errors import Stopped
+from maxtext.io import storage
 from maxtext.reporting.background import Background
 
 FILE = "journal.jsonl"
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass
-class Start:
+class Attempt:
     facts: dict[str, Any]  # Empty if a later release wrote them.
     first_step: int
     seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # By activity.
@@ -38,8 +38,8 @@ class Start:
     time: float = 0  # Of its latest entry.
 
 
-def read(folder: str) -> list[Start]:
-    starts: list[Start] = []
+def read(folder: str) -> list[Attempt]:
+    starts: list[Attempt] = []
     for file in storage.pieces(f"{folder}/{FILE}"):
         for line in storage.read(file.path).splitlines():
             # A crash may have cut a line short.
@@ -47,7 +47,7 @@ def read(folder: str) -> list[Start]:
                 entry = json.loads(line)
                 if entry["event"] == "start":
                     is_known = entry["format_version"] <= FORMAT_VERSION
-                    starts.append(Start(entry if is_known else {}, int(entry["step"])))
+                    starts.append(Attempt(entry if is_known else {}, int(entry["step"])))
                 start, seconds = starts[-1], entry["seconds"]
                 start.seconds = {name: float(seconds.get(name, 0)) for name in ACTIVITIES}
                 start.time, start.outcome = float(entry["time"]), str(entry.get("outcome", ""))
@@ -56,13 +56,13 @@ def read(folder: str) -> list[Start]:
     return starts
 
 
-def kept_checkpoints(starts: Sequence[Start], index: int) -> dict[int, float]:
+def kept_checkpoints(starts: Sequence[Attempt], index: int) -> dict[int, float]:
     """Those of one start that no later start went back behind."""
     back_to = min((start.first_step for start in starts[index + 1 :]), default=float("inf"))
     return {step: seconds for step, seconds in starts[index].saved.items() if step < back_to}
 
 
-def time_spent(starts: Sequence[Start]) -> dict[str, float]:
+def time_spent(starts: Sequence[Attempt]) -> dict[str, float]:
     """By activity. The time between two starts is not the run's."""
     total = dict.fromkeys(ACTIVITIES, 0.0)
     for index, start in enumerate(starts):
@@ -77,7 +77,7 @@ def time_spent(starts: Sequence[Start]) -> dict[str, float]:
 
 class Journal:
     def __init__(
-        self, writers: Sequence[Background], earlier: list[Start], first_step: int, began: float
+        self, writers: Sequence[Background], earlier: list[Attempt], first_step: int, began: float
     ) -> None:
         self._writers, self._earlier, self._began = writers, earlier, began
         self.step = self._first_step = first_step
@@ -127,7 +127,7 @@ class Journal:
             writer.catch_up() if event == "checkpoint" else writer.flush()
 
     def time_spent(self) -> dict[str, float]:
-        return time_spent([*self._earlier, Start({}, self._first_step, self._so_far())])
+        return time_spent([*self._earlier, Attempt({}, self._first_step, self._so_far())])
 
     def _so_far(self) -> dict[str, float]:
         other = time.monotonic() - self._began - sum(self._seconds.values())

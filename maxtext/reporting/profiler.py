@@ -5,7 +5,7 @@ import tempfile
 
 import jax
 
-from maxtext import storage
+from maxtext.io import storage
 
 log = logging.getLogger(__name__)
 

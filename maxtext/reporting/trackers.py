@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext import storage
 from maxtext.data.readers.tf_example import frame, message_class
+from maxtext.io import storage
 
 METRICS = "metrics.jsonl"  # In every run's folder.
 # The part of TensorBoard's event format that we write.

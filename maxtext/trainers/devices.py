@@ -11,16 +11,17 @@ import jax
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from maxtext import storage
 from maxtext.configs import training
 from maxtext.configs.model import attention_backend, model_config
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, UserError, shorten
+from maxtext.io import storage
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
-from maxtext.parallel import cluster, hardware, memory, products
+from maxtext.parallel import matmul, memory
 from maxtext.parallel.mesh import make_mesh
 from maxtext.reporting import console, environment
+from maxtext.runtime import cluster, hardware
 from maxtext_kernels import cpu
 
 _BACKENDS = {
@@ -54,7 +55,7 @@ def on_mesh(config: Config, may_be_absent: bool = False) -> Iterator[Mesh]:
     console.start_logging(is_leader=jax.process_index() == 0)
     chips = jax.devices()
     if config.compile_topology:
-        chips = hardware.absent_devices(
+        chips = hardware.compile_only_devices(
             config.compile_topology, abs(config.compile_topology_num_slices)
         )
     if config.hardware and not config.hardware.startswith(chips[0].platform):
@@ -104,7 +105,7 @@ def _choose_partitioner(shardy: bool) -> None:
         log.warning("shardy=False: JAX %s no longer has GSPMD; using Shardy", jax.__version__)
 
 
-def fitting_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Model:
+def validated_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Model:
     model = Model(model_config(config, one_chain_a_row))
     attention, shards = model.config.block.attention, mesh.shape["tensor"]
     if attention.heads % shards:
@@ -117,7 +118,7 @@ def fitting_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> 
 
 def build_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Model:
     """The job's own model, which the log describes."""
-    model = fitting_model(config, mesh, one_chain_a_row)
+    model = validated_model(config, mesh, one_chain_a_row)
     parameters = model.parameter_count
     backend = attention_backend(config, one_chain_a_row)
     interpreted = backend in ("gpu", "tpu") and mesh.devices.flat[0].platform == "cpu"
@@ -136,7 +137,7 @@ def build_model(config: Config, mesh: Mesh, one_chain_a_row: bool = False) -> Mo
         "scanned" if config.scan_layers else "unscanned",
         config.dtype,
         _BACKENDS[backend] + ", interpreted" * interpreted,
-        "C++ kernel" if products.on_lone_cpu() and not config.quantization else "XLA",
+        "C++ kernel" if matmul.on_single_cpu() and not config.quantization else "XLA",
     )
     return model
 

@@ -2,12 +2,12 @@
 
 import logging
 
-from maxtext import storage
 from maxtext.checkpoints.huggingface import settings, write
 from maxtext.checkpoints.huggingface.tokenizer_files import tokenizer_files
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
-from maxtext.parallel import cluster
+from maxtext.io import storage
+from maxtext.runtime import cluster
 from maxtext.trainers import devices, pretrained
 from maxtext.trainers.inputs import Inputs, with_room_for_tags
 
@@ -39,7 +39,7 @@ def export(config: Config) -> None:
         )
         theirs = settings.to_config(config.public() | sizes, dtype, positions)
         params = pretrained.load_parameters(config, model, mesh)
-        cluster.gather(0)  # Every host has seen the folder empty.
+        cluster.barrier()  # Every host has seen the folder empty.
         write.write_weights(folder, model.config, params, dtype, config.export_shard_bytes)
     generation = origin.get("generation_config", {})
     if tokenizer:

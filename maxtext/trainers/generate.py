@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from maxtext.configs.schema import Config
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
 from maxtext.models.generation import Decoding
 from maxtext.models.model import Model
@@ -88,7 +88,7 @@ class Request:
 
 
 def _prompt(c: Config, tokenizer: Tokenizer) -> list[int]:
-    text, first = c.prompt, tokenizer.ends[0].tolist()
+    text, first = c.prompt, tokenizer.prefix.tolist()
     try:
         text.encode()
         if c.use_chat_template:

@@ -54,7 +54,7 @@ class Hooks:
 
 def _reporting(reporter: Reporter) -> Hook:
     return lambda done: reporter.step(
-        done.step, done.metrics, done.seconds, done.is_last or done.is_hurried
+        done.step, done.metrics, done.seconds, done.is_last or done.stop_requested
     )
 
 
@@ -119,7 +119,7 @@ def _profiling(config: Config, steps: range, cleanup: ExitStack) -> Hook:
 
 def _sampling(job: Job, request: Request) -> Hook:
     def hook(done: Completed) -> None:
-        if done.is_last and not done.is_hurried:
+        if done.is_last and not done.stop_requested:
             log.info("A sample from the model:")
             request.answer(job.model, done.state["params"]["params"])
 

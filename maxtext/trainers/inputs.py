@@ -7,24 +7,27 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from maxtext import storage
 from maxtext.configs import data, loader, schema, training
 from maxtext.configs.data import Split
 from maxtext.configs.schema import Config
-from maxtext.data import prepare
-from maxtext.data.batch import Batch
-from maxtext.data.cache import TokenCache
-from maxtext.data.examples import ExampleRecipe
+from maxtext.data.batch import Batch, pack_chains
+from maxtext.data.cache import prepare
+from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.dataset import Dataset
+from maxtext.data.datasets.examples import ExampleRecipe
+from maxtext.data.datasets.mixture import Mixture
+from maxtext.data.datasets.packing import PackedExamples
+from maxtext.data.datasets.synthetic import Synthetic
+from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.loader import Loader
-from maxtext.data.packing import PackedExamples
-from maxtext.data.rows import Mixture, Rows, Synthetic, TokenStream
 from maxtext.data.sources import Source
-from maxtext.data.tokenizers import Tokenizer, load_tokenizer
+from maxtext.data.text.tokenizers import Tokenizer, load_tokenizer
 from maxtext.errors import UserError
-from maxtext.parallel import cluster
+from maxtext.io import storage
 from maxtext.reporting import console
+from maxtext.runtime import cluster
 
-PATIENCE_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
+PREPARE_TIMEOUT_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
 log = logging.getLogger(__name__)
 
 
@@ -41,8 +44,8 @@ def with_room_for_tags(config: Config) -> Config:
 
 
 class Inputs:
-    def __init__(self, config: Config, patience_seconds: float = PATIENCE_SECONDS) -> None:
-        self._config, self._patience_seconds = config, patience_seconds
+    def __init__(self, config: Config, timeout_seconds: float = PREPARE_TIMEOUT_SECONDS) -> None:
+        self._config, self._timeout_seconds = config, timeout_seconds
         self._trained_on: set[str] = set()
 
     @functools.cached_property
@@ -65,10 +68,12 @@ class Inputs:
 
     def empty_batch(self) -> Batch:
         """With the fields of training's batches, and no rows."""
-        kind = PackedExamples if self._config.use_sft else TokenStream
-        return kind.pack([], self._config.max_target_length)
+        c = self._config
+        if c.use_sft:
+            return PackedExamples.pack([], c.max_target_length)
+        return pack_chains([], c.max_target_length, data.has_one_chain_a_row(c))
 
-    def rows(self, split: Split, batch_size: int) -> Rows:
+    def rows(self, split: Split, batch_size: int) -> Dataset:
         c = self._config
         if unread := data.unread_keys(c, split):
             log.warning("dataset_type=%s does not read %s", c.dataset_type, ", ".join(unread))
@@ -77,7 +82,7 @@ class Inputs:
         sources, streams = zip(*self.streams(split), strict=True)
         return streams[0] if len(streams) == 1 else Mixture(streams, [s.weight for s in sources])
 
-    def identity(self, rows: Rows) -> dict[str, Any]:
+    def identity(self, rows: Dataset) -> dict[str, Any]:
         tokenizer = None if isinstance(rows, Synthetic) else self.tokenizer
         return {"tokenizer": tokenizer and tokenizer.fingerprint} | rows.identity()
 
@@ -112,7 +117,7 @@ class Inputs:
             storage.require_writable(root, "data_cache_dir")
         try:
             with console.progress(f"Preparing {source.name}") as show:
-                cache = prepare.prepare(recipe, root, cluster.place(), show, self._patience_seconds)
+                cache = prepare.prepare(recipe, root, cluster.place(), show, self._timeout_seconds)
         except prepare.TooSlow as slow:
             raise UserError(
                 f"tokenising {source.name} would take about {console.duration(slow.seconds)} here. "

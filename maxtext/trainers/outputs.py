@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 import jax
 
-from maxtext import storage
 from maxtext.configs import training
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
-from maxtext.parallel import hardware
+from maxtext.io import storage
 from maxtext.reporting import console, environment, journal, trackers
 from maxtext.reporting.background import Background
 from maxtext.reporting.reporter import Reporter, StepSize
+from maxtext.runtime import hardware
 from maxtext.trainers.job import Job
 
 
@@ -97,5 +97,5 @@ def _trackers(job: Job, run_id: str) -> list[Background]:
     if c.enable_wandb:
         names = c.wandb_project_name, c.wandb_run_name or name, run_id
         service = functools.partial(trackers.WeightsAndBiases, folder, *names, c.public())
-        opened.append(Background("Weights & Biases", service, patience_seconds=0))
+        opened.append(Background("Weights & Biases", service, timeout_seconds=0))
     return opened

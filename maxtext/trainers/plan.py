@@ -7,9 +7,9 @@ from jax.sharding import Mesh
 
 from maxtext.configs import training
 from maxtext.configs.schema import Config
-from maxtext.parallel import hardware
 from maxtext.reporting import footprint
 from maxtext.reporting.footprint import Footprint
+from maxtext.runtime import hardware
 from maxtext.trainers import devices
 from maxtext.trainers.job import MakeJob
 

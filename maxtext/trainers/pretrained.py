@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from maxtext.checkpoints import record
 from maxtext.checkpoints.huggingface import folder, settings
 from maxtext.configs.schema import Config
-from maxtext.data.chat import Chat
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.text.chat import Chat
+from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
 from maxtext.models import weights
 from maxtext.models.model import Model

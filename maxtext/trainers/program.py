@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from _maxtext_forest.clash import require_own_package
-from maxtext.configs import given, loader, schema
+from maxtext.configs import loader, overrides, schema
 from maxtext.configs.help import describe_keys
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError, exit_status
-from maxtext.parallel import cluster
 from maxtext.reporting import console
+from maxtext.runtime import cluster
 
 USAGE = "usage: maxtext {} [CONFIG.yml] [key=value ...]"
 # The commands that train, with the packaged file that each starts from.
@@ -52,7 +52,7 @@ def execute(command: str, job: Callable[[Config], None], arguments: Sequence[str
 
 def _as_typed(command: str, arguments: Sequence[str]) -> str:
     variables = [f"{name[2:].lower()}={x}" for name, x in os.environ.items() if name[:2] == "M_"]
-    return shlex.join(["maxtext", command, *given.without_token([*arguments, *variables])])
+    return shlex.join(["maxtext", command, *overrides.without_token([*arguments, *variables])])
 
 
 def _given(config: Config, group: type[schema.Keys]) -> list[str]:

@@ -9,20 +9,20 @@ from contextlib import ExitStack, closing, contextmanager
 
 import jax
 
-from maxtext import storage
 from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.record import Record
 from maxtext.configs import data, training
 from maxtext.configs.schema import Config
 from maxtext.data.loader import Loader
 from maxtext.errors import Stopped, UserError
-from maxtext.parallel import cluster
+from maxtext.io import storage
+from maxtext.runtime import cluster
 from maxtext.trainers import devices, hooks, outputs, pretrained
 from maxtext.trainers.job import Job, MakeJob
 from maxtext.trainers.start import Start, find_start, set_aside
 from maxtext.training import loop
-from maxtext.training.pulse import Pulse
 from maxtext.training.step import State, initial_state
+from maxtext.training.stop_signals import StopSignals
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _train(job: Job, loader: Loader, eval_loader: Loader | None) -> None:
         return Record(keys, int(rows), loader.batch_size, fresh.data, start.origin)
 
     checked = hooks.Hooks(job, eval_loader, start.origin)
-    pulse = Pulse(config.checkpoint_period_seconds)
+    pulse = StopSignals(config.checkpoint_period_seconds)
     with ExitStack() as listening, outputs.reporter(job, steps) as reporter:
         with ExitStack() as cleanup:
             attached = checked.attach(reporter, steps, record, cleanup)
@@ -136,5 +136,5 @@ def _holding(folder: str) -> Iterator[None]:
             cleanup.enter_context(storage.exclusive(folder))
             if is_new:
                 cleanup.callback(lambda: None if storage.children(folder) else os.rmdir(folder))
-        cluster.gather(0)  # No process looks at the checkpoints before then.
+        cluster.barrier()  # No process looks at the checkpoints before then.
         yield

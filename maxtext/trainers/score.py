@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from maxtext import storage
 from maxtext.checkpoints import record
 from maxtext.configs.schema import Config
 from maxtext.data import trees
@@ -23,13 +22,14 @@ from maxtext.data.readers.documents import to_document
 from maxtext.data.readers.stream import Stream, open_stream
 from maxtext.data.trees import Forest
 from maxtext.errors import UserError
+from maxtext.io import storage
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.parallel import axes
 from maxtext.reporting import console
 from maxtext.trainers import devices, pretrained
 from maxtext.trainers.inputs import Inputs, with_room_for_tags
-from maxtext.training.cross_entropy import token_losses
+from maxtext.training.losses.cross_entropy import token_losses
 
 _PACKED_LENGTH = 2048  # Short inputs share rows of up to this many tokens.
 log = logging.getLogger(__name__)
@@ -102,30 +102,30 @@ class _Reader:
         c = self._config
         tokens = self._tokens(stream, line, row)
         if tokens.max(initial=0) >= c.vocab_size:
-            raise stream.fault(line, f"token {tokens.max()} is outside vocab_size={c.vocab_size}")
+            raise stream.error(line, f"token {tokens.max()} is outside vocab_size={c.vocab_size}")
         try:
             forest = trees.checked_forest(tokens.tolist(), row.get("parents"))
             forest = forest.within_window(c.sliding_window_size)
         except ValueError as error:
-            raise stream.fault(line, str(error)) from None
+            raise stream.error(line, str(error)) from None
         depth = forest.depths.max(initial=0) + 1
         if 0 < c.trainable_position_size < depth:
-            raise stream.fault(
+            raise stream.error(
                 line, f"it is {depth} deep, over the model's trainable_position_size"
             )
         return forest
 
     def _tokens(self, stream: Stream, line: int, row: Any) -> np.ndarray:
         if not isinstance(row, dict) or ("text" in row) == ("tokens" in row):
-            raise stream.fault(line, 'a row must be an object with either "text" or "tokens"')
+            raise stream.error(line, 'a row must be an object with either "text" or "tokens"')
         if isinstance(row.get("tokens"), list):
             ids = to_document(stream, line, row["tokens"])
             return np.asarray([] if ids is None else ids, np.int32)
         if not isinstance(row.get("text"), str):
-            raise stream.fault(line, '"text" must be a string, and "tokens" a list of ids')
+            raise stream.error(line, '"text" must be a string, and "tokens" a list of ids')
         stream.check_text(line, row["text"])
         if self._inputs.tokenizer is None:
-            raise stream.fault(
+            raise stream.error(
                 line, "text needs a tokenizer: set tokenizer_type and tokenizer_path"
             )
         if self._trained_with not in (None, self._inputs.tokenizer.fingerprint):

@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from maxtext import storage
 from maxtext.checkpoints import record
-from maxtext.checkpoints.shelf import MARKER, Shelf
+from maxtext.checkpoints.directory import MARKER, CheckpointDirectory
 from maxtext.configs import loader, schema, training
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
+from maxtext.io import storage
 from maxtext.models.weights import Tree
-from maxtext.parallel import cluster
+from maxtext.runtime import cluster
 from maxtext.trainers import pretrained
 from maxtext.training.step import State
 
@@ -38,7 +38,7 @@ def find_start(
     if config.load_parameters_path and config.load_full_state_path:
         raise UserError("load_parameters_path and load_full_state_path are both set; choose one")
     unusable: dict[int, str] = {}
-    shelf = Shelf(training.save_config(config).folder)
+    shelf = CheckpointDirectory(training.save_config(config).folder)
     steps = shelf.steps() if config.enable_checkpointing else []
     for step in steps:
         if not shelf.is_marked(step):
@@ -68,13 +68,13 @@ def find_start(
 def set_aside(config: Config, unusable: dict[int, str]) -> None:
     if not unusable:
         return
-    cluster.gather(0)  # Every process has looked at them.
+    cluster.barrier()  # Every process has looked at them.
     for step, cause in unusable.items() if jax.process_index() == 0 else ():
-        place = Shelf(training.save_config(config).folder).set_aside(step)
+        place = CheckpointDirectory(training.save_config(config).folder).set_aside(step)
         log.warning(
             "The checkpoint of step %d cannot be used: %s. It is now in %s", step, cause, place
         )
-    cluster.gather(0)
+    cluster.barrier()
 
 
 def _resume(config: Config, items: str, abstract: State, now: record.Record) -> Start:

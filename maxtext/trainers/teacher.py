@@ -11,7 +11,7 @@ from maxtext.checkpoints import record
 from maxtext.configs import data
 from maxtext.configs.distillation import teacher_keys
 from maxtext.configs.schema import Config
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
@@ -43,7 +43,7 @@ def build_teacher(student: Config, tokenizer: Tokenizer | None, mesh: Mesh) -> T
     """Refuses one whose logits mean other tokens than the student's."""
     with _as_the_teachers():
         config = with_room_for_tags(teacher_keys(student))
-        model = devices.fitting_model(config, mesh, data.has_one_chain_a_row(config))
+        model = devices.validated_model(config, mesh, data.has_one_chain_a_row(config))
         devices.check_sharding(config, model.abstract_params(mesh), mesh)
         theirs = _own_tokenizer(config, tokenizer)
     if student.parallel_threads and theirs and tokenizer and theirs.size < tokenizer.size:
@@ -56,7 +56,7 @@ def build_teacher(student: Config, tokenizer: Tokenizer | None, mesh: Mesh) -> T
             f"the teacher has vocab_size={config.vocab_size} and the student {student.vocab_size}; "
             "distilling needs one vocabulary, so give the student the teacher's"
         )
-    if tokenizer and theirs and theirs.meanings != tokenizer.meanings:
+    if tokenizer and theirs and theirs.vocabulary_digest != tokenizer.vocabulary_digest:
         ours, other = (t.config.path or t.config.kind for t in (tokenizer, theirs))
         raise UserError(
             f"the teacher's tokenizer ({other}) has other tokens than the student's ({ours}); "

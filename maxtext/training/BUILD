@@ -1,6 +1,6 @@
 py_library(
     name = "training",
-    srcs = glob(["*.py"]),
+    srcs = glob(["**/*.py"]),
     visibility = ["//maxtext:training_and_above"],
     deps = [
         "//maxtext:base",
@@ -8,6 +8,7 @@ py_library(
         "//maxtext/models",
         "//maxtext/parallel",
         "//maxtext/reporting",
+        "//maxtext/runtime",
         "@pypi//:flax",
         "@pypi//:jax",
         "@pypi//:numpy",

@@ -10,7 +10,7 @@ import optax
 from maxtext.data.batch import Batch
 from maxtext.models.model import Model, at_sources
 from maxtext.models.weights import Tree
-from maxtext.training import divergence
+from maxtext.training.losses import divergence
 from maxtext.training.objectives import Given, Objective, Outcome
 
 

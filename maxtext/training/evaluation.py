@@ -7,8 +7,8 @@ import jax
 
 from maxtext.data.batch import Batch
 from maxtext.models.weights import Tree
-from maxtext.parallel import cluster
 from maxtext.reporting.reporter import EvalTotals
+from maxtext.runtime import cluster
 from maxtext.training.objectives import Outcome
 
 
@@ -18,7 +18,7 @@ def evaluate(
     """Yields the running totals after each batch."""
     loss = weight = z_loss = 0.0
     for batch in batches:
-        cluster.advance("evaluating")
+        cluster.heartbeat("evaluating")
         started = time.perf_counter()
         outcome = jax.device_get(eval_step(params, batch))
         loss += float(outcome.loss)

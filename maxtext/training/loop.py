@@ -9,9 +9,9 @@ import jax
 
 from maxtext.data.batch import Batch
 from maxtext.errors import RunError
-from maxtext.parallel import cluster
-from maxtext.training.pulse import Pulse
+from maxtext.runtime import cluster
 from maxtext.training.step import Metrics, State
+from maxtext.training.stop_signals import StopSignals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Completed:
     seconds: float
     is_last: bool
     must_save: bool  # A signal has come, or the clock says so.
-    is_hurried: bool  # A signal has come.
+    stop_requested: bool  # A signal has come.
 
 
 Hook = Callable[[Completed], None]
@@ -34,11 +34,11 @@ def train(
     batches: Iterable[Batch],
     steps: range,
     hooks: Sequence[Hook],
-    pulse: Pulse,
+    pulse: StopSignals,
 ) -> tuple[int, int]:
     """Returns the last step that was made, and the signal that ended the run early, or 0."""
     for step, batch in zip(steps, batches, strict=True):
-        cluster.advance(f"making step {step}")
+        cluster.heartbeat(f"making step {step}")
         started = time.perf_counter()
         with jax.profiler.StepTraceAnnotation("step", step_num=step):
             state, on_device = train_step(state, batch)
@@ -52,7 +52,7 @@ def train(
                     "earlier checkpoints are intact; try a lower learning_rate"
                 )
         signal, save_is_due = pulse.after_step(seconds)
-        cluster.advance(
+        cluster.heartbeat(
             f"logging, evaluating or saving after step {step}, or reading the next batch"
         )
         completed = Completed(

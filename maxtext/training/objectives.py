@@ -8,7 +8,7 @@ import jax
 from maxtext.data.batch import Batch
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
-from maxtext.training.cross_entropy import summed_loss
+from maxtext.training.losses.cross_entropy import summed_loss
 
 EPSILON = 1e-8  # Added to a summed weight before dividing by it.
 

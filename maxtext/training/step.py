@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext.data.batch import Batch
-from maxtext.models import noise
+from maxtext.models import hash_rng
 from maxtext.models.weights import Tree
 from maxtext.training.objectives import EPSILON, Given, Objective, Outcome
 from maxtext.training.optimizer import OptimizerConfig, make_optimizer
@@ -174,7 +174,7 @@ def _summed_gradients(
     frozen: Tree | None,
 ) -> tuple[Outcome, Tree]:
     def loss(trained: Tree, batch: Batch, rows: jax.Array) -> tuple[jax.Array, Outcome]:
-        keys = noise.fold_in(jnp.uint32(config.dropout_seed), step, rows)
+        keys = hash_rng.fold_in(jnp.uint32(config.dropout_seed), step, rows)
         outcome = objective(
             _with(params, trained)["params"], batch, Given(keys, step / config.steps, frozen)
         )

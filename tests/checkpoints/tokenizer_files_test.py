@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxtext.checkpoints.huggingface.tokenizer_files import tokenizer_files
-from maxtext.data.tokenizers import Tokenizer, TokenizerConfig
+from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from tests import corpora
 
 PARTS = [*corpora.WORDS, " ", "     ", "\n", "\t", "12", "ﬁ", "😀", "<Thread>", "<sep>"]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from maxtext.configs import loader, values
 from maxtext.configs.distillation import teacher_keys
-from maxtext.configs.given import PACKAGED, without_token
+from maxtext.configs.overrides import PACKAGED, without_token
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from tests.reference_cases import REFERENCE

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxtext.configs import loader
-from maxtext.data import packing, threads, trees
+from maxtext.data import trees
+from maxtext.data.datasets import packing
+from maxtext.data.text import parallel_traces
 from maxtext.errors import UserError
 from maxtext.trainers.inputs import Inputs, with_room_for_tags
 from tests import helpers
@@ -161,14 +163,16 @@ def test_threadweaver_s_layouts_but_for_its_faults(case):
     dropped, marker = case["deviations"]["dropped_text_indices"], case["assistant_marker_ids"]
     ids = np.array(case["text_ids"], np.int32)
     start = next(i for i in range(len(ids)) if ids[i : i + len(marker)].tolist() == marker)
-    path = trees.Path(ids, np.float32(np.arange(len(ids)) >= start + len(marker)))
+    path = trees.TokenPath(ids, np.float32(np.arange(len(ids)) >= start + len(marker)))
 
     def layout(path, joined):
-        return trees.merge(threads.branch(path, case["tag_ids"], joined)).cut(case["max_length"])
+        return trees.merge(parallel_traces.branch(path, case["tag_ids"], joined)).cut(
+            case["max_length"]
+        )
 
     # What it deletes from between threads, we keep.
     np.testing.assert_array_equal(layout(path, True).tokens[: len(ids)], ids)
-    path = trees.Path(*(np.delete(field, dropped) for field in path))
+    path = trees.TokenPath(*(np.delete(field, dropped) for field in path))
     ours, trained = layout(path, True), np.array(case["labels"]) >= 0
     fields = ours.tokens, ours.parents, ours.depths, ours.mask
     for field, name in zip(
@@ -188,7 +192,9 @@ def test_merged_paths_hold_each_prefix_once_with_its_greatest_weight(paths):
         for end, (_, weight) in enumerate(path, 1):
             prefix = tuple(token for token, _ in path[:end])
             expected[prefix] = max(expected.get(prefix, 0), weight * (end > 1))
-    item = trees.merge(trees.Path(*np.array(path, np.int32).reshape(-1, 2).T) for path in paths)
+    item = trees.merge(
+        trees.TokenPath(*np.array(path, np.int32).reshape(-1, 2).T) for path in paths
+    )
     prefixes = [tuple(item.tokens[path_to(item.parents, i)]) for i in range(len(item.tokens))]
     assert len(prefixes) == len(expected)
     assert dict(zip(prefixes, item.weights, strict=True)) == expected

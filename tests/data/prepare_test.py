@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from maxtext import storage
-from maxtext.data import cache, prepare
+from maxtext.data.cache import prepare, token_cache
 from maxtext.data.readers.documents import Reading
-from maxtext.data.tokenizers import Tokenizer, TokenizerConfig
+from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from maxtext.errors import UserError
-from maxtext.parallel.cluster import Place
+from maxtext.io import storage
+from maxtext.runtime.cluster import Place
 from maxtext.trainers.inputs import Inputs
 from tests import corpora, helpers
 
@@ -41,9 +41,9 @@ def parts_in(root):
 @pytest.mark.parametrize("unit_bytes", [1, 10**9], ids=["a unit for each file", "one unit"])
 def test_hosts_that_start_together_share_the_work(unit_bytes, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "UNIT_BYTES", unit_bytes)
-    made, write_part = [], cache.write_part
+    made, write_part = [], token_cache.write_part
     monkeypatch.setattr(
-        cache, "write_part", lambda *a, **k: made.append(a[1]) or write_part(*a, **k)
+        token_cache, "write_part", lambda *a, **k: made.append(a[1]) or write_part(*a, **k)
     )
     together, make_unit, results = threading.Barrier(2), prepare._Preparation._make_unit, []
 
@@ -114,15 +114,15 @@ def test_a_job_stops_for_a_slow_corpus_and_prints_a_command_that_works(recipe, t
     keys = *BYTES, f"train_files={tmp_path}/data/*", "hf_access_token=hf_secret", "add_eos=False"
     config = helpers.config(*keys, f"data_cache_dir={tmp_path}/my cache")
     with pytest.raises(UserError, match=r"would take about .* max_documents=N") as error:
-        Inputs(config, patience_seconds=0).streams("train")
+        Inputs(config, timeout_seconds=0).streams("train")
     command = str(error.value).splitlines()[-1]
     assert "hf_secret" not in command
     helpers.maxtext(*shlex.split(command)[1:]).succeeded()
-    assert Inputs(config, patience_seconds=0).streams("train")[0][1].cache.documents == 120
+    assert Inputs(config, timeout_seconds=0).streams("train")[0][1].cache.documents == 120
 
 
 def test_a_damaged_cache_is_named(recipe, tmp_path):
     folder = prepare.prepare(recipe, str(tmp_path), Place(), lambda _: None).folder
     os.truncate(f"{folder}/00000-00001.tokens", 5)
     with pytest.raises(UserError, match=r"is damaged \(00000-00001.tokens\)"):
-        cache.TokenCache(folder)
+        token_cache.TokenCache(folder)

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext import storage
 from maxtext.data.readers import documents, json_text, plain
 from maxtext.data.readers.stream import open_stream
 from maxtext.errors import UserError
+from maxtext.io import storage
 from tests import corpora
 
 TEXTS = [*corpora.texts(40), 'two\nlines, "quoted"; and\ta tab', "\u2028 is no line end"]

@@ -4,15 +4,20 @@ import collections
 import itertools
 import tempfile
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxtext.data import cache, rows, shuffle
+from maxtext.data import shuffle
 from maxtext.data.batch import pack_chains
+from maxtext.data.cache import token_cache
+from maxtext.data.datasets import token_stream
+from maxtext.data.datasets.layout import RowLayout
+from maxtext.data.datasets.mixture import Mixture
+from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.loader import Loader
-from maxtext.data.rows import Layout, Mixture, TokenStream
 from tests import helpers
 
 _ROOT = tempfile.TemporaryDirectory()
@@ -21,9 +26,11 @@ _ROOT = tempfile.TemporaryDirectory()
 def cache_of(documents, part_size=1000):
     folder = tempfile.mkdtemp(dir=_ROOT.name)
     starts = range(0, len(documents), part_size)
-    parts = [cache.write_part(folder, f"{i}", documents[i : i + part_size], 0) for i in starts]
-    cache.write_manifest(folder, parts)
-    return cache.TokenCache(folder)
+    parts = [
+        token_cache.write_part(folder, f"{i}", documents[i : i + part_size], 0) for i in starts
+    ]
+    token_cache.write_manifest(folder, parts)
+    return token_cache.TokenCache(folder)
 
 
 def numbered(lengths, first=0):
@@ -38,7 +45,7 @@ def listed(source, indices):
 @given(
     lengths=st.lists(st.integers(2, 40), min_size=1, max_size=30),
     layout=st.builds(
-        Layout, st.integers(1, 20), st.booleans(), st.booleans(), st.none() | st.integers(0, 9)
+        RowLayout, st.integers(1, 20), st.booleans(), st.booleans(), st.none() | st.integers(0, 9)
     ),
     part_size=st.integers(1, 9),
     blocks=st.sampled_from([1, 4, 100]),
@@ -48,7 +55,7 @@ def test_each_target_is_trained_once_an_epoch_from_its_own_document(
 ):
     documents = numbered(lengths)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "MAX_BLOCKS", blocks)
+        patch.setattr(token_stream, "MAX_BLOCKS", blocks)
         stream = TokenStream(cache_of(documents, part_size), layout, epochs=2)
         in_one_part = TokenStream(cache_of(documents), layout, epochs=2)
     assert listed(stream, range(stream.count)) == listed(in_one_part, range(stream.count))
@@ -89,14 +96,16 @@ def test_the_shuffle_spans_all_the_data_and_is_new_for_each_epoch_and_seed(lengt
     tokens = cache_of(numbered(lengths))
     orders = [np.arange(1000)]
     for seed, epoch in itertools.product(range(2), repeat=2):
-        stream = TokenStream(tokens, Layout(16, shuffle_seed=seed), epochs=2)
+        stream = TokenStream(tokens, RowLayout(16, shuffle_seed=seed), epochs=2)
         orders.append([stream.row(1000 * epoch + index)[0][0] for index in range(1000)])
     assert np.abs(np.corrcoef(orders) - np.eye(5)).max() < 0.15
 
 
 def test_the_order_that_saved_positions_rely_on_has_not_changed():
     assert shuffle.mix(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output from seed 0.
-    stream = TokenStream(cache_of(numbered([3, 5, 2, 6])), Layout(4, shuffle_seed=7), epochs=10**9)
+    stream = TokenStream(
+        cache_of(numbered([3, 5, 2, 6])), RowLayout(4, shuffle_seed=7), epochs=10**9
+    )
     assert listed(stream, [0, 1, 2, 10**9]) == [
         [[0, 1, 2], [8, 9], [10, 11]],
         [[11, 12, 13, 14, 15]],
@@ -110,7 +119,7 @@ def test_the_order_that_saved_positions_rely_on_has_not_changed():
 def test_a_mixture_keeps_its_weights_and_each_sources_order(sizes_and_weights):
     sizes, weights = zip(*sizes_and_weights, strict=True)
     sources = [
-        TokenStream(cache_of(numbered([2] * size, 100 * i)), Layout(1), 1)
+        TokenStream(cache_of(numbered([2] * size, 100 * i)), RowLayout(1), 1)
         for i, size in enumerate(sizes)
     ]
     mixture, taken = Mixture(sources, weights), collections.defaultdict(list)
@@ -125,12 +134,14 @@ def test_a_mixture_keeps_its_weights_and_each_sources_order(sizes_and_weights):
 
 @pytest.mark.parametrize(("shape", "workers"), [((1, 1, 1), 1), ((2, 2, 2), 3), ((1, 4, 1), 2)])
 def test_batches_do_not_depend_on_the_mesh_and_each_row_is_read_once(shape, workers):
-    stream = TokenStream(cache_of(numbered([5] * 7)), Layout(4, shuffle_seed=0), 1)
+    stream = TokenStream(cache_of(numbered([5] * 7)), RowLayout(4, shuffle_seed=0), 1)
     expected = pack_chains([*map(stream.row, range(7)), []], 4)
     reads, row = [], stream.row
     stream.row = lambda index: reads.append(index) or row(index)
     loader = Loader(stream, 4, 4, helpers.mesh(*shape), workers, requests=workers)
     batches = list(loader.batches(0, loader.batches_left(0)))
-    for ours, field in zip(zip(*batches, strict=True), expected[:5], strict=False):
+    for ours, field in zip(
+        zip(*map(jax.tree.leaves, batches), strict=True), jax.tree.leaves(expected), strict=False
+    ):
         np.testing.assert_array_equal(np.concatenate(ours), field)
     assert sorted(reads) == list(range(7))

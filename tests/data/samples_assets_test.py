@@ -3,7 +3,7 @@
 import pytest
 
 from maxtext.configs import data
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.trainers.inputs import Inputs
 from tests import helpers
 

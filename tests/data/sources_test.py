@@ -7,7 +7,7 @@ import sentencepiece
 import tokenizers
 
 from maxtext.configs import data
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.trainers.inputs import Inputs
 from tests import corpora, helpers
 

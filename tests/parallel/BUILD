@@ -4,8 +4,3 @@ pytest_test(
     name = "mesh_test",
     deps = ["//tests:helpers"],
 )
-
-pytest_test(
-    name = "roll_call_test",
-    deps = ["//tests:helpers"],
-)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from maxtext.data import threads
-from maxtext.data.tokenizers import Tokenizer, TokenizerConfig
+from maxtext.data.text import parallel_traces
+from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from tests import corpora, helpers
 from tests import huggingface as hf
 
@@ -40,7 +40,9 @@ def test_after_fine_tuning_with_tags_and_adapters(tmp_path):
     keys = "parallel_threads=True", "lora.enable_lora=True", "lora.lora_rank=2", "num_epoch=16"
     hf.fine_tune(run, [{"messages": messages}], *keys, "steps=2").succeeded()
     same_logits(run.items(1), folder := hf.export(run.items(1), tmp_path / "out"))
-    ours = Tokenizer(TokenizerConfig("bytes", chat_template=hf.SHORT, added=tuple(threads.TAGS)))
+    ours = Tokenizer(
+        TokenizerConfig("bytes", chat_template=hf.SHORT, added=tuple(parallel_traces.TAGS))
+    )
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     ids = theirs.apply_chat_template(messages, return_dict=True)["input_ids"]
     assert [ids] == ours.encode_marked([ours.template.render(messages, False)])

@@ -4,7 +4,7 @@ import re
 
 import jax
 
-from maxtext.parallel import hardware
+from maxtext.runtime import hardware
 from maxtext.trainers import devices
 from maxtext.trainers.pre_train.train import make_job
 from maxtext_kernels import attention
@@ -30,7 +30,9 @@ def traced_passes(mesh, size, dtype):
 
 
 def passes(topology, size, dtype):
-    with jax.set_mesh(mesh := jax.sharding.Mesh(hardware.absent_devices(topology, 1)[:1], "one")):
+    with jax.set_mesh(
+        mesh := jax.sharding.Mesh(hardware.compile_only_devices(topology, 1)[:1], "one")
+    ):
         return _compiled(traced_passes(mesh, size, dtype).lower())
 
 

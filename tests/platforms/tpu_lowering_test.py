@@ -40,7 +40,7 @@ def test_both_passes(kind, size, dtype):
 def test_the_whole_step(api):
     config = helpers.config(*api, *compiling.STEP, "remat_policy=none")
     with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", 1, 2, 2, 2)):
-        model, settings = devices.fitting_model(config, mesh), training.step_config(config, mesh)
+        model, settings = devices.validated_model(config, mesh), training.step_config(config, mesh)
         state = abstract_state(settings, model.abstract_params(mesh))
         batch = abstract_batch(Inputs(config).empty_batch(), 16, mesh)
         assert kernels(make_step(settings, next_token(model, 0), state).trace(state, batch)) == 3

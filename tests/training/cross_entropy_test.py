@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from maxtext.models.model import Output
-from maxtext.training import cross_entropy, tiling
+from maxtext.training.losses import cross_entropy, tiled_logits
 from tests import helpers
 
 
@@ -37,7 +37,7 @@ def with_gradients(loss):
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiling, "TILE_LOGITS", 2000)
+    monkeypatch.setattr(tiled_logits, "TILE_LOGITS", 2000)
 
 
 @pytest.mark.parametrize("tied", [False, True])

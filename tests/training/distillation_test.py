@@ -7,11 +7,13 @@ import pytest
 
 from maxtext.configs.distillation import loss_config
 from maxtext.data import trees
-from maxtext.data.batch import Batch, TopK
+from maxtext.data.batch import Batch
+from maxtext.data.top_k import TEACHER as TEACHER_LOGITS
+from maxtext.data.top_k import TopK
 from maxtext.models.model import Output
-from maxtext.training import divergence, tiling
 from maxtext.training.distillation import distillation
-from maxtext.training.divergence import Blend
+from maxtext.training.losses import divergence, tiled_logits
+from maxtext.training.losses.divergence import Blend
 from maxtext.training.objectives import Given
 from tests import helpers
 
@@ -26,7 +28,7 @@ MESHES = [(1, 1, 1, 1), (1, 2, 2, 2)]
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiling, "TILE_LOGITS", 2000)
+    monkeypatch.setattr(tiled_logits, "TILE_LOGITS", 2000)
 
 
 def kl(teacher, student):
@@ -76,7 +78,10 @@ def stored(count):
 @pytest.mark.parametrize("temperature", [1, 2.5])
 def test_online_and_the_whole_vocabulary_offline(shape, temperature):
     with jax.set_mesh(helpers.mesh(*shape)):
-        for teacher, batch in (TEACHER, BATCH), (None, BATCH._replace(teacher=stored(VOCAB))):
+        for teacher, batch in (
+            (TEACHER, BATCH),
+            (None, BATCH.replace(extras={TEACHER_LOGITS: stored(VOCAB)})),
+        ):
             assert_same(tiled(teacher, batch, temperature), lambda x: dense(x, temperature))
 
 
@@ -94,7 +99,7 @@ def test_the_top_k_with_minus_infinity_on_padding(shape, with_tail):
         top = stored(9) if with_tail else TopK(*stored(9)[:2])
         np.testing.assert_array_equal(top.ids, ids[..., :9])
         ragged = jax.tree.map(lambda x: np.where(WEIGHTS[..., None] > 0, x, -np.inf), top)
-        batch = BATCH._replace(teacher=ragged._replace(ids=top.ids))
+        batch = BATCH.replace(extras={TEACHER_LOGITS: ragged._replace(ids=top.ids)})
         assert_same(tiled(None, batch, 2), lambda x: dense(x, 2, buckets))
 
 

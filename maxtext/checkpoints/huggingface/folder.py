@@ -6,9 +6,8 @@ import os
 import re
 from typing import Any
 
-from maxtext import storage
-from maxtext.data import hub
 from maxtext.errors import UserError
+from maxtext.io import hub, storage
 
 MAX_JSON_BYTES = 2**27
 

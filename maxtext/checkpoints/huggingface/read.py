@@ -12,10 +12,10 @@ import numpy as np
 import safetensors
 from flax import traverse_util
 
-from maxtext import storage
 from maxtext.checkpoints.huggingface import names
 from maxtext.checkpoints.huggingface.folder import Folder
 from maxtext.errors import UserError, shorten
+from maxtext.io import storage
 from maxtext.models.weights import LAYER_AXIS, Tree, without_layer_axis
 
 _DTYPES = "F32", "BF16", "F16", "F64"

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from maxtext.data.tokenizers import TIKTOKEN_PATTERN, Tokenizer
+from maxtext.data.text.tokenizers import TIKTOKEN_PATTERN, Tokenizer
 
 log = logging.getLogger(__name__)
 _SPACE = "▁"  # As SentencePiece spells it.
@@ -43,7 +43,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 def _converted(tokenizer: Tokenizer) -> Any:
     model = (_pieces if tokenizer.config.kind == "sentencepiece" else _byte_level)(tokenizer)
-    for first in tokenizer.ends[0].tolist():
+    for first in tokenizer.prefix.tolist():
         name = tokenizer.name(first)
         model.post_processor = tokenizers.processors.TemplateProcessing(
             single=[name, "$A"], special_tokens=[(name, first)]

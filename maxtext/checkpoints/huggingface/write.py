@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.numpy
 from flax import traverse_util
 
-from maxtext import storage
 from maxtext.checkpoints.huggingface import names
+from maxtext.io import storage
 from maxtext.models.config import ModelConfig
 from maxtext.models.weights import Tree, of_layer
 

@@ -49,7 +49,7 @@ def _values(stream: Stream, columns: Iterator[pa.Array]) -> Records:
             yield from enumerate(array.to_pylist(), done + 1)
             done += len(array)
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise stream.fault(done + 1, f"the file is damaged from about here: {error}") from None
+        raise stream.error(done + 1, f"the file is damaged from about here: {error}") from None
     except MemoryError:
         cause = "the next batch of rows does not fit in memory, so its stated size may be damaged"
-        raise stream.fault(done + 1, cause) from None
+        raise stream.error(done + 1, cause) from None

@@ -78,13 +78,13 @@ def read(stream: Stream, column: str) -> Records:
         try:
             cells = next(rows, None)
         except csv.Error as error:
-            raise stream.fault(line, f"the quotes of this row do not match ({error})") from None
+            raise stream.error(line, f"the quotes of this row do not match ({error})") from None
         if cells is None:
             return
         if not "".join(cells).strip():
             continue
         if len(cells) < width or any(cells[len(header.names) :]):
-            raise stream.fault(
+            raise stream.error(
                 line,
                 f"this row has {len(cells)} cells and the header {len(header.names)}; "
                 f"a cell that holds {delimiter!r} or a line break needs quotes",

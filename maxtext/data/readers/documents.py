@@ -35,7 +35,7 @@ def read(stream: Stream, reading: Reading) -> Iterator[Document | None]:
     for place, value in records(stream, reading, reading.column):
         document = to_document(stream, place, value)
         if isinstance(document, str) and not reading.accepts_text:
-            raise stream.fault(
+            raise stream.error(
                 place,
                 "this is text, and there is no tokenizer for it. Set tokenizer_path or "
                 "tokenizer_type=bytes, and leave tokenize_train_data and tokenize_eval_data on",
@@ -91,7 +91,7 @@ def to_document(stream: Stream, place: int, value: Any) -> Document | None:
     if value is None or value == []:
         return None
     if not isinstance(value, list) or set(map(type, value)) != {int}:
-        raise stream.fault(place, f"expected text or a list of token ids, not {shorten(value)}")
+        raise stream.error(place, f"expected text or a list of token ids, not {shorten(value)}")
     if min(value) < 0 or max(value) >= 2**31:
-        raise stream.fault(place, f"token ids must be from 0 to 2^31 - 1, not {shorten(value)}")
+        raise stream.error(place, f"token ids must be from 0 to 2^31 - 1, not {shorten(value)}")
     return np.array(value, np.int32)

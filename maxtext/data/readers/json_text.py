@@ -20,7 +20,7 @@ def read(stream: Stream, column: str) -> Records:
         elif record is None or isinstance(record, str):
             yield line, record
         else:
-            raise stream.fault(line, f"expected an object with {column!r}, not {shorten(record)}")
+            raise stream.error(line, f"expected an object with {column!r}, not {shorten(record)}")
 
 
 def values(stream: Stream) -> Records:
@@ -43,7 +43,7 @@ def _lines(stream: Stream) -> Records:
             # Files joined by `cat` have a byte-order mark wherever one of them began.
             value = json.loads(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
-            raise stream.fault(number, _cause(error)) from None
+            raise stream.error(number, _cause(error)) from None
         yield number, value
 
 
@@ -60,7 +60,7 @@ def _spread(stream: Stream) -> Records:
             scanner.take(",")
     scanner.take("]")
     if scanner.peek():
-        raise stream.fault(scanner.line, "more follows the end of the array")
+        raise stream.error(scanner.line, "more follows the end of the array")
 
 
 class _Scanner:
@@ -82,7 +82,7 @@ class _Scanner:
     def take(self, expected: str) -> None:
         if (found := self.peek()) != expected:
             what = repr(found) if found else "the end of the file"
-            raise self._stream.fault(self.line, f"expected {expected!r} in the array, not {what}")
+            raise self._stream.error(self.line, f"expected {expected!r} in the array, not {what}")
         self._advance(self._at + 1)
 
     def value(self) -> tuple[int, Any]:
@@ -98,9 +98,9 @@ class _Scanner:
                 cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
                 line_of_fault = line + self._window.count("\n", self._at, error.pos)
                 if not (cut and self._widen()):
-                    raise self._stream.fault(line_of_fault, _cause(error)) from None
+                    raise self._stream.error(line_of_fault, _cause(error)) from None
             except (ValueError, RecursionError) as error:
-                raise self._stream.fault(line, _cause(error)) from None
+                raise self._stream.error(line, _cause(error)) from None
 
     def _advance(self, to: int) -> None:
         self.line += self._window.count("\n", self._at, to)
@@ -110,7 +110,7 @@ class _Scanner:
         rest = self._window[self._at :]
         if len(rest) >= MAX_RECORD_SIZE:
             limit = f"a record may have up to {MAX_RECORD_SIZE:,} characters"
-            raise self._stream.fault(self.line, limit)
+            raise self._stream.error(self.line, limit)
         more = self._file.read(max(_CHUNK_SIZE, len(rest)))
         self._window, self._at = rest + more, 0
         return bool(more)

@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from maxtext import storage
 from maxtext.errors import UserError, shorten
+from maxtext.io import storage
 
 MAX_RECORD_SIZE = 2**28  # Characters or bytes.
 _HEAD_SIZE = 2**16
@@ -43,7 +43,7 @@ class Stream:
         match = re.search(r"\.(\w+?)(\.gz|\.zstd?)?$", self.path.lower())
         return match[1] if match else ""
 
-    def fault(self, place: int, cause: str) -> UserError:
+    def error(self, place: int, cause: str) -> UserError:
         return UserError(f"{self.path}, {self.unit} {place}: {cause}")
 
     def binary(self) -> IO[bytes]:
@@ -60,7 +60,7 @@ class Stream:
         text = self.text()
         for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_SIZE), ""), 1):
             if len(line) == MAX_RECORD_SIZE:
-                raise self.fault(number, f"a line may have up to {MAX_RECORD_SIZE:,} characters")
+                raise self.error(number, f"a line may have up to {MAX_RECORD_SIZE:,} characters")
             yield line
 
     def seekable(self) -> IO[bytes]:
@@ -75,7 +75,7 @@ class Stream:
         except UnicodeEncodeError as error:
             place += text.count("\n", 0, error.start) if spans_lines else 0
             near = shorten(text[max(0, error.start - 20) : error.end + 20])
-            raise self.fault(place, f"{near} is not valid text; save the file as UTF-8") from None
+            raise self.error(place, f"{near} is not valid text; save the file as UTF-8") from None
 
     def column(
         self, place: int, wanted: str, present: Iterable[str], or_tokens: bool = True
@@ -86,7 +86,7 @@ class Stream:
         if name is None and or_tokens and wanted == "text":
             name = find_column("tokens", present)
         if name is None:
-            raise self.fault(
+            raise self.error(
                 place,
                 f"there is no column {wanted!r}, only {shorten(present, 300)}; "
                 "name one in train_data_columns or eval_data_columns",

@@ -60,13 +60,13 @@ def read_tfrecord(stream: Stream, column: str) -> Records:
         if not (header := file.read(12)):
             return
         if not is_tfrecord(header):
-            raise stream.fault(number, "its length fails its checksum: the file is damaged")
+            raise stream.error(number, "its length fails its checksum: the file is damaged")
         (length,) = struct.unpack("<Q", header[:8])
         if length > MAX_RECORD_SIZE:
-            raise stream.fault(number, f"a record may have up to {MAX_RECORD_SIZE:,} bytes")
+            raise stream.error(number, f"a record may have up to {MAX_RECORD_SIZE:,} bytes")
         record = file.read(length)
         if _checksum(record) != file.read(4):
-            raise stream.fault(number, "it fails its checksum: the file is cut short or damaged")
+            raise stream.error(number, "it fails its checksum: the file is cut short or damaged")
         yield number, _feature(stream, number, record, column)
 
 
@@ -84,14 +84,14 @@ def read_array_record(stream: Stream, column: str) -> Records:
             for number, record in enumerate(reader.read(start, stop), start + 1):
                 yield number, _feature(stream, number, record, column)
     except RuntimeError as error:
-        raise stream.fault(start + 1, f"the file is damaged from about here: {error}") from None
+        raise stream.error(start + 1, f"the file is damaged from about here: {error}") from None
 
 
 def _feature(stream: Stream, number: int, record: bytes, column: str) -> Any:
     try:
         entries = example_class().FromString(record).features.feature
     except message.DecodeError:
-        raise stream.fault(number, "it is not a tf.Example message") from None
+        raise stream.error(number, "it is not a tf.Example message") from None
     features = {entry.key: entry.value for entry in entries}
     feature = features[stream.column(number, column, features)]
     if len(feature.bytes_list.value) == 1:

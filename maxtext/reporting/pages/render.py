@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from maxtext import storage
+from maxtext.io import storage
 
 _HERE = Path(__file__).parent
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from maxtext import storage
 from maxtext.errors import UserError
+from maxtext.io import storage
 from maxtext.reporting import journal, trackers
 from maxtext.reporting.pages import render, series
 from maxtext.reporting.pages.series import Series
@@ -38,7 +38,7 @@ _CHARTS = {
 class Run:
     name: str
     folder: str
-    starts: list[journal.Start]
+    starts: list[journal.Attempt]
     series: dict[str, Series]
 
     @property

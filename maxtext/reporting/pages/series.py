@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from maxtext import storage
+from maxtext.io import storage
 
 _BYTES_AT_A_TIME = 2**24
 

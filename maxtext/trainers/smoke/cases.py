@@ -9,7 +9,7 @@ from pathlib import Path
 
 from maxtext.configs import data, loader
 from maxtext.configs.schema import Config
-from maxtext.data.tokenizers import Tokenizer
+from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError, shorten
 from maxtext.reporting import trackers
 

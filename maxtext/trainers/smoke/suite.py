@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext import storage
-from maxtext.configs import given, loader
+from maxtext.configs import loader, overrides
 from maxtext.errors import RunError, UserError
+from maxtext.io import storage
 from maxtext.reporting import environment
 from maxtext.reporting.pages import render
 from maxtext.trainers.smoke import cases
@@ -149,7 +149,7 @@ def _to_paste(lines: Sequence[Sequence[str]], variables: dict[str, str]) -> str:
     if not is_bazels and "PYTHONPATH" in os.environ:
         variables = variables | {"PYTHONPATH": os.environ["PYTHONPATH"]}
     start = ["env", *(f"{name}={value}" for name, value in variables.items()), *program, "train"]
-    public = map(given.without_token, lines)
+    public = map(overrides.without_token, lines)
     runs = (shlex.join([*start, *line]) + ' base_output_directory="$out"' for line in public)
     return " &&\n".join([f"cd {shlex.quote(os.getcwd())} && out=$(mktemp -d)", *runs])
 

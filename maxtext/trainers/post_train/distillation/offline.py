@@ -7,27 +7,27 @@ from typing import Any
 from maxtext.configs import data
 from maxtext.configs.data import Split
 from maxtext.data.batch import Batch
-from maxtext.data.rows import Rows
-from maxtext.data.teacher_rows import TeacherRows
+from maxtext.data.dataset import Dataset
+from maxtext.data.datasets.teacher_rows import TeacherRows
 from maxtext.trainers.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
 
 class OfflineInputs(Inputs):
-    def rows(self, split: Split, batch_size: int) -> Rows:
+    def rows(self, split: Split, batch_size: int) -> Dataset:
         return self._stored if split == "train" else super().rows(split, batch_size)
 
     def empty_batch(self) -> Batch:
         return self._stored.pack([], self._config.max_target_length)
 
-    def identity(self, rows: Rows) -> dict[str, Any]:
+    def identity(self, rows: Dataset) -> dict[str, Any]:
         return rows.identity()
 
     @functools.cached_property
     def _stored(self) -> TeacherRows:
         c, seed = self._config, data.layout(self._config, "train").shuffle_seed
-        meanings = self.tokenizer.meanings if self.tokenizer else None
+        meanings = self.tokenizer.vocabulary_digest if self.tokenizer else None
         rows = TeacherRows(
             c.offline_data_dir, c.max_target_length, c.vocab_size, meanings, c.num_epoch, seed
         )

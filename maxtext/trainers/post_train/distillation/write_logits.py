@@ -15,22 +15,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxtext import storage
 from maxtext.checkpoints.checksum import checksum
 from maxtext.configs import data, schema, training
 from maxtext.configs.schema import Config
-from maxtext.data import teacher_logits
 from maxtext.data.batch import Batch
+from maxtext.data.dataset import Dataset
+from maxtext.data.datasets import teacher_logits
+from maxtext.data.datasets.teacher_logits import Manifest
 from maxtext.data.loader import Loader, rows_by_process
-from maxtext.data.rows import Rows
-from maxtext.data.teacher_logits import Manifest
 from maxtext.errors import UserError, shorten
+from maxtext.io import storage
 from maxtext.models.weights import Tree
-from maxtext.parallel import axes, cluster
+from maxtext.parallel import axes
 from maxtext.reporting import console
+from maxtext.runtime import cluster
 from maxtext.trainers import devices, runner, teacher
 from maxtext.trainers.inputs import Inputs, with_room_for_tags
-from maxtext.training import divergence
+from maxtext.training.losses import divergence
 
 _STEPS_IN_A_PART = 50
 _DECIDING_KEYS = *schema.MODEL_KEYS, "dtype", "logits_dot_in_fp32", "quantization"
@@ -58,7 +59,7 @@ def write_logits(config: Config) -> None:
             config.max_target_length,
             config.vocab_size,
             config.top_k,
-            tokenizer=inputs.tokenizer.meanings if inputs.tokenizer else None,
+            tokenizer=inputs.tokenizer.vocabulary_digest if inputs.tokenizer else None,
             tokenizer_keys={key: own[key] for key in schema.Tokenizer.model_fields},
             teacher={"weights": checksum(params)} | {key: theirs[key] for key in _DECIDING_KEYS},
             data=inputs.identity(loader.rows),
@@ -76,7 +77,7 @@ def write_logits(config: Config) -> None:
                 teacher_logits.write_part(folder, part, jax.process_index(), content)
             for _ in answers:  # The others may need this process for their last rows.
                 pass
-        cluster.gather(0)
+        cluster.barrier()
     log.info("%s has the top %d logits of %s rows", folder, config.top_k, f"{rows:,}")
 
 
@@ -94,10 +95,10 @@ def _begin(folder: str, wanted: Manifest) -> tuple[Manifest, list[int]]:
                 f"offline_data_dir={folder} was begun with another {name}{hint}: {shorten(old)}, "
                 f"not {shorten(value)}. Give the same arguments to go on, or name a new folder"
             )
-    cluster.gather(0)  # Every process has looked.
+    cluster.barrier()  # Every process has looked.
     if not found and jax.process_index() == 0:
         wanted.write(folder)
-    cluster.gather(0)
+    cluster.barrier()
     manifest = found or wanted
     missing = sorted(set(manifest.parts) - {part for part, _ in parts})
     log.info("%d of %d parts are left to write", len(missing), len(manifest.parts))
@@ -109,7 +110,7 @@ class _Dealt:
 
     def __init__(
         self,
-        rows: Rows,
+        rows: Dataset,
         size: int,
         places: dict[int, list[int]],
         manifest: Manifest,
@@ -145,7 +146,7 @@ def _answers(
     def answer(params: Tree, batch: Batch) -> Batch:
         with jax.default_matmul_precision(source.config.matmul_precision):
             output = source.model.output(params, batch)
-        return batch._replace(teacher=divergence.top_k(output, batch.targets, top_k))
+        return batch.replace(extras={"teacher": divergence.top_k(output, batch.targets, top_k)})
 
     own = rows_by_process(loader.batch_size, loader.mesh).get(jax.process_index(), [])
     steps = int(loader.batches_left(0))
@@ -153,7 +154,7 @@ def _answers(
         for step, batch in enumerate(batches):
             arrays, tree = jax.tree.flatten(answer(params, batch))
             fields = list(map(_local_rows, arrays))
-            cluster.advance(f"storing the teacher's logits of batch {step}")
+            cluster.heartbeat(f"storing the teacher's logits of batch {step}")
             show((step + 1) / steps)
             yield from (jax.tree.unflatten(tree, [field[row] for field in fields]) for row in own)
 

@@ -1,0 +1,112 @@
+"""What the user gives: a file and its chain of bases, arguments, and variables."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from maxtext.configs import values
+from maxtext.configs.values import Setting, Settings
+from maxtext.errors import UserError, shorten
+from maxtext.io import storage
+
+PACKAGED = Path(__file__).parent
+MAX_CHAIN = 32
+_KEYS_IN_A_COPY = 107  # Of base.yml. Not a share of it: new keys must not change an old file.
+MAPS = "student_overrides", "teacher_overrides"
+# MaxText's defaults, which mean nothing to any job but distillation.
+IDLE_OVERRIDES = {f"{name}.model_name": "llama3.1-8b" for name in MAPS}
+_MAXTEXT_FOLDER = re.compile(r"^(\./)?(src/)?(maxtext|MaxText)/configs/")
+
+
+def read(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
+    has_file = bool(arguments) and not re.match(r"[\w.-]+=", arguments[0])
+    in_files = _read_chain(_locate(arguments[0], ".")) if has_file else {}
+    return in_files | _read_overrides(arguments[has_file:], environment)
+
+
+@functools.cache
+def packaged(name: str) -> Settings:
+    return _read_file(str(PACKAGED / name))
+
+
+def take_map(name: str, given: Settings) -> Settings:
+    """Removes each `name.key` from what was given, and returns the keys."""
+    if name in given and values.typed((whole := given.pop(name)).value):
+        raise whole.error(f"{name} must be a map of keys to values")
+    taken = {key: given.pop(key) for key in list(given) if key.startswith(f"{name}.")}
+    return {k.partition(".")[2]: Setting(s.value, s.origin or name) for k, s in taken.items()}
+
+
+def without_token(arguments: Sequence[str]) -> list[str]:
+    kept = (word for word in arguments if "hf_access_token" not in word.partition("=")[0])
+    return [re.sub(r"""['"]?hf_access_token['"]?\s*:[^,}]*,?""", "", word) for word in kept]
+
+
+def _read_file(path: str) -> Settings:
+    try:
+        return values.parse_file(storage.read(path, 0, values.MAX_CHARACTERS + 1), path)
+    except OSError as error:
+        raise UserError(f"the config {path} cannot be read: {error.strerror or error}") from None
+
+
+def _locate(name: str, folder: str, referrer: str = "") -> str:
+    """In the folder, else among the packaged configs. A file is never its own base."""
+    own = name if storage.is_remote(name) else os.path.join(folder, os.path.expanduser(name))
+    for path in storage.absolute(own), str(PACKAGED / _MAXTEXT_FOLDER.sub("", name)):
+        if path != referrer and storage.exists(path):
+            return path
+    if referrer:
+        raise UserError(f"{referrer}: its base_config, {name}, is neither beside it nor packaged")
+    raise UserError(
+        f"there is no config file {shorten(name, 200)}; give a .yml file first, then key=value"
+    )
+
+
+def _read_chain(path: str, seen: tuple[str, ...] = ()) -> Settings:
+    if path in seen or len(seen) >= MAX_CHAIN:
+        raise UserError(f"{path}: base_config leads in a circle, or through over {MAX_CHAIN} files")
+    settings, defaults = _read_file(path), packaged("base.yml")
+    if len(settings.keys() & defaults.keys()) > _KEYS_IN_A_COPY:
+        settings = _changes_in_copy_of_base(settings, defaults)
+    base = settings.pop("base_config", Setting("")).value
+    if values.is_null(base):
+        return settings
+    return _read_chain(_locate(str(base), os.path.dirname(path), path), (*seen, path)) | settings
+
+
+def _changes_in_copy_of_base(settings: Settings, defaults: Settings) -> Settings:
+    """A copy of base.yml restates every default, and those must not win over a model file."""
+
+    def is_default(key: str, value: Any) -> bool:
+        if key == "hardware" and value == "tpu":  # MaxText's default; ours is to detect.
+            return True
+        if key in IDLE_OVERRIDES:
+            return value == IDLE_OVERRIDES[key]
+        return key in defaults and values.typed(value) == values.typed(defaults[key].value)
+
+    return {key: s for key, s in settings.items() if not is_default(key, s.value)}
+
+
+def _read_overrides(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
+    settings = {}
+    for index, argument in enumerate(arguments):
+        key, equals, text = argument.partition("=")
+        if not equals:
+            # `hf_access_token= TOKEN` is an easy slip, and the token must not be echoed.
+            after_token = index and "hf_access_token" in arguments[index - 1]
+            what = "the argument after hf_access_token" if after_token else shorten(argument)
+            raise UserError(f"{what} is not key=value; a config file must come first")
+        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+        settings[key] = Setting(text := text[1:-1] if quoted else text)
+        if key in MAPS and text.lstrip().startswith("{"):
+            inner = values.parse_file(settings.pop(key).value.encode(errors="replace"), key)
+            settings |= {f"{key}.{name}": setting for name, setting in inner.items()}
+    for name, text in environment.items():
+        if name.startswith("M_"):
+            if (key := name[2:].lower()) in settings:
+                raise UserError(f"{key} is given both as an argument and as {name}; drop one")
+            settings[key] = Setting(text, f"the variable {name}")
+    return settings

@@ -1,0 +1,48 @@
+"""Keys outside our schema: MaxText's that do not act here, and mistakes."""
+
+import difflib
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from maxtext.configs import values
+from maxtext.configs.schema import Config
+from maxtext.configs.values import Setting
+from maxtext.errors import shorten
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    path = Path(__file__).with_name("maxtext_keys.yml")
+    settings = values.parse_file(path.read_bytes(), path.name)
+    return {key: setting.value for key, setting in settings.items()}
+
+
+def is_unused(key: str) -> bool:
+    return key.partition(".")[0] in _table()["unused"]
+
+
+def require_harmless(key: str, setting: Setting) -> None:
+    """Passes only if leaving the key out would mean the same."""
+    table = _table()
+    if is_unused(key):
+        return
+    if f"defaults.{key}" not in table:
+        theirs = [name.removeprefix("defaults.") for name in table if "." in name]
+        known = [*Config.model_fields, *theirs, *table["unused"]]
+        nearest = difflib.get_close_matches(key[:100].lower(), known, n=1)
+        advice = f"did you mean {nearest[0]}?" if nearest else "`maxtext train --help` lists them"
+        shown = re.sub("(?<=hf_access_token).+", "...", key)  # A slip may have joined the two.
+        raise setting.error(f"unknown key {shorten(shown)}; {advice}")
+    default, given = table[f"defaults.{key}"], setting.value
+    if isinstance(given, str) and not isinstance(default, str):
+        given = values.parse_argument(given, key)
+    if values.typed(given) == values.typed(default):
+        return
+    if key in table["cloud"] and not values.typed(given):
+        return
+    raise setting.error(
+        f"{key}={shorten(setting.value)} is a MaxText option that this trainer does not have; "
+        f"remove it, or leave it at its default, {shorten(default)}"
+    )

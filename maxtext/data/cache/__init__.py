@@ -1,0 +1,1 @@
+"""The token cache, and its preparation."""

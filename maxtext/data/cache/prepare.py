@@ -1,0 +1,220 @@
+"""Writes the token cache.
+
+The files are grouped into units and each unit's documents into parts, by sizes alone. So any
+process that makes a part makes the same bytes, and writes them atomically: that is all it takes
+to resume after a kill, to share the work among hosts, and to be safe beside another run.
+"""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import json
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from maxtext.data.cache import token_cache
+from maxtext.data.readers import documents
+from maxtext.data.readers.documents import Reading
+from maxtext.data.readers.stream import Stream, open_stream
+from maxtext.data.text.tokenizers import CORES, Tokenizer
+from maxtext.io import storage
+from maxtext.runtime.cluster import Place
+
+UNIT_BYTES = 2**26  # Of files.
+PART_SIZE = 2**24  # In characters or ids.
+_DOCUMENT_COST = 64  # Added to each one's size, which bounds the memory of a part of tiny ones.
+_SECONDS_TO_ESTIMATE = 3
+_END_BYTES = 2**14
+T = TypeVar("T")
+
+
+class TooSlow(Exception):
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that decides a cache's content."""
+
+    files: Sequence[storage.File]
+    reading: Reading
+    tokenizer: Tokenizer | None
+    max_documents: int = 0  # 0: all.
+
+    def folder(self, root: str) -> str:
+        return f"{root}/{self._name}"
+
+    @functools.cached_property
+    def _name(self) -> str:
+        return hashlib.sha256(json.dumps(self.inputs()).encode()).hexdigest()[:24]
+
+    def inputs(self) -> list[Any]:
+        return [
+            token_cache.FORMAT_VERSION,
+            [(file.path, file.size, file.version, _ends(file)) for file in self.files],
+            dataclasses.astuple(self.reading),
+            self.tokenizer and self.tokenizer.fingerprint,
+            self.max_documents,
+        ]
+
+    def read(self, stream: Stream) -> Iterator[Sized | None]:
+        return documents.read(stream, self.reading)
+
+    def encode(self, items: Sequence[Any], counts: collections.Counter) -> list[np.ndarray]:
+        """The documents that are kept. What else is worth telling is added to `counts`."""
+        texts = [document for document in items if isinstance(document, str)]
+        encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else [])
+        ids = (next(encoded) if isinstance(item, str) else item for item in items)
+        return [tokens for tokens in ids if tokens is not None and len(tokens) > 1]
+
+    def units(self) -> list[list[storage.File]]:
+        units: list[list[storage.File]] = [[]]
+        size = 0
+        for file in self.files:
+            if size >= UNIT_BYTES and not self.max_documents:  # That count runs across files.
+                units.append([])
+                size = 0
+            units[-1].append(file)
+            size += file.size
+        return units
+
+
+def _ends(file: storage.File) -> int:
+    """A checksum of both ends of a local file: some tools give every file the same time."""
+    if "://" in file.path:
+        return 0
+    head = storage.read(file.path, 0, _END_BYTES)
+    return zlib.crc32(head + storage.read(file.path, max(0, file.size - _END_BYTES)))
+
+
+def prepare(
+    recipe: Recipe,
+    root: str,
+    place: Place,
+    on_progress: Callable[[float], None],
+    timeout_seconds: float = float("inf"),
+) -> token_cache.TokenCache:
+    """Opens the cache, made first if need be. Raises TooSlow if that would exhaust its patience."""
+    folder = recipe.folder(root)
+    if not token_cache.is_complete(folder):
+        _Preparation(recipe, folder, place, on_progress, timeout_seconds).run()
+    return token_cache.TokenCache(folder)
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Reading takes one core, so it runs beside the tokenizer, which takes them all."""
+    with ThreadPoolExecutor(1, "reading") as reader:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, items, None)
+            yield item
+
+
+@dataclasses.dataclass
+class _Preparation:
+    recipe: Recipe
+    folder: str
+    place: Place
+    on_progress: Callable[[float], None]
+    timeout_seconds: float
+    done: float = 0  # These two are shares of the whole source.
+    tokenised: float = 0
+    seconds: float = 0  # Spent on `tokenised`.
+
+    def run(self) -> None:
+        units, index, hosts = self.recipe.units(), self.place.index, self.place.count
+        # A host makes its own share, then whatever is still missing: so none waits for another.
+        if len(units) >= hosts > 1:
+            for unit in range(index, len(units), hosts):
+                self._make_unit(unit, units[unit], lambda _: True)
+        elif hosts > 1:
+            for unit, files in enumerate(units):
+                self._make_unit(unit, files, lambda number: number % hosts == index)
+        self.done = 0
+        parts = [self._make_unit(unit, files, lambda _: True) for unit, files in enumerate(units)]
+        token_cache.write_manifest(self.folder, [part for unit in parts for part in unit])
+
+    def _make_unit(
+        self, unit: int, files: Sequence[storage.File], is_mine: Callable[[int], bool]
+    ) -> list[token_cache.Part]:
+        total = sum(file.size for file in self.recipe.files)
+        share = sum(file.size for file in files) / total if total else 1
+        listing = f"{self.folder}/{unit:05}.json"  # Saves reading a finished unit again.
+        if storage.exists(listing):
+            parts = [
+                token_cache.read_part(self.folder, n) for n in json.loads(storage.read(listing))
+            ]
+            if all(parts):
+                self._advance(share)
+                return list(filter(None, parts))
+        names, parts, before = [], [], 0.0
+        started = time.monotonic()
+        for index, (items, fraction) in enumerate(_one_ahead(self._read_parts(files))):
+            names.append(f"{unit:05}-{index:05}")
+            part, gain = token_cache.read_part(self.folder, names[-1]), share * (fraction - before)
+            if part is None and is_mine(unit + index):
+                part = self._make_part(names[-1], items, gain, started)
+            else:
+                self._advance(gain)
+            parts.append(part)
+            before, started = fraction, time.monotonic()
+        storage.write(listing, json.dumps(names).encode())
+        return list(filter(None, parts))
+
+    def _read_parts(
+        self, files: Sequence[storage.File]
+    ) -> Iterator[tuple[list[Sized | None], float]]:
+        """Each part's documents, and how much of the unit has been read by its end."""
+        total, limit = max(1, sum(file.size for file in files)), self.recipe.max_documents
+        items: list[Sized | None] = []
+        size = count = passed = 0
+        for file in files:
+            with open_stream(file) as stream:
+                for document in self.recipe.read(stream):
+                    items.append(document)
+                    size += _DOCUMENT_COST + (0 if document is None else len(document))
+                    count += document is not None
+                    if limit and count == limit:
+                        yield items, 1.0
+                        return
+                    if size >= PART_SIZE:
+                        by_bytes = (passed + stream.done * file.size) / total
+                        yield items, max(by_bytes, count / limit if limit else 0)
+                        items, size = [], 0
+            passed += file.size
+        yield items, 1.0
+
+    def _make_part(
+        self, name: str, items: list[Sized | None], gain: float, started: float
+    ) -> token_cache.Part:
+        # Batches large enough to keep all cores busy, and small enough to show progress.
+        batches = max(1, min(len(items) // (16 * CORES), 16 // CORES))
+        kept, counts = [], collections.Counter[str]()
+        for index in range(batches):
+            batch = items[index * len(items) // batches : (index + 1) * len(items) // batches]
+            kept += self.recipe.encode(batch, counts)
+            self.tokenised += gain / batches
+            self._advance(gain / batches)
+            self._check_patience(self.seconds + time.monotonic() - started)
+        part = token_cache.write_part(self.folder, name, kept, len(items) - len(kept), counts)
+        self.seconds += time.monotonic() - started
+        return part
+
+    def _advance(self, gain: float) -> None:
+        self.done += gain
+        self.on_progress(min(1, self.done))
+
+    def _check_patience(self, seconds: float) -> None:
+        # Judged early and once: a run is not stopped for slowing down when it is far along.
+        if seconds >= min(_SECONDS_TO_ESTIMATE, self.timeout_seconds) and self.tokenised:
+            left = seconds / self.tokenised * (1 - self.done) / self.place.count
+            if left > self.timeout_seconds:
+                raise TooSlow(left)
+            self.timeout_seconds = float("inf")

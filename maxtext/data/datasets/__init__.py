@@ -1,0 +1,1 @@
+"""The packaged data sets. Each follows `data.dataset.Dataset`."""

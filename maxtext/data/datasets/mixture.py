@@ -1,0 +1,37 @@
+"""A weighted mixture of data sets."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+from maxtext.data.dataset import Dataset
+
+
+class Mixture:
+    """Interleaves rows evenly by weight, and ends where the first of its sources would run out."""
+
+    def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
+        self._sources, self.pack = sources, sources[0].pack
+        exact = [Fraction(str(weight)) for weight in weights]
+        self._weights = [weight / sum(exact) for weight in exact]
+        # Each source takes its share of the rows that those before it left over.
+        self._shares = [weight / sum(exact[i:]) for i, weight in enumerate(exact)]
+        self.count = math.inf
+        for source, share in reversed(list(zip(sources, self._shares, strict=True))):
+            # The greatest n with floor(n * share) rows here and the rest among the later ones.
+            own = math.ceil((Fraction(source.count) + 1) / share) - 1
+            self.count = own if share == 1 else min(own, math.floor(self.count / (1 - share)))
+
+    def identity(self) -> dict[str, Any]:
+        parts = [source.identity() for source in self._sources]
+        merged = {key: [part[key] for part in parts] for key in parts[0]}
+        return merged | {"weights": list(map(str, self._weights))}
+
+    def row(self, index: int) -> list[Any]:
+        for source, share in zip(self._sources, self._shares, strict=True):
+            taken = math.floor(index * share)
+            if math.floor((index + 1) * share) > taken:
+                return source.row(taken)
+            index -= taken
+        raise AssertionError("the last share is 1")

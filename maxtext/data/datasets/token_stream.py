@@ -1,0 +1,94 @@
+"""Rows of documents, for pre-training."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from maxtext.data import shuffle
+from maxtext.data.batch import pack_chains
+from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.datasets.layout import RowLayout
+
+Chains = list[np.ndarray]
+MAX_BLOCKS = 2**18  # Part of the stored format: it decides the order of a large corpus.
+_LENGTHS_AT_A_TIME = 2**18
+
+
+class TokenStream:
+    """Each epoch lays the documents end to end in a new order, cuts that stream into rows, and
+    deals the rows out in a new order too, so that the pieces of a long document do not stay close.
+
+    Beyond MAX_BLOCKS documents, short runs of neighbours move as one block. Memory, and the cost
+    of reaching any row, are then the same for a corpus of any size.
+    """
+
+    def __init__(self, cache: TokenCache, layout: RowLayout, epochs: int) -> None:
+        self.cache, self.layout = cache, layout
+        self.pack = functools.partial(pack_chains, is_causal=not layout.packing)
+        self._block_size = block_size = -(-cache.documents // MAX_BLOCKS)
+        tokens, spans, self.targets = [], [], 0
+        for lengths in cache.all_lengths(block_size * max(1, _LENGTHS_AT_A_TIME // block_size)):
+            slots, firsts = layout.slots(lengths), np.arange(0, len(lengths), block_size)
+            tokens.append(np.add.reduceat(lengths, firsts, dtype=np.int64))
+            spans.append(np.add.reduceat(layout.spans(slots), firsts))
+            self.targets += int(slots.sum())
+        self._first_token = np.cumsum(np.concatenate([[0], *tokens]))
+        self._spans = np.concatenate(spans)
+        self.rows_per_epoch = -(-int(self._spans.sum()) // layout.length)
+        self.count: float = self.rows_per_epoch * epochs
+        self._plan = functools.lru_cache(2)(self._make_plan)
+
+    @property
+    def tokens_cut(self) -> int:
+        return self.cache.tokens - self.cache.documents - self.targets
+
+    @property
+    def counts(self) -> dict[str, int]:
+        skipped, cut = self.cache.skipped, self.tokens_cut
+        return {"empty documents skipped": skipped, "tokens cut by use_truncation": cut}
+
+    def describe(self) -> str:
+        cache, rows = self.cache, self.rows_per_epoch
+        return f"{cache.documents:,} documents, {cache.tokens:,} tokens, {rows:,} rows an epoch"
+
+    def identity(self) -> dict[str, Any]:
+        return {"documents": self.cache.documents, "tokens": self.cache.digest} | self.layout.keys()
+
+    def row(self, index: int) -> Chains:
+        epoch, index = self.layout.shuffled(index, self.rows_per_epoch)
+        order, starts = self._plan(epoch)
+        start, stop = index * self.layout.length, (index + 1) * self.layout.length
+        first, last = np.searchsorted(starts, (start + 1, stop)).tolist()
+        chains = []
+        for block, at in zip(*(x[first - 1 : last].tolist() for x in (order, starts)), strict=True):
+            chains += self._chains(block, start - at, stop - at)
+        return chains
+
+    def _make_plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks in this epoch's order, and where each starts in the stream."""
+        order = np.arange(len(self._spans))
+        if (seed := self.layout.shuffle_seed) is not None:
+            order = shuffle.permutation(len(order), shuffle.make_key(seed, epoch, 0))
+        spans = self._spans[order]
+        return order, np.cumsum(spans) - spans
+
+    def _chains(self, block: int, start: int, stop: int) -> Chains:
+        """What lies between two places of the stream, counted from the start of the block."""
+        token, end = self._first_token[block : block + 2].tolist()
+        lengths = [end - token]
+        if self._block_size > 1:
+            first = block * self._block_size
+            last = min(self.cache.documents, first + self._block_size)
+            lengths = self.cache.read_lengths(first, last).tolist()
+        layout, bounds, at = self.layout, [], 0
+        for length in lengths:
+            slots = min(length - 1, layout.length) if layout.truncate else length - 1
+            if at + slots > start:
+                bounds.append((token + max(0, start - at), token + min(slots, stop - at) + 1))
+            token, at = token + length, at + layout.spans(slots)
+            if at >= stop:
+                break
+        base = bounds[0][0]
+        tokens = self.cache.read_tokens(base, bounds[-1][1])  # One read: it may be a request.
+        return [tokens[low - base : high - base] for low, high in bounds]

@@ -1,0 +1,1 @@
+"""From text to tokens: tokenizers, chat templates, conversations and traces."""

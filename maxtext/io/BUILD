@@ -1,0 +1,12 @@
+py_library(
+    name = "io",
+    srcs = glob(["**/*.py"]),
+    visibility = ["//maxtext:io_and_above"],
+    deps = [
+        "//maxtext:base",
+        "@pypi//:datasets",
+        "@pypi//:fsspec",
+        "@pypi//:gcsfs",
+        "@pypi//:huggingface_hub",
+    ],
+)

@@ -1,0 +1,11 @@
+py_library(
+    name = "runtime",
+    srcs = glob(["**/*.py"]),
+    data = glob(["**/*.txtpb"]),
+    visibility = ["//maxtext:runtime_and_above"],
+    deps = [
+        "//maxtext:base",
+        "@pypi//:jax",
+        "@pypi//:numpy",
+    ],
+)

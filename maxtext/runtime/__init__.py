@@ -1,0 +1,1 @@
+"""The processes of a job, and the hardware that they run on."""

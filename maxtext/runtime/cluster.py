@@ -1,0 +1,164 @@
+"""This process's place among those of the job, and its ties to the others."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from maxtext.errors import Stopped, UserError
+from maxtext.runtime import rendezvous
+from maxtext.runtime.watchdog import SILENCE_SECONDS, Watchdog
+
+MAX_PROCESSES = 2**16
+# JAX's name for a launcher, and the variables with a process's index and their number.
+_LAUNCHERS = (
+    ("", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
+    ("ompi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_LOCAL_RANKS = {"ompi": "OMPI_COMM_WORLD_LOCAL_RANK", "slurm": "SLURM_LOCALID"}
+_JOB_NAMES = "MAXTEXT_JOB_ID", "SLURM_JOB_ID"
+_STALL_SECONDS = 1800
+
+_watch: Watchdog | None = None  # One for the process, as JAX's own connection is.
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    index: int = 0
+    count: int = 1
+    launcher: str = dataclasses.field(default="", compare=False)
+
+
+def place() -> Place:
+    """Read from the environment alone: nothing is contacted."""
+    for launcher, index_name, count_name in _LAUNCHERS:
+        if count_name not in os.environ:
+            continue
+        if not launcher and index_name not in os.environ and "JOB_COMPLETION_INDEX" in os.environ:
+            index_name = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in each pod of a JobSet's job.
+        index, count = os.environ.get(index_name, ""), os.environ[count_name]
+        if not (
+            index.isdecimal() and count.isdecimal() and int(index) < int(count) <= MAX_PROCESSES
+        ):
+            raise UserError(
+                f"{index_name}={index} and {count_name}={count} do not place this process: both "
+                f"must be whole numbers up to {MAX_PROCESSES:,}, the first less than the second"
+            )
+        return Place(int(index), int(count), launcher)
+    hosts = os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1
+    return Place(int(os.environ.get("TPU_WORKER_ID", "0")), hosts, "tpu") if hosts > 1 else Place()
+
+
+def _locate(timeout_seconds: int) -> tuple[Place, str]:
+    """With the coordinator's address. Where the environment lacks either, JAX works it out."""
+    from jax._src import clusters, hardware_utils
+
+    here, address = place(), os.environ.get("JAX_COORDINATOR_ADDRESS", "")
+    # The hosts of a TPU pod learn of each other from its metadata, not from variables.
+    on_tpu = here.launcher == "tpu" or (
+        here.count == 1 and hardware_utils.num_available_tpu_chips_and_device_id()[0]
+    )
+    if on_tpu or (here.count > 1 and here.launcher and not address):
+        try:
+            found, count, index, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
+                address or None,
+                None,
+                None,
+                None,
+                None if on_tpu else here.launcher,
+                timeout_seconds,
+            )
+            address = found or ""
+            here = Place(index, count, here.launcher) if count and index is not None else here
+        except (ImportError, KeyError, RuntimeError):  # Open MPI 5 tells it only to mpi4py.
+            address = ""
+    if here.count > 1 and not re.fullmatch(r".+:([1-5]?\d{1,4}|6[0-5]\d{3})", address):
+        raise UserError(
+            f"these {here.count} processes need JAX_COORDINATOR_ADDRESS=HOST:PORT of process 0"
+            + (f", not {address!r}" if address else "")
+        )
+    return here, address
+
+
+def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alone: bool) -> None:
+    """Joins the other processes, if there are any. All must have the same `facts`."""
+    import jax
+
+    global _watch
+    here, address = (Place(), "") if alone else _locate(timeout_seconds)
+    if here.count == 1:
+        _watch = Watchdog(0, {}, max(0, stall_seconds))
+        return
+    host, _, port = address.rpartition(":")
+    job = next(filter(None, map(os.environ.get, _JOB_NAMES)), "")
+    me = rendezvous.Member(here.index, here.count, job, facts, timeout_seconds)
+    wires = rendezvous.join(me, host.strip("[]"), int(port))
+    _watch = Watchdog(here.index, wires, _STALL_SECONDS if stall_seconds < 0 else stall_seconds)
+    local = os.environ.get(_LOCAL_RANKS.get(here.launcher, ""))
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        address,
+        here.count,
+        here.index,
+        local_device_ids=int(local) if local and "JAX_LOCAL_DEVICE_IDS" not in os.environ else None,
+        cluster_detection_method="deactivate",
+        initialization_timeout=max(60, timeout_seconds),
+        heartbeat_timeout_seconds=2 * SILENCE_SECONDS,  # Ours must come first, as it has the name.
+        coordinator_bind_address=address if rendezvous.is_loopback(host.strip("[]")) else None,
+    )
+    if jax.default_backend() == "cpu":
+        _silence_gloo()
+
+
+def _silence_gloo() -> None:
+    """It writes a line to standard output, from every process, for each group that it connects."""
+    sys.stdout.flush()
+    own = os.dup(1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    sys.stdout = open(own, "w", 1, sys.stdout.encoding, sys.stdout.errors)  # noqa: SIM115
+
+
+@contextlib.contextmanager
+def supervised() -> Iterator[None]:
+    """Around a whole command. If it fails after `connect`, the other processes are told."""
+    global _watch
+    try:
+        yield
+    except BaseException as error:
+        if _watch and _watch.has_others and not isinstance(error, Stopped):
+            _watch.fail(error)
+        raise
+    finally:
+        if _watch:
+            _watch.finish()
+        _watch = None
+
+
+def heartbeat(doing: str) -> None:
+    """Tells the watch that this process is not stuck."""
+    if _watch:
+        _watch.advance(doing)
+
+
+def gather(*numbers: int) -> Any:
+    """[processes, numbers], each below 2^32. Every process must call it."""
+    import jax
+    from jax.experimental import multihost_utils
+
+    own = np.array(numbers, np.uint32)
+    if jax.process_count() == 1:
+        return own[None]
+    with jax.set_mesh(None):  # It makes a mesh of its own.
+        return multihost_utils.process_allgather(own)
+
+
+def barrier() -> None:
+    """Waits until every process has called it."""
+    gather(0)

@@ -1,0 +1,124 @@
+"""Accelerators' published figures, and stand-ins for their devices that programs compile for."""
+
+import dataclasses
+import importlib.util
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from jax.experimental import topologies
+
+from maxtext.errors import UserError, shorten
+
+GIB = 2**30
+MAX_DEVICES = 8192
+_GPUS_IN_A_HOST = 8
+_H100_BYTES = 84_942_979_072
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    peak_tflops: float  # Dense bfloat16.
+    memory: int  # What XLA may use of a TPU; all of a GPU.
+
+
+# By a pattern of JAX's device kind. The first match counts.
+_CHIPS = {
+    "TPU v4": Chip(275, int(30.75 * GIB)),
+    "TPU v5 lite|TPU v5e": Chip(197, int(15.75 * GIB)),
+    "TPU v5": Chip(459, 95 * GIB),
+    "TPU v6": Chip(918, int(31.25 * GIB)),
+    "H100 PCIe": Chip(756, _H100_BYTES),
+    "H100 NVL|H200 NVL": Chip(835, 93 * GIB),
+    "H100": Chip(989, _H100_BYTES),
+    "H200": Chip(989, 140 * GIB),
+    "A100": Chip(312, 40 * GIB),
+}
+
+
+def _chip(device: jax.Device) -> Chip | None:
+    return next(
+        (chip for kind, chip in _CHIPS.items() if re.search(kind, device.device_kind)), None
+    )
+
+
+def peak_tflops(device: jax.Device) -> float | None:
+    return chip.peak_tflops if (chip := _chip(device)) else None
+
+
+def memory_limit(devices: Sequence[jax.Device]) -> int | None:
+    """The bytes that XLA may use on each device."""
+    device = devices[0]
+    if device.platform == "cpu":
+        local = sum(other.process_index == device.process_index for other in devices)
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local
+    if device.platform == jax.default_backend():
+        return jax.local_devices()[0].memory_stats()["bytes_limit"]
+    share = gpu_share() if device.platform == "gpu" else 1
+    return int(chip.memory * share) if (chip := _chip(device)) else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(
+        re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
+    )
+
+
+def gpu_share() -> float:
+    """Of a GPU's memory, what JAX takes."""
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return float(next(filter(None, map(os.environ.get, names)), 0.75))
+
+
+def compile_only_devices(name: str, slices: int) -> list[jax.Device]:
+    """The devices of a topology such as v6e-256 or h100-8. Nothing is contacted."""
+    match = re.fullmatch(
+        r"(v4|v5e|v5p|v6e|h100)-([1-9]\d{0,3})", "h100-8" if name == "a3" else name
+    )
+    if not match or int(match[2]) * slices > MAX_DEVICES:
+        raise UserError(
+            f"compile_topology={shorten(name)} is not known; give v4-N, v5e-N, v5p-N, v6e-N or "
+            f"h100-N, of up to {MAX_DEVICES:,} devices, or leave it empty for this machine"
+        )
+    family, count = match[1], int(match[2])
+    return _gpus(count, slices) if family == "h100" else _tpus(family, count, slices)
+
+
+def _require(module: str, extra: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise UserError(
+            f"compile_topology needs that hardware's compiler: run `pip install '.[{extra}]'` in "
+            "the project's folder, or give `bazel run` the flag --config=compile"
+        )
+
+
+def _gpus(count: int, slices: int) -> list[jax.Device]:
+    if count > _GPUS_IN_A_HOST and count % _GPUS_IN_A_HOST:
+        raise UserError(f"compile_topology=h100-{count}: hosts have {_GPUS_IN_A_HOST} GPUs each")
+    _require("jax_cuda13_plugin", "cuda")
+    shape = f"{slices}x{-(-count // _GPUS_IN_A_HOST)}x{min(count, _GPUS_IN_A_HOST)}"
+    limits = Path(__file__).with_name("h100.txtpb").read_text()
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=limits, topology=shape
+    ).devices
+
+
+def _tpus(family: str, count: int, slices: int) -> list[jax.Device]:
+    # The names of v4 and v5p count cores, two to a chip, and their chips lie in three dimensions.
+    flat = family in ("v5e", "v6e")
+    sides, chips = ([2, 2], count) if flat else ([2, 2, 1], count // 2)
+    if count.bit_count() != 1 or chips < 4 or (flat and chips > 256):
+        sizes = "4 to 256" if flat else "8 up"
+        raise UserError(f"compile_topology={family}-{count}: give a power of two, from {sizes}")
+    while math.prod(sides) < chips:
+        sides = sorted([2 * min(sides), *sorted(sides)[1:]])
+    _require("libtpu", "tpu")
+    # Without these, libtpu asks the cloud's metadata server, and locks out other processes.
+    os.environ.update(TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
+    os.environ.update(TPU_ACCELERATOR_TYPE=f"{family}-8", TPU_WORKER_HOSTNAMES="localhost")
+    os.environ.setdefault("TPU_LOG_DIR", "disabled")
+    name = f"{family}:{'x'.join(map(str, sides))}"
+    return topologies.get_topology_desc(name, "tpu", num_slices=slices).devices

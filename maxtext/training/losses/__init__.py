@@ -1,0 +1,1 @@
+"""Losses on tiles of logits, which never exist whole."""

@@ -1,0 +1,6 @@
+load("//tests:defs.bzl", "pytest_test")
+
+pytest_test(
+    name = "rendezvous_test",
+    deps = ["//tests:helpers"],
+)
