@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks import measure
 from maxtext_kernels import attention, cpu, masks
+from maxtext_kernels.operands import Masking, Options
 
 DENSE_LIMIT = 4096  # The peers hold T x T arrays, at least for the mask.
 
@@ -41,7 +42,7 @@ class Case:
         return masks.tree(np.tile(parents, (self.batch, 1)))
 
     def flops(self) -> float:
-        """Useful work: seven products, over the visible pairs alone."""
+        """Useful work: seven matmuls, over the visible pairs alone."""
         pairs = np.sum(self.mask() - np.arange(self.length), dtype=np.int64)
         return 14.0 * self.size * self.heads * float(pairs)
 
@@ -86,6 +87,14 @@ def dense(
     )
 
 
+def cpp_kernel(
+    instruction_set: str, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array
+) -> jax.Array:
+    """Returns the C++ kernel's output on one instruction set, which `attention` cannot name."""
+    masking = Masking(mask, offset=jnp.zeros(len(mask), np.int32))
+    return cpu.attention(q, k, v, masking, Options(q.shape[3] ** -0.5), instruction_set).out
+
+
 def on_accelerator(options: argparse.Namespace) -> None:
     device, rows, results = jax.devices()[0], [], {}
     print(f"{device.device_kind}, JAX {jax.__version__}, bfloat16")
@@ -123,12 +132,7 @@ def on_cpu(options: argparse.Namespace) -> None:
     )
     rows, results = [], {}
     for case in (case for case in CASES if options.only in str(case)):
-        ours = functools.partial(
-            cpu.attention,
-            offset=jnp.zeros(case.batch, np.int32),
-            scale=case.size**-0.5,
-            instruction_set=options.isa,
-        )
+        ours = functools.partial(cpp_kernel, options.isa)
         timer, extra_bytes = both_passes(case, ours, "float32")
         timers = {"ours": timer, "ours, bfloat16": both_passes(case, ours, "bfloat16")[0]}
         if case.length <= DENSE_LIMIT:

@@ -17,7 +17,7 @@ struct QueryTile {
   float *queries_down,
       *d_out_down;  // For sums over tokens. With a float to a lane, the same arrays.
   const float* logsumexp;
-  float out_dot_d_out[kTile];
+  float mean[kTile];  // out . d_out - d_logsumexp, which the softmax's gradient subtracts.
 };
 
 template <class T, class Lane>
@@ -49,14 +49,15 @@ void StartQueries(const Problem& p, const BackwardArrays& arrays, int64_t row, Q
     Lane::PackDown(queries, q.queries_down);
     Lane::PackDown(d_out, q.d_out_down);
   }
-  q.logsumexp = arrays.logsumexp + p.StatisticIndex(row, q.span.first, q.head);
+  const int64_t statistic = p.StatisticIndex(row, q.span.first, q.head);
+  q.logsumexp = arrays.logsumexp + statistic;
   const auto out = QueryRows<const T>(p, arrays.out, row, q.span, q.head);
   for (int token = 0; token < out.count; ++token) {
     Vec sum{};
     for (int i = 0; i < out.width; i += kLanes) {
       sum += FloatsAcross<T>{out}(token, i) * FloatsAcross<T>{d_out}(token, i);
     }
-    q.out_dot_d_out[token] = Sum(sum);
+    q.mean[token] = Sum(sum) - arrays.d_logsumexp[statistic + token];
   }
 }
 
@@ -80,7 +81,7 @@ template <bool kPartial>
 void SoftmaxGradient(const QueryTile& q, int32_t first_position, const KeyTile& keys, float scale,
                      float* scores, float* gradient) {
   for (int query = 0; query < q.span.count; ++query) {
-    const Vec logsumexp = Splat(q.logsumexp[query]), mean = Splat(q.out_dot_d_out[query]);
+    const Vec logsumexp = Splat(q.logsumexp[query]), mean = Splat(q.mean[query]);
     const int32_t position = first_position + query;
     for (int key = 0; key < (kPartial ? keys.span.count : kTile); key += kLanes) {
       const int at = query * kTile + key;

@@ -81,9 +81,8 @@ class Call {
   void* LikeKeys(const char* name, Buffer buffer) {
     return Data(name, buffer, type_, {problem_.keys, problem_.kv_heads, problem_.head_size});
   }
-  float* Logsumexp(Buffer buffer) {
-    return static_cast<float*>(
-        Data("logsumexp", buffer, ffi::F32, {problem_.heads, problem_.queries}));
+  float* LikeLogsumexp(const char* name, Buffer buffer) {
+    return static_cast<float*>(Data(name, buffer, ffi::F32, {problem_.heads, problem_.queries}));
   }
   // A float32 d_q is summed in place, and its scratch may be empty.
   float* QuerySum(Buffer d_q, Buffer scratch) {
@@ -118,17 +117,21 @@ class Call {
 ffi::Future Forward(ffi::ThreadPool pool, float scale, std::string_view instruction_set, Buffer q,
                     Buffer k, Buffer v, Buffer mask, Buffer offset, Result out, Result logsumexp) {
   Call call(q, k, v, mask, offset, scale, instruction_set);
-  return call.Run(pool, ForwardArrays{call.LikeQueries("out", *out), call.Logsumexp(*logsumexp)});
+  return call.Run(pool, ForwardArrays{call.LikeQueries("out", *out),
+                                      call.LikeLogsumexp("logsumexp", *logsumexp)});
 }
 
 ffi::Future Backward(ffi::ThreadPool pool, float scale, std::string_view instruction_set, Buffer q,
                      Buffer k, Buffer v, Buffer mask, Buffer offset, Buffer out, Buffer logsumexp,
-                     Buffer d_out, Result d_q, Result d_k, Result d_v, Result scratch) {
+                     Buffer d_out, Buffer d_logsumexp, Result d_q, Result d_k, Result d_v,
+                     Result scratch) {
   Call call(q, k, v, mask, offset, scale, instruction_set);
-  return call.Run(pool, BackwardArrays{call.LikeQueries("out", out), call.Logsumexp(logsumexp),
-                                       call.LikeQueries("d_out", d_out),
-                                       call.LikeQueries("d_q", *d_q), call.LikeKeys("d_k", *d_k),
-                                       call.LikeKeys("d_v", *d_v), call.QuerySum(*d_q, *scratch)});
+  return call.Run(
+      pool, BackwardArrays{call.LikeQueries("out", out), call.LikeLogsumexp("logsumexp", logsumexp),
+                           call.LikeQueries("d_out", d_out),
+                           call.LikeLogsumexp("d_logsumexp", d_logsumexp),
+                           call.LikeQueries("d_q", *d_q), call.LikeKeys("d_k", *d_k),
+                           call.LikeKeys("d_v", *d_v), call.QuerySum(*d_q, *scratch)});
 }
 
 // A third operand, if there is one, must be the result's own buffer: the product is added to it.
@@ -182,6 +185,7 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Arg<Buffer>()  // out
                            .Arg<Buffer>()  // logsumexp
                            .Arg<Buffer>()  // d_out
+                           .Arg<Buffer>()  // d_logsumexp
                            .Ret<Buffer>()
                            .Ret<Buffer>()
                            .Ret<Buffer>()

@@ -46,17 +46,18 @@ struct Problem {
 
 struct ForwardArrays {
   void* out;         // [B, T, H, D]
-  float* logsumexp;  // [B, H, T]
+  float* logsumexp;  // [B, H, T]: of the scaled scores, in base e.
 };
 
 struct BackwardArrays {
-  const void* out;         // [B, T, H, D]
-  const float* logsumexp;  // [B, H, T]
-  const void* d_out;       // [B, T, H, D]
-  void* d_q;               // [B, T, H, D]
-  void* d_k;               // [B, S, K, D]
-  void* d_v;               // [B, S, K, D]
-  float* d_q_sum;          // [B, T, H, D] of scratch; may be d_q itself in float32.
+  const void* out;           // [B, T, H, D]
+  const float* logsumexp;    // [B, H, T]
+  const void* d_out;         // [B, T, H, D]
+  const float* d_logsumexp;  // [B, H, T]
+  void* d_q;                 // [B, T, H, D]
+  void* d_k;                 // [B, S, K, D]
+  void* d_v;                 // [B, S, K, D]
+  float* d_q_sum;            // [B, T, H, D] of scratch; may be d_q itself in float32.
 };
 
 // c[m][n] = a[m][k] b[k][n], summed in float32 whatever the arrays hold.

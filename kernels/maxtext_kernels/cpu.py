@@ -1,4 +1,4 @@
-"""The C++ kernel in kernels/cpu, as a differentiable JAX function."""
+"""The CPU backend: the C++ kernel in kernels/cpu, as a differentiable JAX function."""
 
 import functools
 from collections.abc import Sequence
@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
-from maxtext_kernels import _native  # type: ignore[attr-defined]
-from maxtext_kernels.tiled import RESIDUALS, Arrays, like_statistics, vary_together
+from maxtext_kernels import _native, tiled  # type: ignore[attr-defined]
+from maxtext_kernels.operands import Gradients, Masking, Options, Results
 
 INSTRUCTION_SETS: list[str] = _native.instruction_sets()  # Fastest first.
 MAX_HEAD_SIZE: int = _native.MAX_HEAD_SIZE
@@ -22,47 +21,62 @@ def attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    mask: jax.Array,
-    offset: jax.Array,
-    scale: float,
+    masking: Masking,
+    options: Options,
     instruction_set: str = INSTRUCTION_SETS[0],
-) -> jax.Array:
-    return _attention(scale, instruction_set, *vary_together(q, k, v, mask, offset))
+) -> Results:
+    """Returns the output and the log-sum-exp from the C++ kernel, which needs no padding."""
+    passes = tiled.Passes(
+        functools.partial(_forward, instruction_set), functools.partial(_backward, instruction_set)
+    )
+    return tiled.attention(passes, q, k, v, masking, options)
+
+
+def _forward(
+    instruction_set: str,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+) -> Results:
+    arguments = q, k, v, masking.ends, masking.offset
+    templates = q, tiled.logsumexp_template(q)
+    out, logsumexp = _call("forward", instruction_set, options, arguments, templates)
+    return Results(out, logsumexp)
+
+
+def _backward(
+    instruction_set: str,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    results: Results,
+    cotangents: Results,
+) -> Gradients:
+    """The C++ computes `tiled.softmax_mean` itself, as it loads each tile of queries."""
+    arguments = q, k, v, masking.ends, masking.offset
+    saved = results.out, results.logsumexp, cotangents.out, cotangents.logsumexp
+    # XLA gives a custom call no scratch memory on a CPU, so the float32 sum of d_q is a result.
+    scratch = q[:0] if q.dtype == jnp.float32 else q.astype(jnp.float32)
+    templates = q, k, v, scratch
+    d_q, d_k, d_v, _ = _call("backward", instruction_set, options, arguments + saved, templates)
+    return Gradients(d_q, d_k, d_v)
 
 
 def _call(
     name: str,
-    scale: float,
     instruction_set: str,
-    results: Sequence[jax.Array],
-    *operands: jax.Array,
-) -> Arrays:
-    """`results` only lend their types, which under shard_map say how they vary."""
-    types = [jax.ShapeDtypeStruct.like(x) for x in results]
+    options: Options,
+    arguments: Sequence[jax.Array],
+    templates: Sequence[jax.Array],
+) -> Sequence[jax.Array]:
+    """Calls a handler of ffi.cc, with the arguments in its order.
+
+    Each result has the shape and dtype of its template, and under shard_map varies as that does.
+    """
+    types = [jax.ShapeDtypeStruct.like(x) for x in templates]
     call = jax.ffi.ffi_call(f"maxtext_attention_{name}", types, vmap_method="broadcast_all")
-    return tuple(call(*operands, scale=np.float32(scale), instruction_set=instruction_set))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(scale: float, instruction_set: str, *operands: jax.Array) -> jax.Array:
-    return _forward(scale, instruction_set, *operands)[0]
-
-
-def _forward(scale: float, instruction_set: str, *operands: jax.Array) -> tuple[jax.Array, Arrays]:
-    q = operands[0]
-    results = _call("forward", scale, instruction_set, [q, like_statistics(q)], *operands)
-    out, logsumexp = (checkpoint_name(x, RESIDUALS) for x in results)
-    return out, (*operands, out, logsumexp)
-
-
-def _backward(
-    scale: float, instruction_set: str, residuals: Arrays, d_out: jax.Array
-) -> tuple[jax.Array | None, ...]:
-    q, k, v = residuals[:3]
-    # XLA lends no scratch memory on a CPU, so the float32 sum of d_q is one more result.
-    like_scratch = q[:0] if q.dtype == jnp.float32 else q.astype(jnp.float32)
-    results = _call("backward", scale, instruction_set, [q, k, v, like_scratch], *residuals, d_out)
-    return *results[:3], None, None
-
-
-_attention.defvjp(_forward, _backward)
+    return call(*arguments, scale=np.float32(options.scale), instruction_set=instruction_set)

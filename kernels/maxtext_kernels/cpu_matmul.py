@@ -1,4 +1,4 @@
-"""The C++ matrix product in kernels/cpu. The trainer uses it; it is not part of the public API."""
+"""The C++ matmul in kernels/cpu. The trainer uses it; it is not part of the public API."""
 
 import jax
 from jax.typing import DTypeLike
@@ -18,7 +18,12 @@ def contract(
     add_to: jax.Array | None = None,
     instruction_set: str = INSTRUCTION_SETS[0],
 ) -> jax.Array:
-    """Sums over one axis of each matrix, in float32. `add_to` is updated in place. No gradient."""
+    """Multiplies two matrices, contracting `a_axis` with `b_axis`. It has no gradient.
+
+    Both are float32 or both bfloat16, and sums are float32. The result is [a's other axis, b's
+    other axis], in `dtype`. If `add_to` is given, the result is added to it, in place where XLA can
+    reuse its buffer.
+    """
     result = jax.ShapeDtypeStruct((a.shape[1 - a_axis], b.shape[1 - b_axis]), dtype)
     operands, aliases = ((a, b), {}) if add_to is None else ((a, b, add_to), {2: 0})
     call = jax.ffi.ffi_call(
@@ -31,15 +36,18 @@ def contract(
 
 @jax.custom_vjp
 def dense(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """x @ kernel in x's dtype. The kernel's gradient comes in its own, with no rounding between."""
+    """Returns x [M, K] @ kernel [K, N], in x's dtype. It is differentiable.
+
+    The kernel's gradient comes in the kernel's dtype, and is never rounded to x's.
+    """
     return contract(x, 1, kernel.astype(x.dtype), 0, x.dtype)
 
 
 def _backward(saved: tuple[jax.Array, jax.Array], d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
-    return contract(d_y, 1, kernel.astype(x.dtype), 1, x.dtype), contract(
-        x, 0, d_y, 0, kernel.dtype
-    )
+    d_x = contract(d_y, 1, kernel.astype(x.dtype), 1, x.dtype)
+    d_kernel = contract(x, 0, d_y, 0, kernel.dtype)
+    return d_x, d_kernel
 
 
 dense.defvjp(lambda x, kernel: (dense(x, kernel), (x, kernel)), _backward)

@@ -1,16 +1,21 @@
 """The attention op: checks its arguments and hands them to a backend."""
 
+import dataclasses
+from typing import Literal, overload
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from maxtext_kernels import limits, masks, selection
+from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import current_target
 
 DTYPES = (jnp.float32, jnp.bfloat16)
 
 
+@overload
 def attention(
     q: jax.Array,
     k: jax.Array,
@@ -20,8 +25,32 @@ def attention(
     scale: ArrayLike | None = None,
     backend: str = "auto",
     offset: ArrayLike | None = None,
-) -> jax.Array:
-    """softmax(scale * q k^T) v over the keys that each query sees.
+    return_logsumexp: Literal[False] = False,
+) -> jax.Array: ...
+@overload
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    backend: str = "auto",
+    offset: ArrayLike | None = None,
+    return_logsumexp: Literal[True],
+) -> tuple[jax.Array, jax.Array]: ...
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    backend: str = "auto",
+    offset: ArrayLike | None = None,
+    return_logsumexp: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Computes softmax(scale * q k^T) v over the keys that each query sees.
 
     Args:
       q: [B, T, H, D], float32 or bfloat16.
@@ -34,29 +63,101 @@ def attention(
         interprets); "cudnn" (plain causal rows only); "xla" (portable); or "reference" (dense).
       offset: the position of the first query, as a scalar or [B]; it may be traced. If None, the
         queries are the last T positions.
+      return_logsumexp: whether to return the log-sum-exp too.
 
     Returns:
-      [B, T, H, D], in q's dtype.
+      The output, [B, T, H, D] in q's dtype; or `(out, logsumexp)`. The log-sum-exp is float32
+      [B, T, H], in base e, of the scaled scores that each query sees. Both are differentiable.
+    """
+    _check_operands(q, k, v)
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    elif isinstance(scale, jax.core.Tracer):  # The kernels take the scale as a constant.
+        q, scale = (q * scale).astype(q.dtype), 1.0
+    ends = masks.causal(k.shape[0], k.shape[1]) if mask is None else mask
+    masking = Masking(ends, offset, is_causal=mask is None)
+    return attend(q, k, v, masking, Options(float(np.asarray(scale))), backend, return_logsumexp)
+
+
+@overload
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    backend: str = "auto",
+    return_logsumexp: Literal[False] = False,
+) -> jax.Array: ...
+@overload
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    backend: str = "auto",
+    *,
+    return_logsumexp: Literal[True],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    backend: str = "auto",
+    return_logsumexp: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]: ...
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    backend: str = "auto",
+    return_logsumexp: bool = False,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Computes attention from named operands: checks them, chooses a backend and runs it.
+
+    The shapes, the backends and the results are those of `attention`. cuDNN is chosen, or may be
+    named, only if `masking.is_causal`, there is no offset, and there are as many queries as keys.
     """
     _check_operands(q, k, v)
     batch, queries, _, size = q.shape
     keys = k.shape[1]
-    problem = limits.Problem(batch, queries, keys, size, q.dtype.name, mask is None)
-    mask = masks.causal(batch, keys) if mask is None else mask
-    offset = keys - queries if offset is None else offset
-    _check_mask(mask, batch, keys)
+    offset = keys - queries if masking.offset is None else masking.offset
+    _check_mask(masking.ends, batch, keys)
     _check_offset(offset, batch, keys - queries)
-    if backend == "auto":
-        backend = selection.choose(problem, current_target())
-    elif backend not in selection.BACKENDS:
-        raise ValueError(f"backend must be 'auto' or one of {selection.BACKENDS}, not {backend!r}")
-    elif cause := limits.obstacle(backend, problem, current_target()):
-        raise ValueError(f"the {backend} backend {cause}")
-    if isinstance(scale, jax.core.Tracer):  # The kernels take the scale as a constant.
-        q, scale = (q * scale).astype(q.dtype), 1.0
-    scale = size**-0.5 if scale is None else float(np.asarray(scale))
+
+    is_causal = masking.is_causal and masking.offset is None
+    problem = limits.Problem(batch, queries, keys, size, q.dtype.name, is_causal)
+    run = selection.load(_resolve_backend(backend, problem, return_logsumexp))
     offset = jnp.broadcast_to(jnp.asarray(offset, jnp.int32), (batch,))
-    return selection.load(backend)(q, k, v, jnp.asarray(mask), offset, scale)
+    masking = dataclasses.replace(masking, ends=jnp.asarray(masking.ends), offset=offset)
+    out, logsumexp = run(q, k, v, masking, options)
+    if not return_logsumexp:
+        return out
+    assert logsumexp is not None
+    return out, logsumexp.swapaxes(1, 2)
+
+
+def _resolve_backend(backend: str, problem: limits.Problem, needs_logsumexp: bool) -> str:
+    """Returns the backend to run. Raises if one was named that cannot take the problem."""
+    target = current_target()
+    if backend != "auto":
+        if backend not in selection.BACKENDS:
+            raise ValueError(
+                f"backend must be 'auto' or one of {selection.BACKENDS}, not {backend!r}"
+            )
+        if cause := limits.obstacle(backend, problem, target):
+            raise ValueError(f"the {backend} backend {cause}")
+    if needs_logsumexp and backend in ("auto", "cudnn"):
+        # cuDNN has no differentiable log-sum-exp. The backend for masked rows does, and its passes
+        # give the output too, so running cuDNN beside it would only repeat the work.
+        return selection.choose(dataclasses.replace(problem, is_causal=False), target)
+    return selection.choose(problem, target) if backend == "auto" else backend
 
 
 def _check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
@@ -82,7 +183,9 @@ def _check_mask(mask: ArrayLike, batch: int, keys: int) -> None:
         raise TypeError(f"mask must be int32, not {dtype}: see maxtext_kernels.masks")
     if not isinstance(mask, jax.core.Tracer):  # The C++ kernel checks traced values as it runs.
         values = np.asarray(mask)
-        for row, key in np.argwhere((values <= np.arange(keys)) | (values > keys))[:1]:
+        out_of_range = (values <= np.arange(keys)) | (values > keys)
+        if out_of_range.any():
+            row, key = np.argwhere(out_of_range)[0]
             raise ValueError(
                 f"mask[{row}, {key}] is {values[row, key]}, but must be from {key + 1} to {keys}"
             )

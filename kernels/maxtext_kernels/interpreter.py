@@ -7,6 +7,7 @@ In a process of their own, behind a callback, they work under any transformation
 import contextlib
 import functools
 import io
+import math
 import os
 import pickle
 import subprocess
@@ -20,33 +21,56 @@ import jax
 import numpy as np
 
 from maxtext_kernels import tiled
+from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.target import current_target
-from maxtext_kernels.tiled import Arrays
+from maxtext_kernels.tiled import Tree
 
-# A pass that first takes its interpreter's parameters, or None to be compiled.
-Kernel = Callable[..., Arrays]
+# A pass of `tiled.Passes` that first takes its interpreter's parameters, or None to be compiled.
+Kernel = Callable[..., Any]
 _MESSAGE_LIMIT = 20_000
 _one_at_a_time = threading.Lock()
 
 
-def on_this_target(forward: Kernel, backward: Kernel, params: Any) -> tiled.Passes:
-    """Compiled, or on a CPU interpreted with these parameters."""
+def on_this_target(
+    forward: Kernel, backward: Kernel, params: Any, log_base: float = math.e
+) -> tiled.Passes:
+    """Returns the passes compiled for an accelerator, or on a CPU interpreted with `params`."""
     if current_target().platform != "cpu":
-        return tiled.Passes(functools.partial(forward, None), functools.partial(backward, None))
-    return tiled.Passes(*(functools.partial(_call, f, params) for f in (forward, backward)))
+        return tiled.Passes(
+            functools.partial(forward, None), functools.partial(backward, None), log_base
+        )
+
+    def interpreted_forward(
+        q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+    ) -> Results:
+        templates = Results(q, tiled.logsumexp_template(q))
+        return _call(forward, params, templates, (q, k, v, masking, options))
+
+    def interpreted_backward(
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        masking: Masking,
+        options: Options,
+        results: Results,
+        cotangents: Results,
+    ) -> Gradients:
+        arguments = q, k, v, masking, options, results, cotangents
+        return _call(backward, params, Gradients(q, k, v), arguments)
+
+    return tiled.Passes(interpreted_forward, interpreted_backward, log_base)
 
 
-def _call(kernel: Kernel, params: Any, scale: float, *operands: jax.Array) -> Arrays:
-    q, is_forward = operands[0], kernel.__name__ == "forward"
-    results = (q, tiled.like_statistics(q)) if is_forward else operands[:3]
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-    ask = functools.partial(_ask, kernel, params, scale)
-    return tuple(jax.pure_callback(ask, types, *operands, vmap_method="sequential"))
+def _call(kernel: Kernel, params: Any, templates: Tree, arguments: tuple[Any, ...]) -> Tree:
+    """Calls the kernel in the other process. Its results are shaped like `templates`."""
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), templates)
+    request = functools.partial(_request, kernel, params)
+    return jax.pure_callback(request, types, arguments, vmap_method="sequential")
 
 
 @functools.cache
 def _process() -> Any:
-    """It ends when its input closes, which is when this process ends."""
+    """Starts the interpreters' process. It ends when its input closes, as when this one ends."""
     variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     command = [sys.executable, "-c", f"import {__name__} as interpreter; interpreter.serve()"]
@@ -55,8 +79,8 @@ def _process() -> Any:
     )
 
 
-def _ask(kernel: Kernel, params: Any, scale: float, *operands: jax.Array) -> list[np.ndarray]:
-    request = kernel, params, scale, list(map(np.asarray, operands))
+def _request(kernel: Kernel, params: Any, arguments: tuple[Any, ...]) -> Any:
+    request = kernel, params, jax.tree.map(np.asarray, arguments)
     with _one_at_a_time:
         process = _process()
         pickle.dump(request, process.stdin)
@@ -71,17 +95,18 @@ def _ask(kernel: Kernel, params: Any, scale: float, *operands: jax.Array) -> lis
     return answer
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _interpret(kernel: Kernel, params: Any, scale: float, operands: list[jax.Array]) -> Arrays:
-    return kernel(params, scale, *operands)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _interpret(kernel: Kernel, params: Any, arguments: tuple[Any, ...]) -> Any:
+    return kernel(params, *arguments)
 
 
 def serve() -> None:
+    """Answers each pickled request on stdin with the kernel's results, or an error's text."""
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         with contextlib.redirect_stdout(io.StringIO()) as printed:  # Races are only printed.
             try:
-                results = list(map(np.asarray, _interpret(*request)))
+                results = jax.tree.map(np.asarray, _interpret(*request))
             except Exception:
                 traceback.print_exc(file=printed)
         pickle.dump(printed.getvalue()[:_MESSAGE_LIMIT] or results, sys.stdout.buffer)

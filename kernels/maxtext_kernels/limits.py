@@ -1,4 +1,4 @@
-"""What each backend can take. It is apart from them, so that asking does not load Pallas."""
+"""The devices, shapes and dtypes that each backend takes. Asking here does not import Pallas."""
 
 import dataclasses
 import re
@@ -16,25 +16,31 @@ _HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
+    """What the choice of a backend depends on, for one device's share of a call."""
+
     batch: int
     queries: int
     keys: int
     head_size: int
     dtype: str
-    is_causal: bool  # No mask was given.
+    is_causal: bool  # `Masking.is_causal` is set, and no offset was given.
 
 
 def tpu_tiles(queries: int, keys: int) -> tuple[int, int]:
+    """Returns the numbers of queries and of keys in a tile of the TPU kernels."""
     query_tile, key_tile = (tiled.tile_size(n, TPU_LANES, TPU_MAX_TILE) for n in (queries, keys))
     return query_tile, key_tile
 
 
 def obstacle(backend: str, problem: Problem, target: Target) -> str:
-    """Why the backend cannot do this here, as the rest of a sentence. Empty if it can."""
+    """Returns why the backend cannot run the problem on the target, or "" if it can.
+
+    The reason completes a sentence that starts with the backend's name.
+    """
     p, platform = problem, target.platform
     sized = f"takes head sizes up to {cpu.MAX_HEAD_SIZE}, not {p.head_size}"
     tiles = p.batch * -(-p.queries // TPU_MAX_TILE) * -(-p.keys // TPU_MAX_TILE)
-    needs = {
+    needs = {  # For each backend: {the reason to give: whether the requirement is met}.
         "cpu": {
             f"does not run on {target.kind}": platform == "cpu",
             sized: p.head_size <= cpu.MAX_HEAD_SIZE,

@@ -10,12 +10,15 @@ from jax.typing import ArrayLike
 
 
 def causal(batch: int, length: int) -> np.ndarray:
-    """Each token sees all that come before it."""
+    """Returns the int32 [batch, length] mask in which a token sees itself and all before it."""
     return np.full((batch, length), length, np.int32)
 
 
 def packed(segment_ids: ArrayLike) -> jax.Array:
-    """Each token sees those before it in its own run of equal ids. `segment_ids` is [..., S]."""
+    """Returns the mask of packed documents, int32 [..., S], from `segment_ids` of that shape.
+
+    Each token sees itself and those before it in its own run of equal ids.
+    """
     ids = jnp.asarray(segment_ids)
     length = ids.shape[-1]
     is_last = ids != jnp.roll(ids, -1, axis=-1)
@@ -26,7 +29,8 @@ def packed(segment_ids: ArrayLike) -> jax.Array:
 def window(mask: ArrayLike, size: int) -> jax.Array:
     """Narrows a causal or packed mask: a token sees itself and at most `size - 1` before it.
 
-    Distance is counted along the row, so this is not a window by depth on a branching tree.
+    The mask and the result are int32 [..., S]. Distance is counted along the row, so this is not
+    a window by depth on a branching tree.
     """
     if size < 1:
         raise ValueError(f"a window holds at least 1 token, not {size}")
@@ -35,7 +39,7 @@ def window(mask: ArrayLike, size: int) -> jax.Array:
 
 
 def tree(parents: ArrayLike) -> np.ndarray:
-    """Each token sees itself and its ancestors.
+    """Returns the int32 [..., S] mask in which each token sees itself and its ancestors.
 
     `parents` is [..., S] in depth-first order, with -1 at each root. It is read on the host, so
     it cannot be traced.

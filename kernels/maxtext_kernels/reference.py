@@ -1,21 +1,24 @@
-"""Dense attention: it defines the right answer, and takes T x S memory."""
+"""The reference backend: dense attention. It defines the right answer, and takes T x S memory."""
 
 import jax
 import jax.numpy as jnp
 
+from maxtext_kernels.operands import Masking, Options, Results
+
 
 def attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, offset: jax.Array, scale: float
-) -> jax.Array:
+    q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+) -> Results:
+    """Returns the output and the log-sum-exp by the dense formula, which JAX differentiates."""
     batch, queries, heads, size = q.shape
     keys, kv_heads = k.shape[1:3]
-    position = (offset[:, None] + jnp.arange(queries))[:, :, None]
-    visible = (jnp.arange(keys) <= position) & (position < mask[:, None, :])  # [B, T, S]
+    position = (masking.offset[:, None] + jnp.arange(queries))[:, :, None]
+    visible = (jnp.arange(keys) <= position) & (position < masking.ends[:, None, :])  # [B, T, S]
 
     grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, size)
     scores = jnp.einsum("BTKGD,BSKD->BKGTS", grouped, k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores * scale, -jnp.inf))
-    out = jnp.einsum(
-        "BKGTS,BSKD->BTKGD", weights.astype(v.dtype), v, preferred_element_type=jnp.float32
-    )
-    return out.reshape(q.shape).astype(q.dtype)
+    scores = jnp.where(visible[:, None, None], scores * options.scale, -jnp.inf)
+    weights = jax.nn.softmax(scores).astype(v.dtype)
+    out = jnp.einsum("BKGTS,BSKD->BTKGD", weights, v, preferred_element_type=jnp.float32)
+    logsumexp = jax.nn.logsumexp(scores, axis=-1).reshape(batch, heads, queries)
+    return Results(out.reshape(q.shape).astype(q.dtype), logsumexp)

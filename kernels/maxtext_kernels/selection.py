@@ -1,5 +1,8 @@
-"""What `backend="auto"` means. It depends on the device and the shapes, never on a timing, so
-every host and every restart of a run chooses alike."""
+"""Chooses the backend for `backend="auto"`.
+
+The choice depends on the device and the shapes, never on a timing, so every host and every restart
+of a run chooses alike.
+"""
 
 import functools
 import importlib
@@ -13,22 +16,33 @@ import numpy as np
 
 from maxtext_kernels import limits, masks
 from maxtext_kernels.limits import Problem
+from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import Target
 
 BACKENDS = ("cpu", "gpu", "tpu", "cudnn", "xla", "reference")  # Each is a module beside this one.
-# cuDNN's backward pass makes five products of a tile, where ours, which is repeatable, makes seven.
+# cuDNN's backward pass does five matmuls a tile, where ours, which is deterministic, does seven.
 _PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu"], "tpu": ["tpu"]}
 _TRIAL_LENGTH, _TRIAL_TOLERANCE = 1100, 0.03
 log = logging.getLogger(__name__)
 
+# (q, k, v, masking, options) -> (out, logsumexp), as in `operands.Results` and in base e. The
+# offset is int32 [B]. cuDNN returns None for the log-sum-exp.
+Backend = Callable[
+    [jax.Array, jax.Array, jax.Array, Masking, Options], tuple[jax.Array, jax.Array | None]
+]
 
-def load(backend: str) -> Callable[..., jax.Array]:
-    """`(q, k, v, mask, offsets, scale) -> out`. Pallas is imported only when it is used."""
+
+def load(backend: str) -> Backend:
+    """Imports a backend and returns its function, so that Pallas is loaded only when it is used."""
     return importlib.import_module(f"maxtext_kernels.{backend}").attention
 
 
 @functools.cache
 def choose(problem: Problem, target: Target) -> str:
+    """Returns the name of the first preferred backend that takes the problem and passes its trial.
+
+    Falls back to "xla", with a warning that says why.
+    """
     for backend in _PREFERRED[target.platform]:
         cause = limits.obstacle(backend, problem, target)
         if cause and backend == "cudnn":  # Most rows are not for it, and ours come next.
@@ -45,7 +59,10 @@ def choose(problem: Problem, target: Target) -> str:
 
 @functools.cache
 def trial(backend: str, head_size: int, dtype: str) -> str:
-    """Runs the backend beside the reference on a small input. Says what went wrong, if anything."""
+    """Compares the backend with the reference on a small input, forward and backward.
+
+    Returns what went wrong, as the rest of a sentence, or "" if nothing did.
+    """
     try:
         with ThreadPoolExecutor(1) as thread:  # There, nothing is being traced and no mesh is set.
             error = thread.submit(_greatest_error, backend, head_size, dtype).result()
@@ -55,29 +72,34 @@ def trial(backend: str, head_size: int, dtype: str) -> str:
 
 
 def _greatest_error(backend: str, head_size: int, dtype: str) -> float:
+    """Returns the greatest relative error among the results and the three gradients."""
     rng, length = np.random.default_rng(0), _TRIAL_LENGTH
-    arrays = [
+    q, k, v, d_out = (
         jnp.asarray(rng.standard_normal((1, length, heads, head_size)), dtype)
         for heads in (2, 1, 1, 2)
-    ]
-    parents = np.arange(length) - 1
-    if backend != "cudnn":  # A fork and a second tree make tiles of every kind.
+    )
+    parents, is_cudnn = np.arange(length) - 1, backend == "cudnn"
+    if not is_cudnn:  # A fork and a second tree make tiles of every kind.
         parents[[600, 1000]] = 520, -1
-    mask, offset = masks.tree(parents[None]), np.zeros(1, np.int32)
+    masking = Masking(masks.tree(parents[None]), np.zeros(1, np.int32), is_causal=is_cudnn)
+    options = Options(scale=head_size**-0.5)
+    d_logsumexp = None if is_cudnn else rng.standard_normal((1, 2, length), np.float32)
 
-    def results(name: str, *arrays: jax.Array) -> list[np.ndarray]:
-        def both_passes(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-            op = functools.partial(load(name), mask=mask, offset=offset, scale=head_size**-0.5)
-            out, backward = jax.vjp(op, *arrays[:3])
-            return out, *backward(arrays[3])
+    def results(name: str, dtype: str) -> list[np.ndarray]:
+        def op(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+            out, logsumexp = load(name)(q, k, v, masking, options)
+            return out, None if is_cudnn else logsumexp
+
+        def both_passes(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array) -> object:
+            outputs, backward = jax.vjp(op, q, k, v)
+            return outputs, backward((d_out, d_logsumexp))
 
         mesh = jax.sharding.Mesh(jax.local_devices()[:1], "device")  # As a trainer calls it.
         run = jax.shard_map(
             both_passes, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
         )
-        return [np.asarray(x, np.float32) for x in jax.jit(run)(*arrays)]
+        arrays = jax.jit(run)(*(x.astype(dtype) for x in (q, k, v, d_out)))
+        return [np.asarray(x, np.float32) for x in jax.tree.leaves(arrays)]
 
-    ours = results(backend, *arrays)
-    expected = results("reference", *(x.astype(jnp.float32) for x in arrays))
-    pairs = zip(ours, expected, strict=True)
+    pairs = zip(results(backend, dtype), results("reference", "float32"), strict=True)
     return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))

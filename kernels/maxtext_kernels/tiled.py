@@ -1,12 +1,16 @@
-"""What the kernels share: padding to whole tiles, and joining two passes into one function."""
+"""What the tiled backends share: the custom VJP over two passes, and padding to whole tiles."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+
+from maxtext_kernels.operands import Gradients, Masking, Options, Results
 
 # A remat policy that saves this name runs the forward kernel once.
 RESIDUALS = "attention_residuals"
@@ -14,83 +18,137 @@ RESIDUALS = "attention_residuals"
 NO_MAXIMUM = -1e30
 
 Arrays = tuple[jax.Array, ...]
+Tree = TypeVar("Tree")
 
 
 class Passes(NamedTuple):
-    """Both take the scale, q, k, v, the mask and the offsets, at lengths of whole tiles."""
+    """A backend's forward and backward kernels.
 
-    # Returns the output and the logsumexp, [B, H, T]. Both are 0 for a query that sees no key.
-    forward: Callable[..., Arrays]
-    # Also takes the logsumexp, out . d_out in the same shape, and d_out. Returns d_q, d_k and d_v.
-    backward: Callable[..., Arrays]
+    Attributes:
+      forward: `(q, k, v, masking, options) -> Results`. A padding query that sees no key must get
+        finite results.
+      backward: `(q, k, v, masking, options, results, cotangents) -> Gradients`. `results` are
+        just as `forward` returned them. `cotangents.logsumexp` is always that of base e.
+      log_base: the base of the log-sum-exp that `forward` returns and `backward` reads. Only the
+        caller's copy is converted to base e, so nothing is rounded between the passes.
+    """
+
+    forward: Callable[[jax.Array, jax.Array, jax.Array, Masking, Options], Results]
+    backward: Callable[
+        [jax.Array, jax.Array, jax.Array, Masking, Options, Results, Results], Gradients
+    ]
+    log_base: float = math.e
 
 
 def attention(
+    passes: Passes, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+) -> Results:
+    """Runs the passes as one differentiable function. The log-sum-exp comes back in base e."""
+    q, k, v, masking = _vary_together((q, k, v, masking))
+    return _attention(passes, q, k, v, masking, options)
+
+
+def padded_attention(
     passes: Passes,
     tiles: tuple[int, int],
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    mask: jax.Array,
-    offset: jax.Array,
-    scale: float,
-) -> jax.Array:
-    """`tiles` are what the numbers of queries and of keys must be multiples of."""
+    masking: Masking,
+    options: Options,
+) -> Results:
+    """Like `attention`, for passes that need whole tiles, at least one query and a positive scale.
+
+    The queries are padded to a multiple of `tiles[0]`, and the keys to a multiple of `tiles[1]`.
+    """
     if q.size == 0:
-        return q
-    if scale <= 0:  # A kernel may take the maximum before it scales.
-        q, scale = q * scale, 1.0
-    # No query sees a padding key, whose mask is 0. A padding query gets no gradient.
-    padded = _pad(q, tiles[0]), *(_pad(x, tiles[1]) for x in (k, v, mask))
-    return _attention(passes, scale, *vary_together(*padded, offset))[:, : q.shape[1]]
+        return Results(q, logsumexp_template(q))
+    if options.scale <= 0:  # A kernel may take the maximum before it scales.
+        q, options = q * options.scale, dataclasses.replace(options, scale=1.0)
+    queries, (query_tile, key_tile) = q.shape[1], tiles
+    # No query sees a padding key, whose end is 0. A padding query gets no gradient.
+    masking = dataclasses.replace(masking, ends=_pad(masking.ends, key_tile))
+    q, k, v = _pad(q, query_tile), _pad(k, key_tile), _pad(v, key_tile)
+    results = attention(passes, q, k, v, masking, options)
+    return Results(results.out[:, :queries], results.logsumexp[:, :, :queries])
+
+
+def softmax_mean(results: Results, cotangents: Results) -> jax.Array:
+    """Returns `mean`, float32 [B, H, T], in `d_scores = weights * (d_weights - mean)`.
+
+    For the output it is the weighted mean of `d_weights`, which equals out . d_out. The gradient
+    of the log-sum-exp by the scores is the weights, so its cotangent is subtracted from that.
+    """
+    out, d_out = results.out.astype(jnp.float32), cotangents.out.astype(jnp.float32)
+    return (out * d_out).sum(-1).swapaxes(1, 2) - cotangents.logsumexp
 
 
 def tile_size(length: int, least: int, greatest: int) -> int:
-    """A multiple of `least` that covers the length in few tiles, with little padding."""
+    """Returns a multiple of `least`, up to `greatest`, that covers `length` in the fewest tiles
+    and with the least padding."""
     count = max(1, -(-length // greatest))
     return max(1, -(-length // (count * least))) * least
 
 
-def vary_together(*arrays: jax.Array) -> Arrays:
-    """Under shard_map, marks each array as varying over every mesh axis that any of them does.
+def logsumexp_template(q: jax.Array) -> jax.Array:
+    """Returns a float32 [B, H, T] array, to declare the type of a kernel's log-sum-exp.
+
+    Its values mean nothing. It is made from q so that under shard_map it varies as q does.
+    """
+    return q[..., 0].swapaxes(1, 2).astype(jnp.float32)
+
+
+def _vary_together(tree: Tree, *others: jax.Array) -> Tree:
+    """Under shard_map, marks each leaf as varying over every mesh axis that any array here does.
 
     The transpose of that mark sums the gradient of an operand that the shards share.
     """
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    axes = frozenset().union(*varying)
-    return tuple(
-        jax.lax.pcast(x, tuple(axes - own), to="varying") if axes - own else x
-        for x, own in zip(arrays, varying, strict=True)
-    )
 
+    def varying(x: jax.Array) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
 
-def like_statistics(q: jax.Array) -> jax.Array:
-    """Lends its type to a [B, H, T] result."""
-    return q[..., 0].swapaxes(1, 2).astype(jnp.float32)
+    axes = frozenset[str]().union(*map(varying, jax.tree.leaves((tree, others))))
+
+    def mark(x: jax.Array) -> jax.Array:
+        missing = tuple(axes - varying(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, tree)
 
 
 def _pad(x: jax.Array, multiple: int) -> jax.Array:
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attention(passes: Passes, scale: float, *operands: jax.Array) -> jax.Array:
-    return _forward(passes, scale, *operands)[0]
+_Residuals = tuple[jax.Array, jax.Array, jax.Array, Masking, Results]
 
 
-def _forward(passes: Passes, scale: float, *operands: jax.Array) -> tuple[jax.Array, Arrays]:
-    results = vary_together(operands[0], *passes.forward(scale, *operands))[1:]
-    out, logsumexp = (checkpoint_name(x, RESIDUALS) for x in results)
-    return out, (*operands, out, logsumexp)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 5))
+def _attention(
+    passes: Passes, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+) -> Results:
+    results, _ = _forward(passes, q, k, v, masking, options)
+    return results
+
+
+def _forward(
+    passes: Passes, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+) -> tuple[Results, _Residuals]:
+    results = _vary_together(passes.forward(q, k, v, masking, options), q)
+    results = jax.tree.map(lambda x: checkpoint_name(x, RESIDUALS), results)
+    residuals = q, k, v, masking, results
+    if passes.log_base != math.e:
+        results = Results(results.out, results.logsumexp * math.log(passes.log_base))
+    return results, residuals
 
 
 def _backward(
-    passes: Passes, scale: float, residuals: Arrays, d_out: jax.Array
-) -> tuple[jax.Array | None, ...]:
-    *operands, out, logsumexp = residuals
-    mean = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
-    gradients = passes.backward(scale, *operands, logsumexp, mean, d_out)
-    return *vary_together(out, *gradients)[1:], None, None
+    passes: Passes, options: Options, residuals: _Residuals, cotangents: Results
+) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    q, k, v, masking, results = residuals
+    gradients = passes.backward(q, k, v, masking, options, results, cotangents)
+    d_q, d_k, d_v = _vary_together(gradients, q)
+    return d_q, d_k, d_v, None
 
 
 _attention.defvjp(_forward, _backward)

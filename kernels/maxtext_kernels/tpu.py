@@ -1,4 +1,4 @@
-"""Attention in Pallas TPU.
+"""The TPU backend, in Pallas.
 
 The grid runs over a list of the tiles that need work. The list is prefetched into scalar memory
 and its length is the grid's, so an empty tile costs no compute, no copy and no grid step. Inside,
@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from maxtext_kernels import interpreter, limits, schedule, tiled
+from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.tiled import Arrays
 
 Ref = Any
@@ -23,12 +24,13 @@ _FIRST, _LAST, _PARTIAL, _FLAGS = 1, 2, 4, 8  # An entry of the list is index * 
 
 
 def attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, offset: jax.Array, scale: float
-) -> jax.Array:
+    q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+) -> Results:
+    """Returns the output and the log-sum-exp from the TPU kernels, which a CPU interprets."""
     tiles = limits.tpu_tiles(q.shape[1], k.shape[1])
     params = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)  # As on a v5p.
     passes = interpreter.on_this_target(forward, backward, params)
-    return tiled.attention(passes, tiles, q, k, v, mask, offset, scale)
+    return tiled.padded_attention(passes, tiles, q, k, v, masking, options)
 
 
 class _Visit(NamedTuple):
@@ -60,8 +62,9 @@ class _Walk:
     def group(self) -> int:
         return self.q_shape[1] // self.k_shape[1]
 
-    def entries(self, mask: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
-        kinds = schedule.tile_kinds(mask, offset, self.q_shape[2], *self.tiles)
+    def entries(self, masking: Masking) -> tuple[jax.Array, jax.Array]:
+        """Returns the list of tiles to visit, each with its flags, and its length."""
+        kinds = schedule.tile_kinds(masking, self.q_shape[2], *self.tiles)
         kinds = kinds.swapaxes(1, 2) if self.by_keys else kinds
         needed = kinds != schedule.EMPTY
         # Results that nothing adds to must still be written: they get one tile, wholly masked.
@@ -73,7 +76,10 @@ class _Walk:
         return indices * _FLAGS + flags.ravel()[indices].astype(jnp.int32), count
 
     def visit(self, head: Any, step: Any, member: Any, entries: Ref) -> _Visit:
-        """`member` counts the query heads of a group when walking by keys, and is 0 otherwise."""
+        """Decodes a grid index into the tile that it works on.
+
+        `member` counts the query heads of a group when walking by keys, and is 0 otherwise.
+        """
         counts = self.q_shape[2] // self.tiles[0], self.k_shape[2] // self.tiles[1]
         outer_count, inner_count = counts[::-1] if self.by_keys else counts
         entry, members = entries[step], self.group if self.by_keys else 1
@@ -88,6 +94,7 @@ class _Walk:
         )
 
     def spec(self, role: str) -> pl.BlockSpec:
+        """Returns the block of an array with this role (see `run`); "m" is the mask."""
         (query_tile, key_tile), size = self.tiles, self.q_shape[3]
 
         def index(head: Any, step: Any, member: Any, entries: Ref, _: Ref) -> tuple[Any, ...]:
@@ -110,14 +117,15 @@ class _Walk:
     def run(
         self,
         kernel: Callable[..., None],
-        mask: jax.Array,
-        offset: jax.Array,
+        masking: Masking,
         operands: Sequence[tuple[str, jax.Array]],
         results: Sequence[tuple[str, jax.Array]],
         scratch: Sequence[tuple[int, int]],
     ) -> Arrays:
-        """Each array has a role: laid out as "q", as "k", or as a "s"tatistic of each query.
+        """Runs a kernel over the list of tiles, and returns arrays shaped like `results`.
 
+        Each array has a role: "q" is [B, H, T, D], "k" is [B, K, S, D], and "s", a statistic of
+        each query, is [B, H, 1, T]. `scratch` has the shapes of float32 buffers in VMEM.
         The kernel is given the visit, a function that masks scores, and then the blocks.
         """
 
@@ -125,7 +133,7 @@ class _Walk:
             at = self.visit(pl.program_id(0), pl.program_id(1), pl.program_id(2), entries)
             kernel(at, functools.partial(self._masked, at, offsets, ends), *blocks)
 
-        entries, count = self.entries(mask, offset)
+        entries, count = self.entries(masking)
         heads = self.k_shape[1] if self.by_keys else self.q_shape[1]
         call = pl.pallas_call(
             body,
@@ -141,7 +149,7 @@ class _Walk:
             interpret=self.interpret or False,
             name=f"attention{getattr(kernel, 'func', kernel).__name__}",
         )
-        return call(entries, offset, mask[:, None, None], *(x for _, x in operands))
+        return call(entries, masking.offset, masking.ends[:, None, None], *(x for _, x in operands))
 
     def _masked(self, at: _Visit, offsets: Ref, ends: Ref, scores: jax.Array) -> jax.Array:
         """Scores are [key, query] when walking by keys, so that no operand needs transposing."""
@@ -158,26 +166,43 @@ def _divide(x: Any, by: int) -> tuple[Any, Any]:
 
 
 def _transposed(vector: jax.Array) -> jax.Array:
-    """A [1, n] as [n, 1], or the reverse. The transpose unit takes whole registers."""
+    """Turns [1, n] into [n, 1], or the reverse. The transpose unit takes whole registers."""
     if vector.shape[0] == 1:
         return jnp.broadcast_to(vector, (limits.TPU_LANES, vector.shape[1])).T[:, :1]
     return jnp.broadcast_to(vector, (vector.shape[0], limits.TPU_LANES)).T[:1]
 
 
-def _product(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
+def _matmul(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
     # A higher default precision is for float32 alone: the compiler refuses it with bfloat16.
     precision = jax.lax.Precision.DEFAULT if b.dtype == jnp.bfloat16 else None
     axes = ((1,), (b_axis,)), ((), ())
     return jax.lax.dot_general(a.astype(b.dtype), b, axes, precision, jnp.float32)
 
 
+def _scores(rows: Ref, columns: Ref, options: Options) -> jax.Array:
+    return _matmul(rows[...], columns[...], 1) * options.scale
+
+
 def _for_this_kind(at: _Visit, masked: Callable[..., Any], work: Callable[..., None]) -> None:
+    """Calls `work` with `masked` on a partial tile, and with the identity on a full one."""
     pl.when(at.is_partial)(lambda: work(masked))
     pl.when(jnp.logical_not(at.is_partial))(lambda: work(lambda scores: scores))
 
 
-def _out(scale: float, at: _Visit, masked: Callable[..., Any], *blocks: Ref) -> None:
-    q, k, v, out, logsumexp, weighted, total, maximum = blocks
+def _out(
+    options: Options,
+    at: _Visit,
+    masked: Callable[..., Any],
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    out: Ref,
+    logsumexp: Ref,
+    weighted: Ref,
+    total: Ref,
+    maximum: Ref,
+) -> None:
+    """Adds one tile to the online softmax of its queries. The last three refs are scratch."""
 
     @pl.when(at.is_first)
     def _start() -> None:
@@ -185,11 +210,11 @@ def _out(scale: float, at: _Visit, masked: Callable[..., Any], *blocks: Ref) -> 
         maximum[...] = jnp.full_like(maximum, tiled.NO_MAXIMUM)
 
     def add_tile(masked: Callable[..., Any]) -> None:
-        scores = masked(_product(q[...], k[...], 1) * scale)
+        scores = masked(_scores(q, k, options))
         greatest = jnp.maximum(maximum[...], scores.max(1, keepdims=True))
         weights, factor = jnp.exp(scores - greatest), jnp.exp(maximum[...] - greatest)
         total[...] = total[...] * factor + weights.sum(1, keepdims=True)
-        weighted[...] = weighted[...] * factor + _product(weights, v[...], 0)
+        weighted[...] = weighted[...] * factor + _matmul(weights, v[...], 0)
         maximum[...] = greatest
 
     _for_this_kind(at, masked, add_tile)
@@ -201,8 +226,22 @@ def _out(scale: float, at: _Visit, masked: Callable[..., Any], *blocks: Ref) -> 
         logsumexp[...] = _transposed(jnp.where(unseen, 0, maximum[...] + jnp.log(total[...])))
 
 
-def _d_queries(scale: float, at: _Visit, masked: Callable[..., Any], *blocks: Ref) -> None:
-    q, k, v, d_out, logsumexp, mean, d_q, d_q_sum, logsumexp_column, mean_column = blocks
+def _d_queries(
+    options: Options,
+    at: _Visit,
+    masked: Callable[..., Any],
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    d_out: Ref,
+    logsumexp: Ref,
+    mean: Ref,
+    d_q: Ref,
+    d_q_sum: Ref,
+    logsumexp_column: Ref,
+    mean_column: Ref,
+) -> None:
+    """Adds one tile to d_q. The last three refs are scratch."""
 
     @pl.when(at.is_first)
     def _start() -> None:
@@ -211,64 +250,99 @@ def _d_queries(scale: float, at: _Visit, masked: Callable[..., Any], *blocks: Re
         mean_column[...] = _transposed(mean[...])
 
     def add_tile(masked: Callable[..., Any]) -> None:
-        weights = jnp.exp(masked(_product(q[...], k[...], 1) * scale) - logsumexp_column[...])
-        d_scores = weights * (_product(d_out[...], v[...], 1) - mean_column[...])
-        d_q_sum[...] += _product(d_scores, k[...], 0)
+        weights = jnp.exp(masked(_scores(q, k, options)) - logsumexp_column[...])
+        d_scores = weights * (_matmul(d_out[...], v[...], 1) - mean_column[...])
+        d_q_sum[...] += _matmul(d_scores, k[...], 0)
 
     _for_this_kind(at, masked, add_tile)
 
     @pl.when(at.is_last)
     def _finish() -> None:
-        d_q[...] = (d_q_sum[...] * scale).astype(d_q.dtype)
+        d_q[...] = (d_q_sum[...] * options.scale).astype(d_q.dtype)
 
 
-def _d_keys(scale: float, at: _Visit, masked: Callable[..., Any], *blocks: Ref) -> None:
-    q, k, v, d_out, logsumexp, mean, d_k, d_v, d_k_sum, d_v_sum = blocks
+def _d_keys(
+    options: Options,
+    at: _Visit,
+    masked: Callable[..., Any],
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    d_out: Ref,
+    logsumexp: Ref,
+    mean: Ref,
+    d_k: Ref,
+    d_v: Ref,
+    d_k_sum: Ref,
+    d_v_sum: Ref,
+) -> None:
+    """Adds one tile to d_k and d_v. The last two refs are scratch."""
 
     @pl.when(at.is_first)
     def _start() -> None:
         d_k_sum[...], d_v_sum[...] = jnp.zeros_like(d_k_sum), jnp.zeros_like(d_v_sum)
 
     def add_tile(masked: Callable[..., Any]) -> None:
-        weights = jnp.exp(masked(_product(k[...], q[...], 1) * scale) - logsumexp[...])
-        d_scores = weights * (_product(v[...], d_out[...], 1) - mean[...])
-        d_v_sum[...] += _product(weights, d_out[...], 0)
-        d_k_sum[...] += _product(d_scores, q[...], 0)
+        weights = jnp.exp(masked(_scores(k, q, options)) - logsumexp[...])
+        d_scores = weights * (_matmul(v[...], d_out[...], 1) - mean[...])
+        d_v_sum[...] += _matmul(weights, d_out[...], 0)
+        d_k_sum[...] += _matmul(d_scores, q[...], 0)
 
     _for_this_kind(at, masked, add_tile)
 
     @pl.when(at.is_last)
     def _finish() -> None:
-        d_k[...] = (d_k_sum[...] * scale).astype(d_k.dtype)
+        d_k[...] = (d_k_sum[...] * options.scale).astype(d_k.dtype)
         d_v[...] = d_v_sum[...].astype(d_v.dtype)
 
 
-def forward(interpret: Any, scale: float, *operands: jax.Array) -> Arrays:
-    (q, k, v), masking = (x.swapaxes(1, 2) for x in operands[:3]), operands[3:]
+def forward(
+    interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+) -> Results:
+    """Runs the forward kernel on whole tiles. `interpret` is None or the interpreter's settings."""
+    statistic = tiled.logsumexp_template(q)[:, :, None]
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     walk = _Walk(False, q.shape, k.shape, interpret)
-    column = walk.tiles[0], 1
+    query_tile, size = walk.tiles[0], q.shape[3]
     out, logsumexp = walk.run(
-        functools.partial(_out, scale),
-        masking[0],
-        masking[1],
+        functools.partial(_out, options),
+        masking,
         operands=[("q", q), ("k", k), ("k", v)],
-        results=[("q", q), ("s", tiled.like_statistics(operands[0])[:, :, None])],
-        scratch=[(walk.tiles[0], q.shape[3]), column, column],
+        results=[("q", q), ("s", statistic)],
+        scratch=[(query_tile, size), (query_tile, 1), (query_tile, 1)],
     )
-    return out.swapaxes(1, 2), logsumexp[:, :, 0]
+    return Results(out.swapaxes(1, 2), logsumexp[:, :, 0])
 
 
-def backward(interpret: Any, scale: float, *operands: jax.Array) -> Arrays:
-    q, k, v, d_out = (x.swapaxes(1, 2) for x in (*operands[:3], operands[-1]))
-    mask, offset, *statistics = operands[3:-1]
-    blocks = [("q", q), ("k", k), ("k", v), ("q", d_out)]
-    blocks += [("s", x[:, :, None]) for x in statistics]
+def backward(
+    interpret: Any,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    results: Results,
+    cotangents: Results,
+) -> Gradients:
+    """Runs the two backward kernels on whole tiles: one for d_q, and one for d_k and d_v."""
+    q, k, v, d_out = (x.swapaxes(1, 2) for x in (q, k, v, cotangents.out))
+    logsumexp = results.logsumexp[:, :, None]
+    mean = tiled.softmax_mean(results, cotangents)[:, :, None]
+    operands = [("q", q), ("k", k), ("k", v), ("q", d_out), ("s", logsumexp), ("s", mean)]
     by_queries, by_keys = (_Walk(by_keys, q.shape, k.shape, interpret) for by_keys in (False, True))
     (query_tile, key_tile), size = by_keys.tiles, q.shape[3]
-    sums = [(query_tile, size), (query_tile, 1), (query_tile, 1)]
-    d_q = by_queries.run(
-        functools.partial(_d_queries, scale), mask, offset, blocks, blocks[:1], sums
+    (d_q,) = by_queries.run(
+        functools.partial(_d_queries, options),
+        masking,
+        operands,
+        results=[("q", q)],
+        scratch=[(query_tile, size), (query_tile, 1), (query_tile, 1)],
     )
-    sums = [(key_tile, size)] * 2
-    d_kv = by_keys.run(functools.partial(_d_keys, scale), mask, offset, blocks, blocks[1:3], sums)
-    return tuple(x.swapaxes(1, 2) for x in (*d_q, *d_kv))
+    d_k, d_v = by_keys.run(
+        functools.partial(_d_keys, options),
+        masking,
+        operands,
+        results=[("k", k), ("k", v)],
+        scratch=[(key_tile, size), (key_tile, size)],
+    )
+    return Gradients(d_q.swapaxes(1, 2), d_k.swapaxes(1, 2), d_v.swapaxes(1, 2))

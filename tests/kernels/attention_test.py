@@ -1,6 +1,7 @@
 """The C++ kernel against attention in float64, on every instruction set of this machine."""
 
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -13,53 +14,71 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maxtext_kernels import attention, cpu, masks, reference
+from maxtext_kernels.operands import Masking, Options
 from tests.kernels.forests import random_parents, visible
 
 KERNELS = {
     name: functools.partial(cpu.attention, instruction_set=name) for name in cpu.INSTRUCTION_SETS
 }
-every_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+RESULTS = "out", "logsumexp", "d_q", "d_k", "d_v"
 
 
 def operands(rng, batch, queries, keys, heads, kv_heads, size):
-    """q, k, v and the gradient of the output."""
+    """q, k, v, and the cotangents of the output and of the log-sum-exp."""
     like_q, like_k = (batch, queries, heads, size), (batch, keys, kv_heads, size)
-    return [rng.standard_normal(shape, np.float32) for shape in (like_q, like_k, like_k, like_q)]
+    shapes = like_q, like_k, like_k, like_q, (batch, heads, queries)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def exact(q, k, v, d_out, mask, offset, scale):
-    """The output and three gradients, by the textbook's formulas in float64."""
+def exact(q, k, v, d_out, d_logsumexp, mask, offset, scale):
+    """The `RESULTS`, by the textbook's formulas in float64."""
     group = q.shape[2] // k.shape[2]
     q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, d_out))
     k, v = k.repeat(group, 1), v.repeat(group, 1)
     seen = np.stack([visible(m)[o : o + q.shape[2]] for m, o in zip(mask, offset, strict=True)])
-    scores = np.where(seen[:, None], q @ k.mT * scale, -np.inf)
-    p = np.exp(scores - scores.max(-1, keepdims=True))
-    p /= p.sum(-1, keepdims=True)
+    scores = q @ k.mT * scale
+    p = np.exp(scores, where=seen[:, None], out=np.zeros_like(scores))
+    total = p.sum(-1, keepdims=True)
+    p /= total
     d_p = d_out @ v.mT
-    d_scores = p * (d_p - (p * d_p).sum(-1, keepdims=True)) * scale
+    d_scores = p * (d_p - (p * d_p).sum(-1, keepdims=True) + d_logsumexp[..., None]) * scale
     shared = [x.reshape(len(x), -1, group, *x.shape[2:]) for x in (d_scores.mT @ q, p.mT @ d_out)]
-    return [x.swapaxes(1, 2) for x in (p @ v, d_scores @ k, *(x.sum(2) for x in shared))]
+    out, *gradients = (x.swapaxes(1, 2) for x in (p @ v, d_scores @ k, *(x.sum(2) for x in shared)))
+    return dict(zip(RESULTS, [out, np.log(total[..., 0]), *gradients], strict=True))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 7))
-def computed(kernel, q, k, v, d_out, mask, offset, scale):
-    out, backward = jax.vjp(lambda *qkv: kernel(*qkv, mask, offset, scale), q, k, v)
-    return out, *backward(d_out)
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def both_passes(kernels, arrays, mask, offset, scale):
+    def run(kernel):
+        q, k, v, *cotangents = arrays
+        masking, options = Masking(mask, offset), Options(scale)
+        results, backward = jax.vjp(lambda *qkv: list(kernel(*qkv, masking, options)), q, k, v)
+        return dict(zip(RESULTS, [*results, *backward(cotangents)], strict=True))
+
+    return [run(kernel) for kernel in kernels]
 
 
-def check(kernel, arrays, mask, offset=0, scale=None, tolerance=2e-5):
+def computed(arrays, mask, offset, scale, kernels=KERNELS):
+    """The `RESULTS` of each kernel. They share one program, so a shape is compiled once."""
+    results = both_passes(tuple(kernels.values()), arrays, mask, offset, scale)
+    return dict(zip(kernels, jax.tree.map(np.asarray, results), strict=True))
+
+
+def check(arrays, mask, offset=0, scale=None, tolerance=2e-5, kernels=KERNELS):
     offset = np.broadcast_to(np.int32(offset), len(mask))
     scale = scale or arrays[0].shape[-1] ** -0.5
-    results = computed(kernel, *arrays, mask, offset, scale)
     expected = exact(*arrays, mask, offset, scale)
-    for name, ours, theirs in zip(["out", "d_q", "d_k", "d_v"], results, expected, strict=True):
-        assert ours.dtype == arrays[0].dtype
-        ours = np.asarray(ours, np.float64)
-        np.testing.assert_allclose(ours, theirs, atol=tolerance, rtol=tolerance, err_msg=name)
+    for kernel, results in computed(arrays, mask, offset, scale, kernels).items():
+        for name, ours in results.items():
+            dtype, bound = (
+                (np.float32, 2e-5) if name == "logsumexp" else (arrays[0].dtype, tolerance)
+            )
+            assert ours.dtype == dtype
+            np.testing.assert_allclose(
+                np.float64(ours), expected[name], bound, bound, err_msg=f"{name} of {kernel}"
+            )
 
 
-@every_kernel
 @settings(max_examples=30)
 @given(
     seed=st.integers(0, 2**32),
@@ -70,77 +89,81 @@ def check(kernel, arrays, mask, offset=0, scale=None, tolerance=2e-5):
     turn=st.sampled_from([0, 0.01, 0.05, 0.5]),
     fewer_queries=st.booleans(),
 )
-def test_random_forests(kernel, seed, batch, keys, heads, size, turn, fewer_queries):
+def test_random_forests(seed, batch, keys, heads, size, turn, fewer_queries):
     rng = np.random.default_rng(seed)
     queries = rng.integers(1, keys + 1) if fewer_queries else keys
     mask = masks.tree([random_parents(rng, keys, turn) for _ in range(batch)])
     offset = rng.integers(0, keys - queries + 1, batch)
-    check(kernel, operands(rng, batch, queries, keys, *heads, size), mask, offset)
+    check(operands(rng, batch, queries, keys, *heads, size), mask, offset)
 
 
-@every_kernel
 @pytest.mark.parametrize(
     ("length", "size"), [(1, 1), (63, 256), (64, 17), (65, 65), (129, 200), (1100, 130), (3001, 64)]
 )
-def test_chains_of_awkward_sizes(kernel, length, size):
+def test_chains_of_awkward_sizes(length, size):
     arrays = operands(np.random.default_rng(0), 1, length, length, 2, 1, size)
-    check(kernel, arrays, masks.causal(1, length))
+    check(arrays, masks.causal(1, length))
 
 
-@every_kernel
 @pytest.mark.parametrize("kind", ["window", "packed", "tree"])
-def test_long_sparse_rows_where_tasks_hold_many_tiles(kernel, kind):
+def test_long_sparse_rows_where_tasks_hold_many_tiles(kind):
     rng, length = np.random.default_rng(1), 1500
     mask = {
         "window": masks.window(masks.causal(2, length), 100),
         "packed": masks.packed(np.cumsum(rng.random((2, length)) < 0.004, axis=1)),
         "tree": masks.tree([random_parents(rng, length, 0.005) for _ in range(2)]),
     }[kind]
-    check(kernel, operands(rng, 2, length, length, 3, 3, 24), np.asarray(mask))
+    check(operands(rng, 2, length, length, 3, 3, 24), np.asarray(mask))
 
 
-@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("size", [7, 64, 100, 201])
-def test_bfloat16_is_rounded_no_more_than_its_products_need(name, size):
-    kernel, rng = KERNELS[name], np.random.default_rng(2)
-    arrays = [jnp.asarray(x, jnp.bfloat16) for x in operands(rng, 2, 500, 700, 4, 2, size)]
+def test_bfloat16_is_rounded_no_more_than_its_matmuls_need(size):
+    rng = np.random.default_rng(2)
+    *arrays, d_logsumexp = operands(rng, 2, 500, 700, 4, 2, size)
+    arrays = [*(x.astype(jnp.bfloat16) for x in arrays), d_logsumexp]
     mask = masks.tree([random_parents(rng, 700, 0.005) for _ in range(2)])
-    check(kernel, arrays, mask, offset=[0, 133], tolerance=2**-6)
-    offset = np.array([0, 133], np.int32)
-    narrow = computed(kernel, *arrays, mask, offset, 0.1)
-    wide = computed(kernel, *(x.astype(jnp.float32) for x in arrays), mask, offset, 0.1)
-    for index in (0, 3):  # d_q and d_k also depend on the rounded output.
-        rounded = wide[index].astype(jnp.bfloat16)
-        if name == "avx512_bf16":
+    offset, scale = np.array([0, 133], np.int32), size**-0.5
+    check(arrays, mask, offset, scale, tolerance=2**-6)
+    narrow = computed(arrays, mask, offset, scale)
+    wide = computed([x.astype(np.float32) for x in arrays], mask, offset, scale)
+    # d_q and d_k also depend on the rounded output.
+    for kernel, name in itertools.product(KERNELS, ["out", "d_v"]):
+        ours, unrounded = narrow[kernel][name], wide[kernel][name]
+        rounded = unrounded.astype(jnp.bfloat16)
+        if kernel == "avx512_bf16":
             # It rounds the probabilities too. Two like errors add up to sqrt(2) of one.
-            ours, once = (jnp.linalg.norm(x - wide[index]) for x in (narrow[index], rounded))
-            assert ours < 1.5 * once
+            assert np.linalg.norm(ours - unrounded) < 1.5 * np.linalg.norm(rounded - unrounded)
         else:
-            np.testing.assert_array_equal(narrow[index], rounded)
+            np.testing.assert_array_equal(ours, rounded, err_msg=f"{name} of {kernel}")
 
 
-@every_kernel
 @pytest.mark.parametrize("length", [64, 192, 704])
-def test_scores_near_minus_100_and_a_row_of_padding(kernel, length):
-    q, k, v, d_out = operands(np.random.default_rng(3), 2, length, length, 1, 1, 16)
+def test_scores_near_minus_100_and_a_row_of_padding(length):
+    q, k, *others = operands(np.random.default_rng(3), 2, length, length, 1, 1, 16)
     # Sixteenths make each score exact in float32, so what is left is the softmax's own error.
     q, k = np.round(q * 4) / 16, np.round(k * 4) / 16
     q[..., 0], k[..., 0] = 100, -1
     mask = np.stack([np.full(length, length), np.arange(length) + 1]).astype(np.int32)
-    offset = np.zeros(2, np.int32)
-    results = computed(kernel, q, k, v, d_out, mask, offset, 1.0)
-    for ours, theirs in zip(results, exact(q, k, v, d_out, mask, offset, 1.0), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=2e-5 * np.abs(theirs).max(), rtol=0)
+    arrays, offset = [q, k, *others], np.zeros(2, np.int32)
+    expected = exact(*arrays, mask, offset, 1.0)
+    for kernel, results in computed(arrays, mask, offset, 1.0).items():
+        for name, theirs in expected.items():
+            atol = 2e-5 * np.abs(theirs).max()
+            np.testing.assert_allclose(
+                results[name], theirs, 0, atol, err_msg=f"{name} of {kernel}"
+            )
 
 
-def test_the_dense_reference_is_right():
+@pytest.mark.parametrize("scale", [0.3, -0.3])
+def test_the_dense_reference_is_right_and_a_scale_may_be_negative(scale):
     rng = np.random.default_rng(4)
     mask = masks.tree([random_parents(rng, 90) for _ in range(2)])
-    check(reference.attention, operands(rng, 2, 50, 90, 4, 2, 12), mask, offset=[3, 40])
+    kernels = KERNELS | {"reference": reference.attention}
+    check(operands(rng, 2, 50, 90, 4, 2, 12), mask, [3, 40], scale, kernels=kernels)
 
 
 def test_the_defaults_are_those_of_jax():
-    q, k, v, _ = operands(np.random.default_rng(5), 2, 70, 70, 4, 2, 16)
+    q, k, v, *_ = operands(np.random.default_rng(5), 2, 70, 70, 4, 2, 16)
     expected = jax.nn.dot_product_attention(q, k, v, is_causal=True)
     np.testing.assert_allclose(attention(q, k, v), expected, atol=2e-5)
     np.testing.assert_allclose(attention(q[:, -3:], k, v), expected[:, -3:], atol=2e-5)
@@ -163,12 +186,14 @@ def test_changing_one_branch_leaves_the_other_alone(backend, first_parent):
 def test_empty_tiles_are_never_read():
     """A masked NaN would spread through 0 * NaN, unless its tile is skipped."""
     arrays = operands(np.random.default_rng(7), 1, 256, 256, 1, 1, 8)
-    for x in arrays:
+    for x in arrays[:4]:
         x[:, 64:128] = np.nan
     mask = masks.packed(np.arange(256)[None] // 64)
-    for result in computed(cpu.attention, *arrays, mask, np.zeros(1, np.int32), 1.0):
-        assert np.isnan(result[:, 64:128]).all()
-        assert np.isfinite(np.delete(result, slice(64, 128), axis=1)).all()
+    for results in computed(arrays, mask, np.zeros(1, np.int32), 1.0).values():
+        results["logsumexp"] = results["logsumexp"].swapaxes(1, 2)
+        for result in results.values():
+            assert np.isnan(result[:, 64:128]).all()
+            assert np.isfinite(np.delete(result, slice(64, 128), axis=1)).all()
 
 
 def test_memory_is_linear_in_length():

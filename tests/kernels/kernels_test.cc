@@ -36,6 +36,7 @@ class Array {
   }
   bool operator==(const Array& other) const { return bytes_ == other.bytes_; }
   void* data() { return bytes_.data(); }
+  float* floats() { return static_cast<float*>(data()); }
   double tolerance() const { return width_ == 4 ? 2e-5 : 3e-2; }
 
  private:
@@ -61,11 +62,12 @@ void Run(const std::shared_ptr<Pass>& pass, int count) {
   for (std::thread& thread : threads) thread.join();
 }
 
-// The output, d_q, d_k and d_v.
+// The output, d_q, d_k, d_v and the log-sum-exp.
 std::vector<std::vector<double>> ExactAttention(const Problem& p, const Array& q, const Array& k,
-                                                const Array& v, const Array& d_out) {
+                                                const Array& v, const Array& d_out,
+                                                const Array& d_logsumexp) {
   std::vector<double> out(p.QueryIndex(p.batch, 0, 0)), d_k(p.KeyIndex(p.batch, 0, 0));
-  std::vector<double> d_q = out, d_v = d_k;
+  std::vector<double> d_q = out, d_v = d_k, logsumexp(p.StatisticIndex(p.batch, 0, 0));
   for (int64_t at = 0; at < p.QueryIndex(p.batch, 0, 0); at += p.head_size) {
     const int64_t head = at / p.head_size % p.heads, token = at / p.head_size / p.heads;
     const int64_t row = token / p.queries, position = p.offset[row] + token % p.queries;
@@ -81,22 +83,26 @@ std::vector<std::vector<double>> ExactAttention(const Problem& p, const Array& q
       total += weight[j] = std::exp(score * p.scale);
       mean += weight[j] * gradient[j];
     }
+    const int64_t statistic = p.StatisticIndex(row, token % p.queries, head);
+    logsumexp[statistic] = std::log(total);
     for (int64_t j = 0; j <= position; ++j) {
       const int64_t key = p.KeyIndex(row, j, head / p.group());
       const double share = weight[j] / total;
-      const double d_score = share * (gradient[j] - mean / total) * p.scale;
+      const double d_score =
+          share * (gradient[j] - mean / total + d_logsumexp[statistic]) * p.scale;
       for (int i = 0; share > 0 && i < p.head_size; ++i) {
         out[at + i] += share * v[key + i], d_v[key + i] += share * d_out[at + i];
         d_q[at + i] += d_score * k[key + i], d_k[key + i] += d_score * q[at + i];
       }
     }
   }
-  return {out, d_q, d_k, d_v};
+  return {out, d_q, d_k, d_v, logsumexp};
 }
 
 void CheckAttention(Problem p, int reach) {
   const int64_t like_q = p.QueryIndex(p.batch, 0, 0), like_k = p.KeyIndex(p.batch, 0, 0);
   Array q(like_q, p.dtype), k(like_k, p.dtype), v(like_k, p.dtype), d_out(like_q, p.dtype);
+  Array d_logsumexp(p.StatisticIndex(p.batch, 0, 0), Dtype::kFloat32);
   std::vector<int32_t> mask(p.batch * p.keys), offset(p.batch);
   for (size_t i = 0; i < mask.size(); ++i) {
     mask[i] = std::min<int64_t>(p.keys, i % p.keys + 1 + Below(reach));
@@ -105,21 +111,22 @@ void CheckAttention(Problem p, int reach) {
   p.scale = 1 / std::sqrt(p.head_size);
   p.q = q.data(), p.k = k.data(), p.v = v.data(), p.mask = mask.data(), p.offset = offset.data();
   Expect(FindFault(p).empty(), "a sound problem has no fault");
-  const auto exact = ExactAttention(p, q, k, v, d_out);
+  const auto exact = ExactAttention(p, q, k, v, d_out, d_logsumexp);
 
   for (const std::string& name : InstructionSets()) {
     const auto compute = [&](int threads) {
-      std::vector<Array> r = {q, q, k, k};
-      std::vector<float> logsumexp(p.StatisticIndex(p.batch, 0, 0)), sum(like_q);
+      std::vector<Array> r = {q, q, k, k, d_logsumexp};
+      std::vector<float> sum(like_q);
       const Kernels& kernels = *FindKernels(name);
-      Run(Plan(p, ForwardArrays{r[0].data(), logsumexp.data()}, kernels, threads), threads);
-      const BackwardArrays arrays{r[0].data(), logsumexp.data(), d_out.data(), r[1].data(),
-                                  r[2].data(), r[3].data(),      sum.data()};
+      Run(Plan(p, ForwardArrays{r[0].data(), r[4].floats()}, kernels, threads), threads);
+      const BackwardArrays arrays{r[0].data(), r[4].floats(), d_out.data(), d_logsumexp.floats(),
+                                  r[1].data(), r[2].data(),   r[3].data(),  sum.data()};
       Run(Plan(p, arrays, kernels, threads), threads);
       return r;
     };
     const std::vector<Array> results = compute(1);
     for (int i = 0; i < 4; ++i) ExpectNear(results[i], exact[i], "attention is right");
+    ExpectNear(results[4], exact[4], "the log-sum-exp is right");
     Expect(results == compute(5), "attention has the same bits on five threads");
   }
   mask.back() = p.keys + 1;

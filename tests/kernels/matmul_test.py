@@ -1,4 +1,4 @@
-"""The C++ product as JAX calls it. kernels_test.cc covers its shapes and instruction sets."""
+"""The C++ matmul as JAX calls it. kernels_test.cc covers its shapes and instruction sets."""
 
 import jax
 import jax.numpy as jnp

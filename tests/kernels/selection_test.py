@@ -1,13 +1,17 @@
 """What `auto` takes, and the schedule that the accelerators' kernels follow."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maxtext_kernels import attention, masks, schedule, selection, xla
+from maxtext_kernels import attention, dispatch, masks, reference, schedule, selection, xla
 from maxtext_kernels.limits import Problem
+from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import Target
 from tests.kernels.forests import random_parents, visible
 
@@ -53,15 +57,104 @@ def test_a_kernel_that_cannot_run_is_reported_and_passed_over(monkeypatch, caplo
     assert "the cudnn backend failed its trial" in caplog.text
 
 
-def test_the_trial_tells_right_from_wrong_even_while_tracing(monkeypatch):
+def test_the_trial_passes_a_right_backend_even_while_tracing():
     verdicts = []
     jax.jit(lambda: verdicts.append(selection.trial("xla", 16, "bfloat16")))()
     assert verdicts == [""]
-    right = xla.attention
-    monkeypatch.setattr(
-        xla, "attention", lambda *qkv, mask, **rest: right(*qkv, mask * 0 + mask.shape[1], **rest)
-    )
+
+
+def ignoring_the_mask(q, k, v, masking, options):
+    masking = dataclasses.replace(masking, ends=masks.causal(*masking.ends.shape))
+    return reference.attention(q, k, v, masking, options)
+
+
+def in_base_2(q, k, v, masking, options):
+    out, logsumexp = reference.attention(q, k, v, masking, options)
+    return out, logsumexp / np.log(2)
+
+
+@pytest.mark.parametrize("wrong", [ignoring_the_mask, in_base_2])
+def test_the_trial_fails_a_wrong_backend(wrong, monkeypatch):
+    monkeypatch.setattr(xla, "attention", wrong)
     assert "is off by" in selection.trial("xla", 8, "bfloat16")
+
+
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """Pretends to be an A100, whose next backend is xla. JAX's own attention stands in for cuDNN.
+
+    Returns the lengths that cuDNN is called with.
+    """
+    calls, real = [], jax.nn.dot_product_attention
+
+    def stand_in(q, k, v, *, implementation, **keywords):
+        assert implementation == "cudnn"
+        calls.append(q.shape[1])
+        return real(q, k, v, implementation="xla", **keywords)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(dispatch, "current_target", lambda: Target("gpu", "NVIDIA A100"))
+    monkeypatch.setattr(Target, "is_present", True)
+    return calls
+
+
+LENGTH = 24
+CAUSAL = masks.causal(1, LENGTH)
+PACKED = np.int32([[10] * 10 + [LENGTH] * 14])
+NOT_FOR_CUDNN = {
+    "packed": (LENGTH, Masking(PACKED)),
+    "fewer queries": (2, Masking(CAUSAL, is_causal=True)),
+    "an offset": (LENGTH, Masking(CAUSAL, 0, is_causal=True)),
+}
+
+
+def check(backend, queries, masking, return_logsumexp=False):
+    """Compares the results and the gradients in bfloat16 with the reference's in float32."""
+    rng = np.random.default_rng(0)
+    shapes = (1, queries, 4, 16), (1, LENGTH, 2, 16), (1, LENGTH, 2, 16)
+    arrays = [rng.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes]
+
+    def results(backend, dtype):
+        def loss(*qkv):
+            outputs = dispatch.attend(*qkv, masking, Options(0.2), backend, return_logsumexp)
+            return sum(x.astype(jnp.float32).sum() for x in jax.tree.leaves(outputs)), outputs
+
+        program = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))
+        return jax.tree.leaves(program(*(x.astype(dtype) for x in arrays)))
+
+    ours, expected = results(backend, jnp.bfloat16), results("reference", np.float32)
+    assert [x.dtype for x in ours] == [jnp.bfloat16] * 4 + [np.float32] * return_logsumexp
+    for x, y in zip(ours, expected, strict=True):
+        tolerance = 2e-5 if x.dtype == np.float32 else 2**-6
+        np.testing.assert_allclose(np.float32(x), y, atol=tolerance * np.abs(y).max(), rtol=0)
+
+
+@pytest.mark.parametrize(("backend", "lengths"), [("auto", [1100, LENGTH]), ("cudnn", [LENGTH])])
+def test_a_causal_batch_takes_cudnn_and_auto_tries_it_first(backend, lengths, cudnn_calls):
+    check(backend, LENGTH, Masking(CAUSAL, is_causal=True))
+    assert cudnn_calls == lengths
+
+
+def test_only_a_call_without_a_mask_is_taken_to_be_causal(cudnn_calls):
+    q = np.zeros((1, LENGTH, 1, 16), jnp.bfloat16)
+    jax.eval_shape(lambda: attention(q, q, q, backend="cudnn"))
+    assert cudnn_calls == [LENGTH]
+    with pytest.raises(ValueError, match="takes only plain causal rows"):
+        attention(q, q, q, PACKED, backend="cudnn")
+
+
+@pytest.mark.parametrize(("queries", "masking"), NOT_FOR_CUDNN.values(), ids=NOT_FOR_CUDNN)
+def test_any_other_batch_takes_the_next_backend(queries, masking, cudnn_calls):
+    check("auto", queries, masking)
+    with pytest.raises(ValueError, match="the cudnn backend takes only plain causal rows"):
+        check("cudnn", queries, masking)
+    assert not cudnn_calls
+
+
+@pytest.mark.parametrize("backend", ["auto", "cudnn"])
+def test_the_next_backend_gives_the_logsumexp_that_cudnn_lacks(backend, cudnn_calls):
+    check(backend, LENGTH, Masking(CAUSAL, is_causal=True), return_logsumexp=True)
+    assert not cudnn_calls
 
 
 @pytest.mark.parametrize(
@@ -77,7 +170,7 @@ def test_a_named_backend_is_never_replaced(backend, message):
 @given(seed=st.integers(0, 2**32), turn=st.sampled_from([0, 0.02, 0.3]), offset=st.integers(0, 32))
 def test_each_tile_is_of_the_kind_that_the_dense_mask_shows(seed, turn, offset):
     mask = masks.tree(random_parents(np.random.default_rng(seed), 96, turn))
-    kinds = np.asarray(schedule.tile_kinds(mask[None], np.array([offset]), 64, 4, 8))[0]
+    kinds = np.asarray(schedule.tile_kinds(Masking(mask[None], np.array([offset])), 64, 4, 8))[0]
     tiles = visible(mask)[offset : offset + 64].reshape(16, 4, 12, 8)
     np.testing.assert_array_equal(kinds == schedule.EMPTY, ~tiles.any((1, 3)))
     np.testing.assert_array_equal(kinds == schedule.FULL, tiles.all((1, 3)))

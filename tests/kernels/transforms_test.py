@@ -1,4 +1,4 @@
-"""The op under JAX's transformations, and with wrong arguments."""
+"""The op under JAX's transformations, inside larger formulas, and with wrong arguments."""
 
 import functools
 
@@ -10,6 +10,9 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from maxtext_kernels import attention, cpu, masks
+from maxtext_kernels.dispatch import attend
+from maxtext_kernels.operands import Masking, Options
+from tests.kernels.forests import visible
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 4, 70, 2, 8), np.float32)
 MASK = np.asarray(masks.packed(np.arange(70) // np.array([[9], [30], [64], [70]])))
@@ -47,17 +50,79 @@ def traced_scale(op, q, k, v):
     return op(q, k, v, MASK, scale=jnp.mean(v**2))
 
 
-@pytest.mark.parametrize("transform", [mapped, scanned, sharded, query_chunks, traced_scale])
-def test_values_and_gradients_match_the_reference(transform):
-    def results(backend):
-        def loss(*qkv):
-            out = transform(functools.partial(attention, backend=backend), *qkv)
+def assert_same_values_and_gradients(ours, theirs, *arrays):
+    def results(function):
+        def loss(*arrays):
+            out = function(*arrays)
             return jnp.sin(out).sum(), out
 
-        return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(Q, K, V))
+        return jax.tree.leaves(jax.jit(jax.grad(loss, range(len(arrays)), has_aux=True))(*arrays))
 
-    for ours, theirs in zip(results("cpu"), results("reference"), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=2e-5)
+    for x, y in zip(results(ours), results(theirs), strict=True):
+        np.testing.assert_allclose(x, y, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("transform", [mapped, scanned, sharded, query_chunks, traced_scale])
+def test_values_and_gradients_match_the_reference(transform):
+    def transformed(backend):
+        def op(*arguments, **keywords):
+            out, logsumexp = attention(
+                *arguments, **keywords, backend=backend, return_logsumexp=True
+            )
+            return out + 0.1 * logsumexp[..., None]
+
+        return functools.partial(transform, op)
+
+    assert_same_values_and_gradients(transformed("cpu"), transformed("reference"), Q, K, V)
+
+
+def test_an_attention_sink_built_on_the_logsumexp_equals_the_dense_formula():
+    def built_on_the_op(q, k, v, sink):
+        out, logsumexp = attention(q, k, v, MASK, scale=0.4, return_logsumexp=True)
+        return out * jax.nn.sigmoid(logsumexp - sink)[..., None]
+
+    def dense(q, k, v, sink):
+        """The sink is one more column of scores, with no value."""
+        seen = np.stack([visible(row) for row in MASK])[:, :, None]
+        scores = jnp.where(seen, 0.4 * jnp.einsum("BTHD,BSHD->BTHS", q, k), -jnp.inf)
+        column = jnp.broadcast_to(sink[:, None], (*q.shape[:3], 1))
+        weights = jax.nn.softmax(jnp.concatenate([scores, column], -1))
+        return jnp.einsum("BTHS,BSHD->BTHD", weights[..., :-1], v)
+
+    assert_same_values_and_gradients(built_on_the_op, dense, Q, K, V, np.float32([-0.5, 2]))
+
+
+def test_two_halves_of_the_keys_merged_by_their_logsumexps_equal_the_whole():
+    def merged(q, k, v):
+        near, near_logsumexp = attention(q, k[:, 35:], v[:, 35:], return_logsumexp=True)
+        # Each query sees the whole first half, as a single query at its last position does.
+        far, far_logsumexp = jax.vmap(
+            lambda one: attention(one, k[:, :35], v[:, :35], return_logsumexp=True), 1, 1
+        )(q[:, :, None])
+        share = jax.nn.sigmoid(near_logsumexp - far_logsumexp[:, :, 0])[..., None]
+        return share * near + (1 - share) * far[:, :, 0]
+
+    assert_same_values_and_gradients(merged, attention, Q[:, 35:], K, V)
+
+
+def test_asking_for_the_logsumexp_changes_no_bit_of_the_output_or_its_gradients():
+    def results(op):
+        out, backward = jax.vjp(op, Q, K, V)
+        return out, *backward(Q)
+
+    alone = results(lambda *qkv: attention(*qkv, MASK))
+    beside = results(lambda *qkv: attention(*qkv, MASK, return_logsumexp=True)[0])
+    np.testing.assert_array_equal(alone, beside)
+
+
+def test_named_operands_pass_through_jit_and_a_causal_promise_keeps_the_mask():
+    masking = Masking(MASK, np.int32([0, 7, 30, 60]), is_causal=True)
+    assert len(jax.tree.leaves(masking)) == 2
+    assert {Options(np.array(0.5)), Options(0.5)} == {Options(0.5)}
+    ours = jax.jit(attend)(Q[:, :10], K, V, masking, Options(0.5))
+    np.testing.assert_array_equal(
+        ours, attention(Q[:, :10], K, V, MASK, scale=0.5, offset=masking.offset)
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,10 +166,13 @@ def test_a_wrong_traced_offset_fails_at_run_time(offset):
 
 def test_the_custom_call_checks_shapes_itself():
     with pytest.raises(Exception, match="v has the wrong shape"):
-        cpu.attention(Q, K, V[:, :5], MASK, np.zeros(4, np.int32), 1.0).block_until_ready()
+        masking = Masking(MASK, np.zeros(4, np.int32))
+        jax.block_until_ready(cpu.attention(Q, K, V[:, :5], masking, Options(1.0)))
 
 
-def test_no_rows_and_no_queries():
-    assert attention(Q[:0], K[:0], V[:0]).shape == (0, 70, 2, 8)
-    gradient = jax.grad(lambda k: attention(Q[:, :0], k, V).sum())(K)
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_no_rows_and_no_queries(backend):
+    out, logsumexp = attention(Q[:0], K[:0], V[:0], backend=backend, return_logsumexp=True)
+    assert (out.shape, logsumexp.shape) == ((0, 70, 2, 8), (0, 70, 2))
+    gradient = jax.grad(lambda k: attention(Q[:, :0], k, V, backend=backend).sum())(K)
     np.testing.assert_array_equal(gradient, np.zeros_like(K))

@@ -21,33 +21,47 @@ TILES = {"gpu": 128, "tpu": 512, "xla": 512}
 
 
 def operands(backend, batch, queries, keys, heads, kv_heads, size):
-    # Float32 shows smaller faults, where a backend takes it and the device keeps all of its bits.
-    dtype = jnp.float32 if backend != "gpu" and PLATFORM == "cpu" else jnp.bfloat16
+    """q, k, v, and the cotangents of the output and of the log-sum-exp."""
+    # Float32 shows smaller errors, where a backend takes it and the device keeps all of its bits.
+    dtype = np.float32 if backend != "gpu" and PLATFORM == "cpu" else jnp.bfloat16
     like_q, like_k = (batch, queries, heads, size), (batch, keys, kv_heads, size)
     rng = np.random.default_rng(0)
-    return [jnp.asarray(rng.standard_normal(s), dtype) for s in (like_q, like_k, like_k, like_q)]
+    arrays = [rng.standard_normal(s).astype(dtype) for s in (like_q, like_k, like_k, like_q)]
+    return [*arrays, rng.standard_normal(like_q[:3], np.float32)]
+
+
+def results_and_gradients(op, q, k, v, d_out, d_logsumexp):
+    (out, logsumexp), backward = jax.vjp(op, q, k, v)
+    d_q, d_k, d_v = backward((d_out, d_logsumexp))
+    return {"out": out, "logsumexp": logsumexp, "d_q": d_q, "d_k": d_k, "d_v": d_v}
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "scale"))
-def both_passes(q, k, v, d_out, mask, offset, backend, scale=None):
-    op = functools.partial(attention, mask=mask, offset=offset, backend=backend, scale=scale)
-    out, backward = jax.vjp(op, q, k, v)
-    return out, *backward(d_out)
+def both_passes(arrays, mask, offset, backend, scale=None):
+    op = functools.partial(
+        attention, mask=mask, offset=offset, backend=backend, scale=scale, return_logsumexp=True
+    )
+    return results_and_gradients(op, *arrays)
+
+
+def expected(arrays, mask, offset=None, scale=None):
+    with jax.default_matmul_precision("highest"):
+        return both_passes(list(map(np.float32, arrays)), mask, offset, "reference", scale)
 
 
 def assert_close(results, expected):
-    for name, ours, theirs in zip(["out", "d_q", "d_k", "d_v"], results, expected, strict=True):
-        tolerance = 2e-5 if ours.dtype == jnp.float32 else 2**-6
-        atol = tolerance * np.abs(theirs).max()
-        np.testing.assert_allclose(np.float32(ours), theirs, atol=atol, rtol=0, err_msg=name)
+    for name, ours in results.items():
+        assert ours.shape == expected[name].shape
+        assert ours.dtype == (np.float32 if name == "logsumexp" else results["out"].dtype)
+        tolerance = 2e-5 if ours.dtype == np.float32 else 2**-6
+        atol = tolerance * np.abs(expected[name]).max()
+        np.testing.assert_allclose(np.float32(ours), expected[name], 0, atol, err_msg=name)
 
 
 def check(backend, arrays, mask, offset=None, scale=None):
-    results = both_passes(*arrays, mask, offset, backend, scale)
-    with jax.default_matmul_precision("highest"):
-        assert_close(
-            results, both_passes(*map(jnp.float32, arrays), mask, offset, "reference", scale)
-        )
+    assert_close(
+        both_passes(arrays, mask, offset, backend, scale), expected(arrays, mask, offset, scale)
+    )
 
 
 def branching(length, tile):
@@ -82,11 +96,18 @@ def test_grouped_heads_and_an_offset_for_each_row(backend):
 @every_backend
 @pytest.mark.parametrize("length", [64, 192, 704])
 def test_scores_near_minus_100_and_a_row_of_padding(backend, length):
-    q, k, v, d_out = operands(backend, 2, length, length, 1, 1, 64)
-    q, k = jnp.round(q * 2) / 16, jnp.round(k * 2) / 16  # So each score is exact.
-    q, k = q.at[..., 0].set(100), k.at[..., 0].set(-1)
+    q, k, *others = operands(backend, 2, length, length, 1, 1, 64)
+    q, k = ((np.round(x * 2) / 16).astype(x.dtype) for x in (q, k))  # So each score is exact.
+    q[..., 0], k[..., 0] = 100, -1
     mask = np.stack([np.full(length, length), np.arange(length) + 1]).astype(np.int32)
-    check(backend, [q, k, v, d_out], mask, scale=1.0)
+    check(backend, [q, k, *others], mask, scale=1.0)
+
+
+def changed(arrays, tokens, by):
+    arrays = [x.copy() for x in arrays]
+    for x in arrays:
+        x[:, tokens] += by
+    return arrays
 
 
 @every_backend
@@ -94,40 +115,35 @@ def test_empty_tiles_are_never_read_and_a_branch_leaves_its_sibling_alone(backen
     """A masked NaN would spread through 0 * NaN, unless its tile is skipped."""
     tile = TILES[backend]
     length, second = 4 * tile - 7 * (backend != "xla"), slice(tile, 2 * tile)
-    arrays, mask = (
-        operands(backend, 1, length, length, 1, 1, 64),
-        masks.packed(np.arange(length)[None] // tile),
-    )
-    clean = both_passes(*arrays, mask, None, backend)
-    spoilt = both_passes(*(x.at[:, second].set(jnp.nan) for x in arrays), mask, None, backend)
-    for before, after in zip(clean, spoilt, strict=True):
-        assert jnp.isnan(after[:, second]).all()
-        np.testing.assert_array_equal(*(np.delete(x, second, 1) for x in (before, after)))
+    arrays = operands(backend, 1, length, length, 1, 1, 64)
+    mask = masks.packed(np.arange(length)[None] // tile)
+    clean = both_passes(arrays, mask, None, backend)
+    spoilt = both_passes(changed(arrays, second, np.nan), mask, None, backend)
+    for name in clean:
+        assert np.isnan(np.float32(spoilt[name])[:, second]).all()
+        np.testing.assert_array_equal(*(np.delete(x[name], second, 1) for x in (clean, spoilt)))
 
     mask, first = branching(length, tile)[None], slice(tile + 10, 2 * tile + 30)
-    before = both_passes(*arrays, mask, None, backend)[0]
-    after = both_passes(*(x.at[:, first].add(3) for x in arrays), mask, None, backend)[0]
+    before = both_passes(arrays, mask, None, backend)["out"]
+    after = both_passes(changed(arrays, first, 3), mask, None, backend)["out"]
     np.testing.assert_array_equal(*(np.delete(x, first, 1) for x in (before, after)))
 
 
 @every_backend
-def test_under_vmap_remat_and_shard_map(backend):
-    q, k, v, d_out = operands(backend, 2, 70, 70, 1, 1, 64)
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "rows")
+def test_under_vmap_remat_and_shard_map_with_a_negative_scale(backend):
+    arrays = operands(backend, 2, 70, 70, 1, 1, 64)
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows")
 
-    def results(backend, *arrays):
-        def op(q, k, v):
-            mapped = jax.vmap(lambda x: attention(x, k, v, backend=backend, scale=-0.1))
-            return jax.checkpoint(mapped)(q[None])[0]
+    @jax.shard_map(mesh=mesh, in_specs=rows, out_specs=rows)
+    def op(q, k, v):
+        def one(q):
+            return attention(q, k, v, backend=backend, scale=-0.1, return_logsumexp=True)
 
-        rows = jax.P("rows")
-        sharded = jax.jit(jax.shard_map(op, mesh=mesh, in_specs=rows, out_specs=rows))
-        out, backward = jax.vjp(sharded, *arrays[:3])
-        return out, *backward(arrays[3])
+        out, logsumexp = jax.checkpoint(jax.vmap(one))(q[None])
+        return out[0], logsumexp[0]
 
-    with jax.default_matmul_precision("highest"):
-        expected = results("reference", *map(jnp.float32, (q, k, v, d_out)))
-    assert_close(results(backend, q, k, v, d_out), expected)
+    results = jax.jit(functools.partial(results_and_gradients, op))(*arrays)
+    assert_close(results, expected(arrays, None, scale=-0.1))
 
 
 def test_the_portable_backend_takes_any_head_size():
@@ -146,13 +162,11 @@ def test_auto_takes_this_device_s_kernel(is_causal):
 def test_context_parallelism_on_a_tree(backend, heads):
     if len(jax.devices()) < 2:
         pytest.skip("it takes two devices")
-    q, k, v, d_out = operands(backend, 1, 128, 128, heads, 1, 64)
+    q, k, v, d_out, d_logsumexp = operands(backend, 1, 128, 128, heads, 1, 64)
     mask = branching(128, 30)[None]
     with jax.set_mesh(helpers.mesh(context=2)):
         op = functools.partial(sharded_attention, mask=mask, scale=0.125, backend=backend)
         out, backward = jax.vjp(jax.jit(op), q, k, v)
-        results = out, *backward(d_out)
-    with jax.default_matmul_precision("highest"):
-        assert_close(
-            results, both_passes(*map(jnp.float32, (q, k, v, d_out)), mask, None, "reference")
-        )
+        d_q, d_k, d_v = backward(d_out)
+    results = {"out": out, "d_q": d_q, "d_k": d_k, "d_v": d_v}
+    assert_close(results, expected([q, k, v, d_out, 0 * d_logsumexp], mask))

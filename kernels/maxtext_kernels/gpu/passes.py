@@ -1,7 +1,10 @@
-"""The three kernels. Exponentials are in base 2, the hardware's, and so is the logsumexp.
+"""The three GPU kernels: one for the output, one for d_q, and one for d_k and d_v.
+
+Exponentials are in base 2, the hardware's, and so is the log-sum-exp that goes from the forward
+pass to the backward. `tiled` converts the caller's copy to base e.
 
 The backward pass has one kernel that owns queries and one that owns keys. One kernel could do
-with five products of a tile where these make seven, but it would add to d_q in no fixed order.
+with five matmuls a tile where these do seven, but it would add to d_q in no fixed order.
 """
 
 import functools
@@ -15,7 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxtext_kernels import schedule, tiled
 from maxtext_kernels.gpu import pipeline
-from maxtext_kernels.gpu.pipeline import MATRIX, ONE_A_COLUMN, ONE_A_ROW, OWN, TILE, Block, Ref
+from maxtext_kernels.gpu.pipeline import MATRIX, OWN, PER_COLUMN, PER_ROW, TILE, Block, Ref
+from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.tiled import Arrays
 
 # Four matrices of sums must fit in a thread's registers.
@@ -23,7 +27,7 @@ _QUERIES_PAST_KEYS = 64
 
 
 def _dots(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
-    """Each owned tile against a streamed one. All are issued before any is awaited."""
+    """Returns `owned @ streamed.T` for each pair. All are issued before any is awaited."""
 
     def multiply(*sums: Ref) -> list[jax.Array]:
         for total, (owned, streamed) in zip(sums, pairs, strict=True):
@@ -34,17 +38,20 @@ def _dots(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
 
 
 def _both_dots(first: tuple[Ref, Ref], second: tuple[Ref, Ref], masked: Any) -> list[jax.Array]:
-    """Masking comes between the two, as it would not fit in the registers beside both results."""
+    """Returns `_dots(first, second)`, with `masked`, if there is one, applied to the first.
+
+    Masking comes between the two, as it would not fit in the registers beside both results.
+    """
     return [masked(*_dots(first)), *_dots(second)] if masked else _dots(first, second)
 
 
-def _add_products(interpret: Any, *triples: tuple[jax.Array, jax.Array, Ref]) -> list[jax.Array]:
-    """Each `total + weights @ streamed`, with the weights staying in registers."""
+def _add_matmuls(interpret: Any, *triples: tuple[jax.Array, jax.Array, Ref]) -> list[jax.Array]:
+    """Returns each `total + weights @ streamed`, with the weights staying in registers."""
     totals = [total for total, _, _ in triples]
     pairs = [(weights.astype(streamed.dtype), streamed) for _, weights, streamed in triples]
     if interpret and jax.__version_info__ < (0, 12):  # Its wgmma takes no operand in registers.
-        products = (jnp.dot(a, b[...], preferred_element_type=jnp.float32) for a, b in pairs)
-        return list(map(jnp.add, totals, products))
+        matmuls = (jnp.dot(a, b[...], preferred_element_type=jnp.float32) for a, b in pairs)
+        return list(map(jnp.add, totals, matmuls))
 
     def multiply(sums: list[Ref]) -> None:
         for total, pair in zip(sums, pairs, strict=True):
@@ -54,7 +61,7 @@ def _add_products(interpret: Any, *triples: tuple[jax.Array, jax.Array, Ref]) ->
 
 
 def _full(shape: tuple[int, ...], value: float = 0) -> jax.Array:
-    layout = MATRIX if len(shape) == 2 else ONE_A_ROW
+    layout = MATRIX if len(shape) == 2 else PER_ROW
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
@@ -63,12 +70,13 @@ def _spread(vector: jax.Array, axis: int, like: jax.Array) -> jax.Array:
 
 
 def _load(ref: Ref, axis: int) -> jax.Array:
-    """One number for each row (axis 0) or each column of the scores."""
-    return plgpu.load(ref, layout=(ONE_A_ROW, ONE_A_COLUMN)[axis], optimized=False)
+    """Loads one number for each row (axis 0) or each column of the scores."""
+    return plgpu.load(ref, layout=(PER_ROW, PER_COLUMN)[axis], optimized=False)
 
 
 def _masked(block: Block, step: Any, scores: jax.Array, key_axis: int) -> jax.Array:
-    mask, offset = block.others[:2]
+    """Sets the scores that are not seen to -inf. Keys lie along `key_axis`."""
+    mask, offset = block.others["ends"], block.others["offset"]
     firsts = block.first, block.first_streamed(step)
     first_key, first_position = firsts[key_axis], firsts[1 - key_axis] + offset[block.row]
     iota = functools.partial(plgpu.broadcasted_iota, jnp.int32, scores.shape, layout=MATRIX)
@@ -78,8 +86,9 @@ def _masked(block: Block, step: Any, scores: jax.Array, key_axis: int) -> jax.Ar
     return jnp.where(seen, scores, -jnp.inf)
 
 
-def _out(interpret: Any, scale: float, block: Block) -> None:
-    (q,), scale = block.own(), scale * math.log2(math.e)
+def _out(interpret: Any, options: Options, block: Block) -> None:
+    """Computes the output and the log-sum-exp of a block's queries, by online softmax."""
+    (q,), scale = block.own(), options.scale * math.log2(math.e)
 
     def add_tile(step: Any, is_partial: bool, sums: Arrays) -> Arrays:
         out, total, maximum = sums
@@ -94,7 +103,7 @@ def _out(interpret: Any, scale: float, block: Block) -> None:
         total = total * factor + weights.sum(1)
         block.pass_turn()
         out *= _spread(factor, 0, out)
-        (out,) = _add_products(interpret, (out, weights, block.take(1, step)))
+        (out,) = _add_matmuls(interpret, (out, weights, block.take(1, step)))
         block.release(1, step)
         return out, total, greatest
 
@@ -109,10 +118,13 @@ def _out(interpret: Any, scale: float, block: Block) -> None:
     block.store([out * _spread(1 / total, 0, out)], [q])
 
 
-def _d_queries(interpret: Any, scale: float, block: Block) -> None:
+def _d_queries(interpret: Any, options: Options, block: Block) -> None:
+    """Computes d_q for a block's queries."""
+    scale = options.scale
     q, d_out = block.own()
     logsumexp, mean = (
-        _load(x.at[block.row, block.head, block.tokens], 0) for x in block.others[2:]
+        _load(block.others[name].at[block.row, block.head, block.tokens], 0)
+        for name in ("logsumexp", "mean")
     )
 
     def add_tile(step: Any, is_partial: bool, d_q: jax.Array) -> jax.Array:
@@ -121,17 +133,16 @@ def _d_queries(interpret: Any, scale: float, block: Block) -> None:
         scores, d_weights = _both_dots((q, k), (d_out, block.take(1, step)), masked)
         block.release(1, step)
         weights = jnp.exp2(scores * (scale * math.log2(math.e)) - _spread(logsumexp, 0, scores))
-        (d_q,) = _add_products(
-            interpret, (d_q, weights * (d_weights - _spread(mean, 0, scores)), k)
-        )
+        (d_q,) = _add_matmuls(interpret, (d_q, weights * (d_weights - _spread(mean, 0, scores)), k))
         block.release(0, step)
         return d_q
 
     block.store([block.loop(add_tile, _full(q.shape)) * scale], [q])
 
 
-def _d_keys(interpret: Any, scale: float, block: Block) -> None:
-    """Scores are [key, query] here, which is how both of its sums want them."""
+def _d_keys(interpret: Any, options: Options, block: Block) -> None:
+    """Computes d_k and d_v for a block's keys. Scores are [key, query], as both sums need."""
+    scale = options.scale
     k, v = block.own()
 
     def add_tile(step: Any, is_partial: bool, sums: list[jax.Array]) -> list[jax.Array]:
@@ -141,7 +152,7 @@ def _d_keys(interpret: Any, scale: float, block: Block) -> None:
         logsumexp = _spread(_load(block.take(2, step), 1), 1, scores)
         weights = jnp.exp2(scores * (scale * math.log2(math.e)) - logsumexp)
         d_scores = weights * (d_weights - _spread(_load(block.take(3, step), 1), 1, scores))
-        sums = _add_products(interpret, (sums[0], d_scores, q), (sums[1], weights, d_out))
+        sums = _add_matmuls(interpret, (sums[0], d_scores, q), (sums[1], weights, d_out))
         plgpu.commit_smem()  # Orders the two plain reads before the copies that overwrite them.
         for index in range(4):
             block.release(index, step)
@@ -151,28 +162,49 @@ def _d_keys(interpret: Any, scale: float, block: Block) -> None:
     block.store([d_k * scale, d_v], [k, v])
 
 
-def forward(interpret: Any, scale: float, *operands: jax.Array) -> Arrays:
-    q, k, v, mask, offset = operands
+def _named(masking: Masking) -> dict[str, jax.Array]:
+    """Returns the arrays that `_masked` reads from global memory."""
+    return {"ends": masking.ends, "offset": masking.offset}
+
+
+def forward(
+    interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+) -> Results:
+    """Runs the forward kernel on whole tiles. `interpret` is None or the interpreter's settings."""
     plan = pipeline.Plan(
         owned=[q],
         streamed=[k, v],
-        others=[mask, offset],
-        results=[q, tiled.like_statistics(q)],
-        kinds=schedule.tile_kinds(mask, offset, q.shape[1], TILE, TILE),
+        others=_named(masking),
+        results=[q, tiled.logsumexp_template(q)],
+        kinds=schedule.tile_kinds(masking, q.shape[1], TILE, TILE),
         stages=2,
         last_first=True,
         interpret=interpret,
     )
-    return pipeline.run("attention_out", plan, functools.partial(_out, interpret, scale))
+    out, logsumexp = pipeline.run(
+        "attention_out", plan, functools.partial(_out, interpret, options)
+    )
+    return Results(out, logsumexp)
 
 
-def backward(interpret: Any, scale: float, *operands: jax.Array) -> Arrays:
-    q, k, v, mask, offset, logsumexp, mean, d_out = operands
-    kinds = functools.partial(schedule.tile_kinds, mask, offset, q.shape[1])
+def backward(
+    interpret: Any,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    results: Results,
+    cotangents: Results,
+) -> Gradients:
+    """Runs the two backward kernels on whole tiles: one for d_q, and one for d_k and d_v."""
+    d_out, logsumexp = cotangents.out, results.logsumexp
+    mean = tiled.softmax_mean(results, cotangents)
+    kinds = functools.partial(schedule.tile_kinds, masking, q.shape[1])
     by_queries = pipeline.Plan(
         owned=[q, d_out],
         streamed=[k, v],
-        others=[mask, offset, logsumexp, mean],
+        others=_named(masking) | {"logsumexp": logsumexp, "mean": mean},
         results=[q],
         kinds=kinds(TILE, TILE),
         stages=2,
@@ -182,15 +214,17 @@ def backward(interpret: Any, scale: float, *operands: jax.Array) -> Arrays:
     by_keys = pipeline.Plan(
         owned=[k, v],
         streamed=[q, d_out, logsumexp, mean],
-        others=[mask, offset],
+        others=_named(masking),
         results=[k, v],
         kinds=kinds(_QUERIES_PAST_KEYS, TILE).swapaxes(1, 2),
         stages=4,
         last_first=False,
         interpret=interpret,
     )
-    d_q = pipeline.run(
-        "attention_d_queries", by_queries, functools.partial(_d_queries, interpret, scale)
+    (d_q,) = pipeline.run(
+        "attention_d_queries", by_queries, functools.partial(_d_queries, interpret, options)
     )
-    d_kv = pipeline.run("attention_d_keys", by_keys, functools.partial(_d_keys, interpret, scale))
-    return *d_q, *d_kv
+    d_k, d_v = pipeline.run(
+        "attention_d_keys", by_keys, functools.partial(_d_keys, interpret, options)
+    )
+    return Gradients(d_q, d_k, d_v)

@@ -1,4 +1,4 @@
-"""The frame of all three kernels: two warpgroups compute, and a third feeds them through TMA.
+"""The pipeline of all three kernels: two warpgroups compute, and a third feeds them through TMA.
 
 A block owns TILE tokens of one head, half for each computing warpgroup, and keeps them in shared
 memory. Past them it streams the tiles of the other side that are not empty: first the full ones,
@@ -6,7 +6,7 @@ then the partial ones, in two loops, so that the first holds no masking and no b
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,18 +22,21 @@ TILE = OWN * WORKERS
 # For each thread. They add up to what the three warpgroups were launched with.
 _WORKER_REGISTERS, _FEEDER_REGISTERS = 240, 24
 MATRIX = plgpu.Layout.WGMMA
-ONE_A_ROW, ONE_A_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 _SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Arrays are [B, length, heads, D], or [B, heads, length] for one number a token."""
+    """One kernel's operands, and how they move through shared memory.
 
-    owned: Sequence[jax.Array]
-    streamed: Sequence[jax.Array]
-    others: Sequence[jax.Array]  # Left in global memory.
-    results: Sequence[jax.Array]  # They only lend their types.
+    Arrays are [B, length, heads, D], or [B, heads, length] for one number a token.
+    """
+
+    owned: Sequence[jax.Array]  # A block keeps its own tile of each.
+    streamed: Sequence[jax.Array]  # Loaded tile by tile, `stages` ahead.
+    others: Mapping[str, jax.Array]  # Left in global memory.
+    results: Sequence[jax.Array]  # Templates: only their shapes and dtypes are read.
     kinds: jax.Array  # [B, owned tiles, streamed tiles]
     stages: int
     last_first: bool  # So that the longest blocks start first.
@@ -41,10 +44,12 @@ class Plan:
 
     @property
     def streamed_tile(self) -> int:
+        """The number of tokens in a streamed tile."""
         return self.streamed[0].shape[1] // self.kinds.shape[2]
 
     @property
     def heads(self) -> tuple[int, int]:
+        """The numbers of owned and of streamed heads."""
         return self.owned[0].shape[2], self.streamed[0].shape[2]
 
     @property
@@ -54,15 +59,15 @@ class Plan:
 
 
 class Block:
-    """What a warpgroup sees."""
+    """One warpgroup's view of a thread block: its tokens, buffers and barriers."""
 
     def __init__(self, plan: Plan, arrays: Sequence[Ref], shared: dict[str, Any]) -> None:
         self._plan, self._shared, left = plan, shared, iter(arrays)
         self._order, self._counts = next(left), next(left)
-        self._owned, self._streamed, self.others, self.results = (
-            [next(left) for _ in part]
-            for part in (plan.owned, plan.streamed, plan.others, plan.results)
-        )
+        self._owned = [next(left) for _ in plan.owned]
+        self._streamed = [next(left) for _ in plan.streamed]
+        self.others = {name: next(left) for name in plan.others}
+        self.results = [next(left) for _ in plan.results]
         self.row, self.head, tile, self.worker = map(
             jax.lax.axis_index, ("row", "head", "tile", "warpgroup")
         )
@@ -71,7 +76,7 @@ class Block:
         self.tokens = pl.ds(self.first, OWN)
 
     def own(self) -> list[Ref]:
-        """Brings this warpgroup's tokens into shared memory."""
+        """Copies this warpgroup's owned tiles into shared memory, and returns them: [OWN, D]."""
         arrived = self._shared["arrived"].at[self.worker]
         tiles = [buffer.at[self.worker] for buffer in self._shared["owned"]]
         for array, tile in zip(self._owned, tiles, strict=True):
@@ -80,8 +85,10 @@ class Block:
         return tiles
 
     def owned(self, step: Any) -> list[Ref]:
-        """The same tiles, at an address that the compiler takes to vary with the step. It would
-        otherwise keep every wgmma descriptor of them in registers, and spill others."""
+        """Returns the tiles of `own`, at an address that the compiler takes to vary with the step.
+
+        It would otherwise keep every wgmma descriptor of them in registers, and spill others.
+        """
         return [buffer.at[self.worker + (step >> 30)] for buffer in self._shared["owned"]]
 
     def loop(self, step: Callable[[Any, bool, Any], Any], sums: Any) -> Any:
@@ -92,21 +99,26 @@ class Block:
         )
 
     def _steps(self, loop: int) -> Any:
-        """By the end of that loop. Read anew each time: no register is free to keep it."""
+        """Returns the number of steps up to the end of loop 0 (full tiles) or 1 (partial ones).
+
+        It is read anew each time: no register is free to keep it.
+        """
         return self._counts[self.row, self._tile, loop] * self._plan.members
 
     def first_streamed(self, step: Any) -> Any:
+        """Returns the index of the first token in this step's streamed tile."""
         entry = jax.lax.div(step, self._plan.members)
         return self._order[self.row, self._tile, entry] * self._plan.streamed_tile
 
     def take(self, index: int, step: Any) -> Ref:
-        """Waits for this step's tile of one streamed array."""
+        """Waits for this step's tile of `plan.streamed[index]`, and returns it."""
         slot = jax.lax.rem(step, self._plan.stages)
         plgpu.barrier_wait(self._shared["filled"][index].at[slot])
         self._show_use(index, slot)
         return self._shared["streamed"][index].at[slot]
 
     def release(self, index: int, step: Any) -> None:
+        """Lets the feeder overwrite this step's tile of `plan.streamed[index]`."""
         slot = jax.lax.rem(step, self._plan.stages)
         self._show_use(index, slot)
         plgpu.barrier_arrive(self._shared["free"][index].at[slot])
@@ -118,9 +130,11 @@ class Block:
             plgpu.commit_smem()
 
     def await_turn(self) -> None:
+        """Waits until the other computing warpgroup calls `pass_turn`."""
         plgpu.barrier_wait(self._shared["turn"].at[self.worker])
 
     def pass_turn(self) -> None:
+        """Lets the other computing warpgroup go on from `await_turn`."""
         plgpu.barrier_arrive(self._shared["turn"].at[1 - self.worker])
 
     def store(self, values: Sequence[jax.Array], through: Sequence[Ref]) -> None:
@@ -133,6 +147,7 @@ class Block:
         plgpu.wait_smem_to_gmem(0)
 
     def feed(self) -> None:
+        """Runs the feeding warpgroup: copies each streamed tile in once its slot is free."""
         plan, shared, steps = self._plan, self._shared, self._steps(1)
         first_head = jax.lax.div(self.head * plan.heads[1], plan.heads[0])
 
@@ -159,6 +174,8 @@ class Block:
 
 
 def run(name: str, plan: Plan, compute: Callable[[Block], None]) -> tuple[jax.Array, ...]:
+    """Launches a kernel whose computing warpgroups run `compute`, and returns its results."""
+
     def body(*arrays: Ref, **shared: Any) -> None:
         def work() -> None:
             plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
@@ -202,4 +219,4 @@ def run(name: str, plan: Plan, compute: Callable[[Block], None]) -> tuple[jax.Ar
         interpret=plan.interpret,
         kernel_name=name,
     )
-    return tuple(kernel(order, counts, *plan.owned, *plan.streamed, *plan.others))
+    return tuple(kernel(order, counts, *plan.owned, *plan.streamed, *plan.others.values()))

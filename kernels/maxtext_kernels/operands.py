@@ -1,0 +1,65 @@
+"""The named values that the attention op hands to every backend, and those that it gets back.
+
+Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Masking:
+    """Which keys each query sees. A pytree: `ends` and `offset` may be traced.
+
+    Attributes:
+      ends: int32 [B, S]. The query at position i sees key j exactly when j <= i < ends[j], and
+        j < ends[j] <= S. See `masks` for builders.
+      offset: the position of the first query, as a scalar or [B]. If None, the queries are the
+        last T positions. Backends are always given int32 [B].
+      is_causal: static. A promise that every query whose result is used sees exactly all keys up
+        to itself. cuDNN then ignores `ends`; the other backends still use it to skip padding.
+    """
+
+    # `Any`, because JAX also fills a pytree with partition specs, shapes and batch axes.
+    ends: Any
+    offset: Any = None
+    is_causal: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The settings that are compiled into the kernels. Hashable, and static under `jit`.
+
+    Attributes:
+      scale: what q k^T is multiplied by before the softmax. It cannot be traced.
+    """
+
+    scale: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "scale", float(self.scale))  # An array would not be hashable.
+
+
+class Results(NamedTuple):
+    """What a forward pass returns, or the cotangents of that.
+
+    Attributes:
+      out: [B, T, H, D], in q's dtype.
+      logsumexp: float32 [B, H, T], of the scaled scores that each query sees. The kernels put
+        heads before tokens; `dispatch.attend` transposes it for the caller.
+    """
+
+    out: jax.Array
+    logsumexp: jax.Array
+
+
+class Gradients(NamedTuple):
+    """What a backward pass returns: arrays with the shapes and dtype of q, k and v."""
+
+    d_q: jax.Array
+    d_k: jax.Array
+    d_v: jax.Array
