@@ -5,8 +5,12 @@ py_library(
     deps = [
         "//maxtext:base",
         "@pypi//:datasets",
+        "@pypi//:etils",
         "@pypi//:fsspec",
         "@pypi//:gcsfs",
         "@pypi//:huggingface_hub",
+        "@pypi//:orbax_checkpoint",
+        "@pypi//:s3fs",
+        "@pypi//:tensorstore",
     ],
 )

@@ -1,1 +1,1 @@
-"""Files and the hub: everything that is read from or written to somewhere."""
+"""Input and output: local files, gs:// and s3:// buckets, and the Hugging Face hub."""

@@ -1,16 +1,31 @@
 """The Hugging Face hub. The access token goes to its client and nowhere else."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import IO, Any
 
 from maxtext.errors import UserError
-from maxtext.io import storage
+from maxtext.io import buckets, storage
 
 _TOKEN_ADVICE = "If it is gated or private, accept its terms and set hf_access_token or HF_TOKEN"
 
 
+@dataclasses.dataclass(frozen=True)
+class _HubFile(storage.File):
+    """A file on the hub, with the client that holds the token for it."""
+
+    client: Any = dataclasses.field(repr=False, compare=False)
+
+    def open(self) -> IO[bytes]:
+        return buckets.buffered(self.client.open(self.path, "rb"))
+
+
 def download(repository: str, names: Sequence[str], token: str) -> dict[str, str]:
-    """Local paths of those of the files that the repository has. It must have the first."""
+    """Downloads the named files of a model repository, and returns their local paths by name.
+
+    The first file must exist. Others that the repository lacks are left out.
+    """
     import huggingface_hub
     from huggingface_hub import errors
 
@@ -19,7 +34,7 @@ def download(repository: str, names: Sequence[str], token: str) -> dict[str, str
         try:
             paths[name] = huggingface_hub.hf_hub_download(repository, name, token=token or None)
         except Exception as error:  # Its network errors share no base class with its own.
-            # A file that is out of reach is not thereby absent, unless the cache remembers so.
+            # Offline, a file counts as absent only if the hub's cache has recorded that it is.
             absent = isinstance(error, errors.EntryNotFoundError) and (
                 not isinstance(error, errors.LocalEntryNotFoundError)
                 or huggingface_hub.try_to_load_from_cache(repository, name) is not None
@@ -33,7 +48,7 @@ def download(repository: str, names: Sequence[str], token: str) -> dict[str, str
 def dataset_files(
     path: str, name: str, folder: str, pattern: str, split: str, token: str
 ) -> list[storage.File]:
-    """The files of one split of a data set. They are read where they are, as far as is needed."""
+    """Returns the files of one split of a data set. They are streamed later, not downloaded."""
     try:
         import datasets
     except ImportError:
@@ -62,9 +77,9 @@ def _describe(url: str, token: str) -> storage.File:
 
     if not url.startswith("hf://"):  # hf_path may be a local folder.
         return storage.find(url)[0]
-    filesystem = huggingface_hub.HfFileSystem(token=token or None)
-    # The URL names a commit, so it is the version too.
-    return storage.File(url, filesystem.size(url), "", filesystem)
+    client = huggingface_hub.HfFileSystem(token=token or None)
+    # The URL names a commit, so the file needs no other version.
+    return _HubFile(url, client.size(url), "", client)
 
 
 def _status(error: BaseException | None) -> int | str:
@@ -72,7 +87,7 @@ def _status(error: BaseException | None) -> int | str:
 
 
 def _refusal(what: str, error: Exception) -> UserError:
-    # Not the error's whole text: it may quote the request, and with it the token.
+    # The error's own text is left out: it may quote the request, and with it the token.
     status = _status(error) or _status(error.__cause__)
     return UserError(
         f"cannot get {what}: it is not a local path, and the Hugging Face hub gave "

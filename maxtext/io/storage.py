@@ -1,235 +1,164 @@
-"""Files that may be local or on gs://. A path is a string."""
+"""Reads, writes and lists files that are local, on gs:// or on s3://. A path is a string."""
 
-import contextlib
 import dataclasses
-import fcntl
-import functools
 import glob
-import io
-import logging
 import os
 import re
-import tempfile
-import uuid
-from collections.abc import Iterator
-from pathlib import Path
-from typing import IO, Any
+from contextlib import AbstractContextManager
+from typing import IO
 
 from maxtext.errors import UserError
+from maxtext.io import buckets, local
+from maxtext.io.local import exclusive as exclusive
 
-REMOTE = "gs://"
-_REMOTE_BUFFER = 2**22
-log = logging.getLogger(__name__)
+_LOCAL = local.LocalDisk()
+_PIECE_BYTES = 2**22  # A `Log` in pieces starts another beyond this size.
 
 
 @dataclasses.dataclass(frozen=True)
 class File:
+    """A file that was found. Its three fields are part of the name of a token cache."""
+
     path: str
     size: int
-    version: str  # Changes whenever the file is written.
-    filesystem: Any = None  # An fsspec one, for a file that is neither local nor on gs://.
+    version: str  # Changes with the content: the modification time, generation or ETag.
+
+    def open(self) -> IO[bytes]:
+        """Opens the file for reading. It is buffered and seekable."""
+        return _store(self.path).open(self.path)
+
+
+def _store(path: str) -> local.LocalDisk | buckets.ObjectStore:
+    return next((store for store in buckets.STORES if path.startswith(store.prefix)), _LOCAL)
 
 
 def is_remote(path: str) -> bool:
-    return path.startswith(REMOTE)
+    """Returns whether the path is in a bucket."""
+    return _store(path) is not _LOCAL
 
 
 def absolute(path: str) -> str:
+    """Returns the absolute form of a user's path. Raises UserError for an unknown URL scheme."""
     if is_remote(path):
         return path.rstrip("/")
     if re.match(r"[a-z][a-z0-9]*://", path):
-        raise UserError(f"{path} is neither a local path nor a gs:// one; copy the files to either")
+        raise UserError(
+            f"{path} is neither a local path nor a gs:// or s3:// one; copy the files to one of "
+            "those"
+        )
     return os.path.abspath(os.path.expanduser(path))
 
 
-@functools.cache
-def _gcs() -> Any:
-    import fsspec  # Only jobs that name a bucket load its client.
-
-    # Other hosts write while we read, so a remembered listing would be wrong.
-    return fsspec.filesystem("gs", use_listings_cache=False)
-
-
-def _look(method: str, path: str, **options: Any) -> Any:
-    """The first contact with a bucket is where a wrong name or missing credentials show."""
-    try:
-        return getattr(_gcs(), method)(path, **options)
-    except Exception as error:  # The client's errors share no base class.
-        raise UserError(
-            f"cannot reach the bucket of {path} ({type(error).__name__}: {str(error)[:200]}); "
-            "check its name and your Google Cloud credentials"
-        ) from None
-
-
 def exists(path: str) -> bool:
-    return _look("exists", path) if is_remote(path) else os.path.exists(path)
+    """Returns whether there is a file or a folder at the path."""
+    return _store(path).exists(path)
 
 
 def is_folder(path: str) -> bool:
-    return _look("isdir", path) if is_remote(path) else os.path.isdir(path)
+    """Returns whether the path is a folder. In a bucket, a folder is never empty."""
+    return _store(path).is_folder(path)
 
 
 def children(folder: str) -> list[str]:
-    if not is_folder(folder):
-        return []
-    paths = _look("ls", folder, detail=False) if is_remote(folder) else os.listdir(folder)
-    return [path.rstrip("/").rpartition("/")[2] for path in paths]
-
-
-def move(folder: str, to: str) -> None:
-    if is_remote(folder):
-        _gcs().mv(folder, to, recursive=True)
-    else:
-        os.makedirs(os.path.dirname(to), exist_ok=True)
-        os.rename(folder, to)
-
-
-@contextlib.contextmanager
-def exclusive(folder: str) -> Iterator[None]:
-    """Holds a local folder against other jobs. The system lets go when this process ends."""
-    with contextlib.ExitStack() as cleanup:
-        # NFS locks only what is open for writing, which a folder cannot be.
-        for path, flags in (folder, os.O_RDONLY), (f"{folder}/.lock", os.O_RDWR | os.O_CREAT):
-            try:
-                cleanup.callback(os.close, handle := os.open(path, flags))
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                raise UserError(
-                    f"another job is running in {folder}; stop it, or choose another run_name"
-                ) from None
-            except OSError as error:
-                cause = error.strerror
-        else:
-            log.warning("%s cannot be locked (%s): start no second job in it", folder, cause)
-        yield
+    """Returns the names directly inside a folder, in no order; none if it is not a folder."""
+    return _store(folder).children(folder) if is_folder(folder) else []
 
 
 def find(pattern: str) -> list[File]:
-    """The files that a path, a folder or a glob names, sorted by path."""
+    """Returns the files that a path, a folder (recursively) or a glob names, sorted by path."""
     pattern = absolute(pattern)
     if is_folder(pattern):
-        # What is beside the data in a folder: .DS_Store, _SUCCESS, .git/ and the like.
+        # Leaves out what lies beside the data: .DS_Store, _SUCCESS, .git/ and the like.
         files = _glob(glob.escape(pattern) + "/**/*")
         return [file for file in files if not re.search("/[._]", file.path[len(pattern) :])]
-    # Brackets are more often part of a name than a character class, so that reading comes first.
-    for reading in dict.fromkeys([glob.escape(pattern), pattern.replace("[", "[[]"), pattern]):
-        if files := _glob(reading):
+    # Brackets are more often part of a name than a character class, so literal ones come first.
+    for candidate in dict.fromkeys([glob.escape(pattern), pattern.replace("[", "[[]"), pattern]):
+        if files := _glob(candidate):
             return files
     return []
 
 
 def _glob(pattern: str) -> list[File]:
-    if is_remote(pattern):
-        found = _look("glob", pattern, detail=True)
-        return [
-            File(REMOTE + path, int(info["size"]), f"{info.get('generation')}")
-            for path, info in sorted(found.items())
-            if info["type"] == "file" and not path.endswith("/")
-        ]
-    paths = sorted(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
-    for path in paths:
-        if not os.path.isfile(path):
-            raise UserError(f"{path} is a link that leads nowhere, or is not a regular file")
-    stats = map(os.stat, paths)
-    return [File(p, s.st_size, str(s.st_mtime_ns)) for p, s in zip(paths, stats, strict=True)]
+    return [File(*found) for found in _store(pattern).glob(pattern)]
+
+
+def move(folder: str, to: str) -> None:
+    """Moves a folder to a path that does not exist yet. Only a local move is atomic."""
+    _store(folder).move(folder, to)
 
 
 def open_binary(file: File) -> IO[bytes]:
-    filesystem = file.filesystem or (_gcs() if is_remote(file.path) else None)
-    if filesystem is None:
-        return open(file.path, "rb")
-    # The client makes a request for every read, however small.
-    return io.BufferedReader(filesystem.open(file.path, "rb"), _REMOTE_BUFFER)
+    """Opens a file for reading. It is buffered and seekable."""
+    return file.open()
 
 
 def read(path: str, start: int | None = None, stop: int | None = None) -> bytes:
-    if is_remote(path):
-        return _gcs().cat_file(path, start=start, end=stop)
-    with open(path, "rb") as file:
-        file.seek(start or 0)
-        return file.read(-1 if stop is None else stop - (start or 0))
+    """Returns a file's bytes from `start` up to `stop`; fewer if the file ends before that."""
+    return _store(path).read(path, start, stop)
 
 
-@contextlib.contextmanager
-def local_copy(path: str) -> Iterator[str]:
-    """For libraries that read only local files. A local file is its own copy."""
-    if not is_remote(path):
-        yield path
-        return
-    with tempfile.NamedTemporaryFile() as copy:
-        _gcs().get_file(path, copy.name)
-        yield copy.name
+def local_copy(path: str) -> AbstractContextManager[str]:
+    """Yields a local path with the file's content, for libraries that read only local files.
+
+    A local file is its own copy. A download is deleted when the context ends.
+    """
+    return _store(path).local_copy(path)
 
 
-@contextlib.contextmanager
-def writing(path: str) -> Iterator[str]:
-    """A local path to fill. Readers see the old file or all of the new one, even after a kill."""
-    if is_remote(path):
-        with tempfile.NamedTemporaryFile() as copy:
-            yield copy.name
-            _gcs().put_file(copy.name, path)
-        return
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(f"{path}.{uuid.uuid4().hex}.partial")
-    try:
-        yield str(partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def writing(path: str) -> AbstractContextManager[str]:
+    """Yields a local path to fill, which replaces `path` when the context ends without an error.
+
+    Readers see the old file or all of the new one, even after a kill.
+    """
+    return _store(path).writing(path)
 
 
 def write(path: str, content: bytes) -> None:
-    if is_remote(path):
-        _gcs().pipe_file(path, content)
-        return
-    with writing(path) as partial:
-        Path(partial).write_bytes(content)
+    """Writes a file atomically, and makes the folders above it."""
+    _store(path).write(path, content)
 
 
 def require_writable(folder: str, key: str) -> None:
-    """Makes the folder, or says which key names one that cannot be written."""
-    if is_remote(folder):
-        _look("ls", REMOTE + folder.removeprefix(REMOTE).split("/")[0] + "/")
-        return
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"{key}: cannot make {folder}: {error.strerror}") from None
-    if not os.access(folder, os.W_OK):
-        raise UserError(f"{key}: {folder} cannot be written; choose another folder")
+    """Makes a local folder, or checks that a bucket can be reached. Raises UserError if it fails.
+
+    `key` is the config key that named the folder, for the message.
+    """
+    _store(folder).require_writable(folder, key)
 
 
 class Log:
-    """A file that only grows. An object on gs:// cannot, so there `flush` uploads all of it; or,
-    in pieces, only the latest of PATH, PATH.00001, and so on."""
+    """An append-only file.
+
+    An object in a bucket cannot be appended to, so there `flush` uploads all of it again. With
+    `in_pieces` it uploads only the latest of PATH, PATH.00001 and so on, which `pieces` lists.
+    """
 
     def __init__(self, path: str, in_pieces: bool) -> None:
-        self._path, self._in_pieces = path, in_pieces
-        self._remote, self._piece = bytearray(), 0
-        if is_remote(path) and in_pieces:
+        self._path, self._in_pieces, self._is_remote = path, in_pieces, is_remote(path)
+        self._content, self._piece = bytearray(), 0  # Of the object that `flush` uploads.
+        if self._is_remote and in_pieces:
             self._piece = len(pieces(path))
-        elif is_remote(path) and exists(path):
-            self._remote += read(path)
+        elif self._is_remote and exists(path):
+            self._content += read(path)
 
     def append(self, content: bytes) -> None:
-        if is_remote(self._path):
-            self._remote += content
+        """Adds bytes at the end: at once to a local file, and at the next `flush` to a bucket."""
+        if self._is_remote:
+            self._content += content
         else:
             with open(self._path, "ab") as file:
                 file.write(content)
 
     def flush(self) -> None:
-        if self._remote:
-            write(self._path + f".{self._piece:05}" * bool(self._piece), bytes(self._remote))
-        if self._in_pieces and len(self._remote) > _REMOTE_BUFFER:
-            self._remote, self._piece = bytearray(), self._piece + 1
+        """Uploads what was appended, if the file is in a bucket."""
+        if self._content:
+            path = f"{self._path}.{self._piece:05}" if self._piece else self._path
+            write(path, bytes(self._content))
+        if self._in_pieces and len(self._content) > _PIECE_BYTES:
+            self._content, self._piece = bytearray(), self._piece + 1
 
 
 def pieces(path: str) -> list[File]:
-    """Of a `Log`, in order."""
-    return [
-        f for f in _glob(glob.escape(path) + "*") if re.fullmatch(r"(\.\d+)?", f.path[len(path) :])
-    ]
+    """Returns the files of the `Log` at this path, in the order in which they were written."""
+    files = _glob(glob.escape(path) + "*")
+    return [file for file in files if re.fullmatch(r"(\.\d+)?", file.path[len(path) :])]
