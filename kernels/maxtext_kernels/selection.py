@@ -75,7 +75,7 @@ def _greatest_error(backend: str, head_size: int, dtype: str) -> float:
     """Returns the greatest relative error among the results and the three gradients."""
     rng, length = np.random.default_rng(0), _TRIAL_LENGTH
     q, k, v, d_out = (
-        jnp.asarray(rng.standard_normal((1, length, heads, head_size)), dtype)
+        rng.standard_normal((1, length, heads, head_size)).astype(jnp.dtype(dtype))
         for heads in (2, 1, 1, 2)
     )
     parents, is_cudnn = np.arange(length) - 1, backend == "cudnn"
@@ -98,7 +98,7 @@ def _greatest_error(backend: str, head_size: int, dtype: str) -> float:
         run = jax.shard_map(
             both_passes, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
         )
-        arrays = jax.jit(run)(*(x.astype(dtype) for x in (q, k, v, d_out)))
+        arrays = jax.jit(run)(*(x.astype(jnp.dtype(dtype)) for x in (q, k, v, d_out)))
         return [np.asarray(x, np.float32) for x in jax.tree.leaves(arrays)]
 
     pairs = zip(results(backend, dtype), results("reference", "float32"), strict=True)

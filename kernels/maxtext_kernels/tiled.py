@@ -63,8 +63,11 @@ def padded_attention(
     """
     if q.size == 0:
         return Results(q, logsumexp_template(q))
-    if options.scale <= 0:  # A kernel may take the maximum before it scales.
-        q, options = q * options.scale, dataclasses.replace(options, scale=1.0)
+    # A kernel may take the maximum before it scales. Only the sign goes into q, which is exact.
+    if options.scale < 0:
+        q, options = -q, dataclasses.replace(options, scale=-options.scale)
+    elif options.scale == 0:
+        q, options = q * 0, dataclasses.replace(options, scale=1.0)
     queries, (query_tile, key_tile) = q.shape[1], tiles
     # No query sees a padding key, whose end is 0. A padding query gets no gradient.
     masking = dataclasses.replace(masking, ends=_pad(masking.ends, key_tile))

@@ -164,7 +164,7 @@ def test_the_dense_reference_is_right_and_a_scale_may_be_negative(scale):
 
 def test_the_defaults_are_those_of_jax():
     q, k, v, *_ = operands(np.random.default_rng(5), 2, 70, 70, 4, 2, 16)
-    expected = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    expected = jax.jit(functools.partial(jax.nn.dot_product_attention, is_causal=True))(q, k, v)
     np.testing.assert_allclose(attention(q, k, v), expected, atol=2e-5)
     np.testing.assert_allclose(attention(q[:, -3:], k, v), expected[:, -3:], atol=2e-5)
 
@@ -175,10 +175,11 @@ def test_changing_one_branch_leaves_the_other_alone(backend, first_parent):
     parents = np.arange(-1, 199)
     parents[[10, 90]] = first_parent
     arrays = operands(np.random.default_rng(6), 1, 200, 200, 2, 2, 8)[:3]
-    before = np.array(attention(*arrays, masks.tree([parents]), backend=backend))
+    op = jax.jit(attention, static_argnames="backend")
+    before = np.array(op(*arrays, masks.tree([parents]), backend=backend))
     for x in arrays:
         x[:, 10:90] += 5
-    after = attention(*arrays, masks.tree([parents]), backend=backend)
+    after = np.array(op(*arrays, masks.tree([parents]), backend=backend))
     np.testing.assert_array_equal(before[:, 90:], after[:, 90:])
     assert not np.allclose(before[:, 10:90], after[:, 10:90])
 

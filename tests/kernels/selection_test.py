@@ -22,6 +22,9 @@ H100 = Target("gpu", "NVIDIA H100 80GB HBM3")
 def forget_choices():
     selection.choose.cache_clear()
     selection.trial.cache_clear()
+    yield
+    selection.choose.cache_clear()
+    selection.trial.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The accelerators' backends against the reference: values and gradients.
 
 Interpreted, each new shape takes seconds to compile, so the tests share few. A race fails them.
+The slow tests repeat, on other shapes or backends, what the others cover.
 """
 
 import functools
@@ -14,10 +15,15 @@ from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import attention, limits, masks, selection
 from maxtext_kernels.target import current_target
 from tests import helpers
-from tests.platforms.platforms import PLATFORM, every_backend
+from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend
 
 # Lengths are in tiles, so that each backend meets full, partial and empty ones.
 TILES = {"gpu": 128, "tpu": 512, "xla": 512}
+
+
+def slow_if_interpreted(backend):
+    is_interpreted = backend != "xla" and PLATFORM == "cpu"
+    return pytest.param(backend, marks=[pytest.mark.slow] if is_interpreted else [])
 
 
 def operands(backend, batch, queries, keys, heads, kv_heads, size):
@@ -46,7 +52,8 @@ def both_passes(arrays, mask, offset, backend, scale=None):
 
 def expected(arrays, mask, offset=None, scale=None):
     with jax.default_matmul_precision("highest"):
-        return both_passes(list(map(np.float32, arrays)), mask, offset, "reference", scale)
+        results = both_passes(list(map(np.float32, arrays)), mask, offset, "reference", scale)
+    return jax.tree.map(np.asarray, results)
 
 
 def assert_close(results, expected):
@@ -71,18 +78,38 @@ def branching(length, tile):
     return masks.tree(parents)
 
 
-@every_backend
-@pytest.mark.parametrize("kind", ["causal", "packed", "window", "tree"])
-def test_masks(backend, kind):
+def one_row(backend, kind):
+    """The operands and a mask of the shape that most tests share: about four tiles."""
     tile = TILES[backend]
-    length = 4 * tile - 7
+    length = 4 * tile if backend == "xla" else 4 * tile - 7  # xla would shrink its tiles to fit.
     mask = {
         "causal": masks.causal(1, length),
         "packed": masks.packed(np.arange(length)[None] // (2 * tile + 5)),
+        "whole tiles": masks.packed(np.arange(length)[None] // tile),
         "window": masks.window(masks.causal(1, length), tile // 2),
         "tree": branching(length, tile)[None],
     }[kind]
-    check(backend, operands(backend, 1, length, length, 1, 1, 64), mask)
+    return operands(backend, 1, length, length, 1, 1, 64), np.asarray(mask)
+
+
+@functools.cache
+def one_row_results(backend, kind):
+    return both_passes(*one_row(backend, kind), None, backend)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "tree",
+        "whole tiles",
+        "window",
+        pytest.param("causal", marks=pytest.mark.slow),
+        pytest.param("packed", marks=pytest.mark.slow),
+    ],
+)
+def test_masks(backend, kind):
+    assert_close(one_row_results(backend, kind), expected(*one_row(backend, kind)))
 
 
 @every_backend
@@ -93,14 +120,29 @@ def test_grouped_heads_and_an_offset_for_each_row(backend):
     check(backend, arrays, mask, np.array([keys - tile + 11, 30], np.int32))
 
 
+def with_scores_near_minus_100(arrays):
+    """For head size 64 and the default scale, 1 / 8. Each score is exact."""
+    q, k, *others = arrays
+    q, k = (np.round(q * 2) / 2).astype(q.dtype), (np.round(k * 2) / 16).astype(k.dtype)
+    q[..., 0], k[..., 0] = 800, -1
+    return [q, k, *others]
+
+
+@every_backend
+def test_scores_near_minus_100_and_then_padding(backend):
+    arrays, mask = one_row(backend, "causal")
+    real, length = TILES[backend] + 30, mask.shape[1]
+    mask = np.maximum(real, np.arange(length, dtype=np.int32) + 1)[None]
+    check(backend, with_scores_near_minus_100(arrays), mask)
+
+
+@pytest.mark.slow
 @every_backend
 @pytest.mark.parametrize("length", [64, 192, 704])
 def test_scores_near_minus_100_and_a_row_of_padding(backend, length):
-    q, k, *others = operands(backend, 2, length, length, 1, 1, 64)
-    q, k = ((np.round(x * 2) / 16).astype(x.dtype) for x in (q, k))  # So each score is exact.
-    q[..., 0], k[..., 0] = 100, -1
+    arrays = operands(backend, 2, length, length, 1, 1, 64)
     mask = np.stack([np.full(length, length), np.arange(length) + 1]).astype(np.int32)
-    check(backend, [q, k, *others], mask, scale=1.0)
+    check(backend, with_scores_near_minus_100(arrays), mask)
 
 
 def changed(arrays, tokens, by):
@@ -111,22 +153,25 @@ def changed(arrays, tokens, by):
 
 
 @every_backend
-def test_empty_tiles_are_never_read_and_a_branch_leaves_its_sibling_alone(backend):
+def test_empty_tiles_are_never_read(backend):
     """A masked NaN would spread through 0 * NaN, unless its tile is skipped."""
-    tile = TILES[backend]
-    length, second = 4 * tile - 7 * (backend != "xla"), slice(tile, 2 * tile)
-    arrays = operands(backend, 1, length, length, 1, 1, 64)
-    mask = masks.packed(np.arange(length)[None] // tile)
-    clean = both_passes(arrays, mask, None, backend)
+    arrays, mask = one_row(backend, "whole tiles")
+    second = slice(TILES[backend], 2 * TILES[backend])
+    clean = one_row_results(backend, "whole tiles")
     spoilt = both_passes(changed(arrays, second, np.nan), mask, None, backend)
     for name in clean:
         assert np.isnan(np.float32(spoilt[name])[:, second]).all()
         np.testing.assert_array_equal(*(np.delete(x[name], second, 1) for x in (clean, spoilt)))
 
-    mask, first = branching(length, tile)[None], slice(tile + 10, 2 * tile + 30)
-    before = both_passes(arrays, mask, None, backend)["out"]
-    after = both_passes(changed(arrays, first, 3), mask, None, backend)["out"]
-    np.testing.assert_array_equal(*(np.delete(x, first, 1) for x in (before, after)))
+
+@every_backend
+def test_changing_a_branch_leaves_its_sibling_alone(backend):
+    arrays, mask = one_row(backend, "tree")
+    branch = slice(TILES[backend] + 10, 2 * TILES[backend] + 30)
+    before = one_row_results(backend, "tree")
+    after = both_passes(changed(arrays, branch, 3), mask, None, backend)
+    for name in ("out", "logsumexp", "d_q"):
+        np.testing.assert_array_equal(*(np.delete(x[name], branch, 1) for x in (before, after)))
 
 
 @every_backend
@@ -146,8 +191,9 @@ def test_under_vmap_remat_and_shard_map_with_a_negative_scale(backend):
     assert_close(results, expected(arrays, None, scale=-0.1))
 
 
-def test_the_portable_backend_takes_any_head_size():
-    check("xla", operands("xla", 2, 1, 33, 3, 1, 257), masks.causal(2, 33))
+@pytest.mark.parametrize("scale", [None, 0.0])
+def test_the_portable_backend_takes_any_head_size_and_scale(scale):
+    check("xla", operands("xla", 2, 1, 33, 3, 1, 257), masks.causal(2, 33), scale=scale)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -157,7 +203,7 @@ def test_auto_takes_this_device_s_kernel(is_causal):
     assert selection.choose(problem, current_target()) == expected
 
 
-@every_backend
+@pytest.mark.parametrize("backend", [slow_if_interpreted(backend) for backend in BACKENDS])
 @pytest.mark.parametrize("heads", [1, 2], ids=["by queries", "by heads"])
 def test_context_parallelism_on_a_tree(backend, heads):
     if len(jax.devices()) < 2:
