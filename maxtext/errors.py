@@ -1,4 +1,4 @@
-"""A user's mistake becomes one message and exit status 2."""
+"""The errors that end a command with one message and an exit status, and no traceback."""
 
 import contextlib
 import logging
@@ -13,15 +13,18 @@ ERROR_FILE = "MAXTEXT_ERROR_FILE"  # Set by `maxtext launch`, to learn why a pro
 
 
 class UserError(Exception):
-    """A fault in the config or input. The message names the key or file, the cause and the fix."""
+    """An error in the config or input: exit status 2.
+
+    The message names the key or file, the cause and the fix.
+    """
 
 
 class RunError(Exception):
-    """A run that cannot go on, for a cause that needs no traceback."""
+    """A run that cannot go on, for a cause that needs no traceback: exit status 1."""
 
 
 class Stopped(Exception):
-    """A signal ended the run in good order."""
+    """A signal ended the run cleanly. The exit status is 128 plus the signal's number."""
 
     def __init__(self, number: int, message: str) -> None:
         super().__init__(f"stopped by {signal.Signals(number).name}: {message}")
@@ -32,6 +35,10 @@ EXPECTED = UserError, RunError, PermissionError, KeyboardInterrupt
 
 
 def exit_status(main: Callable[[], None]) -> int:
+    """Calls `main`, reports an expected error, and returns the exit status.
+
+    Any other error is raised again, for its traceback.
+    """
     try:
         main()
     except Stopped as stopped:
@@ -47,7 +54,10 @@ def exit_status(main: Callable[[], None]) -> int:
 
 
 def report(error: BaseException, prefix: str = "") -> tuple[int, str]:
-    """Prints it, and returns the exit status and the message."""
+    """Prints an error, and returns its exit status and its message.
+
+    Only an unexpected error gets a traceback.
+    """
     status, message = 2 if isinstance(error, UserError) else 1, str(error)
     if isinstance(error, PermissionError):
         status, message = 2, f"{error.filename or error}: permission denied"
@@ -61,6 +71,7 @@ def report(error: BaseException, prefix: str = "") -> tuple[int, str]:
 
 
 def say(message: str) -> None:
+    """Prints an error message to stderr, and passes it on to `maxtext launch`, if it is there."""
     # In one write, so that the lines of several processes do not mix.
     print(f"maxtext: error: {message}\n", end="", file=sys.stderr, flush=True)
     _tell_launcher(message)
@@ -73,6 +84,6 @@ def _tell_launcher(message: str) -> None:
 
 
 def shorten(value: object, limit: int = 80) -> str:
-    """A user's value as it may stand in a message."""
+    """Returns the repr of a value, cut to `limit` characters, for use in a message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from maxtext.io import storage
+from maxtext.io import orbax_s3, storage
 
 MARKER = "commit_success.txt"  # Orbax writes it last.
 
@@ -18,7 +18,9 @@ class CheckpointDirectory:
         """Returns the steps that have a folder, complete or not, newest first.
 
         A local save that was cut short still has its temporary name, and is not among them.
+        Raises UserError if checkpoints cannot be kept here, so a run learns it before it compiles.
         """
+        orbax_s3.enable(self.folder)
         names = (
             name for name in storage.children(self.folder) if re.fullmatch(r"0|[1-9]\d*", name)
         )

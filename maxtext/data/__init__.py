@@ -1,1 +1,1 @@
-"""From files to batches: readers, tokenizers, the token cache, rows and the loader."""
+"""From files to batches: readers, tokenizers, the token cache, data sets and the loader."""

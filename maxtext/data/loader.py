@@ -1,4 +1,4 @@
-"""Turns rows into batches on devices, ahead of the step. It uses threads only."""
+"""Turns a data set's rows into batches on devices, ahead of the step, on threads."""
 
 import collections
 import dataclasses
@@ -19,7 +19,10 @@ def _sharding(mesh: Mesh) -> NamedSharding:
 
 
 def abstract_batch(empty: Batch, size: int, mesh: Mesh) -> Batch:
-    """From a batch of no rows."""
+    """Returns the shapes, dtypes and shardings of a batch of `size` rows.
+
+    `empty` is a batch of no rows, [0, length], which gives the fields.
+    """
 
     def like(field: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((size, *field.shape[1:]), field.dtype, sharding=_sharding(mesh))
@@ -28,7 +31,7 @@ def abstract_batch(empty: Batch, size: int, mesh: Mesh) -> Batch:
 
 
 def rows_by_process(size: int, mesh: Mesh) -> dict[int, list[int]]:
-    """Each row of a batch, under the first process that holds it."""
+    """Returns the row indices of a batch by process. A replicated row goes to its first holder."""
     places: Any = _sharding(mesh).devices_indices_map((size,)).items()
     owners: dict[range, int] = {}
     for device, index in sorted(places, key=lambda place: place[0].process_index):
@@ -40,7 +43,11 @@ def rows_by_process(size: int, mesh: Mesh) -> dict[int, list[int]]:
 
 
 def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
-    """The one place where host rows become global arrays. Only this host's rows are read."""
+    """Returns a batch of global arrays, [size, ...], sharded by rows over the mesh.
+
+    `read` returns a range of the batch's rows on the host. It is called only for the rows of this
+    host's devices.
+    """
     sharding = _sharding(mesh)
 
     def rows_of(index: Any) -> range:
@@ -59,20 +66,25 @@ def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Loader:
+    """Reads batches of [batch_size, length] from any position of a data set."""
+
     rows: Dataset
     batch_size: int  # Rows of one step, over all hosts.
     length: int
     mesh: Mesh
-    workers: int = 1  # Batches in the making at one time.
-    requests: int = 1  # Rows that each reads at one time; above 1 only where reads must wait.
+    workers: int = 1  # Batches that are prepared concurrently.
+    requests: int = 1  # Rows that each worker reads concurrently; above 1 only for buckets.
 
     def batches_left(self, position: int) -> float:
-        """The last of them may be short, and is then filled with empty rows."""
+        """Returns how many batches follow row `position`; `math.inf` if the data never ends.
+
+        The last of them may be short, and is then filled with padding rows.
+        """
         left = max(0, self.rows.count - position)
         return left if left == float("inf") else -(-left // self.batch_size)
 
     def batches(self, position: int, count: int) -> Generator[Batch, None, None]:
-        """Close the generator to stop its threads."""
+        """Yields `count` batches from row `position` on. Closing it stops its threads."""
         with ThreadPoolExecutor(self.workers * self.requests, "rows") as readers:
             workers = ThreadPoolExecutor(self.workers, "batches")
             read_all = readers.map if self.requests > 1 else map

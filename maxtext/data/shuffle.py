@@ -1,5 +1,8 @@
-"""Seeded permutations, written out here because a saved data position depends on every bit of
-them, and no library promises to keep its own the same from one release to the next."""
+"""Seeded hashes and permutations.
+
+They are implemented here because a saved data position depends on every bit of them, and no library
+promises to keep its own the same from one release to the next.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ _ROUNDS = 6
 
 
 def mix(x: Any) -> Any:
-    """SplitMix64's step: a bijection on 64 bits, for an int or an array of uint64."""
+    """Returns SplitMix64's hash, a bijection on 64 bits, of an int or an array of uint64."""
     x = (x + 0x9E3779B97F4A7C15) & _MASK
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
@@ -18,6 +21,7 @@ def mix(x: Any) -> Any:
 
 
 def make_key(*numbers: int) -> int:
+    """Returns a 64-bit seed that is a hash of the numbers, in their order."""
     key = 0
     for number in numbers:
         key = mix(key ^ number & _MASK)
@@ -25,13 +29,15 @@ def make_key(*numbers: int) -> int:
 
 
 def permutation(count: int, key: int) -> np.ndarray:
+    """Returns a shuffled `arange(count)`, [count]. It is not the order of `permute`."""
     return np.argsort(mix(np.arange(count, dtype=np.uint64) ^ np.uint64(key)))
 
 
 def permute(index: int, count: int, key: int) -> int:
-    """One entry of a permutation of range(count), in constant time and memory.
+    """Returns entry `index` of a permutation of range(count), in constant time and memory.
 
-    A Feistel network permutes the next power of four; a result that is too large goes round again.
+    A Feistel network permutes the next power of four, and is applied again while the result is too
+    large (cycle walking).
     """
     half = max(2, ((count - 1).bit_length() + 1) // 2)
     low = (1 << half) - 1

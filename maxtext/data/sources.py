@@ -1,4 +1,4 @@
-"""Where documents come from. Every `dataset_type` ends as weighted lists of files."""
+"""Finds the data files. Every `dataset_type` is resolved to weighted lists of files."""
 
 import dataclasses
 import json
@@ -24,13 +24,20 @@ _NOT_DATA = (
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """The files of one component of a mixture, and its weight."""
+
     name: str  # For messages.
     files: tuple[storage.File, ...]
     weight: float = 1.0
 
 
 def from_patterns(key: str, value: str, folder: str = "") -> list[Source]:
-    """`PATTERN`, or a mixture `PATTERN,WEIGHT;PATTERN,WEIGHT` (a colon also sets a weight)."""
+    """Returns the sources that the value of a files key names.
+
+    The value is `PATTERN`, several as `PATTERN;PATTERN`, or a mixture as
+    `PATTERN,WEIGHT;PATTERN,WEIGHT`, where a colon may stand for the comma. Patterns are relative to
+    `folder`, and `key` is for messages.
+    """
     whole = ";" not in value and not re.search(r"[,:][\d.]+$", value)
     if whole or storage.exists(storage.absolute(value)):
         return [Source(value, _find(key, [value], folder))]
@@ -47,7 +54,10 @@ def from_patterns(key: str, value: str, folder: str = "") -> list[Source]:
 
 
 def from_folder(key: str, folder: str, split: str) -> list[Source]:
-    """As `datasets` reads one: the files named for the split if there are any, else all."""
+    """Returns a folder's files for one split, as `datasets` would choose them.
+
+    Those are the files with the split in their name, or all of them if none has it.
+    """
     files, root = _find(key, [folder]), storage.absolute(folder)
     word = rf"[\W_\d]{re.escape(split)}[\W_\d]"
     named = tuple(file for file in files if re.search(word, file.path.removeprefix(root)))
@@ -55,12 +65,16 @@ def from_folder(key: str, folder: str, split: str) -> list[Source]:
 
 
 def joined(sources: Sequence[Source]) -> Source:
+    """Returns one source with the files of all, and without their weights."""
     files = tuple(file for source in sources for file in source.files)
     return Source(";".join(source.name for source in sources), files)
 
 
 def from_tfds(folder: str, name: str, split: str) -> list[Source]:
-    """A prepared TFDS folder: `name` is as in `c4/en:3.1.0`; without a version, the newest."""
+    """Returns the shards of one split of a prepared TFDS data set.
+
+    `name` is as in `c4/en:3.1.0`. Without a version, the newest is taken.
+    """
     name, _, version = name.partition(":")
     root = f"{storage.absolute(folder)}/{name}"
     found = storage.find(f"{root}/{version or '*'}/dataset_info.json")
@@ -94,6 +108,7 @@ def from_tfds(folder: str, name: str, split: str) -> list[Source]:
 def from_hub(
     path: str, name: str, folder: str, pattern: str, split: str, token: str
 ) -> list[Source]:
+    """Returns the files of one split of a data set on the Hugging Face hub."""
     files = hub.dataset_files(path, name, folder, pattern, split, token)
     return [Source(f"{path} ({split})", tuple(files))]
 

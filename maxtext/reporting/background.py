@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Background:
-    """Opens a tracker and calls it on a thread of its own. What goes wrong there is a warning."""
+    """Opens a tracker and calls it on a thread of its own. Its errors become warnings."""
 
     def __init__(
         self, name: str, open_tracker: Callable[[], Tracker], timeout_seconds: float = 2
@@ -27,27 +27,33 @@ class Background:
         self._thread.start()
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
-        self._ask(lambda tracker: tracker.write(step, values))
+        """Queues one step's values. They are dropped if the tracker is far behind."""
+        self._enqueue(lambda tracker: tracker.write(step, values))
 
     def flush(self) -> None:
-        self._ask(lambda tracker: tracker.flush())
+        """Queues a flush, and does not wait for it."""
+        self._enqueue(lambda tracker: tracker.flush())
 
     def catch_up(self) -> None:
-        """Waits a moment for all so far to be written, unless it is still behind from last time."""
+        """Flushes, and waits up to `timeout_seconds` for everything so far to be written.
+
+        It does not wait if the tracker is still behind from the last call.
+        """
         self.flush()
         if self._caught_up.is_set() and self._thread.is_alive():
             self._caught_up.clear()
-            self._ask(lambda _: self._caught_up.set())
+            self._enqueue(lambda _: self._caught_up.set())
             self._caught_up.wait(self._timeout_seconds)
 
     def close(self) -> None:
-        self._ask(lambda tracker: tracker.close())
+        """Closes the tracker, and waits a bounded time for what is queued."""
+        self._enqueue(lambda tracker: tracker.close())
         self._calls.put(None)
         self._thread.join(_CLOSING_SECONDS)
         if self._thread.is_alive():
             self._warn("does not answer", "its last records are lost")
 
-    def _ask(self, call: Callable[[Tracker], None]) -> None:
+    def _enqueue(self, call: Callable[[Tracker], None]) -> None:
         if self._calls.qsize() > _MAX_WAITING:
             self._warn("is far behind", "records are being dropped")
         elif self._thread.is_alive():

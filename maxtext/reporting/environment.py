@@ -1,4 +1,4 @@
-"""What a run was made with."""
+"""Describes the software and the hardware of a run."""
 
 import importlib.metadata
 import platform
@@ -13,12 +13,13 @@ _PACKAGES = "jax", "jaxlib", "flax", "optax", "orbax-checkpoint"
 
 
 def versions() -> dict[str, str]:
+    """Returns the versions of this package, Python and the main libraries, by name."""
     own = {"maxtext": maxtext.__version__, "python": platform.python_version()}
     return own | {name: importlib.metadata.version(name) for name in _PACKAGES}
 
 
 def source() -> dict[str, str]:
-    """The branch and the commit, if this code runs from a checkout."""
+    """Returns the git branch and commit of this code, or a note that it is not a checkout."""
     here = Path(maxtext.__file__).resolve()
 
     def git(*arguments: str) -> str:
@@ -36,7 +37,7 @@ def source() -> dict[str, str]:
 
 
 def devices() -> dict[str, Any]:
-    """Starts JAX."""
+    """Returns a description of the devices and of this host. It initialises JAX's backend."""
     import jax
 
     first = jax.devices()[0]

@@ -1,4 +1,4 @@
-"""Every start of a run: what it ran with, where it saved, and where its time went."""
+"""The journal of a run: each start's config, its checkpoints, and where its time went."""
 
 import collections
 import contextlib
@@ -30,15 +30,18 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class Attempt:
-    facts: dict[str, Any]  # Empty if a later release wrote them.
+    """One start of a run, as the journal records it."""
+
+    facts: dict[str, Any]  # Its "start" event. Empty if a later format version wrote that.
     first_step: int
     seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # By activity.
-    saved: dict[int, float] = dataclasses.field(default_factory=dict)  # Seconds in steps by then.
+    saved: dict[int, float] = dataclasses.field(default_factory=dict)  # Step time at each save.
     outcome: str = ""  # Empty if it is running, or was killed.
-    time: float = 0  # Of its latest entry.
+    time: float = 0  # The Unix time of its latest event.
 
 
 def read(folder: str) -> list[Attempt]:
+    """Returns the starts in the journal of a run's folder, oldest first."""
     starts: list[Attempt] = []
     for file in storage.pieces(f"{folder}/{FILE}"):
         for line in storage.read(file.path).splitlines():
@@ -57,13 +60,16 @@ def read(folder: str) -> list[Attempt]:
 
 
 def kept_checkpoints(starts: Sequence[Attempt], index: int) -> dict[int, float]:
-    """Those of one start that no later start went back behind."""
+    """Returns the entries of `saved` of one start, without steps that a later start made again."""
     back_to = min((start.first_step for start in starts[index + 1 :]), default=float("inf"))
     return {step: seconds for step, seconds in starts[index].saved.items() if step < back_to}
 
 
 def time_spent(starts: Sequence[Attempt]) -> dict[str, float]:
-    """By activity. The time between two starts is not the run's."""
+    """Returns the seconds of all starts by activity. The time between starts is not counted.
+
+    Steps after a start's last kept checkpoint count as "redone", if another start followed.
+    """
     total = dict.fromkeys(ACTIVITIES, 0.0)
     for index, start in enumerate(starts):
         for name, seconds in start.seconds.items():
@@ -76,6 +82,11 @@ def time_spent(starts: Sequence[Attempt]) -> dict[str, float]:
 
 
 class Journal:
+    """Times the activities of this start, and writes its events.
+
+    `earlier` are the run's earlier starts, and `began` is the `time.monotonic()` of this one.
+    """
+
     def __init__(
         self, writers: Sequence[Background], earlier: list[Attempt], first_step: int, began: float
     ) -> None:
@@ -86,6 +97,7 @@ class Journal:
 
     @contextlib.contextmanager
     def recording(self, facts: Mapping[str, Any]) -> Iterator[None]:
+        """Writes a "start" event with the facts, and at the end an "end" event with the outcome."""
         self.write("start", format_version=FORMAT_VERSION, **facts)
         try:
             yield
@@ -97,6 +109,7 @@ class Journal:
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
+        """Adds the time spent in the context to one of ACTIVITIES."""
         started = time.monotonic()
         try:
             yield
@@ -104,6 +117,7 @@ class Journal:
             self._seconds[activity] += time.monotonic() - started
 
     def awaited(self, batches: Iterator[T]) -> Iterator[T]:
+        """Yields the batches, and counts the wait for each as waiting for data."""
         while True:
             with self.doing("data"):
                 batch = next(batches, None)
@@ -112,6 +126,7 @@ class Journal:
             yield batch
 
     def made_step(self, step: int, seconds: float) -> None:
+        """Counts the seconds of a finished step, and now and then writes a "time" event."""
         self.step = step
         self._seconds["steps"] += seconds
         # Often enough that a kill loses little of the account, however short or long the run.
@@ -120,13 +135,18 @@ class Journal:
             self.write("time")
 
     def write(self, event: str, **fields: Any) -> None:
+        """Writes an event with the times so far. For a "checkpoint" it briefly waits for that."""
         entry = {"event": event, "time": time.time(), "seconds": self._so_far(), **fields}
         self._written_at = time.monotonic()
         for writer in self._writers:
             writer.write(self.step, entry)
-            writer.catch_up() if event == "checkpoint" else writer.flush()
+            if event == "checkpoint":
+                writer.catch_up()
+            else:
+                writer.flush()
 
     def time_spent(self) -> dict[str, float]:
+        """Returns the seconds by activity of the whole run, this start included."""
         return time_spent([*self._earlier, Attempt({}, self._first_step, self._so_far())])
 
     def _so_far(self) -> dict[str, float]:

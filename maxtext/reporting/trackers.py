@@ -1,4 +1,4 @@
-"""Where metrics are kept."""
+"""Writes metrics to JSON Lines files, TensorBoard and Weights & Biases."""
 
 import abc
 import json
@@ -38,18 +38,23 @@ log = logging.getLogger(__name__)
 
 
 class Tracker(abc.ABC):
-    @abc.abstractmethod
-    def write(self, step: int, values: Mapping[str, Any]) -> None: ...
+    """A destination for metrics."""
 
     @abc.abstractmethod
-    def flush(self) -> None: ...
+    def write(self, step: int, values: Mapping[str, Any]) -> None:
+        """Records one step's values, by name."""
+
+    @abc.abstractmethod
+    def flush(self) -> None:
+        """Makes what was recorded visible to readers."""
 
     def close(self) -> None:
+        """Writes whatever is left, and ends the tracker."""
         self.flush()
 
 
 class JsonLines(Tracker):
-    """As MaxText's `metrics_file`, but only ever appended to."""
+    """Appends one JSON object for each step to a file, in the form of MaxText's `metrics_file`."""
 
     def __init__(self, path: str, run_name: str, in_pieces: bool) -> None:
         self._log, self._run_name = storage.Log(path, in_pieces), run_name
@@ -58,15 +63,20 @@ class JsonLines(Tracker):
             self._log.append(b"\n")
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
+        """Appends a line with the values, the step and the run's name."""
         record = {**values, "step": float(step), "run_name": self._run_name}
         self._log.append(json.dumps(record).encode() + b"\n")
 
     def flush(self) -> None:
+        """Uploads the lines, if the file is in a bucket."""
         self._log.flush()
 
 
 class TensorBoard(Tracker):
-    """Written here: tensorboardX takes half a second to import, and brings its own gs:// client."""
+    """Writes a TensorBoard event file, which starts with `texts` as text summaries.
+
+    tensorboardX is not used: it takes half a second to import, and brings its own bucket clients.
+    """
 
     def __init__(self, folder: str, texts: Mapping[str, object]) -> None:
         self._event = message_class(_EVENT_SCHEMA, "Event")
@@ -83,10 +93,12 @@ class TensorBoard(Tracker):
             self._append(summary={"value": [value]})
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
+        """Appends an event with each value as a scalar."""
         scalars = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
         self._append(step=step, summary={"value": scalars})
 
     def flush(self) -> None:
+        """Uploads the events, if the file is in a bucket."""
         self._log.flush()
 
     def _append(self, **fields: Any) -> None:
@@ -94,7 +106,7 @@ class TensorBoard(Tracker):
 
 
 class WeightsAndBiases(Tracker):
-    """Every start of a run has one id, so a resume continues it."""
+    """Logs to Weights & Biases. All starts of a run have one id, so a resume continues it."""
 
     def __init__(
         self, folder: str, project: str, name: str, run_id: str, config: dict[str, object]
@@ -115,10 +127,12 @@ class WeightsAndBiases(Tracker):
         log.info("Weights & Biases: %s", self._run.url or f"offline, in {self._run.dir}")
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
+        """Logs the values at this step."""
         self._run.log(dict(values), step=step)
 
     def flush(self) -> None:
-        """It uploads by itself."""
+        """Does nothing, as the client uploads by itself."""
 
     def close(self) -> None:
+        """Waits for the client's uploads, and marks the run as finished."""
         self._run.finish()

@@ -1,4 +1,4 @@
-"""Accelerators' published figures, and stand-ins for their devices that programs compile for."""
+"""Accelerators' published figures, and compile-only devices for hardware that is not here."""
 
 import dataclasses
 import importlib.util
@@ -21,11 +21,13 @@ _H100_BYTES = 84_942_979_072
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
+    """The peak speed and the memory of one kind of accelerator."""
+
     peak_tflops: float  # Dense bfloat16.
-    memory: int  # What XLA may use of a TPU; all of a GPU.
+    memory: int  # Bytes: what XLA may use of a TPU's memory, or all of a GPU's.
 
 
-# By a pattern of JAX's device kind. The first match counts.
+# By a pattern of JAX's device kind. The first match is used.
 _CHIPS = {
     "TPU v4": Chip(275, int(30.75 * GIB)),
     "TPU v5 lite|TPU v5e": Chip(197, int(15.75 * GIB)),
@@ -46,11 +48,12 @@ def _chip(device: jax.Device) -> Chip | None:
 
 
 def peak_tflops(device: jax.Device) -> float | None:
+    """Returns the device's peak dense bfloat16 TFLOP/s, or None for an unknown kind."""
     return chip.peak_tflops if (chip := _chip(device)) else None
 
 
 def memory_limit(devices: Sequence[jax.Device]) -> int | None:
-    """The bytes that XLA may use on each device."""
+    """Returns the bytes that XLA may use on each device, or None for an unknown kind."""
     device = devices[0]
     if device.platform == "cpu":
         local = sum(other.process_index == device.process_index for other in devices)
@@ -62,19 +65,23 @@ def memory_limit(devices: Sequence[jax.Device]) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Returns whether the error says that a host or a device ran out of memory."""
     return isinstance(error, MemoryError) or bool(
         re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
     )
 
 
 def gpu_share() -> float:
-    """Of a GPU's memory, what JAX takes."""
+    """Returns the fraction of a GPU's memory that JAX reserves."""
     names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
     return float(next(filter(None, map(os.environ.get, names)), 0.75))
 
 
 def compile_only_devices(name: str, slices: int) -> list[jax.Device]:
-    """The devices of a topology such as v6e-256 or h100-8. Nothing is contacted."""
+    """Returns the devices of a topology such as v6e-256 or h100-8, to compile for.
+
+    They cannot run anything, and no hardware or service is contacted.
+    """
     match = re.fullmatch(
         r"(v4|v5e|v5p|v6e|h100)-([1-9]\d{0,3})", "h100-8" if name == "a3" else name
     )

@@ -26,22 +26,24 @@ from maxtext.data.text.tokenizers import CORES, Tokenizer
 from maxtext.io import storage
 from maxtext.runtime.cluster import Place
 
-UNIT_BYTES = 2**26  # Of files.
-PART_SIZE = 2**24  # In characters or ids.
-_DOCUMENT_COST = 64  # Added to each one's size, which bounds the memory of a part of tiny ones.
+UNIT_BYTES = 2**26  # A unit of files is closed once it has this size.
+PART_SIZE = 2**24  # A part is closed once it has this many characters or token ids.
+_DOCUMENT_COST = 64  # Added to each document's size, to bound the memory of many tiny ones.
 _SECONDS_TO_ESTIMATE = 3
 _END_BYTES = 2**14
 T = TypeVar("T")
 
 
 class TooSlow(Exception):
+    """Preparing the cache would take longer than allowed. `seconds` is the estimate."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """All that decides a cache's content."""
+    """Everything that decides a token cache's content, and the way to compute that content."""
 
     files: Sequence[storage.File]
     reading: Reading
@@ -49,6 +51,7 @@ class Recipe:
     max_documents: int = 0  # 0: all.
 
     def folder(self, root: str) -> str:
+        """Returns the cache's folder under `root`. Its name is a hash of `inputs`."""
         return f"{root}/{self._name}"
 
     @functools.cached_property
@@ -56,29 +59,38 @@ class Recipe:
         return hashlib.sha256(json.dumps(self.inputs()).encode()).hexdigest()[:24]
 
     def inputs(self) -> list[Any]:
+        """Returns what the content depends on, as JSON. Any change to it renames every cache."""
         return [
             token_cache.FORMAT_VERSION,
-            [(file.path, file.size, file.version, _ends(file)) for file in self.files],
+            [
+                (file.path, file.size, file.version, _head_and_tail_checksum(file))
+                for file in self.files
+            ],
             dataclasses.astuple(self.reading),
             self.tokenizer and self.tokenizer.fingerprint,
             self.max_documents,
         ]
 
     def read(self, stream: Stream) -> Iterator[Sized | None]:
+        """Yields the items of one file for `encode`, with None for an empty document."""
         return documents.read(stream, self.reading)
 
     def encode(self, items: Sequence[Any], counts: collections.Counter) -> list[np.ndarray]:
-        """The documents that are kept. What else is worth telling is added to `counts`."""
+        """Returns the token ids, [tokens], of each item that is long enough to hold a target.
+
+        A subclass may add statistics for the log to `counts`.
+        """
         texts = [document for document in items if isinstance(document, str)]
         encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else [])
         ids = (next(encoded) if isinstance(item, str) else item for item in items)
         return [tokens for tokens in ids if tokens is not None and len(tokens) > 1]
 
     def units(self) -> list[list[storage.File]]:
+        """Returns the files in groups of about UNIT_BYTES, which hosts prepare independently."""
         units: list[list[storage.File]] = [[]]
         size = 0
         for file in self.files:
-            if size >= UNIT_BYTES and not self.max_documents:  # That count runs across files.
+            if size >= UNIT_BYTES and not self.max_documents:  # That limit spans all files.
                 units.append([])
                 size = 0
             units[-1].append(file)
@@ -86,8 +98,11 @@ class Recipe:
         return units
 
 
-def _ends(file: storage.File) -> int:
-    """A checksum of both ends of a local file: some tools give every file the same time."""
+def _head_and_tail_checksum(file: storage.File) -> int:
+    """Returns a checksum of both ends of a local file, and 0 for a remote one.
+
+    The modification time is not enough: some tools give every file the same one.
+    """
     if "://" in file.path:
         return 0
     head = storage.read(file.path, 0, _END_BYTES)
@@ -101,19 +116,26 @@ def prepare(
     on_progress: Callable[[float], None],
     timeout_seconds: float = float("inf"),
 ) -> token_cache.TokenCache:
-    """Opens the cache, made first if need be. Raises TooSlow if that would exhaust its patience."""
+    """Returns the recipe's token cache under `root`, and first writes whatever it lacks.
+
+    `place` is this host's position among those that share the work, and `on_progress` gets the
+    fraction that is done. Raises TooSlow if the work is estimated to take over `timeout_seconds`.
+    """
     folder = recipe.folder(root)
     if not token_cache.is_complete(folder):
         _Preparation(recipe, folder, place, on_progress, timeout_seconds).run()
     return token_cache.TokenCache(folder)
 
 
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Reading takes one core, so it runs beside the tokenizer, which takes them all."""
+def _prefetch(items: Iterator[T]) -> Iterator[T]:
+    """Yields the items, computing the next one on a thread.
+
+    Reading takes one core, so it runs beside the tokenizer, which takes them all.
+    """
     with ThreadPoolExecutor(1, "reading") as reader:
-        coming = reader.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, items, None)
+        pending = reader.submit(next, items, None)
+        while (item := pending.result()) is not None:
+            pending = reader.submit(next, items, None)
             yield item
 
 
@@ -124,13 +146,13 @@ class _Preparation:
     place: Place
     on_progress: Callable[[float], None]
     timeout_seconds: float
-    done: float = 0  # These two are shares of the whole source.
-    tokenised: float = 0
+    done: float = 0  # The fraction of the source that is in the cache.
+    tokenised: float = 0  # The fraction that this process has tokenised.
     seconds: float = 0  # Spent on `tokenised`.
 
     def run(self) -> None:
         units, index, hosts = self.recipe.units(), self.place.index, self.place.count
-        # A host makes its own share, then whatever is still missing: so none waits for another.
+        # Each host makes its own share and then whatever is missing, so none waits for another.
         if len(units) >= hosts > 1:
             for unit in range(index, len(units), hosts):
                 self._make_unit(unit, units[unit], lambda _: True)
@@ -156,7 +178,7 @@ class _Preparation:
                 return list(filter(None, parts))
         names, parts, before = [], [], 0.0
         started = time.monotonic()
-        for index, (items, fraction) in enumerate(_one_ahead(self._read_parts(files))):
+        for index, (items, fraction) in enumerate(_prefetch(self._read_parts(files))):
             names.append(f"{unit:05}-{index:05}")
             part, gain = token_cache.read_part(self.folder, names[-1]), share * (fraction - before)
             if part is None and is_mine(unit + index):
@@ -171,7 +193,7 @@ class _Preparation:
     def _read_parts(
         self, files: Sequence[storage.File]
     ) -> Iterator[tuple[list[Sized | None], float]]:
-        """Each part's documents, and how much of the unit has been read by its end."""
+        """Yields each part's documents, and the fraction of the unit that is read by its end."""
         total, limit = max(1, sum(file.size for file in files)), self.recipe.max_documents
         items: list[Sized | None] = []
         size = count = passed = 0
@@ -202,7 +224,7 @@ class _Preparation:
             kept += self.recipe.encode(batch, counts)
             self.tokenised += gain / batches
             self._advance(gain / batches)
-            self._check_patience(self.seconds + time.monotonic() - started)
+            self._check_timeout(self.seconds + time.monotonic() - started)
         part = token_cache.write_part(self.folder, name, kept, len(items) - len(kept), counts)
         self.seconds += time.monotonic() - started
         return part
@@ -211,8 +233,8 @@ class _Preparation:
         self.done += gain
         self.on_progress(min(1, self.done))
 
-    def _check_patience(self, seconds: float) -> None:
-        # Judged early and once: a run is not stopped for slowing down when it is far along.
+    def _check_timeout(self, seconds: float) -> None:
+        # The estimate is made once, early, so that a slowdown near the end stops nothing.
         if seconds >= min(_SECONDS_TO_ESTIMATE, self.timeout_seconds) and self.tokenised:
             left = seconds / self.tokenised * (1 - self.done) / self.place.count
             if left > self.timeout_seconds:

@@ -24,26 +24,30 @@ from maxtext.errors import UserError
 from maxtext.io import storage
 
 FORMAT_VERSION = 1
-_MODULUS, _BASE = 2**61 - 1, 0x1F3D5B79A2C4E687  # Of the digest: a polynomial in the documents.
-_OPEN_PARTS = 128  # Each mapped file holds a descriptor.
+_MODULUS, _BASE = 2**61 - 1, 0x1F3D5B79A2C4E687  # A polynomial hash of documents' CRCs.
+_OPEN_PARTS = 128  # Bounded, as each memory-mapped file holds a file descriptor.
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
+    """The description of one `.tokens` file, as its `.json` file and the manifest store it."""
+
     name: str
     documents: int
     tokens: int
-    skipped: int  # Empty, null, or too short to hold a target.
+    skipped: int  # Documents that were empty, null, or too short to hold a target.
     greatest_id: int
     digest: int
     counts: dict[str, int] = dataclasses.field(default_factory=dict)  # For the log.
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the stored token ids: the narrowest that holds the greatest of them."""
         return np.min_scalar_type(self.greatest_id).newbyteorder("<")
 
     @property
     def size(self) -> int:
+        """The size of the `.tokens` file in bytes."""
         return self.tokens * self.dtype.itemsize + 4 * self.documents
 
 
@@ -54,6 +58,7 @@ def write_part(
     skipped: int,
     counts: Mapping[str, int] | None = None,
 ) -> Part:
+    """Writes documents of token ids, each [tokens], as one part, and returns its description."""
     digest = 0
     for document in documents:
         digest = (digest * _BASE + zlib.crc32(document.astype("<i4", copy=False)) + 1) % _MODULUS
@@ -69,20 +74,28 @@ def write_part(
 
 
 def read_part(folder: str, name: str) -> Part | None:
+    """Returns the description of a part, or None if that part is not finished."""
     path = f"{folder}/{name}.json"
     return Part(**json.loads(storage.read(path))) if storage.exists(path) else None
 
 
 def write_manifest(folder: str, parts: Sequence[Part]) -> None:
+    """Writes the list of all parts, which marks the cache as complete."""
     manifest = {"format_version": FORMAT_VERSION, "parts": list(map(dataclasses.asdict, parts))}
     storage.write(f"{folder}/manifest.json", json.dumps(manifest).encode())
 
 
 def is_complete(folder: str) -> bool:
+    """Returns whether the folder holds a finished cache."""
     return storage.exists(f"{folder}/manifest.json")
 
 
 class TokenCache:
+    """Random access to a finished cache: memory-mapped if local, by range requests if not.
+
+    Raises UserError if the manifest is damaged or a part has the wrong size.
+    """
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         try:
@@ -105,23 +118,27 @@ class TokenCache:
 
     @property
     def digest(self) -> str:
-        """Of the documents' tokens in order, whatever files they came from."""
+        """A hash of all documents' tokens in order, whatever files and parts they are in."""
         digest = 0
         for part in self._parts:
             digest = (digest * pow(_BASE, part.documents, _MODULUS) + part.digest) % _MODULUS
         return f"{digest:016x}"
 
     def read_tokens(self, start: int, stop: int) -> np.ndarray:
+        """Returns token ids, [stop - start], of all documents laid end to end."""
         return self._read(self._first_token, 0, start, stop)
 
     def read_lengths(self, start: int, stop: int) -> np.ndarray:
+        """Returns the lengths in tokens of a range of documents: uint32 [stop - start]."""
         return self._read(self._first_document, 1, start, stop)
 
     def all_lengths(self, at_a_time: int) -> Iterator[np.ndarray]:
+        """Yields the lengths of all documents, in arrays of up to `at_a_time`."""
         for start in range(0, self.documents, at_a_time):
             yield self.read_lengths(start, min(self.documents, start + at_a_time))
 
     def _read(self, firsts: list[int], column: int, start: int, stop: int) -> np.ndarray:
+        """Returns a range of column 0 (tokens) or 1 (lengths). `firsts` has each part's start."""
         pieces = []
         while start < stop:
             index = bisect.bisect_right(firsts, start) - 1
@@ -134,7 +151,7 @@ class TokenCache:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def _columns(self, index: int) -> tuple[tuple[np.dtype, int, int], ...]:
-        """The dtype, count and byte offset of a part's tokens, and of its lengths."""
+        """Returns the dtype, count and byte offset of a part's tokens, and of its lengths."""
         part = self._parts[index]
         lengths_at = part.tokens * part.dtype.itemsize
         return (part.dtype, part.tokens, 0), (np.dtype("<u4"), part.documents, lengths_at)

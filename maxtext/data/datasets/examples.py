@@ -1,4 +1,4 @@
-"""Fine-tuning's examples: from a file's records to weighted forests in the token cache."""
+"""Fine-tuning examples: from a file's records to weighted forests in the token cache."""
 
 import collections
 import dataclasses
@@ -26,22 +26,26 @@ _USUAL_COLUMNS = [["messages"], ["prompt", "completion"], ["tokens"], ["conversa
 
 
 def to_document(item: Forest) -> np.ndarray:
+    """Returns a forest of n tokens as the token cache stores it: int32 [4 * n]."""
     fields = item.tokens, item.parents + 1, item.mask, item.weights.view(np.int32)
     return np.concatenate(fields, dtype=np.int32)
 
 
 def from_document(document: np.ndarray) -> Forest:
+    """Returns the forest that `to_document` stored as [4 * n]."""
     tokens, parents, mask, weights = document.astype(np.int32).reshape(FIELDS, -1)
     return Forest(tokens, parents - 1, mask, weights.view(np.float32))
 
 
 @dataclasses.dataclass(frozen=True)
 class ExampleConfig:
+    """How records become examples. Its fields, in this order, are part of the cache's name."""
+
     columns: Sequence[str]
     length: int
-    truncate: bool  # Else what is too long is skipped.
+    truncate: bool  # Whether an example that is too long is cut, and not skipped.
     vocab_size: int
-    window: int  # 0: none.
+    window: int  # The model's sliding window, or 0.
     completion_only: bool
     parallel_threads: bool
     train_on_joined_threads: bool
@@ -49,7 +53,7 @@ class ExampleConfig:
 
 @dataclasses.dataclass(frozen=True)
 class _Record:
-    place: str
+    place: str  # The file and the line or record, for messages.
     fields: Any
 
     def __len__(self) -> int:
@@ -58,20 +62,25 @@ class _Record:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExampleRecipe(prepare.Recipe):
+    """A recipe for a token cache whose documents are fine-tuning examples."""
+
     config: ExampleConfig
 
     def inputs(self) -> list[Any]:
+        """Returns what the content depends on, which includes the config and the chat template."""
         template = self.tokenizer and self.tokenizer.template_fingerprint
         return [*super().inputs(), FORMAT_VERSION, dataclasses.astuple(self.config), template]
 
     def read(self, stream: Stream) -> Iterator[_Record]:
+        """Yields the records of one file, each with its place in that file."""
         for place, fields in records.read(stream, self.reading, self.config.columns):
             yield _Record(f"{stream.path}, {stream.unit} {place}", fields)
 
     def encode(self, items: Sequence[_Record], counts: collections.Counter) -> list[np.ndarray]:
+        """Returns the stored form of each usable record, and counts those skipped or cut."""
         kept, length = [], self.config.length
         with ThreadPoolExecutor(CORES) as workers:
-            forests = list(workers.map(self._placed, items))
+            forests = list(workers.map(self._checked_forest, items))
         for item in forests:
             if (excess := len(item.tokens) - length) > 0 and not self.config.truncate:
                 counts["too long, and skipped"] += 1
@@ -91,7 +100,8 @@ class ExampleRecipe(prepare.Recipe):
             raise ValueError("text needs a tokenizer: set tokenizer_type and tokenizer_path")
         return chat.Chat(self.tokenizer, self.config.completion_only)
 
-    def _placed(self, record: _Record) -> Forest:
+    def _checked_forest(self, record: _Record) -> Forest:
+        """Returns a record's forest, or raises a UserError that names the record."""
         try:
             item = self._forest(record.fields)
             if (greatest := item.tokens.max(initial=0)) >= self.config.vocab_size:
@@ -123,6 +133,7 @@ class ExampleRecipe(prepare.Recipe):
         return trees.merge(paths)
 
     def _values(self, fields: Any) -> list[Any]:
+        """Returns the values of the wanted columns, or else of the first usual ones present."""
         if not isinstance(fields, Mapping):
             raise ValueError(f"expected an object, not {shorten(fields)}")
         wanted = list(self.config.columns)
@@ -140,7 +151,10 @@ class ExampleRecipe(prepare.Recipe):
 
 
 def _parsed(value: Any) -> Any:
-    """Messages and tools are often stored as JSON in a column of text."""
+    """Returns the value, decoded if it is a JSON list of objects.
+
+    Messages and tools are often stored as JSON in a column of text.
+    """
     try:
         return json.loads(value) if isinstance(value, str) and value.startswith("[{") else value
     except (ValueError, RecursionError):

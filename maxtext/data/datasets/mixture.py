@@ -9,7 +9,10 @@ from maxtext.data.dataset import Dataset
 
 
 class Mixture:
-    """Interleaves rows evenly by weight, and ends where the first of its sources would run out."""
+    """A data set that interleaves the rows of others evenly by weight.
+
+    It ends where the first of its sources would run out.
+    """
 
     def __init__(self, sources: Sequence[Dataset], weights: Sequence[float]) -> None:
         self._sources, self.pack = sources, sources[0].pack
@@ -24,11 +27,13 @@ class Mixture:
             self.count = own if share == 1 else min(own, math.floor(self.count / (1 - share)))
 
     def identity(self) -> dict[str, Any]:
+        """Returns the weights, and each field of the sources' identities as a list."""
         parts = [source.identity() for source in self._sources]
         merged = {key: [part[key] for part in parts] for key in parts[0]}
         return merged | {"weights": list(map(str, self._weights))}
 
     def row(self, index: int) -> list[Any]:
+        """Returns the row of whichever source has its turn at `index`."""
         for source, share in zip(self._sources, self._shares, strict=True):
             taken = math.floor(index * share)
             if math.floor((index + 1) * share) > taken:

@@ -1,4 +1,7 @@
-"""Rows of whole examples. The plan is part of the stored format: a data position depends on it."""
+"""Rows of whole examples, for fine-tuning.
+
+The packing is part of the stored format, as a saved data position depends on it.
+"""
 
 import bisect
 from typing import Any
@@ -14,13 +17,17 @@ _OPEN_ROWS = 1024
 
 
 def best_fit(lengths: list[int], room: int) -> np.ndarray:
-    """The row of each example in turn: the fullest that can still take it."""
+    """Returns the row of each example, [examples], by best-fit bin packing.
+
+    Each example in turn goes to the fullest row of `room` slots that can still take it.
+    """
     rows, count = [], 0
-    free: list[tuple[int, int]] = []  # Of the open rows, sorted: their room, and their number.
+    free: list[tuple[int, int]] = []  # The free slots and the index of each open row, sorted.
     for length in lengths:
         at = bisect.bisect_left(free, (length, 0))
         left, row = free.pop(at) if at < len(free) else (room, count)
-        count += row == count
+        if row == count:
+            count += 1
         rows.append(row)
         bisect.insort(free, (left - length, row))
         del free[: max(0, len(free) - _OPEN_ROWS)]
@@ -28,7 +35,7 @@ def best_fit(lengths: list[int], room: int) -> np.ndarray:
 
 
 class PackedExamples:
-    """The examples are packed once, in a shuffled order. Each epoch deals the rows out anew."""
+    """A data set of examples, packed once in a shuffled order. Each epoch reshuffles the rows."""
 
     pack = staticmethod(trees.pack_forests)
 
@@ -46,6 +53,7 @@ class PackedExamples:
         self.count: float = self.rows_per_epoch * epochs
 
     def describe(self) -> str:
+        """Returns the sizes and how full the rows are, for the log."""
         full = self.tokens / (self.rows_per_epoch * self.layout.length)
         return (
             f"{self.cache.documents:,} examples, {self.tokens:,} tokens, "
@@ -53,9 +61,11 @@ class PackedExamples:
         )
 
     def identity(self) -> dict[str, Any]:
+        """Returns what the rows depend on: the examples' tokens and the layout."""
         return {"examples": self.cache.documents, "tokens": self.cache.digest} | self.layout.keys()
 
     def row(self, index: int) -> list[trees.Forest]:
+        """Returns the examples of one row."""
         _, index = self.layout.shuffled(index, self.rows_per_epoch)
         members = self._members[slice(*self._first_member[index : index + 2])]
         documents = (self.cache.read_tokens(*self._starts[i : i + 2].tolist()) for i in members)

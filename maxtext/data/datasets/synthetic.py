@@ -13,7 +13,7 @@ from maxtext.data.batch import pack_chains
 
 @dataclasses.dataclass
 class Synthetic:
-    """Uniform random ids. As in MaxText, every step gets the same batch."""
+    """A data set of uniform random token ids. As in MaxText, every step gets the same batch."""
 
     batch_size: int
     length: int
@@ -23,8 +23,10 @@ class Synthetic:
     pack = staticmethod(functools.partial(pack_chains, is_causal=True))
 
     def identity(self) -> dict[str, Any]:
+        """Returns a constant, so that a run on synthetic data can always resume."""
         return {"dataset_type": "synthetic"}
 
     def row(self, index: int) -> list[np.ndarray]:
+        """Returns one chain of token ids, [length + 1]."""
         key = np.uint64(shuffle.make_key(self.seed, index % self.batch_size))
         return [shuffle.mix(np.arange(self.length + 1, dtype=np.uint64) ^ key) % self.vocab_size]

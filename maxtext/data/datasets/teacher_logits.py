@@ -1,4 +1,4 @@
-"""A teacher's top k logits in files: MaxText's layout, with more features and a manifest."""
+"""The files of a teacher's top-k logits: MaxText's layout, with more features and a manifest."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,10 @@ _FEATURES = TopK("top_k_indices", "top_k_logits", "logsumexp", "target_logit", "
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Written before any part. The folder is complete when it has all the parts that follow."""
+    """The description of a folder of teacher logits.
+
+    It is written before any part. The folder is complete when it has all of `parts`.
+    """
 
     max_target_length: int
     vocab_size: int
@@ -38,24 +41,27 @@ class Manifest:
     teacher: dict[str, Any]  # The checksum of its weights, and the keys that its logits depend on.
     data: dict[str, Any]
     rows: PositiveInt
-    rows_per_epoch: PositiveInt  # They may hold several, or a part of one, which counts as one.
+    rows_per_epoch: PositiveInt  # `rows` may span several epochs. Less than one counts as one.
     rows_per_part: PositiveInt
 
     @property
     def parts(self) -> range:
+        """The numbers of the parts that a complete folder has."""
         return range(-(-self.rows // self.rows_per_part))
 
     def rows_of(self, part: int) -> range:
+        """Returns the indices of the rows in one part."""
         return range(self.rows)[part * self.rows_per_part :][: self.rows_per_part]
 
     def content(self) -> dict[str, Any]:
-        """All that the rows and their logits depend on."""
+        """Returns the fields that the rows and their logits depend on, in one flat dict."""
         fields = dataclasses.asdict(self)
         del fields["rows_per_part"], fields["tokenizer_keys"]
         teacher = {f"teacher's {key}": value for key, value in fields.pop("teacher").items()}
         return fields | teacher
 
     def require_fit(self, folder: str, vocab_size: int, tokenizer: str | None) -> None:
+        """Raises UserError unless the student has the teacher's tokenizer and vocabulary size."""
         if tokenizer and self.tokenizer and tokenizer != self.tokenizer:
             raise UserError(
                 f"offline_data_dir={folder} was made for another tokenizer; give the teacher's "
@@ -68,11 +74,13 @@ class Manifest:
             )
 
     def write(self, folder: str) -> None:
+        """Writes the manifest into the folder."""
         content = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
         storage.write(f"{folder}/{MANIFEST}", json.dumps(content, indent=1).encode())
 
 
 def read_manifest(folder: str) -> Manifest | None:
+    """Returns the folder's manifest, or None if it has none, as MaxText's folders do not."""
     if not storage.exists(path := f"{folder}/{MANIFEST}"):
         return None
     try:
@@ -85,7 +93,7 @@ def read_manifest(folder: str) -> Manifest | None:
 
 
 def find_parts(pattern: str) -> dict[tuple[int, int], storage.File]:
-    """By part and host, in order."""
+    """Returns the part files of a folder or a glob by (part, host), sorted."""
     if storage.is_folder(pattern := storage.absolute(pattern)):
         pattern = glob.escape(pattern) + "/*"  # A folder inside it may be another teacher's.
     named = ((_NAME.search(file.path), file) for file in storage.find(pattern))
@@ -96,7 +104,7 @@ def find_parts(pattern: str) -> dict[tuple[int, int], storage.File]:
 
 
 def write_part(folder: str, part: int, host: int, rows: Iterator[Batch]) -> None:
-    """Each of `rows` is one row. The file appears only when it is whole."""
+    """Writes one part atomically. Each of `rows` is one row, with arrays of [length, ...]."""
     name = f"teacher_top_k_part_{part:05}_host_{host:03}.array_record"
     with (
         storage.writing(f"{folder}/{name}") as path,
@@ -129,7 +137,10 @@ def _encode(row: Batch) -> bytes:
 
 
 def decode(record: bytes, length: int, vocab_size: int) -> Batch:
-    """Raises ValueError, or KeyError for a feature that is missing."""
+    """Returns the row in a tf.Example, with arrays of [length] and top-k ones of [length, k].
+
+    Raises ValueError if the row does not fit this run, and KeyError if a feature is missing.
+    """
     arrays = {}
     for entry in example_class().FromString(record).features.feature:
         floats, integers = entry.value.float_list.value, entry.value.int64_list.value

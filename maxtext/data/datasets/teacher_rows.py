@@ -1,4 +1,4 @@
-"""Stored teacher logits as the rows of a run."""
+"""A data set of stored teacher logits, for offline distillation."""
 
 import bisect
 import functools
@@ -28,12 +28,15 @@ from maxtext.errors import UserError
 from maxtext.io import storage
 
 _OPEN_FILES = 4
-_AGAIN = "delete it, and run `maxtext teacher-logits` again"
+_ADVICE = "delete it, and run `maxtext teacher-logits` again"
 
 
 class TeacherRows:
-    """The first pass reads the rows as they were written, which is in training's order. Later ones
-    shuffle the files, and the rows of each."""
+    """A data set whose rows are read, with their top-k logits, from `teacher-logits` files.
+
+    The first pass reads the rows as they were written, which is in training's order. Later passes
+    shuffle the files, and the rows within each.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,11 @@ class TeacherRows:
             # Two writers at once may each have made a part, with the same rows.
             parts = {(part, 0): file for (part, _), file in parts.items()}
         self._files = list(parts.values())
-        self._sizes = self._count_ours(parts, self.manifest) if self.manifest else _count(parts)
+        self._sizes = (
+            self._sizes_from_manifest(parts, self.manifest)
+            if self.manifest
+            else _sizes_from_files(parts)
+        )
         if not sum(self._sizes):
             raise UserError(
                 f"offline_data_dir={pattern} has no rows in teacher_top_k_part_*.array_record "
@@ -71,11 +78,13 @@ class TeacherRows:
         self.count: float = per_epoch * epochs
 
     def identity(self) -> dict[str, Any]:
+        """Returns what the rows depend on: the manifest or a checksum, and the shuffle's seed."""
         first = zlib.crc32(b"".join(x.tobytes() for x in jax.tree.leaves(self._first)))
         logits = self.manifest.content() if self.manifest else [first, self._sizes]
         return {"teacher_logits": logits, "data_shuffle_seed": self._seed}
 
     def row(self, index: int) -> list[Batch]:
+        """Returns a list of one stored row, whose arrays are [length, ...]."""
         epoch, index = divmod(index, self.rows_per_pass)
         order, starts = self._plan(epoch)
         at = bisect.bisect_right(starts, index) - 1
@@ -89,12 +98,14 @@ class TeacherRows:
         return [row]
 
     def pack(self, rows: Sequence[list[Batch]], length: int, /) -> Batch:
+        """Returns the rows as a batch, [len(rows), length, ...]. An empty row becomes padding."""
         empty = jax.tree.map(np.zeros_like, self._first)
         empty = empty.replace(mask=np.arange(1, length + 1, dtype=np.int32))
         filled = (row[0] if row else empty for row in rows)
         return jax.tree.map(lambda *fields: np.stack(fields)[1:], empty, *filled)
 
     def _make_plan(self, epoch: int) -> tuple[list[int], list[int]]:
+        """Returns the files in this pass's order, and the index of each one's first row."""
         order = list(range(len(self._files)))
         if epoch and self._seed is not None:
             order = shuffle.permutation(len(order), shuffle.make_key(self._seed, epoch, 0)).tolist()
@@ -111,10 +122,13 @@ class TeacherRows:
         except (ValueError, OverflowError) as error:
             cause = str(error)
         except (RuntimeError, IndexError, message.DecodeError) as error:
-            cause = f"it is damaged ({str(error)[:200]}); {_AGAIN}"
+            cause = f"it is damaged ({str(error)[:200]}); {_ADVICE}"
         raise UserError(f"offline_data_dir: {path}, record {index + 1}: {cause}")
 
-    def _count_ours(self, parts: dict[tuple[int, int], Any], manifest: Manifest) -> list[int]:
+    def _sizes_from_manifest(
+        self, parts: dict[tuple[int, int], Any], manifest: Manifest
+    ) -> list[int]:
+        """Returns the number of rows in each part, or raises UserError if one is incomplete."""
         numbers = [part for part, _ in parts]
         if numbers != list(manifest.parts[: len(numbers) + 1]):
             raise UserError(
@@ -123,14 +137,17 @@ class TeacherRows:
             )
         sizes = [len(manifest.rows_of(part)) for part in numbers]
         for file, size in zip(self._files, sizes, strict=True):
-            # Counting on gs:// would download them all, and an upload there is whole or absent.
+            # In a bucket, counting would download every part, and an upload is whole or absent.
             if not storage.is_remote(file.path) and _open(file.path).num_records() != size:
-                raise UserError(f"{file.path} is incomplete: it should have {size} rows; {_AGAIN}")
+                raise UserError(f"{file.path} is incomplete: it should have {size} rows; {_ADVICE}")
         return sizes
 
 
-def _count(parts: dict[tuple[int, int], storage.File]) -> list[int]:
-    """MaxText writes no manifest, but each of its hosts writes every part."""
+def _sizes_from_files(parts: dict[tuple[int, int], storage.File]) -> list[int]:
+    """Returns the number of rows in each of MaxText's files.
+
+    MaxText writes no manifest, but each of its hosts writes every part, so a gap shows.
+    """
     numbers, hosts = (range(1 + max((key[i] for key in parts), default=-1)) for i in (0, 1))
     for part, host in itertools.product(numbers, hosts):
         if (part, host) not in parts:
@@ -144,5 +161,5 @@ def _open(path: str) -> Any:
     with storage.local_copy(path) as local:  # The reader keeps a deleted copy open.
         reader = ArrayRecordReader(local, "readahead_buffer_size:0")
     if not reader.ok():
-        raise UserError(f"offline_data_dir: {path} is incomplete or damaged; {_AGAIN}")
+        raise UserError(f"offline_data_dir: {path} is incomplete or damaged; {_ADVICE}")
     return reader

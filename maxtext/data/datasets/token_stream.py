@@ -16,11 +16,13 @@ _LENGTHS_AT_A_TIME = 2**18
 
 
 class TokenStream:
-    """Each epoch lays the documents end to end in a new order, cuts that stream into rows, and
-    deals the rows out in a new order too, so that the pieces of a long document do not stay close.
+    """A data set of documents laid end to end and cut into rows.
 
-    Beyond MAX_BLOCKS documents, short runs of neighbours move as one block. Memory, and the cost
-    of reaching any row, are then the same for a corpus of any size.
+    Each epoch shuffles the documents, cuts that stream into rows, and shuffles the rows too, so
+    that the pieces of a long document do not stay close.
+
+    Beyond MAX_BLOCKS documents, short runs of neighbours are shuffled as one block. Memory, and the
+    cost of reaching any row, are then the same for a corpus of any size.
     """
 
     def __init__(self, cache: TokenCache, layout: RowLayout, epochs: int) -> None:
@@ -41,21 +43,26 @@ class TokenStream:
 
     @property
     def tokens_cut(self) -> int:
+        """The number of tokens that truncation drops in each epoch."""
         return self.cache.tokens - self.cache.documents - self.targets
 
     @property
     def counts(self) -> dict[str, int]:
+        """What was left out of the data, by its label in the log."""
         skipped, cut = self.cache.skipped, self.tokens_cut
         return {"empty documents skipped": skipped, "tokens cut by use_truncation": cut}
 
     def describe(self) -> str:
+        """Returns the numbers of documents, tokens and rows, for the log."""
         cache, rows = self.cache, self.rows_per_epoch
         return f"{cache.documents:,} documents, {cache.tokens:,} tokens, {rows:,} rows an epoch"
 
     def identity(self) -> dict[str, Any]:
+        """Returns what the rows depend on: the documents' tokens and the layout."""
         return {"documents": self.cache.documents, "tokens": self.cache.digest} | self.layout.keys()
 
     def row(self, index: int) -> Chains:
+        """Returns the pieces of documents in one row. A piece of n + 1 tokens fills n slots."""
         epoch, index = self.layout.shuffled(index, self.rows_per_epoch)
         order, starts = self._plan(epoch)
         start, stop = index * self.layout.length, (index + 1) * self.layout.length
@@ -66,7 +73,7 @@ class TokenStream:
         return chains
 
     def _make_plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The blocks in this epoch's order, and where each starts in the stream."""
+        """Returns the blocks in this epoch's order, and where each starts: both [blocks]."""
         order = np.arange(len(self._spans))
         if (seed := self.layout.shuffle_seed) is not None:
             order = shuffle.permutation(len(order), shuffle.make_key(seed, epoch, 0))
@@ -74,7 +81,7 @@ class TokenStream:
         return order, np.cumsum(spans) - spans
 
     def _chains(self, block: int, start: int, stop: int) -> Chains:
-        """What lies between two places of the stream, counted from the start of the block."""
+        """Returns a block's tokens between two slots, which count from the block's start."""
         token, end = self._first_token[block : block + 2].tolist()
         lengths = [end - token]
         if self._block_size > 1:
@@ -90,5 +97,5 @@ class TokenStream:
             if at >= stop:
                 break
         base = bounds[0][0]
-        tokens = self.cache.read_tokens(base, bounds[-1][1])  # One read: it may be a request.
+        tokens = self.cache.read_tokens(base, bounds[-1][1])  # One request, in a bucket.
         return [tokens[low - base : high - base] for low, high in bounds]

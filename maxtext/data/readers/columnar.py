@@ -1,4 +1,4 @@
-"""Parquet and Arrow. With no column named, each record is a dict of all of them."""
+"""Reads Parquet and Arrow files."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,8 @@ _ROWS_AT_A_TIME = 256
 
 
 def read_parquet(stream: Stream, column: str | None) -> Records:
+    """Yields one column of a Parquet file; with no column named, each row as a dict."""
+
     def columns() -> Iterator[pa.Array]:
         # Buffered, or a whole row group is read at once, however large it is.
         file = pq.ParquetFile(
@@ -26,6 +28,8 @@ def read_parquet(stream: Stream, column: str | None) -> Records:
 
 
 def read_arrow(stream: Stream, column: str | None) -> Records:
+    """Yields one column of an Arrow file or stream; with no column named, each row as a dict."""
+
     def columns() -> Iterator[pa.Array]:
         if stream.head.startswith(b"ARROW1"):
             file = pa.ipc.open_file(stream.seekable())

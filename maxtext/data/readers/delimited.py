@@ -1,4 +1,4 @@
-"""CSV and TSV."""
+"""Reads CSV and TSV files."""
 
 import csv
 import itertools
@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 from maxtext.data.readers.stream import MAX_RECORD_SIZE, Records, Stream, find_column
 
-TITLE_LINES = 20  # The header is looked for in this many.
+TITLE_LINES = 20  # The header must be within this many lines of the start.
 _DELIMITERS = ",\t;|"
 
 
 class Header(NamedTuple):
+    """A line that may be a table's header, split at one delimiter."""
+
     line: int  # From 0.
     delimiter: str
     names: list[str]
 
 
 def _candidates(stream: Stream) -> list[Header]:
-    """Each early line read with each delimiter: the widest first, then the earliest."""
+    """Returns each early line split at each delimiter: the widest first, then the earliest."""
     lines = re.split("\r\n|\r|\n", stream.head.decode(stream.encoding, "replace"))[:TITLE_LINES]
     headers = [
         Header(number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
@@ -29,6 +31,7 @@ def _candidates(stream: Stream) -> list[Header]:
 
 
 def _header(stream: Stream, column: str) -> Header | None:
+    """Returns the header that names the column, or None if no early line does."""
     candidates = _candidates(stream)
     named = [
         header
@@ -36,14 +39,17 @@ def _header(stream: Stream, column: str) -> Header | None:
         if find_column(column, header.names) and not _is_below_a_row(header, candidates)
     ]
     first = min(named, key=lambda header: header.line, default=None)
-    if first and sum(map(bool, first.names)) == 1:  # A lone column, or a title that names one.
+    if first and sum(map(bool, first.names)) == 1:  # A single column, or a title.
         below = (h for h in named if 0 < h.line - first.line <= 2 and _is_surely_header(h))
         return next(below, first)
     return first
 
 
 def _is_below_a_row(header: Header, candidates: list[Header]) -> bool:
-    """Then it is data that happens to hold the column's name: a title has fewer cells."""
+    """Returns whether the line above has as many cells, which a title would not have.
+
+    Such a line is data that happens to hold the column's name.
+    """
     above = [h for h in candidates if (h.line, h.delimiter) == (header.line - 1, header.delimiter)]
     return any(sum(map(bool, h.names)) >= max(2, sum(map(bool, header.names))) for h in above)
 
@@ -54,19 +60,24 @@ def _is_surely_header(header: Header) -> bool:
 
 
 def starts_with_header(stream: Stream, column: str) -> bool:
-    """Strict, as it decides for files whose name does not: prose must not pass for a table."""
+    """Returns whether the first line is clearly a header that names the column.
+
+    It is strict, as it decides for files not named .csv or .tsv: prose must not pass for a table.
+    """
     header = _header(stream, column)
     return header is not None and header.line == 0 and _is_surely_header(header)
 
 
 def read(stream: Stream, column: str) -> Records:
+    """Yields one column of a table: text, or token ids where a cell is a list of them."""
+    # The csv module has one limit for the whole process, so it is raised only once a table is read.
     csv.field_size_limit(MAX_RECORD_SIZE)
     lines = stream.lines()
     stream.unit = "line"
     header = _header(stream, column) or min(_candidates(stream), key=lambda header: header.line)
     name = stream.column(header.line + 1, column, header.names, or_tokens=False)
     index = header.names.index(name)
-    # Nothing separates the cells of a lone column, so there a comma is part of the text.
+    # Nothing separates the cells of a single column, so there a comma is part of the text.
     delimiter = header.delimiter if len(header.names) > 1 else "\x1f"
     width = max(i + 1 for i, name in enumerate(header.names) if name.strip())
     # A header typed as "id, text" shows that the space belongs to the delimiter.

@@ -1,4 +1,4 @@
-"""Any data file as a sequence of documents. Its format is told by its content."""
+"""Reads any data file as a sequence of documents. The format is detected from the content."""
 
 import dataclasses
 import re
@@ -24,14 +24,16 @@ _READERS = {
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
+    """How files are read. Its fields, in this order, are part of a token cache's name."""
+
     column: str = "text"
-    text_documents: str = "file"
+    text_documents: str = "file"  # What a document of plain text is: see `plain.read`.
     accepts_text: bool = True
-    suffix: str = ""  # Stands in for the ending of each file's name.
+    suffix: str = ""  # If set, it is used in place of each file's extension.
 
 
 def read(stream: Stream, reading: Reading) -> Iterator[Document | None]:
-    """None stands for an empty or null document."""
+    """Yields the documents of a file, with None for an empty or null one."""
     for place, value in records(stream, reading, reading.column):
         document = to_document(stream, place, value)
         if isinstance(document, str) and not reading.accepts_text:
@@ -44,19 +46,22 @@ def read(stream: Stream, reading: Reading) -> Iterator[Document | None]:
 
 
 def records(stream: Stream, reading: Reading, column: str) -> Records:
+    """Yields the raw values of one column, using the reader for the file's format."""
     kind = find_format(stream, dataclasses.replace(reading, column=column))
     if kind in ("parquet", "arrow"):
         from maxtext.data.readers import columnar  # Loads PyArrow.
 
         return (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(stream, column)
-    return (
-        plain.read(stream, reading.text_documents)
-        if kind == "plain"
-        else _READERS[kind](stream, column)
-    )
+    if kind == "plain":
+        return plain.read(stream, reading.text_documents)
+    return _READERS[kind](stream, column)
 
 
 def find_format(stream: Stream, reading: Reading) -> str:
+    """Returns "array_record", "tfrecord", "parquet", "arrow", "json", "delimited" or "plain".
+
+    Raises UserError for a Git LFS pointer, or a binary file in another format.
+    """
     head, column = stream.head, reading.column
     if head.startswith(LFS_POINTER):
         raise UserError(f"{stream.path} is a Git LFS pointer, not the data; run `git lfs pull`")
@@ -83,6 +88,10 @@ def find_format(stream: Stream, reading: Reading) -> str:
 
 
 def to_document(stream: Stream, place: int, value: Any) -> Document | None:
+    """Returns a record's value as text or as int32 [tokens], or None if it is empty.
+
+    Raises a UserError that names the place if it is anything else.
+    """
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if isinstance(value, str):

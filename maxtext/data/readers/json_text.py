@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays of any size."""
+"""Reads JSON Lines, and JSON arrays of any size."""
 
 import json
 import re
@@ -13,6 +13,7 @@ _DECODER = json.JSONDecoder()
 
 
 def read(stream: Stream, column: str) -> Records:
+    """Yields one field of each object. A bare string or null is yielded as it is."""
     for line, record in values(stream):
         if isinstance(record, dict):
             name = column if column in record else stream.column(line, column, record)
@@ -24,9 +25,9 @@ def read(stream: Stream, column: str) -> Records:
 
 
 def values(stream: Stream) -> Records:
-    """The lines of JSON Lines, the items of an array, or objects spread over several lines."""
+    """Yields the lines of JSON Lines, the items of an array, or objects that span lines."""
     start = stream.head.decode(stream.encoding, "ignore")
-    return _spread(stream) if re.match(r"\s*(\[|\{\s*\n)", start) else _lines(stream)
+    return _multiline_values(stream) if re.match(r"\s*(\[|\{\s*\n)", start) else _lines(stream)
 
 
 def _cause(error: Exception) -> str:
@@ -47,7 +48,7 @@ def _lines(stream: Stream) -> Records:
         yield number, value
 
 
-def _spread(stream: Stream) -> Records:
+def _multiline_values(stream: Stream) -> Records:
     scanner = _Scanner(stream)
     if scanner.peek() != "[":
         while scanner.peek():
@@ -71,7 +72,7 @@ class _Scanner:
         self._window, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not a space; empty at the end."""
+        """Returns the next character that is not white space, or "" at the end of the file."""
         while not (match := _TOKEN.search(self._window, self._at)):
             self._advance(len(self._window))
             if not self._widen():
@@ -80,12 +81,14 @@ class _Scanner:
         return match[0]
 
     def take(self, expected: str) -> None:
+        """Consumes the next character, which must be `expected`."""
         if (found := self.peek()) != expected:
             what = repr(found) if found else "the end of the file"
             raise self._stream.error(self.line, f"expected {expected!r} in the array, not {what}")
         self._advance(self._at + 1)
 
     def value(self) -> tuple[int, Any]:
+        """Consumes the next JSON value, and returns its first line and the value."""
         self.peek()
         line = self.line
         while True:
@@ -96,9 +99,9 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 # A value that the window cut short fails near the cut, or in an open string.
                 cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
-                line_of_fault = line + self._window.count("\n", self._at, error.pos)
+                error_line = line + self._window.count("\n", self._at, error.pos)
                 if not (cut and self._widen()):
-                    raise self._stream.error(line_of_fault, _cause(error)) from None
+                    raise self._stream.error(error_line, _cause(error)) from None
             except (ValueError, RecursionError) as error:
                 raise self._stream.error(line, _cause(error)) from None
 
@@ -107,6 +110,7 @@ class _Scanner:
         self._at = to
 
     def _widen(self) -> bool:
+        """Reads more of the file into the window, and returns whether there was more."""
         rest = self._window[self._at :]
         if len(rest) >= MAX_RECORD_SIZE:
             limit = f"a record may have up to {MAX_RECORD_SIZE:,} characters"

@@ -1,4 +1,4 @@
-"""Plain text."""
+"""Reads plain text files."""
 
 import itertools
 
@@ -9,7 +9,7 @@ DOCUMENT_SIZE = 2**18
 
 
 def read(stream: Stream, split: str) -> Records:
-    """`split` says what a document is: a "file", a "paragraph" or a "line"."""
+    """Yields the documents of a text. `split` says what one is: "file", "paragraph" or "line"."""
     for line, text in _pieces(stream) if split == "file" else _paragraphs(stream, split):
         stream.check_text(line, text, spans_lines=True)
         yield line, text.strip("\n")

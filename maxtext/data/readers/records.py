@@ -1,4 +1,4 @@
-"""Any data file as a sequence of records with several columns."""
+"""Reads any data file as a sequence of records with several columns."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,10 @@ from maxtext.data.readers.stream import Records, Stream, open_stream
 
 
 def read(stream: Stream, reading: Reading, columns: Sequence[str]) -> Records:
-    """Dicts: with all columns where the format nests values, and else with the named ones."""
+    """Yields each record as a dict.
+
+    JSON, Parquet and Arrow give all columns. Other formats give only the named ones, at most two.
+    """
     kind = documents.find_format(stream, reading)
     if kind == "json":
         yield from json_text.values(stream)

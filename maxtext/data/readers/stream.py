@@ -1,4 +1,4 @@
-"""An open data file: decompressed, decoded on request, and able to say how far it has been read."""
+"""An open data file, as all readers see it."""
 
 import contextlib
 import gzip
@@ -17,11 +17,17 @@ from maxtext.io import storage
 MAX_RECORD_SIZE = 2**28  # Characters or bytes.
 _HEAD_SIZE = 2**16
 
-# The number is a line for text formats, and a record's index from 1 for the others.
+# Pairs of a place and a value. The place counts from 1: lines in text formats, and else records.
 Records = Iterator[tuple[int, Any]]
 
 
 class Stream:
+    """An open data file that decompresses, decodes on request, and tracks its progress.
+
+    `head` is its first 64 KB after decompression, and `unit` is what a place in it counts: "line"
+    or "record". Use `open_stream` to make one.
+    """
+
     def __init__(self, file: storage.File, cleanup: contextlib.ExitStack) -> None:
         self.path, self._size, self._cleanup = file.path, file.size, cleanup
         self.file, self.unit = file, "record"
@@ -34,29 +40,37 @@ class Stream:
 
     @property
     def done(self) -> float:
+        """The fraction of the file that has been read."""
         if self.records_done is not None:
             return self.records_done
         return self._raw.tell() / max(1, self._size)
 
     @property
     def suffix(self) -> str:
+        """The file's extension in lower case, without the dot or a .gz or .zst after it."""
         match = re.search(r"\.(\w+?)(\.gz|\.zstd?)?$", self.path.lower())
         return match[1] if match else ""
 
     def error(self, place: int, cause: str) -> UserError:
+        """Returns a UserError that names the file and the line or record."""
         return UserError(f"{self.path}, {self.unit} {place}: {cause}")
 
     def binary(self) -> IO[bytes]:
+        """Returns the decompressed bytes as a file, from the start."""
         return self._decompressed()
 
     def text(self) -> IO[str]:
-        """Line ends become \\n. A byte that does not decode is left for `check_text` to place."""
+        """Returns the decoded text as a file, from the start, with universal newlines.
+
+        A byte that does not decode becomes a surrogate, so that `check_text` can say where it is.
+        """
         self.unit = "line"
         return self._cleanup.enter_context(
             io.TextIOWrapper(self._decompressed(), self.encoding, errors="surrogateescape")
         )
 
     def lines(self) -> Iterator[str]:
+        """Yields the lines of the text, and raises UserError for one that is too long."""
         text = self.text()
         for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_SIZE), ""), 1):
             if len(line) == MAX_RECORD_SIZE:
@@ -64,23 +78,34 @@ class Stream:
             yield line
 
     def seekable(self) -> IO[bytes]:
+        """Returns the decompressed bytes as a seekable file: a temporary copy, if need be."""
         return self._spooled() if self._codec else self._raw
 
     def local_path(self) -> str:
+        """Returns a local path with the decompressed bytes: a temporary copy, if need be."""
         return self._spooled().name if self._codec or "://" in self.path else self.path
 
     def check_text(self, place: int, text: str, spans_lines: bool = False) -> None:
+        """Raises UserError if the text holds bytes that did not decode.
+
+        With `spans_lines`, `place` is the text's first line, and the error names the exact one.
+        """
         try:
-            text.isascii() or text.encode()
+            if not text.isascii():
+                text.encode()
         except UnicodeEncodeError as error:
-            place += text.count("\n", 0, error.start) if spans_lines else 0
+            if spans_lines:
+                place += text.count("\n", 0, error.start)
             near = shorten(text[max(0, error.start - 20) : error.end + 20])
             raise self.error(place, f"{near} is not valid text; save the file as UTF-8") from None
 
     def column(
         self, place: int, wanted: str, present: Iterable[str], or_tokens: bool = True
     ) -> str:
-        """The column's name as this file spells it. `tokens` may stand in for a missing `text`."""
+        """Returns a column's name as this file spells it, or raises UserError if it has none.
+
+        With `or_tokens`, a `tokens` column stands in for a missing `text`.
+        """
         present = list(present)
         name = find_column(wanted, present)
         if name is None and or_tokens and wanted == "text":
@@ -125,7 +150,7 @@ class _Unowned(io.RawIOBase):
 
 
 def find_column(wanted: str, present: list[str]) -> str | None:
-    """Case and spaces around a name do not count."""
+    """Returns the name in `present` that matches, ignoring case and outer spaces; else None."""
     if wanted in present:
         return wanted
     loose = {name.strip().casefold(): name for name in reversed(present)}
@@ -134,6 +159,7 @@ def find_column(wanted: str, present: list[str]) -> str | None:
 
 @contextlib.contextmanager
 def open_stream(file: storage.File) -> Iterator[Stream]:
+    """Opens a file as a Stream. A failure to read or decompress it becomes a UserError."""
     with contextlib.ExitStack() as cleanup:
         try:
             yield Stream(file, cleanup)

@@ -1,4 +1,4 @@
-"""TFRecord and ArrayRecord files of tf.Example messages, without TensorFlow."""
+"""Reads TFRecord and ArrayRecord files of tf.Example messages, without TensorFlow."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, message, message_factory, text_forma
 
 from maxtext.data.readers.stream import MAX_RECORD_SIZE, Records, Stream
 
-# tf.Example on the wire. A map is a repeated message of a key and a value.
+# The protobuf schema of tf.Example. A map is a repeated message of a key and a value.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type { name: "Bytes" field { name: "value" number: 1 label: 3 type: TYPE_BYTES } }
@@ -31,30 +31,35 @@ _RECORDS_AT_A_TIME = 256
 
 @functools.cache
 def message_class(schema: str, name: str) -> Any:
+    """Returns the protobuf class `name` of a schema: a FileDescriptorProto in text format."""
     parsed = text_format.Parse(schema, descriptor_pb2.FileDescriptorProto())
     return message_factory.GetMessages([parsed])[name]
 
 
 def example_class() -> Any:
+    """Returns the protobuf class of tf.Example."""
     return message_class(_SCHEMA, "Example")
 
 
 def _checksum(data: bytes) -> bytes:
+    """Returns TFRecord's masked CRC-32C of the data."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def frame(record: bytes) -> bytes:
-    """One record as it lies in a TFRecord file."""
+    """Returns a record as a TFRecord file stores it, with its length and checksums."""
     length = struct.pack("<Q", len(record))
     return length + _checksum(length) + record + _checksum(record)
 
 
 def is_tfrecord(head: bytes) -> bool:
+    """Returns whether the bytes start with a TFRecord length and its checksum."""
     return _checksum(head[:8]) == head[8:12]
 
 
 def read_tfrecord(stream: Stream, column: str) -> Records:
+    """Yields one feature of each record of a TFRecord file, verifying the checksums."""
     file = stream.binary()
     for number in itertools.count(1):
         if not (header := file.read(12)):
@@ -71,6 +76,7 @@ def read_tfrecord(stream: Stream, column: str) -> Records:
 
 
 def read_array_record(stream: Stream, column: str) -> Records:
+    """Yields one feature of each record of an ArrayRecord file."""
     from array_record.python.array_record_module import ArrayRecordReader
 
     reader, start = ArrayRecordReader(stream.local_path()), 0

@@ -1,6 +1,6 @@
-"""A conversation as paths of tokens, with weight on what the assistant says.
+"""Turns a conversation into paths of tokens, with loss weight on what the assistant says.
 
-Each of its turns gets a path of its own, with just the tokens that it would have at inference.
+Each assistant turn gets a path of its own, with just the tokens that it would have at inference.
 Where a template rewrites earlier turns, those paths fork; otherwise they merge into one chain.
 """
 
@@ -26,7 +26,10 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 def as_messages(value: Any, role: str = "") -> list[Message]:
-    """Text stands for one message of the role, if one is given."""
+    """Returns a column's value as messages with a "role" and a "content", or raises ValueError.
+
+    If a `role` is given, text stands for one message of that role.
+    """
     if role and isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list) or len(value) > MAX_MESSAGES:
@@ -47,19 +50,25 @@ def _message(value: Any) -> Message:
     return fields
 
 
-def _shared(a: str, b: str) -> int:
+def _common_prefix_length(a: str, b: str) -> int:
     return len(os.path.commonprefix([a, b]))  # noqa: RUF071
 
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    """Its methods raise ValueError for a row that cannot be used."""
+    """Tokenises conversations. Its methods raise ValueError for a row that cannot be used.
+
+    With `completion_only`, only the assistant's tokens have weight.
+    """
 
     tokenizer: Tokenizer
     completion_only: bool
 
     def from_messages(self, messages: list[Message], tools: Any, first: int = 0) -> list[TokenPath]:
-        """The assistant's turns before message `first` are context."""
+        """Returns a path for each assistant turn from message `first` on.
+
+        Without `completion_only`, it returns one path of the whole conversation.
+        """
         if not (template := self.tokenizer.template):
             raise ValueError("the tokenizer has no chat template; set chat_template_path")
         if not self.completion_only and messages:
@@ -71,7 +80,7 @@ class Chat:
             prompt = template.render(messages[:index], True, tools)
             whole = template.render(messages[: index + 1], False, tools)
             if not whole.startswith(prompt):
-                same = _shared(prompt, whole)
+                same = _common_prefix_length(prompt, whole)
                 raise ValueError(
                     f"the chat template writes {shorten(prompt[same:])} to prompt message "
                     f"{index + 1}, but {shorten(whole[same:])} once it is there, so the "
@@ -81,14 +90,18 @@ class Chat:
         return paths
 
     def from_pair(self, prompt: Any, completion: Any, tools: Any) -> list[TokenPath]:
-        """Text is one turn each if there is a template, and otherwise stays as it is."""
+        """Returns the paths of a prompt and its completion, each either text or messages.
+
+        With a chat template, text becomes one turn. Without one, the two texts are joined as they
+        are.
+        """
         if self.tokenizer.template or not (isinstance(prompt, str) and isinstance(completion, str)):
             before, after = as_messages(prompt, "user"), as_messages(completion, "assistant")
             return self.from_messages(before + after, tools, len(before))
-        return [self._plain(prompt + completion, len(prompt) * self.completion_only)]
+        return [self._plain(prompt + completion, len(prompt) if self.completion_only else 0)]
 
     def from_text(self, text: str) -> list[TokenPath]:
-        """A conversation that is already rendered."""
+        """Returns the one path of a conversation that is already rendered as text."""
         for opening, closing in self._markers:
             end = f"{re.escape(closing)}|{re.escape(closing.rstrip())}|\\Z"
             turns = list(re.finditer(f"{re.escape(opening)}(.*?(?:{end}))", text, re.DOTALL))
@@ -104,39 +117,42 @@ class Chat:
 
     @property
     def end_of_turn(self) -> int | None:
-        """The special token that closes the assistant's turn, if there is one."""
+        """The id of the special token that closes an assistant turn, or None."""
         with contextlib.suppress(ValueError):
             return self.tokenizer.special.get(self._markers[0][1].strip())
         return None
 
     @functools.cached_property
     def _markers(self) -> list[tuple[str, str]]:
-        """What opens and closes the assistant's turn: as the template shows, or else ChatML's."""
+        """The texts that open and close an assistant turn: the template's, then ChatML's."""
         if not (template := self.tokenizer.template):
             return [_CHAT_ML]
         question, answer = as_messages("QUESTION", "user"), as_messages("ANSWER", "assistant")
         asked, prompt = (template.render(question, then) for then in (False, True))
-        opening = prompt[_shared(asked, prompt) :]
+        opening = prompt[_common_prefix_length(asked, prompt) :]
         opening = opening or prompt.rpartition("QUESTION")[2]
         closing = template.render(question + answer, False).rpartition("ANSWER")[2]
         return [(opening, closing), _CHAT_ML] if opening and closing.strip() else [_CHAT_ML]
 
     def _plain(self, text: str, start: int) -> TokenPath:
-        (tokens, weights), (first, last) = (
-            self._path(text, [start]),
-            (self.tokenizer.prefix, self.tokenizer.suffix),
-        )
+        """Returns text as a path between BOS and EOS, with weight from character `start` on."""
+        tokens, weights = self._path(text, [start])
+        first, last = self.tokenizer.prefix, self.tokenizer.suffix
         weights = np.concatenate([np.zeros_like(first), weights, np.ones_like(last)])
         return TokenPath(np.concatenate([first, tokens, last]), weights.astype(np.float32))
 
     def _path(self, text: str, cuts: Sequence[int]) -> TokenPath:
-        """The weight starts at 0, and flips at each cut. No token lies across one."""
+        """Returns text as a path whose weight starts at 0, and flips at each character in `cuts`.
+
+        No token lies across a cut.
+        """
         ends = [*cuts, len(text)]
         prefixes = self.tokenizer.encode_marked([text[:end] for end in ends])
         tokens: list[int] = []
         weights: list[int] = []
         for index, prefix in enumerate(prefixes):
-            # Alone, a piece may be spelled as the start of a text; so that is the second choice.
+            # A token spans the cut, so the piece is encoded alone. That is only the fallback, as
+            # a tokenizer may treat the start of a text differently.
             if prefix[: len(tokens)] != tokens:
                 piece = text[ends[index - 1] : ends[index]]
                 prefix = tokens + self.tokenizer.encode_marked([piece])[0]

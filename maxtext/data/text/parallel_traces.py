@@ -1,7 +1,8 @@
-"""Reasoning traces with <Parallel> blocks.
+"""Turns a reasoning trace with <Parallel> blocks into the paths of a tree.
 
-A thread is generated without its siblings; the text after a block sees them all. So the spine
-holds the whole trace, and each later thread also branches off where the first one starts.
+A thread is generated without its siblings, and the text after a block sees them all. So one path,
+the spine, holds the whole trace, and each later thread also branches off where the first one
+starts.
 """
 
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from maxtext.data.trees import TokenPath
 
 _NAMES = "Think", "Parallel", "Outlines", "Outline", "Thread", "Conclusion"
 TAGS = [f"<{slash}{name}>" for name in _NAMES for slash in ("", "/")]
-# What each may lie directly inside. <Think> has no part in the structure.
+# The tags that each tag may lie directly inside. <Think> has no part in the structure.
 _INSIDE = {
     "Parallel": [""],
     "Outlines": ["Parallel"],
@@ -23,13 +24,17 @@ _INSIDE = {
 
 
 def branch(path: TokenPath, tag_ids: Mapping[str, int], train_on_joined: bool) -> list[TokenPath]:
-    """The spine, then a path for each later thread: the last block's first."""
+    """Returns the spine, and then a path for each thread but a block's first; last block first.
+
+    With `train_on_joined`, those threads have weight in the spine too, where they see their earlier
+    siblings. Raises ValueError if the tags are not well nested.
+    """
     spine, branches = TokenPath(path.tokens, path.weights.copy()), []
     for first, *others in reversed(_blocks(path, tag_ids)):
         for thread in others:
             taken = np.r_[: first.start, thread]
             weights = path.weights[taken]
-            weights[: first.start] = 0  # The spine decides those.
+            weights[: first.start] = 0  # The shared prefix takes its weights from the spine.
             branches.append(TokenPath(path.tokens[taken], weights))
         if others and not train_on_joined:
             spine.weights[first.stop : others[-1].stop] = 0
@@ -37,7 +42,10 @@ def branch(path: TokenPath, tag_ids: Mapping[str, int], train_on_joined: bool) -
 
 
 def _blocks(path: TokenPath, tag_ids: Mapping[str, int]) -> list[list[slice]]:
-    """The threads of each block. Tags in what is not trained on, such as a prompt, are text."""
+    """Returns the token ranges of each block's threads.
+
+    Tags without weight, such as those in a prompt, count as ordinary text.
+    """
     tags = {number: tag for tag, number in tag_ids.items() if "Think" not in tag}
     blocks: list[list[slice]] = []
     opened = [("", 0)]
@@ -49,7 +57,8 @@ def _blocks(path: TokenPath, tag_ids: Mapping[str, int]) -> list[list[slice]]:
             raise ValueError(f"{tag} at token {at} is {where}; mend or remove this trace")
         if "/" not in tag:
             opened.append((name, at))
-            blocks += [[]] * (name == "Parallel")
+            if name == "Parallel":
+                blocks.append([])
             continue
         opened.pop()
         if name == "Thread":

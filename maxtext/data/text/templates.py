@@ -1,4 +1,8 @@
-"""Chat templates. They come with a model, so they run in Jinja's sandbox, within limits."""
+"""Renders chat templates. They come with a model, so they run in Jinja's sandbox, within limits.
+
+Steps are counted with `sys.settrace`. While a template renders, that displaces any debugger or
+coverage tracer on the same thread, so breakpoints do not fire. The tracer is put back afterwards.
+"""
 
 import datetime
 import json
@@ -12,12 +16,12 @@ from maxtext.errors import UserError
 
 MAX_CHARACTERS = 2**26
 MAX_STEPS = 2_000_000  # Lines of the compiled template, for one conversation.
-# Today's would change the data from one day to the next. This one is Llama 3's default.
+# What `strftime_now` gives: Llama 3's default. The real date would change the data every day.
 _DATE = datetime.date(2024, 7, 26)
 
 
 class _Generation(ext.Extension):
-    """transformers marks the assistant's text with this tag. We find that text without it."""
+    """Accepts and ignores transformers' {% generation %} tag, which marks the assistant's text."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -27,6 +31,8 @@ class _Generation(ext.Extension):
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """A sandbox that also refuses `*` and `**` where the result would fill the memory."""
+
     intercepted_binops = frozenset(["*", "**"])
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
@@ -41,7 +47,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 class Template:
-    """With the settings and the names that transformers gives one."""
+    """A compiled chat template, with the settings and the globals that transformers gives one."""
 
     def __init__(self, source: str, bos: str, eos: str) -> None:
         environment = _Sandbox(
@@ -61,7 +67,10 @@ class Template:
     def render(
         self, messages: list[dict[str, Any]], then_assistant: bool, tools: Any = None
     ) -> str:
-        """Raises ValueError if the template refuses the conversation, or fails."""
+        """Returns the conversation as text; with `then_assistant`, up to the start of a reply.
+
+        Raises ValueError if the template refuses the conversation, fails, or exceeds a limit.
+        """
         steps = 0
 
         def count(frame: Any, event: str, argument: Any) -> Any:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _TEMPLATE_FILE = "chat_template.jinja"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# A tiktoken file holds only merges. These are Llama 3's, whose format MaxText means by it.
+# A tiktoken file holds only merges. As in MaxText, the special tokens and pattern are Llama 3's.
 _TIKTOKEN_SPECIAL_TOKENS = 256
 _TIKTOKEN_NAMES = {
     "begin_of_text": 0,
@@ -41,29 +41,40 @@ TIKTOKEN_PATTERN = (
 
 @dataclasses.dataclass(frozen=True)
 class TokenizerConfig:
+    """Which tokenizer to load, and which tokens to add to it and to documents."""
+
     kind: str
     path: str = ""
     add_bos: bool = True
     add_eos: bool = True
     hub_token: str = dataclasses.field(default="", repr=False)
-    chat_template: str = ""  # In place of the tokenizer's own.
+    chat_template: str = ""  # If set, it replaces the tokenizer's own.
     added: tuple[str, ...] = ()  # Special tokens, which get new ids unless it has them.
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
+    """A loaded tokenizer of any library, behind one interface."""
+
     size: int
     bos: int | None
     eos: int | None
-    encode: Callable[[list[str]], Sequence[Any]]  # On all cores, adding nothing.
+    encode: Callable[[list[str]], Sequence[Any]]  # Uses all cores, and adds no BOS or EOS.
     decode: Callable[[list[int]], str]
-    # Special tokens by their text. Our own split finds those that `encode` does not.
+    # The ids of special tokens, by their text.
     special: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    # Makes `encode` find more of them, where it finds any. A split could change the next token.
+    # Registers more special tokens, if `encode` itself recognises special tokens. Otherwise it is
+    # None, and `Tokenizer` splits the text at them, which may change the token that follows.
     add: Callable[[list[str]], Any] | None = None
 
 
 class Tokenizer:
+    """Encodes and decodes text, with BOS, EOS, added special tokens and a chat template.
+
+    `prefix` and `suffix` are the ids put around each document, [0] or [1] each. `size` includes the
+    added tokens that are `new`. `special` and `added` map a token's text to its id.
+    """
+
     def __init__(self, config: TokenizerConfig) -> None:
         self.config, self.files = config, _read_files(config)
         files = [content for name, content in self.files.items() if name != _TEMPLATE_FILE]
@@ -89,6 +100,7 @@ class Tokenizer:
         self.fingerprint = _digest(content)
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
+        """Returns the ids of each text between `prefix` and `suffix`: int32 [tokens]."""
         first, last = self.prefix, self.suffix
         encoded = (
             self._split(texts, self.new)
@@ -100,10 +112,11 @@ class Tokenizer:
         ]
 
     def encode_marked(self, texts: list[str]) -> list[list[int]]:
-        """Adds no token, and reads the text of every special token as that token."""
+        """Returns the ids of each text, with special tokens recognised and no BOS or EOS added."""
         return self._split(texts, {} if self.vocabulary.add else self.special)
 
     def _split(self, texts: list[str], special: Mapping[str, int]) -> list[list[int]]:
+        """Returns the ids of each text, encoding separately the pieces between `special` tokens."""
         pattern = f"({'|'.join(map(re.escape, special)) or '(?!)'})"
         splits = [re.split(pattern, text) for text in texts]
         encoded = iter(self.vocabulary.encode([part for parts in splits for part in parts[::2]]))
@@ -117,15 +130,15 @@ class Tokenizer:
         ]
 
     def name(self, token: int | None) -> str:
-        """The text of a special token, or a stand-in for an id that has none; else empty."""
-        return (
-            ""
-            if token is None
-            else self._names.get(token) or f"<{token}>" * bool(token >= self.size)
-        )
+        """Returns a special token's text, "<ID>" for an id beyond the vocabulary, and else ""."""
+        if token is None:
+            return ""
+        if name := self._names.get(token):
+            return name
+        return f"<{token}>" if token >= self.size else ""
 
     def show(self, ids: list[int]) -> str:
-        """The text, with the special tokens spelled out."""
+        """Returns the decoded text, with the special tokens spelled out."""
         return "".join(
             name * len(list(run)) if name else self.vocabulary.decode(list(run))
             for name, run in itertools.groupby(ids, self.name)
@@ -133,27 +146,30 @@ class Tokenizer:
 
     @functools.cached_property
     def template_source(self) -> str:
+        """The chat template's Jinja source: the config's, else the tokenizer's own, else ""."""
         own = self.files.get(_TEMPLATE_FILE) or self.files.get("tokenizer_config.json")
         return self.config.chat_template or (find_template(own.decode("utf-8-sig")) if own else "")
 
     @functools.cached_property
     def template(self) -> "Template | None":
+        """The compiled chat template, or None if there is none."""
         from maxtext.data.text.templates import Template  # Loads Jinja.
 
-        ends = map(self.name, (self.vocabulary.bos, self.vocabulary.eos))
-        return Template(self.template_source, *ends) if self.template_source else None
+        bos, eos = self.name(self.vocabulary.bos), self.name(self.vocabulary.eos)
+        return Template(self.template_source, bos, eos) if self.template_source else None
 
     @functools.cached_property
     def vocabulary_digest(self) -> str:
-        """A digest of each id's text. Where it is equal, two models' logits can be compared."""
+        """A hash of every id's text. Where it is equal, two models' logits can be compared."""
         texts = [self.name(token) or self.vocabulary.decode([token]) for token in range(self.size)]
-        # Tokens that are parts of characters all decode alike, so some characters are spelled too.
+        # Tokens that are parts of characters all decode alike, so sample characters are encoded.
         characters = map(chr, [*range(128, 2048), *range(2048, 0xD800, 61), 0xFF21, 0x1F600])
         spellings = [list(map(int, ids)) for ids in self.vocabulary.encode(list(characters))]
         return _digest(json.dumps([texts, spellings]).encode())
 
     @property
     def template_fingerprint(self) -> str:
+        """A hash of the chat template and of the BOS and EOS that it may write."""
         return _digest(
             f"{self.template_source} {self.vocabulary.bos} {self.vocabulary.eos}".encode()
         )
@@ -164,7 +180,10 @@ def _digest(content: bytes) -> str:
 
 
 def find_template(content: str) -> str:
-    """In a file that is either Jinja, or JSON with one template or a list of named ones."""
+    """Returns the chat template in a file's content, or "" if it has none.
+
+    The file is either Jinja, or JSON with one template or a list of named ones.
+    """
     try:
         found = json.loads(content).get("chat_template") or ""
         return (
@@ -179,7 +198,10 @@ def find_template(content: str) -> str:
 
 
 def load_tokenizer(config: TokenizerConfig, vocab_size: int) -> Tokenizer | None:
-    """None if the config names none: data that is already token ids needs none."""
+    """Returns the config's tokenizer, or None if it names none, as for data of token ids.
+
+    Raises UserError if the tokenizer has more than `vocab_size` tokens.
+    """
     if config.kind != "bytes" and not config.path:
         return None
     tokenizer = Tokenizer(config)
@@ -192,7 +214,7 @@ def load_tokenizer(config: TokenizerConfig, vocab_size: int) -> Tokenizer | None
 
 
 def _read_files(config: TokenizerConfig) -> dict[str, bytes]:
-    """By their names in a Hugging Face folder."""
+    """Returns the contents of the tokenizer's files, by their names in a Hugging Face folder."""
     if config.kind == "bytes":
         return {}
     path = storage.absolute(config.path)
@@ -275,7 +297,11 @@ def _huggingface(model: bytes, *settings: bytes) -> Vocabulary:
     tokenizer.no_padding()
 
     def special(name: str) -> int | None:
-        """Named in tokenizer_config.json, where null means none; else numbered in config.json."""
+        """Returns the id of "bos_token" or "eos_token", or None.
+
+        tokenizer_config.json gives its text, where null means none. Failing that, config.json gives
+        its id.
+        """
         for keys in map(json.loads, settings):
             if name in keys:
                 token = keys[name]["content"] if isinstance(keys[name], dict) else keys[name]

@@ -1,4 +1,4 @@
-"""Fills a template. Every value is escaped, and the page may run only its own script."""
+"""Renders HTML pages. Every value is escaped, and a page may run only its own script."""
 
 import base64
 import datetime
@@ -14,6 +14,7 @@ _HERE = Path(__file__).parent
 
 
 def write(path: str, template: str, **values: Any) -> None:
+    """Renders one of this folder's Jinja templates with the values, and writes it to `path`."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

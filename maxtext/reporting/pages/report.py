@@ -1,4 +1,4 @@
-"""The page of one run, or of several side by side."""
+"""The HTML report of one run, or of several side by side."""
 
 import dataclasses
 import json
@@ -35,7 +35,9 @@ _CHARTS = {
 
 
 @dataclasses.dataclass
-class Run:
+class RunHistory:
+    """What a run's folder records: its starts, and its metrics by name."""
+
     name: str
     folder: str
     starts: list[journal.Attempt]
@@ -43,22 +45,27 @@ class Run:
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The "start" event of the latest start, with its config and versions."""
         return self.starts[-1].facts if self.starts else {}
 
     @property
     def state(self) -> str:
-        if not self.starts or self.starts[-1].outcome:
-            return self.starts[-1].outcome if self.starts else "unknown"
+        """The outcome of the latest start, or else whether it still seems to be running."""
+        if not self.starts:
+            return "unknown"
+        if self.starts[-1].outcome:
+            return self.starts[-1].outcome
         is_recent = time.time() - self.starts[-1].time < _QUIET_SECONDS
         return "running" if is_recent else "killed, or stalled"
 
     @property
     def spent(self) -> dict[str, float]:
+        """The seconds of all starts, by activity."""
         return journal.time_spent(self.starts)
 
     @property
     def figures(self) -> dict[str, float]:
-        """The latest step and losses, the tokens so far, and typical speeds."""
+        """The number of steps and tokens so far, the latest losses, and the median speeds."""
         values = {name: s.values for name, s in self.series.items()}
         found: dict[str, Any] = {
             "steps": self.series[_LOSS].steps[-1] + 1 if _LOSS in values else 0,
@@ -68,6 +75,7 @@ class Run:
         return found | {key: np.median(values[n]) for key, n in _TYPICAL.items() if n in values}
 
     def marks(self) -> dict[str, list[int]]:
+        """Returns the steps of checkpoints and of restarts, thinned to what a chart can show."""
         kept = (journal.kept_checkpoints(self.starts, i) for i in range(len(self.starts)))
         steps = {
             "checkpoints": sorted(set().union(*kept)),
@@ -77,6 +85,10 @@ class Run:
 
 
 def write_report(names: Sequence[str], path: str) -> None:
+    """Writes the report of some runs to `path`.
+
+    Each name is a run's folder, or the name of one in ./maxtext_output.
+    """
     if len(names) > MAX_RUNS:
         raise UserError(f"a report takes up to {MAX_RUNS} runs, not {len(names)}")
     folders = list(dict.fromkeys(map(_locate, names)))
@@ -115,14 +127,15 @@ def _locate(name: str) -> str:
     )
 
 
-def _read(name: str, folder: str) -> Run:
+def _read(name: str, folder: str) -> RunHistory:
     found = series.read(f"{folder}/{trackers.METRICS}", [*_CHARTS, _TOKENS])
     if _MFU in found:
         found[_MFU] = Series(found[_MFU].steps, 100 * found[_MFU].values)
-    return Run(name, folder, journal.read(folder), found)
+    return RunHistory(name, folder, journal.read(folder), found)
 
 
-def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+def _differences(runs: Sequence[RunHistory]) -> dict[str, list[str]]:
+    """Returns each run's value, as JSON, of the config keys in which the runs differ."""
     configs = [run.facts.get("config", {}) for run in runs]
     keys = sorted(set().union(*configs) - {"run_name"})
     table = {key: [json.dumps(c.get(key), ensure_ascii=False) for c in configs] for key in keys}

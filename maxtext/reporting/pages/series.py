@@ -1,4 +1,4 @@
-"""A run's metrics as series that a chart can hold."""
+"""Reads a run's metrics as series, and downsamples them for charts."""
 
 import contextlib
 import json
@@ -15,12 +15,18 @@ _BYTES_AT_A_TIME = 2**24
 
 
 class Series(NamedTuple):
+    """The values of one metric and their steps. Both are [points]."""
+
     steps: np.ndarray
     values: np.ndarray
 
 
 def read(path: str, names: Sequence[str]) -> dict[str, Series]:
-    """Every step has the first name. What a later start has gone back behind is left out."""
+    """Returns the named metrics of a metrics file, without those that have no finite value.
+
+    `names[0]` must be a metric that every training step has. Where a restart made steps again, only
+    their latest records are kept.
+    """
     schema = pa.schema([(name, pa.float64()) for name in ("step", *names)])
     tables = [schema.empty_table()]
     for file in storage.pieces(path):
@@ -29,10 +35,10 @@ def read(path: str, names: Sequence[str]) -> dict[str, Series]:
     table, found = pa.concat_tables(tables), {}
     steps = table["step"].to_numpy()
     made = np.where(np.isfinite(table[names[0]].to_numpy()), steps, np.inf)
-    least_to_come = np.fmin.accumulate(np.append(made, np.inf)[::-1])[::-1][1:]
+    least_later_step = np.fmin.accumulate(np.append(made, np.inf)[::-1])[::-1][1:]
     for name in names:
         values = table[name].to_numpy()
-        if (kept := (steps < least_to_come) & np.isfinite(values)).any():
+        if (kept := (steps < least_later_step) & np.isfinite(values)).any():
             found[name] = Series(steps[kept], values[kept])
     return found
 
@@ -55,19 +61,23 @@ def _parse(lines: bytes, schema: pa.Schema) -> pa.Table:
 
 
 def thinned(series: Series, points: int) -> dict[str, list[float]]:
-    """Beyond `points`, stretches of steps: each with its mean, extremes and peak's step."""
+    """Returns a series as lists for a chart, downsampled to at most `points`.
+
+    "x" and "y" are steps and values. If it is downsampled, each point stands for the steps "from"
+    and "to": "y" is their mean, "low" and "high" their extremes, and "x" the step of the peak.
+    """
     if len(series.steps) <= points:
-        return {"x": series.steps.astype(int).tolist(), "y": _short(series.values)}
+        return {"x": series.steps.astype(int).tolist(), "y": _rounded(series.values)}
     steps, values = (np.array_split(array, points) for array in series)
     return {
         "x": [int(s[v.argmax()]) for s, v in zip(steps, values, strict=True)],
         "from": [int(s[0]) for s in steps],
         "to": [int(s[-1]) for s in steps],
-        "y": _short([v.mean() for v in values]),
-        "low": _short([v.min() for v in values]),
-        "high": _short([v.max() for v in values]),
+        "y": _rounded([v.mean() for v in values]),
+        "low": _rounded([v.min() for v in values]),
+        "high": _rounded([v.max() for v in values]),
     }
 
 
-def _short(values: Sequence[float] | np.ndarray) -> list[float]:
+def _rounded(values: Sequence[float] | np.ndarray) -> list[float]:
     return [float(f"{value:.5g}") for value in values]
