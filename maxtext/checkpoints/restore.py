@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.record import Damaged
 from maxtext.errors import UserError
-from maxtext.io import storage
+from maxtext.io import orbax_s3, storage
 from maxtext.models.weights import LAYER_AXIS, without_layer_axis
 from maxtext.runtime import cluster, hardware
 
@@ -106,6 +106,7 @@ class Checkpoint:
                 f"{self.origin}: there is no Orbax checkpoint at {self.items}; "
                 "give a folder such as .../checkpoints/STEP/items, or one with a config.json"
             )
+        orbax_s3.enable(self.items)
         # Not a Checkpointer: its barriers would hang if the files of only one host were damaged.
         self._handler, self._path = ocp.PyTreeCheckpointHandler(), epath.Path(self.items)
         try:

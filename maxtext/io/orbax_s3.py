@@ -11,6 +11,7 @@ Every host then reads and writes its own shards directly, and the files are thos
 """
 
 import functools
+import os
 import re
 from typing import Any
 
@@ -110,7 +111,10 @@ def _on_s3(spec: dict[str, Any]) -> dict[str, Any]:
 def _s3_spec(location: str) -> dict[str, Any]:
     """Returns TensorStore's spec for BUCKET/KEY, on the server that s3fs is set up to use."""
     bucket, _, key = location.partition("/")
-    spec = {"driver": "s3", "bucket": bucket, "path": key}
+    spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": key}
+    if os.environ.get("AWS_ACCESS_KEY_ID"):
+        # The default would choose these too, but logs errors at every save if ~/.aws is missing.
+        spec["aws_credentials"] = {"type": "environment"}
     settings = buckets.S3.client.s3.meta
     # On AWS itself, TensorStore looks up the bucket's own region.
     if not _AWS_ENDPOINT.fullmatch(settings.endpoint_url):

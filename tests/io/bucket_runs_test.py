@@ -4,7 +4,9 @@ import json
 import shutil
 
 import pytest
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
+from maxtext.io import orbax_s3
 from tests import corpora, helpers
 from tests import huggingface as hf
 from tests.io import servers
@@ -64,7 +66,7 @@ def test_a_run_in_a_bucket_equals_a_local_one(bucket, local_on_files, tmp_path):
     names = bucket.names()
     for part in "events.out.tfevents", ".xplane.pb", "manifest.json", "journal.jsonl.00001":
         assert any(part in name for name in names)
-    assert servers.S3.SECRET not in log
+    assert servers.S3.SECRET not in log and ".aws/config" not in log
     assert not [name for name in names if servers.S3.SECRET.encode() in bucket.get(name)]
 
     (tmp_path / "in.jsonl").write_text('{"text": "the cat sat"}')
@@ -143,3 +145,12 @@ def test_two_hosts_share_a_checkpoint_on_s3(new_bucket, local, tmp_path):
     assert any("checkpoints/1/items/ocdbt.process_1/" in name for name in bucket.names())
     assert f"Resuming from {bucket.root}/run/checkpoints/1" in run.train(*keys).log
     assert run.values() == pytest.approx(local.values(), rel=1e-4)
+
+
+def test_an_orbax_that_cannot_reach_s3_is_refused_at_once(new_bucket, tmp_path, monkeypatch):
+    monkeypatch.delattr(tensorstore_utils, "build_kvstore_tspec")
+    orbax_s3._adapt_orbax.cache_clear()
+    bucket = new_bucket("s3")
+    refusal = helpers.Run(tmp_path).attempt(f"base_output_directory={bucket.root}").refusal()
+    assert "checkpoints on s3:// do not work" in refusal and "local folder or on gs://" in refusal
+    assert bucket.names() == []
