@@ -213,6 +213,7 @@ print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in (out, *backward(q
 """
 
 
+@pytest.mark.slow  # kernels_test.cc checks the same on threads of its own.
 def test_the_bits_do_not_depend_on_the_number_of_threads():
     def digest(threads):  # XLA sizes its pool by NPROC.
         variables = {"NPROC": threads, "PJRT_NPROC": threads, "JAX_NUM_CPU_DEVICES": "1"}

@@ -1,6 +1,7 @@
 """What `auto` takes, and the schedule that the accelerators' kernels follow."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ H100 = Target("gpu", "NVIDIA H100 80GB HBM3")
 def forget_choices():
     selection.choose.cache_clear()
     selection.trial.cache_clear()
-    yield
+    yield  # Other files must not inherit the verdicts on a pretended machine.
     selection.choose.cache_clear()
     selection.trial.cache_clear()
 
@@ -107,7 +108,6 @@ PACKED = np.int32([[10] * 10 + [LENGTH] * 14])
 NOT_FOR_CUDNN = {
     "packed": (LENGTH, Masking(PACKED)),
     "fewer queries": (2, Masking(CAUSAL, is_causal=True)),
-    "an offset": (LENGTH, Masking(CAUSAL, 0, is_causal=True)),
 }
 
 
@@ -132,18 +132,23 @@ def check(backend, queries, masking, return_logsumexp=False):
         np.testing.assert_allclose(np.float32(x), y, atol=tolerance * np.abs(y).max(), rtol=0)
 
 
-@pytest.mark.parametrize(("backend", "lengths"), [("auto", [1100, LENGTH]), ("cudnn", [LENGTH])])
-def test_a_causal_batch_takes_cudnn_and_auto_tries_it_first(backend, lengths, cudnn_calls):
-    check(backend, LENGTH, Masking(CAUSAL, is_causal=True))
-    assert cudnn_calls == lengths
+def test_a_causal_batch_takes_cudnn_after_its_trial(cudnn_calls):
+    check("auto", LENGTH, Masking(CAUSAL, is_causal=True))
+    assert cudnn_calls == [1100, LENGTH]
 
 
-def test_only_a_call_without_a_mask_is_taken_to_be_causal(cudnn_calls):
-    q = np.zeros((1, LENGTH, 1, 16), jnp.bfloat16)
-    jax.eval_shape(lambda: attention(q, q, q, backend="cudnn"))
+def trace(**keywords):
+    q = jax.ShapeDtypeStruct((1, LENGTH, 1, 16), jnp.bfloat16)
+    jax.eval_shape(functools.partial(attention, **keywords), q, q, q)
+
+
+def test_cudnn_may_be_named_only_with_no_mask_and_no_offset(cudnn_calls):
+    trace(backend="cudnn")
+    for keywords in ({"mask": PACKED}, {"offset": 0}):
+        with pytest.raises(ValueError, match="takes only plain causal rows"):
+            trace(backend="cudnn", **keywords)
+        trace(backend="auto", **keywords)
     assert cudnn_calls == [LENGTH]
-    with pytest.raises(ValueError, match="takes only plain causal rows"):
-        attention(q, q, q, PACKED, backend="cudnn")
 
 
 @pytest.mark.parametrize(("queries", "masking"), NOT_FOR_CUDNN.values(), ids=NOT_FOR_CUDNN)
@@ -154,9 +159,9 @@ def test_any_other_batch_takes_the_next_backend(queries, masking, cudnn_calls):
     assert not cudnn_calls
 
 
-@pytest.mark.parametrize("backend", ["auto", "cudnn"])
-def test_the_next_backend_gives_the_logsumexp_that_cudnn_lacks(backend, cudnn_calls):
-    check(backend, LENGTH, Masking(CAUSAL, is_causal=True), return_logsumexp=True)
+def test_the_next_backend_gives_the_logsumexp_that_cudnn_lacks(cudnn_calls):
+    check("cudnn", LENGTH, Masking(CAUSAL, is_causal=True), return_logsumexp=True)
+    trace(return_logsumexp=True)
     assert not cudnn_calls
 
 

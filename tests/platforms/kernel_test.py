@@ -18,7 +18,8 @@ from tests import helpers
 from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend
 
 # Lengths are in tiles, so that each backend meets full, partial and empty ones.
-TILES = {"gpu": 128, "tpu": 512, "xla": 512}
+# xla fits its tiles to the length: one short of a multiple of 500 gives it 500, and some padding.
+TILES = {"gpu": 128, "tpu": 512, "xla": 500}
 
 
 def slow_if_interpreted(backend):
@@ -78,10 +79,10 @@ def branching(length, tile):
     return masks.tree(parents)
 
 
-def one_row(backend, kind):
-    """The operands and a mask of the shape that most tests share: about four tiles."""
+def one_row(backend, kind, tiles=3):
+    """The operands and a mask of the shape that most tests share. The last tile is not whole."""
     tile = TILES[backend]
-    length = 4 * tile if backend == "xla" else 4 * tile - 7  # xla would shrink its tiles to fit.
+    length = tiles * tile - 1
     mask = {
         "causal": masks.causal(1, length),
         "packed": masks.packed(np.arange(length)[None] // (2 * tile + 5)),
@@ -98,26 +99,25 @@ def one_row_results(backend, kind):
 
 
 @every_backend
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "tree",
-        "whole tiles",
-        "window",
-        pytest.param("causal", marks=pytest.mark.slow),
-        pytest.param("packed", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("kind", ["tree", "whole tiles", "window"])
 def test_masks(backend, kind):
     assert_close(one_row_results(backend, kind), expected(*one_row(backend, kind)))
 
 
+@pytest.mark.slow
+@every_backend
+@pytest.mark.parametrize("kind", ["causal", "packed"])
+def test_longer_rows(backend, kind):
+    check(backend, *one_row(backend, kind, tiles=4))
+
+
 @every_backend
 def test_grouped_heads_and_an_offset_for_each_row(backend):
-    tile, keys = TILES[backend], 3 * TILES[backend] - 40
+    tile, keys = TILES[backend], 2 * TILES[backend] - 5
     arrays = operands(backend, 2, tile - 11, keys, 4, 2, 128)
-    mask = np.stack([branching(keys, tile), masks.causal(1, keys)[0]])
-    check(backend, arrays, mask, np.array([keys - tile + 11, 30], np.int32))
+    # The second row's queries leave a whole tile of keys unseen, whose gradients must be 0.
+    mask = np.stack([branching(keys, tile // 2), masks.causal(1, keys)[0]])
+    check(backend, arrays, mask, np.array([keys - tile + 11, 0], np.int32))
 
 
 def with_scores_near_minus_100(arrays):
@@ -140,6 +140,7 @@ def test_scores_near_minus_100_and_then_padding(backend):
 @every_backend
 @pytest.mark.parametrize("length", [64, 192, 704])
 def test_scores_near_minus_100_and_a_row_of_padding(backend, length):
+    length = min(length, 5 * TILES[backend] // 2)  # More tiles would only repeat the third.
     arrays = operands(backend, 2, length, length, 1, 1, 64)
     mask = np.stack([np.full(length, length), np.arange(length) + 1]).astype(np.int32)
     check(backend, with_scores_near_minus_100(arrays), mask)
