@@ -14,8 +14,8 @@ py_library(
     ],
     deps = [
         "//kernels/maxtext_kernels",
+        "//maxtext/cli",
         "//maxtext/data",
-        "//maxtext/parallel",
         "//third_party:accelerator",
         "@pypi//:jax",
     ],

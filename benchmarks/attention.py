@@ -21,6 +21,8 @@ DENSE_LIMIT = 4096  # The peers hold T x T arrays, at least for the mask.
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """The shapes and the mask of one benchmark."""
+
     kind: str
     batch: int
     length: int
@@ -57,7 +59,7 @@ CASES = [
 
 
 def both_passes(case: Case, op: Callable[..., jax.Array], dtype: str) -> tuple[measure.Timer, int]:
-    """A timer, and the bytes that XLA allots beyond the operands and results."""
+    """Returns a timer of both passes, and the bytes that XLA allots beyond operands and results."""
     rng = np.random.default_rng(0)
     arrays = [
         jnp.asarray(rng.standard_normal((case.batch, case.length, heads, case.size)), dtype)
@@ -81,6 +83,7 @@ def dense(
     mask: jax.Array,
     implementation: Any = None,
 ) -> jax.Array:
+    """Returns JAX's own attention, with a dense mask where the case needs one."""
     seen = None if case.kind == "causal" else jnp.arange(case.length)[:, None] < mask[:, None, None]
     return jax.nn.dot_product_attention(
         q, k, v, mask=seen, is_causal=True, implementation=implementation
@@ -96,6 +99,7 @@ def cpp_kernel(
 
 
 def on_accelerator(options: argparse.Namespace) -> None:
+    """Prints the speed of each of this accelerator's backends."""
     device, rows, results = jax.devices()[0], [], {}
     print(f"{device.device_kind}, JAX {jax.__version__}, bfloat16")
     for length, kind in itertools.product(options.lengths, ("causal", "packed", "tree")):
@@ -125,6 +129,7 @@ def on_accelerator(options: argparse.Namespace) -> None:
 
 
 def on_cpu(options: argparse.Namespace) -> None:
+    """Prints the speed of the C++ kernel, beside PyTorch's and XLA's."""
     peak = measure.describe_machine(options.isa)
     as_avx2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
     torch = measure.TorchPeer(

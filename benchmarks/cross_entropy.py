@@ -15,11 +15,13 @@ TOKENS, VOCAB = 8192, 151_936
 
 
 def tiled(hidden: jax.Array, kernel: jax.Array, targets: jax.Array) -> jax.Array:
+    """Returns the mean loss, from tiles of logits."""
     output = Output(hidden, kernel, False)
     return summed_loss(output, targets, jnp.ones(targets.shape), 0.0)["loss"] / TOKENS
 
 
 def whole(hidden: jax.Array, kernel: jax.Array, targets: jax.Array) -> jax.Array:
+    """Returns the mean loss, from all of the logits at once."""
     logits = hidden[0] @ kernel
     return jnp.mean(jax.nn.logsumexp(logits, axis=1) - logits[jnp.arange(TOKENS), targets[0]])
 

@@ -21,15 +21,16 @@ from benchmarks import measure
 from maxtext.configs import loader
 from maxtext.data.loader import Loader
 from maxtext.data.text.tokenizers import CORES
+from maxtext.jobs.corpus import Documents
+from maxtext.jobs.setup import Setup
 from maxtext.parallel.mesh import AXES
-from maxtext.trainers.inputs import Inputs
 
 ROWS, LENGTH, BATCHES = 32, 2048, 300
 _SAMPLE_DOCUMENTS = 4000
 
 
 def documents() -> Iterator[str]:
-    """The words of Python's library at their own frequencies, in documents of about 2 KB."""
+    """Yields documents of about 2 KB, of the words of Python's library at their own frequencies."""
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     words = re.findall(r"[A-Za-z]+[.,]?", "".join(f.read_text("utf-8") for f in files))
     rng = np.random.default_rng(0)
@@ -40,6 +41,7 @@ def documents() -> Iterator[str]:
 
 
 def write_corpus(path: Path, megabytes: int) -> None:
+    """Writes about so many megabytes of documents, as JSON Lines."""
     with path.open("w") as file:
         size = 0
         for text in documents():
@@ -48,7 +50,7 @@ def write_corpus(path: Path, megabytes: int) -> None:
 
 
 def heap_megabytes() -> float:
-    """Anonymous memory: the pages of a mapped cache belong to the system's file cache."""
+    """Returns this process's anonymous memory. A mapped cache's pages belong to the system."""
     match = re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(match[1]) / 1024 if match else float("nan")
 
@@ -68,18 +70,20 @@ def _watched(work: Callable[[list[str]], dict[str, float]], keys: list[str]) -> 
 
 
 def in_new_process(work: Callable[[list[str]], dict[str, float]], keys: list[str]) -> Any:
+    """Returns the figures of `work(keys)`, with the peak memory of a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_watched, work, keys).result()
 
 
 def prepare(keys: list[str]) -> dict[str, float]:
-    inputs, started = Inputs(loader.load(keys).config, float("inf")), time.perf_counter()
-    inputs.streams("train")
+    """Tokenises the data, and returns the seconds that it took."""
+    corpus, started = Documents(Setup(loader.load(keys).config), "train"), time.perf_counter()
+    corpus.open(timeout_seconds=float("inf"))
     return {"seconds": time.perf_counter() - started}
 
 
 def bare_speed(model: str) -> float:
-    """MB/s of the library alone, on all cores, on texts that are already in memory."""
+    """Returns the MB/s of SentencePiece alone, on all cores, on texts that are in memory."""
     processor, corpus = sentencepiece.SentencePieceProcessor(model), documents()
     batches = [list(itertools.islice(corpus, _SAMPLE_DOCUMENTS)) for _ in range(6)]
     started = time.perf_counter()
@@ -90,11 +94,12 @@ def bare_speed(model: str) -> float:
 
 
 def load(keys: list[str]) -> dict[str, float]:
+    """Reads batches from far into the data, and returns how fast they come."""
     mesh, started = (
-        jax.sharding.Mesh(np.reshape(jax.devices()[:1], (1, 1, 1)), AXES),
+        jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * len(AXES)), AXES),
         time.perf_counter(),
     )
-    rows = Inputs(loader.load(keys).config).rows("train", ROWS)
+    ((_, rows),) = Documents(Setup(loader.load(keys).config), "train").open(float("inf"))
     # As after a resume at step 1,000,000.
     batches = Loader(rows, ROWS, LENGTH, mesh).batches(1_000_000 * ROWS, BATCHES + 1)
     arrivals = [time.perf_counter() for _ in batches]

@@ -6,32 +6,37 @@ import jax.numpy as jnp
 from benchmarks import measure, train_step
 from maxtext.configs import loader
 from maxtext.data.batch import padding
+from maxtext.jobs.builders import devices
+from maxtext.jobs.distill import KnowledgeDistillation
+from maxtext.jobs.pretrain import Pretraining
+from maxtext.jobs.setup import Setup
 from maxtext.models.model import Output
-from maxtext.trainers import devices
-from maxtext.trainers.post_train.distillation import train_distill
 from maxtext.training.losses import divergence
-from maxtext.training.losses.cross_entropy import token_losses
+from maxtext.training.losses.logprobs import token_logprobs
 
 TOKENS, VOCAB, STUDENT, TEACHER = 4096, 151_936, 256, 512
 
 
 def model(width: int) -> list[str]:
+    """Returns the keys of a model of this width."""
     shape = train_step.keys(1, TOKENS, width, 3 * width, 4, width // 64, VOCAB)
     return [*shape, "dtype=float32", "remat_policy=none", "logits_via_embedding=True"]
 
 
 def teacher_pass() -> measure.Timer:
-    """Up to each token's loss, as `maxtext score` makes it."""
+    """Returns a timer of the teacher, up to each token's log-probability."""
     config = loader.load(model(TEACHER)).config
     with devices.on_mesh(config) as mesh:
-        job = train_step.train.make_job(config, mesh)
-        arrays = job.model.initial_params(1, mesh), *job.inputs.loader("train", mesh).batches(0, 1)
-        forward = jax.jit(lambda params, b: token_losses(job.model.output(params, b), b.targets))
+        job = Pretraining().make_job(Setup(config), mesh)
+        arrays = job.model.initial_params(1, mesh), *job.loader.batches(0, 1)
+        forward = jax.jit(lambda params, b: token_logprobs(job.model.output(params, b), b.targets))
         compiled = forward.lower(*arrays).compile()
     return measure.timer(lambda: compiled(*arrays))
 
 
 def loss_bytes(temperature: float) -> int:
+    """Returns the temporary memory of the loss and its gradient."""
+
     def loss(student: Output, teacher: Output, blend: divergence.Blend) -> tuple[jax.Array, dict]:
         sums = divergence.summed_loss(student, teacher, batch, blend)
         return sums["loss"], sums
@@ -55,7 +60,7 @@ def main() -> None:
     both = [*model(STUDENT), *(f"teacher_overrides.{key}" for key in model(TEACHER))]
     for t in temperatures:
         keys = [*both, f"distill_temperature={t}"]
-        timers[str(t)] = train_step.our_step(keys, train_distill.make_job)[0]
+        timers[str(t)] = train_step.our_step(keys, KnowledgeDistillation)[0]
     seconds = measure.race(timers, options.rounds)
     print(
         f"Student's step: {seconds['student']:.1f} s. Teacher's pass: {seconds['teacher']:.1f} s."

@@ -15,8 +15,8 @@ from typing import Any
 
 import jax
 
+from maxtext.cli import process
 from maxtext.data.text.tokenizers import CORES
-from maxtext.parallel import memory
 from maxtext_kernels import cpu
 
 HERE = Path(__file__).absolute().parent
@@ -25,8 +25,9 @@ Timer = Callable[[], float]  # Does the work once, and returns its seconds.
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
+    """Sets up the process, and returns a parser of the options that all benchmarks take."""
     os.chdir(os.environ.pop("BUILD_WORKING_DIRECTORY", "."))
-    memory.keep_freed_memory()  # As the trainer does, and before anything starts JAX.
+    process.keep_freed_memory()  # As the trainer does, and before anything starts JAX.
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
     result.add_argument("--torch", default="python3", help="an interpreter that has PyTorch")
@@ -36,6 +37,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def timer(work: Callable[[], Any]) -> Timer:
+    """Returns a timer of work that returns JAX arrays."""
+
     def run() -> float:
         started = time.perf_counter()
         jax.block_until_ready(work())
@@ -45,14 +48,14 @@ def timer(work: Callable[[], Any]) -> Timer:
 
 
 def extra_bytes(program: jax.stages.Compiled) -> int:
-    """What XLA allots beyond the program's arguments and results."""
+    """Returns the bytes that XLA allots beyond the program's arguments and results."""
     sizes = program.memory_analysis()
     assert sizes
     return sizes.temp_size_in_bytes
 
 
 def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
-    """Medians. The contenders take turns, so a machine whose speed drifts is fair to all."""
+    """Returns each timer's median. They take turns, so a machine that drifts is fair to all."""
     seconds: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds + 1):  # The first round compiles and warms up.
         for name, run in timers.items():
@@ -64,8 +67,10 @@ def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
 
 
 def describe_machine(instruction_set: str = cpu.INSTRUCTION_SETS[0]) -> dict[str, Timer]:
-    """Returns the FMA peak as one more contender, in seconds a GFLOP: on a shared machine it
-    drifts too. It is absent outside Bazel, which is what builds the probe."""
+    """Prints the machine, and returns its FMA peak as one more contender, in seconds a GFLOP.
+
+    On a shared machine the peak drifts too. It is absent outside Bazel, which builds the probe.
+    """
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     machine = name[1] if name else platform.machine()
@@ -77,7 +82,7 @@ def describe_machine(instruction_set: str = cpu.INSTRUCTION_SETS[0]) -> dict[str
 
 
 def cells(seconds: Mapping[str, float], flops: float) -> dict[str, str]:
-    """Our speed, then each contender's time, and how many times ours that is."""
+    """Returns a table's row: each contender's time, its ratio to ours, and our speed."""
     ours, row = seconds["ours"], {}
     for name, value in seconds.items():
         if name != "peak":
@@ -89,7 +94,7 @@ def cells(seconds: Mapping[str, float], flops: float) -> dict[str, str]:
 
 
 def peer_environment() -> dict[str, str]:
-    """Ours, without what would put our packages ahead of the peer's own."""
+    """Returns our variables, without those that would put our packages ahead of a peer's."""
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
@@ -110,6 +115,7 @@ class TorchPeer:
         print(f"PyTorch: {self.version or f'not installed for {python} (see --torch)'}")
 
     def timers(self, **arguments: Any) -> dict[str, Timer]:
+        """Returns PyTorch's timer for a case with these arguments; none if it is not installed."""
         if not self.version:
             return {}
         self._ask(arguments)
@@ -125,12 +131,14 @@ class TorchPeer:
 
 
 def print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    """As Markdown, ready for docs/performance.md."""
+    """Prints rows as a Markdown table, ready for docs/performance.md."""
+    if not rows:
+        return
     columns = list(dict.fromkeys(name for row in rows for name in row))
     lines = [columns, *([row.get(name, "-") for name in columns] for row in rows)]
     widths = [max(len(line[i]) for line in lines) for i in range(len(columns))]
     lines.insert(1, ["-" * width for width in widths])
     print()
-    for line in lines if rows else []:
+    for line in lines:
         print("| " + " | ".join(map(str.ljust, line, widths)) + " |")
     print()

@@ -11,6 +11,7 @@ from matplotlib import pyplot
 
 
 def main(attention: str, step: str, output: str) -> None:
+    """Draws the two benchmarks' JSON files as one chart."""
     ratios = {
         f"{kind}, {case}": seconds["PyTorch"] / seconds["ours"]
         for kind, path in (("attention", attention), ("whole step", step))

@@ -21,20 +21,24 @@ JOB = [
 
 
 def start(folder: Path, name: str, processes: int, steps: int, restarts: int) -> subprocess.Popen:
+    """Launches the job on so many processes, with its log and metrics in the folder."""
     command = [sys.executable, "-m", "maxtext", "launch", f"--processes={processes}"]
     command += [f"--restarts={restarts}", "train", *JOB, f"steps={steps}", f"run_name={name}"]
     command += [f"base_output_directory={folder}", f"metrics_file={folder}/{name}.jsonl"]
-    command += [f"checkpoint_period={steps}"] * (restarts == 0)
+    if not restarts:  # Nothing will resume from it.
+        command.append(f"checkpoint_period={steps}")
     with open(folder / f"{name}.log", "a") as log:
         return subprocess.Popen(command, stderr=log)
 
 
 def children(launcher: subprocess.Popen) -> list[int]:
+    """Returns the ids of the launcher's processes."""
     listed = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text()
     return list(map(int, listed.split()))
 
 
 def losses(path: Path) -> list[tuple[int, float]]:
+    """Returns the step and the loss of each line of a metrics file."""
     records = map(json.loads, path.read_text().splitlines())
     return [(int(record["step"]), record["learning/loss"]) for record in records]
 

@@ -20,6 +20,7 @@ except ImportError:
 def attention(
     batch: int, length: int, heads: int, kv_heads: int, size: int, mask: list[int] | None
 ) -> Callable[[], object]:
+    """Returns a function that runs both passes of attention."""
     q, k, v, d_out = (
         torch.randn(batch, count, length, size, requires_grad=True)
         for count in (heads, kv_heads, kv_heads, heads)
@@ -41,6 +42,7 @@ def attention(
 def train_step(
     rows: int, length: int, width: int, mlp: int, layers: int, heads: int, vocab: int, dtype: str
 ) -> Callable[[], object]:
+    """Returns a function that makes one training step of transformers' Llama."""
     config = transformers.LlamaConfig(
         vocab_size=vocab,
         hidden_size=width,

@@ -14,11 +14,11 @@ import jax
 
 from benchmarks import measure
 from maxtext.configs import loader
+from maxtext.jobs.builders import devices
+from maxtext.jobs.definition import JobDefinition
+from maxtext.jobs.pretrain import Pretraining
+from maxtext.jobs.setup import Setup
 from maxtext.runtime import hardware
-from maxtext.trainers import devices
-from maxtext.trainers.job import MakeJob
-from maxtext.trainers.pre_train import train
-from maxtext.training.step import initial_state
 
 MODEL = {"width": 512, "mlp": 1408, "layers": 4, "heads": 8, "vocab": 8192}
 SMALL = {"width": 256, "mlp": 1024, "layers": 4, "heads": 4, "vocab": 2048}
@@ -29,6 +29,7 @@ MAXTEXT_LIMIT = 2048  # Its attention on a CPU is dense.
 def keys(
     rows: int, length: int, width: int, mlp: int, layers: int, heads: int, vocab: int
 ) -> list[str]:
+    """Returns the keys of a run of this shape on synthetic data."""
     return [
         *(f"per_device_batch_size={rows}", f"max_target_length={length}", f"vocab_size={vocab}"),
         *(f"base_emb_dim={width}", f"base_mlp_dim={mlp}", f"base_num_decoder_layers={layers}"),
@@ -38,16 +39,16 @@ def keys(
 
 
 def our_step(
-    arguments: Sequence[str], make_job: MakeJob = train.make_job
+    arguments: Sequence[str], definition: type[JobDefinition] = Pretraining
 ) -> tuple[measure.Timer, float]:
-    """A timer, and the FLOPs of a step."""
+    """Returns a timer, and the FLOPs of a step."""
     config = loader.load([*arguments, "jax_cache_dir="]).config
     with devices.on_mesh(config) as mesh:
-        job = make_job(config, mesh)
-        (batch,), abstract = job.inputs.loader("train", mesh).batches(0, 1), job.abstract_state()
+        job = definition().make_job(Setup(config), mesh)
+        (batch,), abstract = job.loader.batches(0, 1), job.abstract_state()
         step = job.lower(abstract).compile()
-        state = initial_state(abstract, job.model.initial_params(0, mesh))
-        frozen = job.teacher.model.initial_params(1, mesh) if job.teacher else None
+        state = job.initial_state(abstract, job.model.initial_params(0, mesh))
+        frozen = {name: own.model.initial_params(1, mesh) for name, own in job.frozen.items()}
 
     def run() -> object:
         nonlocal state
@@ -60,7 +61,7 @@ def our_step(
 def launch(
     python: str, arguments: Sequence[str], module: str = "maxtext.trainers.pre_train.train"
 ) -> list[tuple[float, float]]:
-    """Runs a trainer. For each step: when its line came, from launch, and the seconds in it."""
+    """Runs a trainer. Returns, for each step, when its line came and the seconds that it gives."""
     ours = python == sys.executable
     quiet = {"DECOUPLE_GCLOUD": "TRUE", "JAX_PLATFORMS": "cpu", "NO_GCE_CHECK": "true"}
     local = [] if ours else ["skip_jax_distributed_system=True", "attention=dot_product"]
@@ -85,11 +86,12 @@ def launch(
 
 
 def pace(steps: Sequence[tuple[float, float]]) -> float:
-    """Seconds from one step's line to the next, once running."""
+    """Returns the seconds from one step's line to the next, after the first three."""
     return (steps[-1][0] - steps[2][0]) / (len(steps) - 3)
 
 
 def start_up(maxtext: str, rounds: int) -> None:
+    """Prints the time from launch to the first step, and what the loop adds to a step."""
     arguments, rows = [*keys(4, 128, **SMALL), "steps=1"], []
     for name, python in {"ours": sys.executable, "MaxText": maxtext}.items():
         times = []
@@ -111,7 +113,7 @@ def start_up(maxtext: str, rounds: int) -> None:
 
 
 def utilisation(rounds: int) -> None:
-    """Of a Llama of a billion parameters, with our own kernel, over all of the accelerators."""
+    """Prints the MFU of a Llama of a billion parameters, over all of the accelerators."""
     model = {"width": 2048, "mlp": 7168, "layers": 16, "heads": 16, "vocab": 32_000}
     rows, device = [], jax.devices()[0]
     for policy in "minimal", "full":

@@ -17,6 +17,7 @@ SFT = "maxtext.trainers.post_train.sft.train_sft"
 
 
 def tree(prefix: int, branch: int, vocabulary: int) -> dict[str, list[int]]:
+    """Returns a row of random tokens: a prefix, and BRANCHES branches from its end."""
     parents = np.arange(prefix + BRANCHES * branch) - 1
     parents[prefix::branch] = prefix - 1
     tokens = np.random.default_rng(0).integers(vocabulary, size=len(parents))
@@ -24,7 +25,7 @@ def tree(prefix: int, branch: int, vocabulary: int) -> dict[str, list[int]]:
 
 
 def seconds(rows: list[dict[str, list[int]]], steps: int, **model: int) -> float:
-    """Of a step on all of the rows."""
+    """Returns the seconds of one step on all of the rows."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         arguments = [

@@ -1,18 +1,30 @@
+exports_files(["BUILD"])  # A test compares its commands with the table.
+
 py_library(
     name = "base",
     srcs = [
         "__init__.py",
+        "_compat.py",
         "errors.py",
+        "keys.py",
     ],
     data = ["py.typed"],
     visibility = ["//:__subpackages__"],
+    deps = [
+        "@pypi//:jax",
+        "@pypi//:pydantic",
+        "@pypi//:qwix",
+    ],
 )
 
 py_library(
     name = "main",
     srcs = ["__main__.py"],
     visibility = ["//:__subpackages__"],
-    deps = ["//maxtext/cli"],
+    deps = [
+        "//maxtext/cli",
+        "//maxtext/trainers",
+    ],
 )
 
 [py_binary(
@@ -42,10 +54,14 @@ py_library(
 
 # Imports point down this list. Each layer is visible to itself and to those above it.
 LAYERS = [
-    "cli",
     "trainers",
+    "cli",
+    "commands",
+    "jobs",
     "configs",
+    "run",
     "training",
+    "inference",
     "reporting",
     "checkpoints",
     "models",

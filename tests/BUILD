@@ -16,7 +16,10 @@ py_library(
     name = "helpers",
     testonly = True,
     srcs = ["helpers.py"],
-    deps = ["//maxtext:main"],
+    deps = [
+        "//maxtext:main",
+        "@pypi//:pytest",
+    ],
 )
 
 py_library(

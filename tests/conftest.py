@@ -13,10 +13,15 @@ _platform = os.environ.setdefault("MAXTEXT_TEST_PLATFORM", "cpu")
 os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}[_platform]
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 if _platform == "cpu":
-    # Tiny programs spend their time in LLVM. XLA's own passes all still run, and the manual's
-    # commands and the installed packages are tried without these flags.
-    _quick = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    os.environ.setdefault("XLA_FLAGS", _quick)
+    # Tiny programs spend their time in code generation, and these make it several times as quick.
+    # XLA's own passes all still run. The manual's commands, the tests on assets and the installed
+    # packages are tried without these flags.
+    _quick = (
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+    )
+    os.environ.setdefault("XLA_FLAGS", " ".join(_quick))
 
 hypothesis.configuration.set_hypothesis_home_dir(_home.name)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

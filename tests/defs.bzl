@@ -1,14 +1,34 @@
-"""One pytest file as one Bazel test."""
+"""Pytest files as Bazel tests."""
 
-def pytest_test(name, deps = [], size = "large", **kwargs):
-    """Runs NAME.py under pytest. `shard_count` deals its tests out over processes."""
-    native.py_test(
-        name = name,
-        srcs = [name + ".py", "//tests:run_pytest.py"],
-        main = "//tests:run_pytest.py",
-        args = ["$(rootpath %s.py)" % name],
-        data = kwargs.pop("data", []) + ["//:pyproject.toml"],
-        deps = deps + ["//tests:conftest"],
-        size = size,
-        **kwargs
-    )
+def pytest_test(name, srcs = None, deps = [], data = [], tags = [], has_slow = False, **kwargs):
+    """Runs pytest files in one process, where they share JAX's start-up and compiled programs.
+
+    Args:
+      name: of the target.
+      srcs: the files. NAME.py by default.
+      deps: of all of them.
+      data: files that they read.
+      tags: of the target.
+      has_slow: some tests are marked `slow`. Those go to NAME_slow, which --config=slow runs.
+      **kwargs: for `py_test`.
+    """
+    srcs = srcs or [name + ".py"]
+    targets = {name: (tags, {})}
+    if has_slow:
+        targets = {
+            name: (tags, {"PYTEST_ADDOPTS": "-m 'not slow'"}),
+            name + "_slow": (tags + ["slow"], {"PYTEST_ADDOPTS": "-m slow"}),
+        }
+    for target, (own_tags, env) in targets.items():
+        native.py_test(
+            name = target,
+            srcs = srcs + ["//tests:run_pytest.py"],
+            main = "//tests:run_pytest.py",
+            args = ["$(rootpath %s)" % src for src in srcs],
+            data = data + ["//:pyproject.toml"],
+            deps = deps + ["//tests:conftest"],
+            env = env,
+            size = "large",
+            tags = own_tags,
+            **kwargs
+        )

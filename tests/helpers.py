@@ -8,17 +8,25 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 from maxtext.cli.main import main
 from maxtext.configs import loader
-from maxtext.configs.model import model_config
+from maxtext.jobs.builders import devices
+from maxtext.jobs.builders.model import model_config
+from maxtext.jobs.builders.run import run_config
+from maxtext.jobs.definition import Invocation
+from maxtext.jobs.pretrain import Pretraining
+from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
 from maxtext.parallel.mesh import AXES
+from maxtext.run import runner
 
 SIZE = [
     *("base_emb_dim=32", "base_mlp_dim=64", "base_num_decoder_layers=2", "head_dim=8"),
@@ -31,6 +39,11 @@ TINY = [
 ]
 APIS = {"nnx": ["enable_nnx=True"], "linen": ["enable_nnx=False"]}
 MODULE = "maxtext.trainers.pre_train.train"
+
+
+def slow(*values):
+    """A case of `parametrize` that only repeats the others with another option."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assets():
@@ -49,13 +62,48 @@ def model(*arguments):
     return Model(model_config(config(*arguments)))
 
 
+@contextlib.contextmanager
+def job(*arguments):
+    """Pre-training's job, with its mesh current."""
+    keys = config(*arguments)
+    with devices.on_mesh(keys, compile_only=True) as mesh:
+        yield Pretraining().make_job(Setup(keys), mesh)
+
+
+def train(definition, config, mesh):
+    """Trains any definition of a job on a mesh, as its command would."""
+    with jax.set_mesh(mesh):
+        setup = Setup(config)
+        job = definition.make_job(setup, mesh)
+        runner.run(job, run_config(Invocation(config, definition), setup, job))
+    return job
+
+
 def logits(output):
     return output.hidden @ (output.kernel.T if output.tied else output.kernel)
 
 
 def mesh(data=1, fsdp=1, tensor=1, context=1):
-    devices = jax.devices()[: data * fsdp * context * tensor]
-    return jax.sharding.Mesh(np.reshape(devices, (data, fsdp, context, tensor)), AXES)
+    chosen = jax.devices()[: data * fsdp * context * tensor]
+    return jax.sharding.Mesh(np.reshape(chosen, (data, fsdp, context, tensor)), AXES)
+
+
+@dataclasses.dataclass
+class Rows:
+    """A data set of these rows."""
+
+    rows: list
+    pack: Callable
+
+    @property
+    def count(self):
+        return len(self.rows)
+
+    def row(self, index):
+        return self.rows[index]
+
+    def identity(self):
+        return {}
 
 
 @dataclasses.dataclass
@@ -86,12 +134,17 @@ def maxtext(*arguments):
     return Result(status, out.getvalue(), log.getvalue())
 
 
+def environment(**variables):
+    """That of a new process which imports what this one does."""
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in variables.items()}
+
+
 def start(*arguments, module="maxtext", cwd=None, **variables):
     """In a new process, with extra environment variables."""
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
     return subprocess.Popen(
         [sys.executable, "-m", module, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": path} | {k: str(v) for k, v in variables.items()},
+        env=environment(**variables),
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

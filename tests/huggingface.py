@@ -9,8 +9,9 @@ import numpy as np
 
 from maxtext.configs import loader
 from maxtext.data import trees
-from maxtext.trainers import devices, pretrained
-from maxtext.trainers.inputs import with_room_for_tags
+from maxtext.jobs.builders import devices
+from maxtext.jobs.builders.model import validated_model
+from maxtext.jobs.setup import Setup
 from tests import helpers
 
 ROOT = Path(__file__).parent / "reference" / "huggingface"
@@ -58,10 +59,10 @@ def changed(source, folder, **settings):
 def on_weights(path, function, *arguments):
     """`function(model, params)`, on all devices."""
     keys = [f"load_parameters_path={path}", "dtype=float32", *arguments]
-    config = with_room_for_tags(loader.load(keys).config)
-    with devices.on_mesh(config) as mesh:
-        model = devices.build_model(config, mesh)
-        return function(model, pretrained.load_parameters(config, model, mesh))
+    setup = Setup(loader.load(keys).config)
+    with devices.on_mesh(setup.config) as mesh:
+        model = validated_model(setup.config)
+        return function(model, setup.load_parameters(model, mesh))
 
 
 def logits(path, forests, *arguments):

@@ -9,15 +9,14 @@ from flax import traverse_util
 
 from maxtext.checkpoints.restore import Checkpoint
 from maxtext.configs import loader
-from maxtext.configs.model import model_config
 from maxtext.data.batch import pack_chains
 from maxtext.data.loader import to_devices
+from maxtext.jobs.builders.model import model_config
+from maxtext.jobs.pretrain import Pretraining
 from maxtext.models.model import Model
-from maxtext.trainers import runner
-from maxtext.trainers.inputs import Inputs
-from maxtext.trainers.job import Job
-from maxtext.training.losses.cross_entropy import token_losses
-from maxtext.training.objectives import Given, next_token
+from maxtext.training.losses.logprobs import token_logprobs
+from maxtext.training.objectives.base import StepContext
+from maxtext.training.objectives.next_token import NextToken
 from tests import helpers
 
 REFERENCE = Path(__file__).parent / "reference"
@@ -38,7 +37,9 @@ def stored_rows(path):
 
 def load_params(model, items, mesh):
     abstract = {"params": {"params": model.abstract_params(mesh)}}
-    return Checkpoint(str(items.absolute()), "test").restore(abstract)["params"]["params"]
+    return Checkpoint(str(items.absolute()), "test").restore(abstract, model.stacking)["params"][
+        "params"
+    ]
 
 
 def check_logits(folder, *arguments):
@@ -52,8 +53,8 @@ def check_logits(folder, *arguments):
     @jax.jit
     def forward(params, batch):
         output = model.output(params, batch)
-        losses = token_losses(output, batch.targets) * batch.weights
-        return helpers.logits(output), losses, next_token(model, 0.0)(params, batch, Given())
+        losses = -token_logprobs(output, batch.targets) * batch.weights
+        return helpers.logits(output), losses, NextToken(model)(params, batch, StepContext())
 
     with jax.set_mesh(mesh):
         params = load_params(model, folder / case["checkpoint"], mesh)
@@ -74,21 +75,14 @@ def check_logits(folder, *arguments):
     np.testing.assert_allclose(tflops, case["per_device_tflops_for_expected_batch"], rtol=1e-6)
 
 
-class StoredInputs(Inputs):
-    """The batches that MaxText was given, in their order."""
+class OnStoredRows(Pretraining):
+    """Pre-training on the batches that MaxText was given, in their order."""
 
-    pack = staticmethod(pack_chains)
+    def __init__(self, path):
+        self.rows = stored_rows(path)
 
-    def __init__(self, config, path):
-        super().__init__(config)
-        stored = stored_rows(path)
-        self.count, self.row = len(stored), stored.__getitem__
-
-    def rows(self, split, batch_size):
-        return self
-
-    def identity(self, rows):
-        return {}
+    def dataset(self, setup, split, batch_size):
+        return helpers.Rows(self.rows, pack_chains)
 
 
 def check_trajectory(folder, name, tmp_path, *arguments):
@@ -99,11 +93,9 @@ def check_trajectory(folder, name, tmp_path, *arguments):
     ]
     places = run.arguments()[len(helpers.TINY) :]
     config = loader.load([*overrides, *OURS, *places, *arguments]).config
-    with jax.set_mesh(mesh := helpers.mesh()):
-        model = Model(model_config(config))
-        inputs = StoredInputs(config, folder / "trajectory_batches.npz")
-        runner.train(Job(config, mesh, model, next_token(model, config.z_loss_multiplier), inputs))
-        final = load_params(model, run.items(config.steps - 1), mesh)
+    job = helpers.train(OnStoredRows(folder / "trajectory_batches.npz"), config, helpers.mesh())
+    with jax.set_mesh(mesh := job.mesh):
+        final = load_params(job.model, run.items(config.steps - 1), mesh)
     compared = [key for key in expected if key.startswith("learning/")]
     assert len(compared) == 7
     for key in ["step", *compared]:

@@ -2,8 +2,8 @@
 
 import math
 
+from maxtext.commands.smoke import cases
 from maxtext.configs import loader
-from maxtext.trainers.smoke import cases
 from tests import helpers
 
 RUNS = list(dict.fromkeys(case.run_name for case in cases.CASES))  # A save and its resume are one.
@@ -15,7 +15,7 @@ def check_run(name, api, root, dataset, tokenizer, vocab_size):
     for case in (case for case in cases.CASES if case.run_name == name):
         arguments = case.arguments(api, keys)
         log = helpers.maxtext("train", *arguments).succeeded().log
-        assert not list(cases.faults(case, loader.load(arguments).config, root / name, log))
+        assert not list(cases.errors(case, loader.load(arguments).config, root / name, log))
         assert "sharding of decoder/logits_dense/kernel" in log
     for record in cases.records(root / name):
         assert abs(record["learning/loss"] - math.log(vocab_size)) < 1.5

@@ -6,7 +6,7 @@
 
 namespace maxtext {
 
-std::string FindFault(const Problem& p) {
+std::string FindError(const Problem& p) {
   using std::to_string;
   if (p.head_size < 1 || p.head_size > kMaxHeadSize) {
     return "the head size must be from 1 to " + to_string(kMaxHeadSize) + ", not " +

@@ -11,9 +11,9 @@
 namespace maxtext {
 
 // What is wrong with the sizes, the mask or the offsets; empty if nothing is.
-std::string FindFault(const Problem& problem);
+std::string FindError(const Problem& problem);
 
-// For a problem that has no fault. `threads` only tunes how the work is cut and ordered.
+// For a problem that has no error. `threads` only tunes how the work is cut and ordered.
 std::shared_ptr<Pass> Plan(const Problem& problem, const ForwardArrays& arrays,
                            const Kernels& kernels, int threads);
 std::shared_ptr<Pass> Plan(const Problem& problem, const BackwardArrays& arrays,

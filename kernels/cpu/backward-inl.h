@@ -123,7 +123,7 @@ void AddQueryGradient(const Problem& p, const Schedule& schedule, const Backward
   turn.store(task.end, std::memory_order_release);
 }
 
-// The five products of one tile. The first tile of a visit sets d_queries; the others add to it.
+// The five matmuls of one tile. The first tile of a visit sets d_queries; the others add to it.
 template <class Lane>
 void BackwardTile(Prefetcher& ahead, const Problem& p, TileKind kind, bool first,
                   int32_t first_position, QueryTile& q, KeyTile& keys, float* scores,

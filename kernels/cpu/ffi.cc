@@ -27,10 +27,10 @@ bool IsFloat(ffi::DataType type) { return type == ffi::F32 || type == ffi::BF16;
 Dtype ToDtype(ffi::DataType type) { return type == ffi::F32 ? Dtype::kFloat32 : Dtype::kBfloat16; }
 int Threads(const ffi::ThreadPool& pool) { return std::max<int>(1, pool.num_threads()); }
 
-ffi::Future Refuse(const std::string& fault) {
+ffi::Future Refuse(const std::string& error) {
   ffi::Promise promise;
   ffi::Future future(promise);
-  promise.SetError(ffi::Error::InvalidArgument(fault));
+  promise.SetError(ffi::Error::InvalidArgument(error));
   return future;
 }
 
@@ -55,10 +55,10 @@ class Call {
        std::string_view instruction_set)
       : kernels_(FindKernels(instruction_set)), type_(q.element_type()) {
     const Shape q_shape = ShapeOf(q), k_shape = ShapeOf(k);
-    if (!kernels_) fault_ = "this CPU cannot run " + std::string(instruction_set);
-    if (!IsFloat(type_)) fault_ = "q must be float32 or bfloat16";
-    if (q_shape.size() < 4 || q_shape.size() != k_shape.size()) fault_ = "q and k need four axes";
-    if (!fault_.empty()) return;
+    if (!kernels_) error_ = "this CPU cannot run " + std::string(instruction_set);
+    if (!IsFloat(type_)) error_ = "q must be float32 or bfloat16";
+    if (q_shape.size() < 4 || q_shape.size() != k_shape.size()) error_ = "q and k need four axes";
+    if (!error_.empty()) return;
 
     // vmap adds leading axes: all are batch.
     const size_t t = q_shape.size() - 3;
@@ -92,8 +92,8 @@ class Call {
 
   template <class Arrays>
   ffi::Future Run(ffi::ThreadPool pool, const Arrays& arrays) {
-    if (fault_.empty()) fault_ = FindFault(problem_);
-    if (!fault_.empty()) return Refuse("attention: " + fault_);
+    if (error_.empty()) error_ = FindError(problem_);
+    if (!error_.empty()) return Refuse("attention: " + error_);
     return Start(pool, Plan(problem_, arrays, *kernels_, Threads(pool)));
   }
 
@@ -101,8 +101,8 @@ class Call {
   void* Data(const char* name, Buffer buffer, ffi::DataType type, const Shape& trailing) {
     Shape shape = leading_;
     shape.insert(shape.end(), trailing.begin(), trailing.end());
-    if (fault_.empty() && (buffer.element_type() != type || ShapeOf(buffer) != shape)) {
-      fault_ = std::string(name) + " has the wrong shape or dtype";
+    if (error_.empty() && (buffer.element_type() != type || ShapeOf(buffer) != shape)) {
+      error_ = std::string(name) + " has the wrong shape or dtype";
     }
     return buffer.untyped_data();
   }
@@ -111,7 +111,7 @@ class Call {
   ffi::DataType type_;
   Shape leading_;
   Problem problem_{};
-  std::string fault_;
+  std::string error_;
 };
 
 ffi::Future Forward(ffi::ThreadPool pool, float scale, std::string_view instruction_set, Buffer q,
@@ -134,10 +134,10 @@ ffi::Future Backward(ffi::ThreadPool pool, float scale, std::string_view instruc
                            call.LikeKeys("d_v", *d_v), call.QuerySum(*d_q, *scratch)});
 }
 
-// A third operand, if there is one, must be the result's own buffer: the product is added to it.
-ffi::Future Matmul(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
-                   std::string_view instruction_set, Buffer a, Buffer b, ffi::RemainingArgs rest,
-                   Result c) {
+// A third operand, if there is one, must be the result's own buffer: the matmul is added to it.
+ffi::Future Multiply(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
+                     std::string_view instruction_set, Buffer a, Buffer b, ffi::RemainingArgs rest,
+                     Result c) {
   const Kernels* kernels = FindKernels(instruction_set);
   const Shape left = ShapeOf(a), right = ShapeOf(b);
   if (!kernels) return Refuse("matmul: this CPU cannot run " + std::string(instruction_set));
@@ -153,18 +153,18 @@ ffi::Future Matmul(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
   if (!rest.empty() && rest.get<Buffer>(0)->untyped_data() != c->untyped_data()) {
     return Refuse("matmul: the sum must be aliased to the result");
   }
-  const Product product{m,
-                        n,
-                        k,
-                        transpose_a,
-                        transpose_b,
-                        !rest.empty(),
-                        ToDtype(a.element_type()),
-                        ToDtype(c->element_type()),
-                        a.untyped_data(),
-                        b.untyped_data(),
-                        c->untyped_data()};
-  return Start(pool, Plan(product, *kernels, Threads(pool)));
+  const Matmul matmul{m,
+                      n,
+                      k,
+                      transpose_a,
+                      transpose_b,
+                      !rest.empty(),
+                      ToDtype(a.element_type()),
+                      ToDtype(c->element_type()),
+                      a.untyped_data(),
+                      b.untyped_data(),
+                      c->untyped_data()};
+  return Start(pool, Plan(matmul, *kernels, Threads(pool)));
 }
 
 auto BindProblem() {
@@ -190,7 +190,7 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Ret<Buffer>()
                            .Ret<Buffer>()
                            .Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kMatmul, Matmul,
+XLA_FFI_DEFINE_HANDLER(kMatmul, Multiply,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Attr<bool>("transpose_a")

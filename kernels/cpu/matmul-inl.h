@@ -1,4 +1,4 @@
-// One block of a matrix product. Included by each isa_*.cc.
+// One block of a matmul. Included by each isa_*.cc.
 //
 // The block's sums stay in L2 while the task walks along k. At each step a tile of b stays in L1,
 // and meets the step's tiles of a one after another.
@@ -21,7 +21,7 @@ INLINE void WriteLine(const float* sums, bool accumulate, int width, T* to) {
 template <class T, class Out, class Lane>
 struct Operands {
   static constexpr int kDepth = kTile * Lane::kPerLane;  // Of k, in a step.
-  const Product& p;
+  const Matmul& p;
   const Block& block;
 
   Span M(int64_t row) const { return TileSpan(block.first_row + row, p.m); }
@@ -50,7 +50,7 @@ struct Operands {
 };
 
 template <class T, class Out, class Lane>
-void MultiplyTilesAs(const Product& p, const Block& block, float* scratch) {
+void MultiplyTilesAs(const Matmul& p, const Block& block, float* scratch) {
   const Operands<T, Out, Lane> tiles{p, block};
   const int64_t steps = CeilDiv(p.k, tiles.kDepth);
   float* const right = scratch;
@@ -103,7 +103,7 @@ void MultiplyTilesAs(const Product& p, const Block& block, float* scratch) {
 }
 
 template <class Narrow>
-void MultiplyTiles(const Product& p, const Block& block, float* scratch) {
+void MultiplyTiles(const Matmul& p, const Block& block, float* scratch) {
   const bool narrow_out = p.c_dtype == Dtype::kBfloat16;
   if (p.dtype == Dtype::kFloat32) {
     (narrow_out ? MultiplyTilesAs<float, Bfloat16, Floats>

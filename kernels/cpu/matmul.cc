@@ -2,11 +2,11 @@
 
 namespace maxtext {
 
-std::shared_ptr<Pass> Plan(const Product& p, const Kernels& kernels, int threads) {
+std::shared_ptr<Pass> Plan(const Matmul& p, const Kernels& kernels, int threads) {
   // Large blocks pack each operand fewer times, but every thread needs a few. An element's sum is
   // the same in any block.
   const int64_t rows = CeilDiv(p.m, kTile), columns = CeilDiv(p.n, kTile);
-  int64_t down = CeilDiv(rows, kMaxProductBlock), across = CeilDiv(columns, kMaxProductBlock);
+  int64_t down = CeilDiv(rows, kMaxMatmulBlock), across = CeilDiv(columns, kMaxMatmulBlock);
   while (down * across < std::min<int64_t>(2 * threads, rows * columns)) {
     ++(rows * across > columns * down ? down : across);
   }

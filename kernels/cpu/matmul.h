@@ -1,4 +1,4 @@
-// Matrix products on the CPU. XLA's own are as fast only when neither operand is transposed: for
+// Matmuls on the CPU. XLA's own are as fast only when neither operand is transposed: for
 // a weight's gradient it copies one first, and it computes bfloat16 more slowly than float32.
 #ifndef KERNELS_CPU_MATMUL_H_
 #define KERNELS_CPU_MATMUL_H_
@@ -10,7 +10,7 @@
 
 namespace maxtext {
 
-std::shared_ptr<Pass> Plan(const Product& product, const Kernels& kernels, int threads);
+std::shared_ptr<Pass> Plan(const Matmul& matmul, const Kernels& kernels, int threads);
 
 }  // namespace maxtext
 

@@ -1,4 +1,4 @@
-// Products of bfloat16 with AVX512-BF16. Included by isa_avx512.cc.
+// Matmuls of bfloat16 with AVX512-BF16. Included by isa_avx512.cc.
 //
 // A lane holds two neighbours along the summed axis, and one instruction multiplies both and adds
 // them in float32. Such lanes are not numbers, so nothing here may do arithmetic on them.

@@ -61,7 +61,7 @@ struct BackwardArrays {
 };
 
 // c[m][n] = a[m][k] b[k][n], summed in float32 whatever the arrays hold.
-struct Product {
+struct Matmul {
   int64_t m, n, k;
   bool transpose_a, transpose_b;  // The array is a[k][m], or b[n][k].
   bool accumulate;                // Add to c.

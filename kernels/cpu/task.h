@@ -35,9 +35,9 @@ struct Task {
 // last task that added.
 using Turn = std::atomic<int32_t>;
 
-// The tiles of a product's result that one task makes, at most kMaxProductBlock each way.
-inline constexpr int kMaxProductBlock = 6;
-static_assert(kMaxProductBlock * (kMaxProductBlock + 2) + 1 <= kScratchTiles);
+// The tiles of a matmul's result that one task makes, at most kMaxMatmulBlock each way.
+inline constexpr int kMaxMatmulBlock = 6;
+static_assert(kMaxMatmulBlock * (kMaxMatmulBlock + 2) + 1 <= kScratchTiles);
 struct Block {
   int64_t first_row, rows, first_column, columns;
 };
@@ -47,7 +47,7 @@ struct Kernels {
                   float* scratch);
   void (*backward)(const Problem&, const Schedule&, const BackwardArrays&, const Task&, Turn* turns,
                    float* scratch);
-  void (*multiply)(const Product&, const Block&, float* scratch);
+  void (*multiply)(const Matmul&, const Block&, float* scratch);
 };
 
 // Each is defined only on the architecture that has it.

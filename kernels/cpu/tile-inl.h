@@ -2,7 +2,7 @@
 //
 // A block of tokens is packed into one tile for each chunk of the head size, either as it lies
 // ([token][element]) or transposed ([element][token]). Packing makes every stride a constant,
-// fills lanes of four bytes and pads with zeros, so the products below meet no special case.
+// fills lanes of four bytes and pads with zeros, so the matmuls below meet no special case.
 
 INLINE int ChunkWidth(int head_size, int chunk) {
   return std::min(kTile, head_size - chunk * kTile);
@@ -98,7 +98,7 @@ void UnpackTransposed(const float* from, Rows<T> to) {
   }
 }
 
-// Brings what will be packed next into L2 while products are being computed. Its rows lie far
+// Brings what will be packed next into L2 while matmuls are being computed. Its rows lie far
 // apart, so the hardware cannot guess them, and packing would wait on memory for each.
 class Prefetcher {
  public:
@@ -158,7 +158,7 @@ struct Floats {
   static const float* Down(const float* tile, int /*rows*/, float* /*spare*/) { return tile; }
 };
 
-// kM rows by kN vectors of a product, summed in registers.
+// kM rows by kN vectors of a matmul, summed in registers.
 template <Left kLeft, Into kInto, class Lane, int kM, int kN>
 INLINE void MultiplyBlock(int k, const float* a, const float* b, float* c, const float* factors) {
   Vec sums[kM][kN];
@@ -182,7 +182,7 @@ INLINE void MultiplyBlock(int k, const float* a, const float* b, float* c, const
   }
 }
 
-// kM rows of the product: blocks of kN vectors, then the rest in narrower ones.
+// kM rows of the matmul: blocks of kN vectors, then the rest in narrower ones.
 template <Left kLeft, Into kInto, class Lane, int kM, int kN>
 INLINE void MultiplyRows(Prefetcher& ahead, int done, int n, int k, const float* a, const float* b,
                          float* c, const float* factors) {

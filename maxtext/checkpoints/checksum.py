@@ -1,4 +1,4 @@
-"""Orbax's files have no checksum of their values, so a flipped bit would load unseen."""
+"""A checksum of arrays. Orbax's files have none, so a flipped bit would load unseen."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from maxtext.runtime import cluster
 
 
 def checksum(tree: Any) -> int:
-    """The sum of every element's bits, modulo 2^32: the same on any mesh, and for any stacking."""
+    """Returns the sum of every element's bits, modulo 2^32. Every process must call it.
+
+    It is the same on any mesh, and for any stacking of layers.
+    """
     total = 0
     for leaf in jax.tree.leaves(tree):
         for shard in leaf.addressable_shards:

@@ -3,13 +3,14 @@ py_library(
     srcs = glob(["**/*.py"]),
     visibility = ["//maxtext:cli_and_above"],
     deps = [
+        "//:command",
         "//maxtext:base",
+        "//maxtext/commands",
         "//maxtext/configs",
         "//maxtext/io",
+        "//maxtext/jobs",
         "//maxtext/reporting",
         "//maxtext/runtime",
-        "//maxtext/trainers",
         "@pypi//:jax",
-        "@pypi//:rich",
     ],
 )

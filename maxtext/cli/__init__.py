@@ -1,1 +1,1 @@
-"""The `maxtext` command: one short file for each subcommand."""
+"""The `maxtext` command: its table of subcommands, and all tuning of the process."""

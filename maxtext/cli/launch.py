@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from maxtext import errors
+from maxtext.cli import commands
 from maxtext.errors import RunError, Stopped, UserError
 from maxtext.reporting import console
 from maxtext.runtime.watchdog import BECAUSE_OF_ANOTHER
@@ -32,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}\n{self.format_usage().strip()}")
 
 
-def _parse(arguments: Sequence[str], commands: Sequence[str]) -> argparse.Namespace:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser("maxtext launch", description=__doc__.partition(": ")[2])
     parser.add_argument("--processes", type=int, required=True, metavar="N")
     parser.add_argument(
@@ -49,7 +50,7 @@ def _parse(arguments: Sequence[str], commands: Sequence[str]) -> argparse.Namesp
         metavar="R",
         help="after a failure, from the last checkpoint",
     )
-    parser.add_argument("command", choices=commands, metavar="COMMAND")
+    parser.add_argument("command", choices=list(commands.with_config()), metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the command's own")
     options = parser.parse_args(arguments)
     sizes = options.processes, options.devices_per_process
@@ -58,12 +59,13 @@ def _parse(arguments: Sequence[str], commands: Sequence[str]) -> argparse.Namesp
     return options
 
 
-def main(arguments: Sequence[str], commands: Sequence[str]) -> None:
-    options, heard, processes = _parse(arguments, commands), [], list[subprocess.Popen]()
+def main(arguments: Sequence[str]) -> None:
+    """Starts the processes, passes signals on to them, and restarts them after a failure."""
+    options, received, processes = _parse(arguments), [], list[subprocess.Popen]()
     console.start_logging(is_leader=True)
 
     def forward(number: int, frame: Any) -> None:
-        heard.append(number)
+        received.append(number)
         for process in processes:
             process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
 
@@ -79,9 +81,9 @@ def main(arguments: Sequence[str], commands: Sequence[str]) -> None:
                 _end(processes)
         if status == 0:
             return
-        if heard:
-            raise Stopped(heard[0], "all processes have ended")
-        if status == 2 or restart == options.restarts:  # A fault in the input would only recur.
+        if received:
+            raise Stopped(received[0], "all processes have ended")
+        if status == 2 or restart == options.restarts:  # An error in the input would only recur.
             raise (UserError if status == 2 else RunError)(cause)
         log.warning("%s. Restart %d of %d", cause, restart + 1, options.restarts)
 
@@ -104,7 +106,7 @@ def _start(options: argparse.Namespace, folder: str, processes: list[subprocess.
             errors.ERROR_FILE: f"{folder}/{rank}",
         }
         command = [sys.executable, "-P", "-m", "maxtext", options.command, *options.arguments]
-        # In a session of its own, it hears a Ctrl-C once: from us, and not from the terminal too.
+        # In a session of its own, it gets a Ctrl-C once: from us, and not from the terminal too.
         processes.append(
             subprocess.Popen(
                 command, env=shared | own, start_new_session=True, preexec_fn=_die_with_us
@@ -118,7 +120,7 @@ def _die_with_us() -> None:
 
 
 def _wait(processes: Sequence[subprocess.Popen], folder: str) -> tuple[int, str]:
-    """The status of the process that is to blame, and a sentence about it."""
+    """Waits for the processes. Returns the status of the one to blame, and a sentence about it."""
     failed: dict[int, int] = {}  # In the order in which they ended.
     deadline, is_running = float("inf"), True
     while is_running and time.monotonic() < deadline:
@@ -137,7 +139,7 @@ def _wait(processes: Sequence[subprocess.Popen], folder: str) -> tuple[int, str]
         return status, said.read_text()
     if status > 0:
         return status, f"process {rank} ended with status {status}"
-    hint = ", as happens when memory runs out" * (status == -signal.SIGKILL)
+    hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
     return status, f"process {rank} was killed by {signal.Signals(-status).name}{hint}"
 
 

@@ -7,10 +7,15 @@ from maxtext.errors import UserError
 from maxtext.io import storage
 
 
+def asks_for_help(arguments: Sequence[str]) -> bool:
+    """Returns whether any argument is --help or -h."""
+    return not {"--help", "-h"}.isdisjoint(arguments)
+
+
 def split(
     arguments: Sequence[str], defaults: Mapping[str, str]
 ) -> tuple[dict[str, str], list[str]]:
-    """The value of each `option=value`, and the other arguments."""
+    """Returns the value of each `option=value` or its default, and the other arguments."""
     options, others = dict(defaults), []
     for argument in arguments:
         name, equals, value = argument.partition("=")
@@ -22,6 +27,7 @@ def split(
 
 
 def page_path(value: str) -> str:
+    """Returns the absolute path of an HTML page. Raises UserError if it cannot be written."""
     path = storage.absolute(value)
     if storage.is_folder(path) or not path.endswith((".html", ".htm")):
         raise UserError(f"output_file={value} must name a file that ends in .html")

@@ -20,10 +20,10 @@ import time
 from collections.abc import Sequence
 
 from maxtext.cli import options
+from maxtext.commands.smoke import cases, suite
 from maxtext.errors import UserError, shorten
 from maxtext.io import storage
 from maxtext.reporting import console
-from maxtext.trainers.smoke import cases, suite
 
 _DEFAULTS = {"api": "both", "timeout_seconds": "900"} | dict.fromkeys(
     ["filter", "previous", "base_output_directory", "output_file"], ""
@@ -31,6 +31,10 @@ _DEFAULTS = {"api": "both", "timeout_seconds": "900"} | dict.fromkeys(
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs the command."""
+    if options.asks_for_help(arguments):
+        print(__doc__)
+        return
     given, keys = options.split(arguments, _DEFAULTS)
     api, timeout = given["api"].lower(), given["timeout_seconds"]
     if api not in ("both", *cases.APIS):
@@ -39,9 +43,9 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"timeout_seconds={shorten(timeout)} is not a positive number")
     root = storage.absolute(given["base_output_directory"] or "maxtext_output")
     if storage.is_remote(root):
-        raise UserError("base_output_directory must be local here; output_file may be on gs://")
+        raise UserError("base_output_directory must be local here; output_file may be in a bucket")
     console.start_logging(is_leader=True)
-    plan = suite.Plan(
+    config = suite.SuiteConfig(
         cases=cases.matching(given["filter"]),
         apis=list(cases.APIS) if api == "both" else [api],
         keys=keys,
@@ -50,4 +54,4 @@ def main(arguments: Sequence[str]) -> None:
         previous=given["previous"],
         timeout_seconds=float(timeout),
     )
-    suite.run(plan)
+    suite.run(config)

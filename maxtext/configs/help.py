@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from maxtext.configs import loader
 from maxtext.configs.schema import Config
+from maxtext.models import families
 
 _PAGE_HEAD = """\
 # Keys
@@ -17,7 +18,7 @@ This page is made from the schema: `python -m maxtext.configs.help > docs/keys.m
 
 
 def _groups() -> Iterator[tuple[str | None, list[tuple[str, str, str]]]]:
-    """Each one's title, and its keys with their defaults and meanings."""
+    """Yields each group's title, and its keys with their defaults and meanings."""
     for group in Config.__bases__:
         defaults = {key: json.dumps(getattr(loader.defaults(), key)) for key in group.model_fields}
         yield group.__doc__, [(key, default, _meaning(key)) for key, default in defaults.items()]
@@ -25,14 +26,16 @@ def _groups() -> Iterator[tuple[str | None, list[tuple[str, str, str]]]]:
 
 def _meaning(key: str) -> str:
     field = Config.model_fields[key]
-    if typing.get_origin(field.annotation) is not typing.Literal:
-        return field.description or ""
+    choices = families.names() if key == "decoder_block" else []
+    if typing.get_origin(field.annotation) is typing.Literal:
+        choices = [choice for choice in typing.get_args(field.annotation) if choice]
     return (
-        f"{field.description} One of: {', '.join(filter(None, typing.get_args(field.annotation)))}."
+        f"{field.description} One of: {', '.join(choices)}." if choices else field.description or ""
     )
 
 
 def describe_keys() -> str:
+    """Returns every key with its default and its meaning, for a terminal."""
     lines = []
     for title, keys in _groups():
         lines += ["", f"{title}:"]
@@ -43,6 +46,7 @@ def describe_keys() -> str:
 
 
 def page() -> str:
+    """Returns the same as docs/keys.md."""
     lines, markup = [_PAGE_HEAD], str.maketrans({c: "\\" + c for c in "*<|~"})
     for title, keys in _groups():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext.checkpoints import record
-from maxtext.checkpoints.huggingface import folder as huggingface
-from maxtext.checkpoints.huggingface import settings as huggingface_settings
+from maxtext.checkpoints.source import OrbaxSource, WeightSource, open_weights
 from maxtext.configs import schema, values
 from maxtext.configs.overrides import PACKAGED, packaged
 from maxtext.configs.validation import coerce
@@ -14,34 +12,35 @@ from maxtext.errors import shorten
 
 
 def model_keys(given: Settings) -> Settings:
-    """From the weights that are named, and from the model file."""
+    """Returns the keys of the weights that are named, and of the model file."""
     from_file = _model_file(given)
     return weights_keys(given, from_file) or from_file
 
 
 def weights_keys(given: Settings, from_file: Settings) -> Settings:
-    """Empty unless the weights record their architecture."""
+    """Returns the keys that the weights record, with the model file's. Empty if they have none."""
     for key in "load_parameters_path", "load_full_state_path":
         if key not in given or values.is_null(path := str(given[key].value)):
             continue
         token = str(given.get("hf_access_token", Setting("")).value)
         token = "" if values.is_null(token) else token
-        if key == "load_parameters_path" and (model := huggingface.locate(path, token)):
-            theirs = huggingface_settings.architecture(model)
-            _require_agreement(theirs, from_file, given, path)
-            return from_file | as_settings(
-                theirs | huggingface_settings.tokenizer(model), given, path
-            )
-        if found := record.read_record(record.items_folder(path)):
-            stored = {k: v for k, v in found.config.items() if k in schema.RECORDED_KEYS}
-            recorded = as_settings(stored, given, path)
-            # A model file has MaxText's conventions, which Hugging Face's weights do not follow.
-            return from_file | recorded if found.origin else recorded | from_file
+        source = open_weights(path, token) if key == "load_parameters_path" else OrbaxSource(path)
+        if not source.keys:
+            continue
+        if source.fixed_keys:
+            _require_agreement(source, from_file, given, path)
+        stored = {name: x for name, x in source.keys.items() if name in schema.RECORDED_KEYS}
+        recorded = as_settings(stored, given, path)
+        # A model file has MaxText's conventions, which Hugging Face's weights do not follow.
+        return from_file | recorded if source.origin else recorded | from_file
     return {}
 
 
 def as_settings(keys: Mapping[str, Any], given: Settings, origin: str) -> Settings:
-    """A path and its type go together, so a user's choice of one drops both."""
+    """Returns stored keys as settings, without those that the user's own choice replaces.
+
+    A tokenizer's path and type go together, as do the template's two keys: giving one drops both.
+    """
     chosen = tuple(
         prefix
         for prefix in ("tokenizer_", "chat_template")
@@ -67,11 +66,12 @@ def _model_file(given: Settings) -> Settings:
 
 
 def _require_agreement(
-    theirs: Mapping[str, Any], from_file: Settings, given: Settings, path: str
+    source: WeightSource, from_file: Settings, given: Settings, path: str
 ) -> None:
+    """Raises UserError if the model file's sizes, or a fixed key, contradict the weights."""
     sizes = {key: setting for key, setting in from_file.items() if key.startswith("base_")}
-    fixed = [*huggingface_settings.CONVENTIONS, "decoder_block", "mlp_activations"]
-    for key, setting in (sizes | {key: given[key] for key in fixed if key in given}).items():
+    fixed, theirs = {key: given[key] for key in source.fixed_keys if key in given}, source.keys
+    for key, setting in (sizes | fixed).items():
         value = coerce(key, setting.value)
         if values.typed(value or "") != values.typed(
             theirs[key] if isinstance(value, list) else str(theirs[key])

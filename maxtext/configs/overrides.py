@@ -14,7 +14,9 @@ from maxtext.io import storage
 
 PACKAGED = Path(__file__).parent
 MAX_CHAIN = 32
-_KEYS_IN_A_COPY = 107  # Of base.yml. Not a share of it: new keys must not change an old file.
+# A file with more of base.yml's keys than this is taken for a copy of it. This is a count and not
+# a share, so that adding keys to base.yml does not change how an old file is read.
+_KEYS_IN_A_COPY = 107
 MAPS = "student_overrides", "teacher_overrides"
 # MaxText's defaults, which mean nothing to any job but distillation.
 IDLE_OVERRIDES = {f"{name}.model_name": "llama3.1-8b" for name in MAPS}
@@ -22,13 +24,15 @@ _MAXTEXT_FOLDER = re.compile(r"^(\./)?(src/)?(maxtext|MaxText)/configs/")
 
 
 def read(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
+    """Returns the settings of an optional file, then of `key=value`s and M_<KEY> variables."""
     has_file = bool(arguments) and not re.match(r"[\w.-]+=", arguments[0])
     in_files = _read_chain(_locate(arguments[0], ".")) if has_file else {}
-    return in_files | _read_overrides(arguments[has_file:], environment)
+    return in_files | _read_overrides(arguments[1:] if has_file else arguments, environment)
 
 
 @functools.cache
 def packaged(name: str) -> Settings:
+    """Returns the settings of a packaged file, such as "base.yml"."""
     return _read_file(str(PACKAGED / name))
 
 
@@ -41,6 +45,7 @@ def take_map(name: str, given: Settings) -> Settings:
 
 
 def without_token(arguments: Sequence[str]) -> list[str]:
+    """Returns the arguments without hf_access_token, wherever it is given, to be shown."""
     kept = (word for word in arguments if "hf_access_token" not in word.partition("=")[0])
     return [re.sub(r"""['"]?hf_access_token['"]?\s*:[^,}]*,?""", "", word) for word in kept]
 
@@ -53,7 +58,7 @@ def _read_file(path: str) -> Settings:
 
 
 def _locate(name: str, folder: str, referrer: str = "") -> str:
-    """In the folder, else among the packaged configs. A file is never its own base."""
+    """Returns the path of a config: in the folder, else packaged. It is never the referrer."""
     own = name if storage.is_remote(name) else os.path.join(folder, os.path.expanduser(name))
     for path in storage.absolute(own), str(PACKAGED / _MAXTEXT_FOLDER.sub("", name)):
         if path != referrer and storage.exists(path):
@@ -78,7 +83,7 @@ def _read_chain(path: str, seen: tuple[str, ...] = ()) -> Settings:
 
 
 def _changes_in_copy_of_base(settings: Settings, defaults: Settings) -> Settings:
-    """A copy of base.yml restates every default, and those must not win over a model file."""
+    """Returns the settings that differ from base.yml. The rest must not win over a model file."""
 
     def is_default(key: str, value: Any) -> bool:
         if key == "hardware" and value == "tpu":  # MaxText's default; ours is to detect.

@@ -1,50 +1,27 @@
 """Every key that acts: its type and its meaning. The defaults are in base.yml."""
 
-import dataclasses
-import re
-import time
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
+from pydantic import Field, create_model, field_validator
 
-from maxtext.models.families import FAMILIES
+from maxtext.errors import UserError
+from maxtext.keys import (
+    Amount,
+    BelowOne,
+    Count,
+    Dtype,
+    Fraction,
+    Keys,
+    Patterns,
+    Positive,
+    Size,
+    SizeOrAuto,
+)
+from maxtext.models import families
+from maxtext.models.architecture import Architecture
 
-
-def _positive_or_minus_one(value: int) -> int:
-    if value < 1 and value != -1:
-        raise ValueError("it must be positive, or -1")
-    return value
-
-
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except re.error as error:
-        raise ValueError(f"it is not a regular expression: {error}") from None
-    return text
-
-
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-Size = Annotated[int, Field(gt=0, lt=2**31)]
-SizeOrAuto = Annotated[int, Field(lt=2**31), AfterValidator(_positive_or_minus_one)]
-Amount = Annotated[float, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Dtype = Literal["bfloat16", "float32"]
 Ramp = Literal["constant", "linear", "cosine"]
 Columns = Annotated[list[str], Field(min_length=1, max_length=2)]
-Patterns = list[Annotated[str, Field(max_length=200), AfterValidator(_pattern)]]
-
-
-class Keys(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        protected_namespaces=(),
-        defer_build=True,
-    )
 
 
 class Run(Keys):
@@ -53,7 +30,7 @@ class Run(Keys):
     run_name: str
     """Names the run's folder; the same name resumes it. `{data}` stands for the data's name."""
     base_output_directory: str
-    """Holds the runs' folders, locally or on gs://. Empty means ./maxtext_output."""
+    """Holds the runs' folders, locally or in a bucket. Empty means ./maxtext_output."""
     steps: SizeOrAuto
     """Train until so many updates are made. -1: learning_rate_schedule_steps, else num_epoch."""
     per_device_batch_size: Positive
@@ -74,67 +51,6 @@ class Run(Keys):
     """Never needed: the keys of a model file can always be overridden."""
 
 
-class Architecture(Keys):
-    """Architecture (recorded in our checkpoints)"""
-
-    decoder_block: Literal[*FAMILIES]  # type: ignore[valid-type]
-    """The model family."""
-    vocab_size: Size
-    """Rows of the embedding: at least the tokenizer's size."""
-    base_emb_dim: Size
-    """Width of the model."""
-    base_mlp_dim: Size
-    """Width of the MLP."""
-    base_num_decoder_layers: Annotated[int, Field(gt=0, le=4096)]
-    """Number of blocks."""
-    base_num_query_heads: Size
-    """Query heads."""
-    base_num_kv_heads: Size
-    """Key-value heads; they must divide the query heads."""
-    head_dim: Size
-    """Size of a head."""
-    global_parameter_scale: Size
-    """A power of two that multiplies the parameters, by doubling the base_* keys in turn."""
-    mlp_activations: Annotated[list[Literal["silu", "gelu", "relu", "linear"]], Field(min_length=1)]
-    """One input projection for each; their results are multiplied."""
-    normalization_layer_epsilon: Positive
-    """Added to the mean square in each norm."""
-    logits_via_embedding: bool
-    """Tie the head to the embedding."""
-    normalize_embedding_logits: bool
-    """Divide a tied head's logits by the square root of the width."""
-    tied_head_dtype: Literal["", Dtype]
-    """Round a tied head's table to this. Empty means dtype; MaxText always uses bfloat16."""
-    fused_qkv: bool
-    """One kernel for queries, keys and values. Needs as many key-value heads as query heads."""
-    use_qk_norm: bool
-    """Normalise each query and key before rotating it."""
-    attention_bias: bool
-    """Biases on the queries, keys and values, for decoder_block=qwen2."""
-    fold_query_scale: bool | None
-    """Keep 1 / sqrt(head_dim) in the query kernel. Empty: as MaxText does for the family."""
-    trainable_position_size: Annotated[int, Field(ge=-1, lt=2**31)]
-    """Learn an embedding for this many positions; -1 for none."""
-    rope_type: Literal["default", "llama3.1"]
-    """llama3.1 rotates neighbouring elements; default pairs the two halves of a head."""
-    rope_use_scale: bool
-    """With rope_type=llama3.1, stretch the long wavelengths."""
-    rope_scaling: Literal["", "linear", "llama3"]
-    """With rope_type=default, stretch all wavelengths, or the long ones as Llama 3 does."""
-    rope_scaling_factor: Positive
-    """How far they are stretched."""
-    rope_original_length: Size
-    """Llama 3's scaling stretches the wavelengths above this."""
-    rope_min_timescale: Positive
-    """The shortest rotary timescale."""
-    rope_max_timescale: Positive
-    """The longest rotary timescale (theta)."""
-    attention_type: Literal["global", "local_sliding"]
-    """local_sliding limits every layer to sliding_window_size."""
-    sliding_window_size: Count
-    """Tokens that a query sees, itself included."""
-
-
 Lora = create_model(  # Its keys have dots, which a class cannot spell.
     "Lora",
     __base__=Keys,
@@ -144,10 +60,10 @@ Lora = create_model(  # Its keys have dots, which a class cannot spell.
             bool,
             Field(description="Train only an adapter on each block's dense layers."),
         ),
-        "lora.lora_rank": (Count, Field(description="Their rank.")),
+        "lora.lora_rank": (Count, Field(description="The rank of each adapter.")),
         "lora.lora_alpha": (
             Amount,
-            Field(description="Scales them by alpha / rank. 0 takes the rank."),
+            Field(description="Each adapter is scaled by alpha / rank. 0 takes the rank."),
         ),
     },
 )
@@ -161,15 +77,15 @@ class Computation(Keys):
     ]
     """The first three take the device's best kernel. dot_product is dense; the rest name ours."""
     dtype: Dtype
-    """Of activations and products."""
+    """The dtype of activations and matmuls."""
     weight_dtype: Dtype
-    """Of the stored weights."""
+    """The dtype of the stored weights."""
     logits_dot_in_fp32: bool
     """Apply the head in float32, whatever dtype is."""
     matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"]
-    """JAX's precision for float32 products on accelerators."""
+    """JAX's precision for float32 matmuls on accelerators."""
     quantization: Literal["", "int8", "fp8"]
-    """Quantise the blocks' dense products, forward and backward."""
+    """Quantise the blocks' dense matmuls, forward and backward."""
     remat_policy: Literal[
         "none",
         "minimal",
@@ -183,7 +99,7 @@ class Computation(Keys):
     scan_layers: bool
     """Stack the blocks and compile one. Checkpoints load either way."""
     use_iota_embed: bool
-    """Look embeddings up by a product with one-hot vectors."""
+    """Look embeddings up by a matmul with one-hot vectors."""
     enable_dropout: bool
     """False switches dropout off whatever dropout_rate is."""
     dropout_rate: BelowOne
@@ -191,9 +107,9 @@ class Computation(Keys):
     enable_nnx: bool
     """Stack the blocks with NNX. False here or in either key below selects Linen."""
     pure_nnx: bool
-    """See enable_nnx."""
+    """False selects Linen, as enable_nnx=False does."""
     pure_nnx_decoder: bool
-    """See enable_nnx."""
+    """False selects Linen, as enable_nnx=False does."""
     jax_cache_dir: str
     """Keeps compiled programs between runs. Empty switches that off."""
 
@@ -204,7 +120,7 @@ class Optimizer(Keys):
     opt_type: Literal["adamw", "adam_pax"]
     """Both make AdamW's update; adam_pax stores its moments with the bias corrected."""
     learning_rate: Amount
-    """The peak: a linear warm-up, then a cosine."""
+    """The peak learning rate, of a linear warm-up and then a cosine."""
     learning_rate_schedule_steps: SizeOrAuto
     """Length of the schedule, after which the rate is 0. -1 takes steps."""
     warmup_steps_fraction: Fraction
@@ -218,15 +134,15 @@ class Optimizer(Keys):
     adam_b2: BelowOne
     """Decay of the second moment."""
     adam_eps: Amount
-    """Added outside the square root."""
+    """Added to the square root of Adam's second moment."""
     adam_eps_root: Amount
-    """Added inside the square root."""
+    """Added to Adam's second moment, inside the square root."""
     adam_weight_decay: Amount
-    """Decoupled decay."""
+    """Decoupled weight decay."""
     adamw_mask: Patterns
     """Parameters whose path holds one of these patterns are not decayed, as in [bias, norm]."""
     mu_dtype: Literal["", Dtype]
-    """Of the stored first moment. Empty means weight_dtype."""
+    """The dtype of the stored first moment. Empty means weight_dtype."""
     z_loss_multiplier: Amount
     """Adds this times logsumexp(logits)^2 to each token's loss."""
     optimizer_memory_host_offload: bool
@@ -249,17 +165,17 @@ class Data(Keys):
     dataset_name: str
     """For tfds: NAME/CONFIG:VERSION."""
     eval_dataset_name: str
-    """For tfds: the same for evaluation."""
+    """For tfds: the data set to evaluate on."""
     train_split: str
-    """For tfds and hub data sets."""
+    """For tfds and hub data sets: the split to train on."""
     eval_split: str
-    """For tfds."""
+    """For tfds: the split to evaluate on."""
     grain_train_files: str
     """For grain: as train_files."""
     grain_eval_files: str
     """For grain: as eval_files."""
     grain_file_type: Literal["arrayrecord", "parquet", "tfrecord"]
-    """For grain. Where a file's content says otherwise, the content wins."""
+    """Never needed: each file's content says what format it has."""
     hf_path: str
     """For hf: parquet, json, arrow, csv or text, for files; else a data set on the hub."""
     hf_name: str
@@ -277,21 +193,21 @@ class Data(Keys):
     train_data_columns: Columns
     """The column that holds the data. `sft` may take two: the prompt and the completion."""
     eval_data_columns: Columns
-    """The same for evaluation."""
+    """As train_data_columns, for evaluation."""
     tokenize_train_data: bool
     """False requires the column to hold token ids. Ids are used as they are either way."""
     tokenize_eval_data: bool
-    """The same for evaluation."""
+    """As tokenize_train_data, for evaluation."""
     max_documents: Count
     """Take only the first so many documents of each source; 0 for all."""
     data_cache_dir: str
-    """Where tokenised data is kept, locally or on gs://. Empty means ~/.cache/maxtext/data."""
+    """Where tokenised data is kept, locally or in a bucket. Empty means ~/.cache/maxtext/data."""
     num_epoch: Size
     """Passes over the data. The run ends early if they run out."""
     enable_data_shuffling: bool
     """Shuffle the whole data set, anew in each epoch."""
     data_shuffle_seed: Count
-    """Seeds that shuffle, and synthetic data."""
+    """Seeds the shuffle, and synthetic data."""
     packing: bool
     """Fill rows with several documents, which do not see each other."""
     use_truncation: bool
@@ -301,10 +217,10 @@ class Data(Keys):
     grain_worker_count: Annotated[int, Field(ge=-1, le=256)]
     """Threads that make batches, for every dataset_type. Batches do not depend on it."""
     grain_num_threads: Annotated[int, Field(ge=1, le=1024)]
-    """Requests that each of them keeps open to a cache on gs://."""
+    """Requests that each of those threads keeps open to a cache in a bucket."""
 
 
-class Tokenizer(Keys):
+class Tokenizing(Keys):
     """Tokenizer (recorded in our checkpoints)"""
 
     tokenizer_type: Literal["bytes", "sentencepiece", "tiktoken", "huggingface"]
@@ -318,7 +234,7 @@ class Tokenizer(Keys):
     chat_template: str
     """A Jinja template for conversations, in place of the tokenizer's own."""
     chat_template_path: str
-    """The same from a file: Jinja, or JSON with a "chat_template"."""
+    """A file with such a template: Jinja, or JSON with a "chat_template"."""
     parallel_threads: bool
     """Add the tags of <Parallel> traces to the vocabulary. `sft` then reads traces as trees."""
 
@@ -344,21 +260,21 @@ class Distilling(Keys):
     distill_alpha: Fraction
     """The share of the loss that is the KL from the teacher; the rest is cross entropy."""
     distill_alpha_end: Fraction | None
-    """What it has moved to once the last step is made, if it has a schedule."""
+    """The value of distill_alpha once the last step is made, if it has a schedule."""
     distill_alpha_schedule: Ramp
-    """How it gets there."""
+    """How distill_alpha moves to distill_alpha_end."""
     distill_temperature: Positive
     """Divides both models' logits in the KL, which is then multiplied by its square."""
     distill_temperature_end: Positive | None
-    """As for alpha."""
+    """The value of distill_temperature once the last step is made, if it has a schedule."""
     distill_temperature_schedule: Ramp
-    """As for alpha."""
+    """How distill_temperature moves to distill_temperature_end."""
     distill_beta: Amount
     """The weight of the feature loss, which compares the two models' attention outputs."""
     distill_beta_end: Amount | None
-    """As for alpha."""
+    """The value of distill_beta once the last step is made, if it has a schedule."""
     distill_beta_schedule: Ramp
-    """As for alpha."""
+    """How distill_beta moves to distill_beta_end."""
     distill_layer_indices: list[Count] | None
     """The layers that the feature loss compares; empty for all."""
     distill_feature_loss_type: Literal["cosine", "l2"]
@@ -379,7 +295,7 @@ class Evaluation(Keys):
     eval_steps: SizeOrAuto
     """Batches in one evaluation; -1 for all."""
     eval_per_device_batch_size: Amount
-    """0 takes per_device_batch_size."""
+    """Rows for each device in an evaluation batch. 0 takes per_device_batch_size."""
 
 
 class Checkpoints(Keys):
@@ -394,11 +310,11 @@ class Checkpoints(Keys):
     enable_autocheckpoint: bool
     """Never needed: SIGTERM and Ctrl-C always save the step in hand."""
     save_checkpoint_on_start: bool
-    """Count step 0 as such a multiple."""
+    """Save after step 0 too."""
     save_checkpoint_on_completion: bool
     """Save after the last step."""
     async_checkpointing: bool
-    """Write in the background."""
+    """Write checkpoints in the background."""
     max_num_checkpoints_to_keep: Size | None
     """Delete all but the newest so many; empty keeps all."""
     checkpoint_storage_use_ocdbt: bool
@@ -408,7 +324,7 @@ class Checkpoints(Keys):
     load_parameters_path: str
     """Weights: a .../items folder, ours or MaxText's; a Hugging Face folder; or a hub name."""
     load_full_state_path: str
-    """Start from its weights, optimizer state and step."""
+    """A checkpoint to start from, with its weights, optimizer state and step."""
 
 
 class Devices(Keys):
@@ -425,21 +341,21 @@ class Devices(Keys):
     ici_tensor_parallelism: SizeOrAuto
     """Within a slice: shards of the heads, the MLP and the vocabulary."""
     dcn_data_parallelism: SizeOrAuto
-    """The same across slices."""
+    """As ici_data_parallelism, across slices."""
     dcn_fsdp_parallelism: SizeOrAuto
-    """The same across slices."""
+    """As ici_fsdp_parallelism, across slices."""
     dcn_context_parallelism: SizeOrAuto
-    """The same across slices."""
+    """As ici_context_parallelism, across slices."""
     dcn_tensor_parallelism: SizeOrAuto
-    """The same across slices."""
+    """As ici_tensor_parallelism, across slices."""
     num_slices: SizeOrAuto
-    """-1 asks the devices."""
+    """The number of slices. -1 asks the devices."""
     sharding_tolerance: Amount
     """Refuse a model if a device holds this much more than its even share of the parameters."""
     shardy: bool
     """Partition with Shardy. False selects GSPMD where JAX still has it."""
     skip_jax_distributed_system: bool
-    """Run as a lone process, whatever the environment says."""
+    """Run as a single process, whatever the environment says."""
     jax_distributed_initialization_timeout: Size
     """Seconds to wait for the other processes."""
     stall_timeout_seconds: Annotated[int, Field(ge=-1)]
@@ -447,7 +363,7 @@ class Devices(Keys):
     compile_topology: str
     """For `maxtext plan`: hardware such as v6e-256, v5p-128 or h100-8. Empty means this machine."""
     compile_topology_num_slices: SizeOrAuto
-    """So many of those, joined over the data centre's network. -1 means one."""
+    """The number of such slices, joined over the data centre's network. -1 means one."""
 
 
 class Reporting(Keys):
@@ -460,17 +376,17 @@ class Reporting(Keys):
     enable_wandb: bool
     """Log to Weights & Biases. Needs the `wandb` extra; WANDB_MODE=offline needs no account."""
     wandb_project_name: str
-    """Its project."""
+    """The project on Weights & Biases."""
     wandb_run_name: str
-    """Its name for the run. Empty takes run_name."""
+    """The run's name on Weights & Biases. Empty takes run_name."""
     enable_goodput_recording: bool
     """End the run by logging and tracking its goodput: the share of its time spent in steps."""
     monitor_goodput: bool
-    """Also do so while it runs."""
+    """Also report goodput while the run goes on."""
     goodput_upload_interval_seconds: Positive
-    """How often."""
+    """Seconds between the reports of monitor_goodput."""
     log_period: Size
-    """Steps between uploads of metrics to gs://, and between lines under a progress bar."""
+    """Steps between uploads of metrics to a bucket, and between lines under a progress bar."""
     log_config: bool
     """Log the keys that differ from their defaults."""
     debug_sharding: bool
@@ -489,7 +405,7 @@ class Scoring(Keys):
     input_file: str
     """JSON Lines of {"text": ...} or {"tokens": [...]}, with optional "parents"."""
     output_file: str
-    """Gets a line of {"tokens": [...], "logprobs": [...]} for each."""
+    """Gets a line of {"tokens": [...], "logprobs": [...]} for each row of input_file."""
 
 
 class Generating(Keys):
@@ -525,19 +441,13 @@ class Exporting(Keys):
 
 
 MODEL_KEYS = [*Architecture.model_fields, *Lora.model_fields]
-RECORDED_KEYS = [*MODEL_KEYS, *Tokenizer.model_fields]  # Weights bring these with them.
-
-
-@dataclasses.dataclass(frozen=True)
-class Invocation:
-    command: str = ""  # For a shell, without the secret key.
-    began: float = dataclasses.field(default_factory=time.monotonic)
+RECORDED_KEYS = [*MODEL_KEYS, *Tokenizing.model_fields]  # Weights bring these with them.
 
 
 class Config(
     Run,
     Data,
-    Tokenizer,
+    Tokenizing,
     Architecture,
     Lora,  # type: ignore[valid-type, misc]
     Computation,
@@ -552,21 +462,21 @@ class Config(
     Generating,
     Exporting,
 ):
-    _invocation: Invocation | None = None
+    """Every key's value. Only `cli`, `commands` and `jobs` see one."""
 
-    @property
-    def invocation(self) -> Invocation:
-        return self._invocation or Invocation()
+    @field_validator("decoder_block")
+    @classmethod
+    def _is_a_family(cls, name: str) -> str:
+        if name not in families.names():
+            raise ValueError(f"it must be one of {', '.join(families.names())}")
+        return name
 
-    def invoked_as(self, invocation: Invocation) -> "Config":
-        copy = self.model_copy()
-        copy._invocation = invocation
-        return copy
+    def require(self, command: str, *keys: str) -> None:
+        """Raises UserError if one of the keys, which the command needs, is empty."""
+        for key in keys:
+            if not getattr(self, key):
+                raise UserError(f"`maxtext {command}` needs {key}")
 
-    @property
-    def is_distillation(self) -> bool:
-        return bool(self.teacher_overrides or self.offline_data_dir)
-
-    def public(self) -> dict[str, object]:
-        """All keys but the secret one: what may be logged and saved."""
+    def public(self) -> dict[str, Any]:
+        """Returns all keys but the secret one: what may be logged and saved."""
         return self.model_dump(exclude={"hf_access_token"})

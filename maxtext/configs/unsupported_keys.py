@@ -20,11 +20,12 @@ def _table() -> dict[str, Any]:
 
 
 def is_unused(key: str) -> bool:
+    """Returns whether the key is one of MaxText's that concern only its inference server."""
     return key.partition(".")[0] in _table()["unused"]
 
 
 def require_harmless(key: str, setting: Setting) -> None:
-    """Passes only if leaving the key out would mean the same."""
+    """Raises UserError for a key outside our schema, unless leaving it out would mean the same."""
     table = _table()
     if is_unused(key):
         return

@@ -13,6 +13,7 @@ from maxtext.errors import shorten
 
 
 def validate(settings: Settings) -> Config:
+    """Returns the typed config. Raises UserError, which says where a wrong value was given."""
     try:
         return Config(**{key: coerce(key, settings[key].value) for key in Config.model_fields})
     except pydantic.ValidationError as errors:
@@ -24,7 +25,7 @@ def validate(settings: Settings) -> Config:
 
 
 def coerce(key: str, value: Any) -> Any:
-    """What pydantic does not do for text: empty values, lists, and whole numbers such as 1e3."""
+    """Returns a value as pydantic takes it. Text may spell a null, a list or an int such as 1e3."""
     annotation = Config.model_fields[key].annotation
     choices = typing.get_args(annotation)
     if list in map(typing.get_origin, (annotation, *choices)):

@@ -22,10 +22,13 @@ _NULLS = ("", "none", "null", "~")
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """A key's value before it is typed, and where it was given."""
+
     value: Any  # Text, or lists and dicts of it.
     origin: str = ""  # Such as "my.yml, line 3"; empty for an argument.
 
     def error(self, cause: str) -> UserError:
+        """Returns an error that starts with where the value was given."""
         return UserError(f"{self.origin}: {cause}" if self.origin else cause)
 
 
@@ -33,11 +36,12 @@ Settings = dict[str, Setting]
 
 
 def is_null(value: Any) -> bool:
+    """Returns whether a value is empty, or spells null."""
     return value is None or (isinstance(value, str) and value.lower() in _NULLS)
 
 
 def parse_file(content: bytes, path: str) -> Settings:
-    """Nested maps become dotted keys."""
+    """Returns the settings of a YAML file. Nested maps become dotted keys."""
     root = _compose(content, path)
     if root is None:
         return {}
@@ -47,14 +51,14 @@ def parse_file(content: bytes, path: str) -> Settings:
 
 
 def parse_argument(text: str, origin: str) -> Any:
-    """For a key that takes a list or a map."""
+    """Returns the list or map that an argument spells, or else its text."""
     if not text.lstrip().startswith(("[", "{")):
         return text
     return _value(_compose(text, origin), origin, itertools.count(), 0)
 
 
 def typed(value: Any) -> Any:
-    """For keys that have no schema: text as the null, boolean or number that it spells."""
+    """Returns text as the null, boolean or number that it spells, for keys without a schema."""
     if isinstance(value, list):
         return [typed(item) for item in value] or None
     if isinstance(value, dict):

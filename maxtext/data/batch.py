@@ -36,6 +36,11 @@ class Batch:
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_causal: bool = dataclasses.field(default=False, metadata={"static": True})
 
+    @property
+    def row_weights(self) -> Any:
+        """[rows]: the sum of each row's weights without their signs, which a mean divides by."""
+        return abs(self.weights).sum(1)
+
     def replace(self, **fields: Any) -> "Batch":
         """Returns a copy with these fields changed."""
         return dataclasses.replace(self, **fields)

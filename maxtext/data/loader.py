@@ -18,18 +18,6 @@ def _sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(ROWS))
 
 
-def abstract_batch(empty: Batch, size: int, mesh: Mesh) -> Batch:
-    """Returns the shapes, dtypes and shardings of a batch of `size` rows.
-
-    `empty` is a batch of no rows, [0, length], which gives the fields.
-    """
-
-    def like(field: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((size, *field.shape[1:]), field.dtype, sharding=_sharding(mesh))
-
-    return jax.tree.map(like, empty)
-
-
 def rows_by_process(size: int, mesh: Mesh) -> dict[int, list[int]]:
     """Returns the row indices of a batch by process. A replicated row goes to its first holder."""
     places: Any = _sharding(mesh).devices_indices_map((size,)).items()
@@ -74,6 +62,15 @@ class Loader:
     mesh: Mesh
     workers: int = 1  # Batches that are prepared concurrently.
     requests: int = 1  # Rows that each worker reads concurrently; above 1 only for buckets.
+
+    def abstract_batch(self) -> Batch:
+        """Returns the shapes, dtypes and shardings of a batch."""
+
+        def like(field: Any) -> jax.ShapeDtypeStruct:
+            shape = self.batch_size, *field.shape[1:]
+            return jax.ShapeDtypeStruct(shape, field.dtype, sharding=_sharding(self.mesh))
+
+        return jax.tree.map(like, self.rows.pack([], self.length))
 
     def batches_left(self, position: int) -> float:
         """Returns how many batches follow row `position`; `math.inf` if the data never ends.

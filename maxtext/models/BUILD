@@ -10,6 +10,6 @@ py_library(
         "@pypi//:flax",
         "@pypi//:jax",
         "@pypi//:numpy",
-        "@pypi//:qwix",
+        "@pypi//:pydantic",
     ],
 )

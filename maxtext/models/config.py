@@ -1,79 +1,93 @@
-"""What each layer is told. None of them sees the run's config."""
+"""What a model is made of, and how a run computes it. No layer sees the run's config."""
 
 import dataclasses
 
-from maxtext.models.families import Family
+from maxtext.models.layers.base import LayerConfig, LayerOptions, MixerConfig
+from maxtext.models.layers.norm import NormConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class DenseConfig:
-    bias: bool
-    quantization: str  # "", "int8" or "fp8"
-    lora_rank: int = 0  # 0: no adapter.
-    lora_scale: float = 0.0
+class Names:
+    """The names, in the parameter tree, of one residual branch of a block.
 
+    Attributes:
+      layer: of the mixer or the feed-forward.
+      pre_norm: of the norm of its input; None for no norm.
+      post_norm: of the norm of its output, before the residual is added; None for no norm.
+    """
 
-@dataclasses.dataclass(frozen=True)
-class NormConfig:
-    layer_norm: bool
-    epsilon: float
-
-
-@dataclasses.dataclass(frozen=True)
-class RopeConfig:
-    min_timescale: float
-    max_timescale: float
-    interleaved: bool  # A pair is elements 2i and 2i + 1; else i and i + D / 2.
-    scaling: str  # "", "linear" or "llama3"
-    factor: float
-    original_length: int
-
-
-@dataclasses.dataclass(frozen=True)
-class AttentionConfig:
-    heads: int
-    kv_heads: int
-    head_size: int
-    fused_qkv: bool
-    qk_norm: bool
-    qkv_bias: bool
-    folded_scale: bool  # 1 / sqrt(D) is in the query kernel, and not applied at run time.
-    rope: RopeConfig | None
-    backend: str
+    layer: str
+    pre_norm: str | None
+    post_norm: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockConfig:
-    family: Family
-    width: int
-    mlp_width: int
-    activations: tuple[str, ...]
-    attention: AttentionConfig
+    """One transformer block: a mixer of tokens, and then a feed-forward layer.
+
+    The default names are those of MaxText's Llama.
+    """
+
+    mixer: MixerConfig
+    feed_forward: LayerConfig
     norm: NormConfig
-    dense: DenseConfig
+    mixer_names: Names = Names("self_attention", "pre_self_attention_layer_norm")
+    feed_forward_names: Names = Names("mlp", "post_self_attention_layer_norm")
+    output_dropout: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """A cycle of blocks that is repeated. A scan compiles the cycle once."""
+
+    name: str
+    cycle: tuple[BlockConfig, ...]
+    repeats: int
+
+    @property
+    def layers(self) -> int:
+        """The number of blocks in the group."""
+        return len(self.cycle) * self.repeats
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderConfig:
+    """The layers that a family puts between the embedding and the head."""
+
+    groups: tuple[Group, ...]
+    final_norm: NormConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadConfig:
-    tied: bool
+    """How hidden states become logits."""
+
+    tied: bool  # To the embedding.
     normalize: bool  # Divide the logits by sqrt(E).
-    dtype: str  # Of the product.
-    rounding: str  # The weights are first rounded to this.
+    dtype: str  # Of the matmul.
+    rounding: str  # The weights are first rounded to this dtype.
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    block: BlockConfig
-    head: HeadConfig
-    layers: int
+    """A whole model. The fields from `options` on say only how it is stored and computed."""
+
+    width: int
     vocab_size: int
     learned_positions: int  # 0: none.
+    decoder: DecoderConfig
+    head: HeadConfig
+    options: LayerOptions
     one_hot_lookup: bool
-    window: int  # 0: none.
     dropout_rate: float
     dtype: str
     weight_dtype: str
     scan_layers: bool
-    unroll: int  # Blocks in the body of the scan.
+    unroll: bool  # Unroll each scan fully.
     remat_policy: str
-    linen: bool
+    linen: bool  # Run the stack under Linen, and not under NNX.
+
+    @property
+    def layers(self) -> int:
+        """The number of blocks in the model."""
+        return sum(group.layers for group in self.decoder.groups)

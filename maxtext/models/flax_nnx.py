@@ -1,20 +1,8 @@
-"""Flax's NNX, for all layers to import.
+"""Flax's NNX. Every layer imports it from here, as some versions of JAX need help to import it."""
 
-Flax 0.12.12 asks a private table of JAX which types are pytrees. JAX 0.12.2 has removed it, so
-NNX cannot be imported there unless something answers in its place.
-"""
+from maxtext import _compat
 
-import jax
-from jax._src import tree_util
-
-
-class _PytreeTypes:
-    def __contains__(self, kind: type) -> bool:
-        return jax.tree_util.is_tree_node(kind)
-
-
-vars(tree_util).setdefault("_registry", _PytreeTypes())
-
-from flax import nnx  # noqa: E402
+with _compat.pytree_registry():
+    from flax import nnx
 
 __all__ = ["nnx"]

@@ -18,6 +18,7 @@ def _mix(x: Any) -> Any:
 
 
 def fold_in(key: Any, *numbers: Any) -> Any:
+    """Returns a new key for each sequence of numbers."""
     for number in numbers:
         unsigned = np.uint32(number) if isinstance(number, int) else number.astype(np.uint32)
         key = _mix(_mix(key + np.uint32(0x9E3779B9)) ^ unsigned)
@@ -25,5 +26,6 @@ def fold_in(key: Any, *numbers: Any) -> Any:
 
 
 def bits(key: Any, index: Any) -> Any:
+    """Returns 32 random bits for each index, from the key's stream."""
     # The key goes in twice, so that no stream is a shifted copy of another.
     return _mix(_mix(index + key) ^ key)

@@ -1,10 +1,10 @@
-"""A whole model as training sees it: one parameter tree, whichever API stacks its blocks."""
+"""A whole model as training sees it: one parameter tree, whichever API runs its stack."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,153 +12,179 @@ from flax import struct
 from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
-from maxtext.models import linen_decoder, nnx_decoder, rope, weights
-from maxtext.models.block import Context
-from maxtext.models.config import DenseConfig, ModelConfig
+from maxtext.models import init, linen_stack, nnx_stack, stack
+from maxtext.models.block import Block
+from maxtext.models.config import ModelConfig
 from maxtext.models.flax_nnx import nnx
-from maxtext.models.layers import Dense, Dropout, Embed, Norm, Site
-from maxtext.models.weights import Tree
+from maxtext.models.layers.base import Context, LayerOptions, RowLosses
+from maxtext.models.layers.dense import Dense
+from maxtext.models.layers.dropout import Dropout, Site
+from maxtext.models.layers.embed import Embed
+from maxtext.models.layers.norm import Norm
+from maxtext.models.params import EMBEDDING, HEAD, Stacking, merge, subtree
+from maxtext.models.weights import Role, Tree
+from maxtext.parallel import matmul
 from maxtext.parallel.axes import constrain
-from maxtext_kernels import masks
 
 
 @struct.dataclass
 class Output:
-    """The two factors of the logits. The loss multiplies them in tiles, so the model never does."""
+    """The two factors of the logits. A loss multiplies them in tiles, so the model never does."""
 
     hidden: Any  # [B, T, E]
     kernel: Any  # [E, V], or [V, E] if tied.
     tied: bool = struct.field(pytree_node=False)
 
 
+def head_logits(hidden: jax.Array, kernel: jax.Array, tied: bool) -> jax.Array:
+    """Returns the float32 logits [N, V] of a few hidden states [N, E]. It has no gradient."""
+    return matmul.contract(hidden, 1, kernel, 1 if tied else 0)
+
+
+class Forward(NamedTuple):
+    """All that a forward pass gives.
+
+    Attributes:
+      output: for each slot, the hidden state that predicts its target; and the head.
+      row_losses: the layers' auxiliary losses, each [B], summed over the layers.
+      features: the mixer's output, [B, T, E], of each layer that was asked for.
+    """
+
+    output: Output
+    row_losses: RowLosses
+    features: list[jax.Array]
+
+
 def at_sources(x: jax.Array, batch: Batch) -> jax.Array:
-    """For each slot, the value at the token that predicts it."""
+    """Returns, for each slot, the value of x [B, T, ...] at the token that predicts the slot."""
     return x if batch.sources is None else jax.vmap(lambda row, at: row[at])(x, batch.sources)
 
 
-class _Ends(nnx.Module):
+class _OuterLayers(nnx.Module):
     """The layers before and after the blocks."""
 
     def __init__(self, config: ModelConfig) -> None:
-        width, lookup = config.block.width, (config.dtype, config.one_hot_lookup)
-        self.token_embedder = Embed(config.vocab_size, width, *lookup)
-        self.decoder = nnx.Dict(decoder_norm=Norm(width, config.block.norm))
-        if config.learned_positions:
-            self.decoder["position_embedder"] = Embed(config.learned_positions, width, *lookup)
+        width, lookup = config.width, (config.dtype, config.one_hot_lookup)
+        self.token_embedder = Embed(config.vocab_size, width, Role.EMBEDDING, *lookup)
+        self.decoder = nnx.Dict(decoder_norm=Norm(width, config.decoder.final_norm))
+        if positions := config.learned_positions:
+            self.decoder["position_embedder"] = Embed(positions, width, Role.POSITIONS, *lookup)
         if not config.head.tied:
-            plain = DenseConfig(bias=False, quantization="")
             self.decoder["logits_dense"] = Dense(
-                {"embed": width}, {"vocab": config.vocab_size}, plain, truncated=True
+                {"embed": width},
+                {"vocab": config.vocab_size},
+                LayerOptions(),  # The head is never quantised or adapted.
+                truncated=True,
+                role=Role.HEAD,
             )
-
-
-def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:
-    """A key is cut off where the token `size` after it is `size` deeper, as on a chain. A tree is
-    left whole: its readers refuse one that is deeper than the window."""
-    narrow = masks.window(mask, size)
-    if depths.shape != mask.shape:  # A few queries, and a cache.
-        return narrow
-    return jnp.where(jnp.roll(depths, -size, axis=1) - depths == size, narrow, mask)
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """A decoder-only language model, as pure functions of a parameter tree. It holds no arrays."""
+
     config: ModelConfig
+
+    @functools.cached_property
+    def stacking(self) -> Stacking:
+        """Where the blocks lie in the parameter tree."""
+        return Stacking(self.config.decoder.groups)
 
     @functools.cached_property
     def weights(self) -> Tree:
         """The parameter tree, with a `Weight` at each leaf."""
-        tree = nnx.to_pure_dict(nnx.state(_Ends(self.config)))
-        blocks = nnx.to_pure_dict(nnx.state(nnx_decoder.Decoder(self.config)))
-        if self.config.scan_layers:
-            blocks = jax.tree.map(lambda weight: weight.stacked(self.config.layers), blocks)
-        tree["decoder"] |= blocks
-        return tree
-
-    def abstract_params(self, mesh: Mesh) -> Tree:
-        return jax.tree.map(lambda w: w.abstract(self.config.weight_dtype, mesh), self.weights)
+        config, blocks = self.config, {}
+        for own in self.stacking.stacks:
+            declared = _declared_weights(Block(own.block, config.width, config.options))
+            if config.scan_layers:
+                count = len(own.layers)
+                blocks[own.path] = jax.tree.map(lambda w, n=count: w.stacked(n), declared)
+            else:
+                blocks |= dict.fromkeys(own.layer_paths, declared)
+        return merge(_declared_weights(_OuterLayers(config)), blocks)
 
     @property
     def parameter_count(self) -> int:
+        """The number of elements in all of the weights."""
         return sum(math.prod(w.shape) * (w.layers or 1) for w in jax.tree.leaves(self.weights))
 
+    def abstract_params(self, mesh: Mesh) -> Tree:
+        """Returns the shape, dtype and sharding of each parameter."""
+        return jax.tree.map(lambda w: w.abstract(self.config.weight_dtype, mesh), self.weights)
+
     def initial_params(self, seed: int, mesh: Mesh) -> Tree:
-        return weights.initialize(self.weights, seed, self.config.weight_dtype, mesh)
+        """Returns random parameters, which are the same on any mesh."""
+        return init.initialize(self.weights, self.stacking, seed, self.config.weight_dtype, mesh)
 
-    def output(self, params: Tree, batch: Batch, dropout_keys: jax.Array | None = None) -> Output:
-        return self.output_and_features(params, batch, dropout_keys, ())[0]
-
-    def output_and_features(
-        self, params: Tree, batch: Batch, dropout_keys: jax.Array | None, layers: Sequence[int]
-    ) -> tuple[Output, list[jax.Array]]:
-        """The features are the attention outputs of those layers, each [B, T, E]."""
-        blocks = {k: v for k, v in params["decoder"].items() if k.startswith("layers")}
-        x, context = self.embed(params, batch.tokens, batch.positions, batch.mask, dropout_keys)
-        context = dataclasses.replace(context, wants_features=bool(layers))
-        decoder = linen_decoder if self.config.linen else nnx_decoder
-        x, features = decoder.apply(self.config, blocks, x, context)
-        x = at_sources(self.finish(params, x, dropout_keys), batch)
-        hidden = constrain(x, "batch", "length", None)
-        output = Output(hidden, self.head(params), self.config.head.tied)
-        return output, [features[layer] for layer in layers]
-
-    def embed(
+    def forward(
         self,
         params: Tree,
-        tokens: jax.Array,
-        positions: jax.Array,
-        mask: jax.Array,
-        dropout_keys: jax.Array | None,
-    ) -> tuple[jax.Array, Context]:
-        """What the first block takes."""
-        config, attention, ends = self.config, self.config.block.attention, self._ends(params)
-        tokens, positions = (constrain(x, "batch", "length") for x in (tokens, positions))
-        context = Context(
-            _windowed(mask, positions, config.window) if config.window else mask,
-            rope.rotation(attention.rope, attention.head_size, positions)
-            if attention.rope
-            else None,
-            self._dropout(dropout_keys),
+        batch: Batch,
+        dropout_keys: jax.Array | None = None,
+        feature_layers: Sequence[int] = (),
+    ) -> Forward:
+        """Runs the model on a batch. `dropout_keys` are uint32 [B]; None means no dropout."""
+        config = self.config
+        dropout = Dropout(dropout_keys if config.dropout_rate else None, config.dropout_rate)
+        positions = constrain(batch.positions, "batch", "length")
+        context = Context(positions, batch.mask, dropout, is_causal=batch.is_causal)
+        api = linen_stack if config.linen else nnx_stack
+        x, row_losses, features = stack.walk(
+            self.stacking,
+            params,
+            self.embed(params, batch.tokens, context),
+            stack.prepare_contexts(self.stacking, context),
+            functools.partial(api.run_segment, config, bool(feature_layers)),
+            scanned=config.scan_layers,
+            feature_layers=feature_layers,
         )
-        x = context.dropout.fold_in(0)(ends.token_embedder(tokens), Site.EMBEDDING)
-        if config.learned_positions:
-            x += ends.decoder["position_embedder"](positions)
-        return constrain(x, "batch", "length", None), context
+        hidden = at_sources(self.finish(params, x, dropout), batch)
+        hidden = constrain(hidden, "batch", "length", None)
+        return Forward(Output(hidden, self.head(params), config.head.tied), row_losses, features)
 
-    def finish(self, params: Tree, x: jax.Array, dropout_keys: jax.Array | None) -> jax.Array:
-        """From what the last block gives to what the head takes."""
-        config, x = self.config, self._ends(params).decoder["decoder_norm"](x)
-        x = self._dropout(dropout_keys).fold_in(0)(x, Site.OUTPUT).astype(config.head.dtype)
-        return x * config.block.width**-0.5 if config.head.normalize else x
+    def output(self, params: Tree, batch: Batch) -> Output:
+        """Runs the model for its logits alone, with no dropout: to score, or as a reference."""
+        return self.forward(params, batch).output
 
-    def without_blocks(self, params: Tree) -> Tree:
-        others = {k: v for k, v in params["decoder"].items() if not k.startswith("layers")}
-        return params | {"decoder": others}
+    def embed(self, params: Tree, tokens: jax.Array, context: Context) -> jax.Array:
+        """Returns the first block's input, [B, T, E], for tokens [B, T]."""
+        outer = self._outer_layers(params)
+        x = outer.token_embedder(constrain(tokens, "batch", "length"))
+        x = context.dropout.fold_in(0)(x, Site.EMBEDDING)
+        if self.config.learned_positions:
+            x += outer.decoder["position_embedder"](context.positions)
+        return constrain(x, "batch", "length", None)
 
-    def _ends(self, params: Tree) -> _Ends:
-        ends = _Ends(self.config)
-        nnx.update(ends, self.without_blocks(params))
-        return ends
-
-    def _dropout(self, keys: jax.Array | None) -> Dropout:
-        return Dropout(keys if self.config.dropout_rate else None, self.config.dropout_rate)
+    def finish(self, params: Tree, x: jax.Array, dropout: Dropout) -> jax.Array:
+        """Returns the head's input for the last block's output. Both are [B, T, E]."""
+        head, x = self.config.head, self._outer_layers(params).decoder["decoder_norm"](x)
+        x = dropout.fold_in(0)(x, Site.OUTPUT).astype(head.dtype)
+        return x * self.config.width**-0.5 if head.normalize else x
 
     def head(self, params: Tree) -> jax.Array:
+        """Returns the head's kernel in the dtype of its matmul: [E, V], or [V, E] if tied."""
         config = self.config.head
-        if config.tied:
-            kernel = params["token_embedder"]["embedding"]
-        else:
-            kernel = params["decoder"]["logits_dense"]["kernel"]
+        kernel = subtree(params, EMBEDDING if config.tied else HEAD)
         if config.rounding != config.dtype:  # XLA may drop a pair of casts, but never this.
             bits = jnp.finfo(config.rounding)
             kernel = jax.lax.reduce_precision(kernel, bits.nexp, bits.nmant)
         return kernel.astype(config.dtype)
 
     def flops_per_row(self, length: int) -> float:
-        """Forward and backward, by MaxText's formula, which counts attention as causal."""
-        config, block, attention = self.config, self.config.block, self.config.block.attention
-        mlp = block.mlp_width * (len(block.activations) + 1)
-        projections = 2 * attention.head_size * (attention.heads + attention.kv_heads)
-        products = block.width * (config.layers * (mlp + projections) + config.vocab_size)
-        scores = config.layers * length * attention.heads * attention.head_size
-        return 6.0 * length * (products + scores)
+        """Returns the FLOPs of the forward and backward pass over one row, as MaxText counts."""
+        width = self.config.width
+        blocks = sum(
+            len(own.layers) * layer.multiply_adds(width, length)
+            for own in self.stacking.stacks
+            for layer in (own.block.mixer, own.block.feed_forward)
+        )
+        return 6.0 * length * (blocks + width * self.config.vocab_size)
+
+    def _outer_layers(self, params: Tree) -> _OuterLayers:
+        outer = _OuterLayers(self.config)
+        nnx.update(outer, self.stacking.without_blocks(params))
+        return outer
+
+
+def _declared_weights(module: nnx.Module) -> Tree:
+    return nnx.to_pure_dict(nnx.state(module))

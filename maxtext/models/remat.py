@@ -6,7 +6,7 @@ import jax
 
 from maxtext_kernels.tiled import RESIDUALS
 
-# The names are given in block.py. "none" keeps everything, and is not in the table.
+# The names are given in layers/. "none" keeps everything, and is not in the table.
 KEPT = {
     "full": (),
     "save_out_proj": ("attention_out",),
@@ -18,5 +18,6 @@ KEPT = {
 
 
 def policy(name: str) -> Callable[..., bool]:
+    """Returns the `jax.checkpoint` policy for a key of KEPT."""
     # The kernel's output is always kept: it takes linear memory, and quadratic time to make again.
     return jax.checkpoint_policies.save_only_these_names(RESIDUALS, *KEPT[name])

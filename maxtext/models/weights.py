@@ -1,111 +1,74 @@
-"""Weights are declared by layers and made here, outside Flax.
-
-Flax's own initialisation differs between Linen and NNX, scanned and not. Ours is a function of
-the seed, the path, the layer and the element, whatever the API, the stacking, the mesh or the
-hardware. Each host makes just its own shards, in NumPy, so nothing has to be compiled.
-"""
+"""The declaration of a weight: its shape, logical axes, role and initial distribution."""
 
 import dataclasses
-import functools
-import math
-import re
-import statistics
-import zlib
-from concurrent.futures import ThreadPoolExecutor
+import enum
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding
 
-from maxtext.models import hash_rng
 from maxtext.parallel import axes
 
-LAYER_AXIS = 1  # Of stacked weights, as in MaxText's checkpoints.
-_QUANTILE_BITS = 16
-_ELEMENTS_AT_A_TIME = 2**17  # The hash's temporaries then stay in the cache.
+LAYER_AXIS = 1  # Of scanned weights, as in MaxText's checkpoints.
 
-Tree = dict[str, Any]
+Tree = dict[str, Any]  # Nested dicts, with an array or a `Weight` at each leaf.
+
+
+class Role(enum.Enum):
+    """What a weight is for. Shared code asks this, and does not search the name."""
+
+    MATRIX = enum.auto()  # The kernel of a dense layer inside a block.
+    EMBEDDING = enum.auto()  # The table of tokens, which is also the head if that is tied.
+    POSITIONS = enum.auto()  # A learned table of positions.
+    HEAD = enum.auto()  # The kernel that makes the logits.
+    NORM = enum.auto()
+    BIAS = enum.auto()
+    ADAPTER = enum.auto()  # Either of LoRA's two matrices.
 
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """Stands in an `nnx.Param` until real values are merged in."""
+    """Stands in an `nnx.Param` until real values are merged in.
+
+    Attributes:
+      shape: of one layer's weight.
+      axes: a logical name for each dimension. `parallel/axes.py` maps them to the mesh.
+      role: what it is for.
+      inputs: how many leading dimensions a matmul contracts. The rest are its outputs.
+      mean: of the initial values.
+      std: of the initial values, which are normal.
+      truncated: cut that normal at two deviations, and scale it back to `std`.
+      layers: if not 0, so many layers' weights are stacked at LAYER_AXIS.
+    """
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
+    role: Role
+    inputs: int = 0
     mean: float = 0.0
     std: float = 0.0
     truncated: bool = False
-    layers: int = 0  # Stacked at LAYER_AXIS if not 0.
+    layers: int = 0
 
     def stacked(self, layers: int) -> "Weight":
+        """Returns the declaration of this weight in a scan over so many layers."""
         return dataclasses.replace(self, layers=layers)
 
     def abstract(self, dtype: str, mesh: Mesh) -> jax.ShapeDtypeStruct:
-        shape, names = list(self.shape), list(self.axes)
+        """Returns the shape, dtype and sharding of the array, with its layer axis if it has one."""
+        shape, names = self.shape, self.axes
         if self.layers:
-            shape.insert(LAYER_AXIS, self.layers)
-            names.insert(LAYER_AXIS, None)
+            shape, names = with_layer_axis(shape, self.layers), with_layer_axis(names, None)
         sharding = NamedSharding(mesh, axes.spec(shape, names))
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
 
 
+def with_layer_axis(values: tuple, entry: Any) -> tuple:
+    """Returns one layer's shape or partition spec with an entry inserted for the layer axis."""
+    return (*values[:LAYER_AXIS], entry, *values[LAYER_AXIS:])
+
+
 def without_layer_axis(values: tuple) -> tuple:
-    """Of a stacked weight's shape, index or spec."""
+    """Returns a scanned weight's shape, index or partition spec as that of one layer."""
     return values[:LAYER_AXIS] + values[LAYER_AXIS + 1 :]
-
-
-def of_layer(decoder: Tree, index: int) -> Tree:
-    """One block's parameters, however they are stacked."""
-    if "layers" not in decoder:
-        return decoder[f"layers_{index}"]
-    return jax.tree.map(
-        lambda x: jax.lax.dynamic_index_in_dim(x, index, LAYER_AXIS, False), decoder["layers"]
-    )
-
-
-def initialize(weights: Tree, seed: int, dtype: str, mesh: Mesh) -> Tree:
-    values = {}
-    with ThreadPoolExecutor() as threads:
-        for path, weight in traverse_util.flatten_dict(weights, sep="/").items():
-            like = weight.abstract(dtype, mesh)
-            shard = functools.partial(_shard, weight, like, seed, path, threads)
-            values[path] = jax.make_array_from_callback(like.shape, like.sharding, shard)
-    return traverse_util.unflatten_dict(values, sep="/")
-
-
-@functools.cache
-def _quantiles(truncated: bool) -> np.ndarray:
-    """Equally likely values of a normal, whole or cut at two deviations, scaled to variance 1."""
-    normal, count = statistics.NormalDist(), 2**_QUANTILE_BITS
-    tail = normal.cdf(-2) if truncated else 0
-    shares = tail + (1 - 2 * tail) * (np.arange(count) + 0.5) / count
-    values = np.array(list(map(normal.inv_cdf, shares.tolist())))
-    return values / values.std()
-
-
-def _shard(
-    weight: Weight, like: Any, seed: int, path: str, threads: ThreadPoolExecutor, index: Any
-) -> np.ndarray:
-    ranges = (np.arange(n)[at] for n, at in zip(like.shape, index, strict=True))
-    grid = [x.astype(np.uint32) for x in np.ix_(*ranges)]
-    shard = np.full([x.size for x in grid], weight.mean, like.dtype)
-    if not weight.std:
-        return shard
-    named = re.search(r"/layers_(\d+)/", path)
-    layer = grid.pop(LAYER_AXIS) if weight.layers else int(named[1]) if named else 0
-    stacked_path = path.replace(named[0], "/layers/") if named else path
-    key = hash_rng.fold_in(np.array([seed], np.uint32), zlib.crc32(stacked_path.encode()), layer)
-    first, *others = (x * math.prod(weight.shape[axis + 1 :]) for axis, x in enumerate(grid))
-    within_row = sum(others)
-    values = (weight.mean + weight.std * _quantiles(weight.truncated)).astype(like.dtype)
-
-    def fill(rows: slice) -> None:
-        shard[rows] = values[hash_rng.bits(key, first[rows] + within_row) >> 32 - _QUANTILE_BITS]
-
-    step = max(1, _ELEMENTS_AT_A_TIME // shard[0].size)
-    list(threads.map(fill, (slice(row, row + step) for row in range(0, len(shard), step))))
-    return shard

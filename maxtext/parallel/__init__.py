@@ -1,1 +1,1 @@
-"""Processes, the device mesh, and where arrays lie on it."""
+"""How arrays lie on devices: the mesh, logical axes, and the sharded attention and matmuls."""

@@ -24,17 +24,21 @@ Axes = Sequence[str | None]
 
 
 def size(*mesh_axes: str) -> int:
+    """Returns the number of devices along these axes of the current mesh."""
     shape = jax.sharding.get_abstract_mesh().shape
     return math.prod(shape[axis] for axis in mesh_axes)
 
 
 def split(*mesh_axes: str) -> tuple[str, ...]:
-    """Those with more than one device. A collective over the others would only copy."""
+    """Returns the axes that have several devices. A collective over the others would only copy."""
     return tuple(axis for axis in mesh_axes if size(axis) > 1)
 
 
 def spec(shape: Sequence[int], axes: Axes) -> PartitionSpec:
-    """Each mesh axis goes to the first dimension that asks for it and that it divides."""
+    """Returns the partition spec of an array with these logical axes.
+
+    Each mesh axis goes to the first dimension that asks for it and that it divides.
+    """
     used: list[str] = []
     parts = []
     for length, name in zip(shape, axes, strict=True):
@@ -48,4 +52,5 @@ def spec(shape: Sequence[int], axes: Axes) -> PartitionSpec:
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
+    """Returns x, constrained to the sharding of these logical axes."""
     return jax.lax.with_sharding_constraint(x, spec(x.shape, axes))

@@ -1,4 +1,4 @@
-"""Matrix products: our C++ on a lone CPU device, and XLA's wherever they must be partitioned."""
+"""Matmuls: our C++ on a single CPU device, and XLA's wherever they must be partitioned."""
 
 import math
 
@@ -9,11 +9,13 @@ from maxtext_kernels import cpu_matmul
 
 
 def on_single_cpu() -> bool:
+    """Returns whether the current mesh is one CPU device, where our C++ matmul is used."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.size == 1 and mesh.abstract_device.device_kind == "cpu"
 
 
 def dimensions(x: jax.Array, contracted: int) -> jax.lax.DotDimensionNumbers:
+    """Returns the dimension numbers that contract the last axes of x with a kernel's first."""
     return (tuple(range(x.ndim - contracted, x.ndim)), tuple(range(contracted))), ((), ())
 
 
@@ -29,7 +31,7 @@ def dense(x: jax.Array, kernel: jax.Array, contracted: int) -> jax.Array:
 def contract(
     a: jax.Array, a_axis: int, b: jax.Array, b_axis: int, add_to: jax.Array | None = None
 ) -> jax.Array:
-    """Of two matrices, in float32. Not for differentiating."""
+    """Returns the float32 matmul of two matrices over these axes, plus `add_to`. No gradient."""
     if on_single_cpu():
         return cpu_matmul.contract(a, a_axis, b, b_axis, jnp.float32, add_to)
     axes = ((a_axis,), (b_axis,)), ((), ())

@@ -25,6 +25,7 @@ class MeshConfig:
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
+    """Returns the devices as a mesh with AXES. Raises UserError if the sizes do not fit them."""
     reported = len({getattr(device, "slice_index", 0) for device in devices})
     slices = config.slices
     if slices < 0 and devices[0].platform == "cpu":  # CPUs have no slices: any split is as good.
@@ -53,6 +54,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
 
 
 def _fill(prefix: str, sizes: Mapping[str, int], total: int, unit: str) -> list[int]:
+    """Returns the sizes in the order of AXES, with a -1 replaced by the rest of `total`."""
     keys = ", ".join(f"{prefix}_{axis}_parallelism={sizes[axis]}" for axis in AXES)
     if list(sizes.values()).count(-1) > 1:
         raise UserError(f"{keys}: only one of them can be -1")

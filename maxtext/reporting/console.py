@@ -20,23 +20,30 @@ class _Stderr(logging.Handler):
 
 
 def start_logging(is_leader: bool) -> None:
-    """Ours in MaxText's format, from process 0; the libraries' only from warnings up."""
+    """Logs our lines in MaxText's format, and keeps the libraries' to their errors."""
     handler = _Stderr()
     handler.setFormatter(absl_logging.PythonFormatter())
-    # Any host may have to give up a kernel, so any may warn of that.
-    levels = {"maxtext": "INFO" if is_leader else "ERROR", "maxtext_kernels": "WARNING"}
-    for name, level in levels.items():
+    for name in "maxtext", "maxtext_kernels":
         ours = logging.getLogger(name)
         ours.handlers, ours.propagate = [handler], False
-        ours.setLevel(level)
+    # Any host may have to give up a kernel, so any may warn of that.
+    logging.getLogger("maxtext_kernels").setLevel(logging.WARNING)
+    set_leader(is_leader)
     absl_logging.set_verbosity(absl_logging.ERROR)
 
 
+def set_leader(is_leader: bool) -> None:
+    """Says whether this is process 0. The others log only errors."""
+    logging.getLogger("maxtext").setLevel(logging.INFO if is_leader else logging.ERROR)
+
+
 def on_terminal() -> bool:
+    """Returns whether this process logs, and does so to a terminal."""
     return sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
 
 
 def duration(seconds: float) -> str:
+    """Returns a time in words, in the largest unit of which it has at least two."""
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
@@ -70,7 +77,7 @@ def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal; elsewhere a line now and then."""
+    """Yields `show(share done)`, which moves a bar, or off a terminal logs a line now and then."""
     last_line = time.monotonic()
     with progress_bar(title) as show:
 

@@ -1,34 +1,35 @@
-"""MaxText's log lines and metric names."""
+"""Writes a run's log lines and metrics, in MaxText's format and under its names."""
 
 import dataclasses
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
 
 from maxtext.reporting.background import Background
 from maxtext.reporting.journal import Journal
 
 log = logging.getLogger(__name__)
-# MaxText reports these for every model, and scripts that read its files expect them.
-_OTHER_MODELS_LOSSES = ("moe_lb_loss", "indexer_loss", "mtp_loss")
-_DISTILLATION_LINE = (
-    *("total_loss", "hard_loss", "soft_loss", "kl_div_T1"),
-    *("student_perplexity", "teacher_perplexity"),
-)
+# MaxText reports these for every model, and scripts that read its files expect them. They are 0
+# unless the objective or the model gives them.
+_USUAL_LOSSES = ("z_loss", "moe_lb_loss", "indexer_loss", "mtp_loss")
 
 
-@dataclasses.dataclass(frozen=True)
-class EvalTotals:
-    loss: float
-    weight: float
-    z_loss: float
-    seconds: float  # Of the latest batch.
+class Describer(Protocol):
+    """What an objective adds to the reports. `training.objectives.base.Objective` documents it."""
+
+    def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]: ...
+
+    def eval_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]: ...
+
+    def log_line(self, metrics: Mapping[str, float]) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class StepSize:
-    # Of one step on one device, padding included.
+    """The work of one step on one device, padding included."""
+
     tflops: float
     tokens: float
     devices: int
@@ -37,60 +38,67 @@ class StepSize:
 
 @dataclasses.dataclass
 class Reporter:
+    """Sends each step and evaluation to the log, the trackers and the journal."""
+
     trackers: Sequence[Background]
-    eval_batch_trackers: Sequence[Background]  # Numbered by batch, those would garble a chart.
+    eval_batch_trackers: Sequence[Background]  # Also get each evaluation batch, by its number.
     journal: Journal
+    describer: Describer
     size: StepSize
     steps: int
     flush_period: int
     line_period: int  # Under a progress bar, a line for every step would be noise.
-    goodput_seconds: float  # Between two reports of it; 0 for none.
+    goodput_seconds: float  # Between two reports of goodput; 0 for none.
     show_progress: Callable[[float, str], None]
     _goodput_at: float = dataclasses.field(default_factory=time.monotonic)
 
     def step(self, step: int, metrics: Mapping[str, float], seconds: float, is_last: bool) -> None:
+        """Reports a training step that took so many seconds."""
         self.journal.made_step(step, seconds)
+        metrics = {**metrics, **self.describer.step_metrics(metrics)}
         values = _step_values(metrics, seconds, self.size)
         self._write(step, values)
-        for tracker in self.trackers if step % self.flush_period == 0 else ():
-            tracker.flush()
+        if step % self.flush_period == 0:
+            for tracker in self.trackers:
+                tracker.flush()
         if step % self.line_period == 0 or is_last:
             _log_step(step, values)
+            if line := self.describer.log_line(metrics):
+                log.info("%s", line)
         if 0 < self.goodput_seconds < time.monotonic() - self._goodput_at:
             self.goodput()
         speed = self.size.tokens * self.size.devices / seconds
         note = f"step {step + 1}/{self.steps}  loss {metrics['loss']:.3f}  {speed:,.0f} tokens/s"
         self.show_progress((step + 1) / self.steps, note)
 
-    def evaluation(self, step: int, running: Iterable[EvalTotals], of_student: bool) -> None:
+    def evaluation(self, step: int, running: Iterable[tuple[Mapping[str, float], float]]) -> None:
+        """Reports an evaluation as it goes. `running` is as `training.evaluation` yields it."""
         log.info("Starting eval after train step %d", step)
-        for index, totals in enumerate(running):
+        for index, (totals, seconds) in enumerate(running):
             values = _eval_values(totals)
             log.info(
-                f"Completed eval step: {index}, seconds: {totals.seconds:.3f}, "
+                f"Completed eval step: {index}, seconds: {seconds:.3f}, "
                 f"running loss={values['eval/avg_loss']:.3f}, "
                 f"running perplexity={values['eval/avg_perplexity']:.3f}, "
-                f"running total_weights={totals.weight:.1f}"
+                f"running total_weights={totals['weight']:.1f}"
             )
             for tracker in self.eval_batch_trackers:
-                tracker.write(index, values | {"eval/step_time_seconds": totals.seconds})
+                tracker.write(index, values | {"eval/step_time_seconds": seconds})
         log.info(
             f"Completed eval after train step {step}, loss={values['eval/avg_loss']:.3f}, "
-            f"perplexity={values['eval/avg_perplexity']:.3f}, total_weights={totals.weight:.1f}, "
-            f"avg_z_loss={values['eval/avg_z_loss']:.3f}"
+            f"perplexity={values['eval/avg_perplexity']:.3f}, "
+            f"total_weights={totals['weight']:.1f}, avg_z_loss={values['eval/avg_z_loss']:.3f}"
         )
-        if of_student:
-            loss = values["eval/avg_loss"] - values["eval/avg_z_loss"]
-            values |= {"eval/hard_loss": loss, "eval/student_perplexity": _perplexity(loss)}
-        self._write(step, values)
+        self._write(step, values | self.describer.eval_metrics(values))
 
     def before_saving(self) -> None:
-        """A resumed run does not log these steps again."""
+        """Writes out the metrics so far, as a run that resumes will not report them again."""
         self.journal.write("checkpoint")
         for tracker in self.trackers:
             tracker.catch_up()
 
     def goodput(self) -> None:
+        """Reports the share of the run's time that went to steps, and where the rest went."""
         spent, self._goodput_at = self.journal.time_spent(), time.monotonic()
         total = sum(spent.values())
         others = (f"{name} {x / total:.1%}" for name, x in spent.items() if name != "steps")
@@ -104,13 +112,14 @@ class Reporter:
             tracker.write(step, values)
 
 
+def perplexity(loss: float) -> float:
+    """Returns exp(loss), capped to fit a float32, which is what TensorBoard keeps."""
+    return math.exp(min(loss, 88))
+
+
 def _step_values(metrics: Mapping[str, float], seconds: float, size: StepSize) -> dict[str, float]:
-    lm_loss = metrics.get("distill/hard_loss", metrics["loss"])
-    values = dict.fromkeys(_OTHER_MODELS_LOSSES, 0.0) | dict(metrics)
-    values |= {"lm_loss": lm_loss, "perplexity": _perplexity(lm_loss)}
-    for loss, whose in ("hard_loss", "student"), ("teacher_loss", "teacher"):
-        if f"distill/{loss}" in values:
-            values[f"distill/{whose}_perplexity"] = _perplexity(values[f"distill/{loss}"])
+    values = dict.fromkeys(_USUAL_LOSSES, 0.0) | {"lm_loss": metrics["loss"]} | dict(metrics)
+    values["perplexity"] = perplexity(values["lm_loss"])
     perf = {
         "step_time_seconds": seconds,
         "per_device_tflops": size.tflops,
@@ -124,37 +133,31 @@ def _step_values(metrics: Mapping[str, float], seconds: float, size: StepSize) -
 
 
 def _log_step(step: int, values: Mapping[str, float]) -> None:
-    v = {name.partition("/")[2]: value for name, value in values.items()}
     log.info(
-        f"completed step: {step}, seconds: {v['step_time_seconds']:.3f}, "
-        f"TFLOP/s/device: {v['per_device_tflops_per_sec']:.3f}, "
-        f"Tokens/s/device: {v['per_device_tokens_per_sec']:.3f}, "
-        f"total_weights: {v['total_weights']:.0f}, loss: {v['loss']:.3f}, "
-        f"lm_loss: {v['lm_loss']:.3f}, perplexity: {v['perplexity']:.3f}"
-        + (f", MFU: {v['mfu']:.1%}" if "mfu" in v else "")
+        f"completed step: {step}, seconds: {values['perf/step_time_seconds']:.3f}, "
+        f"TFLOP/s/device: {values['perf/per_device_tflops_per_sec']:.3f}, "
+        f"Tokens/s/device: {values['perf/per_device_tokens_per_sec']:.3f}, "
+        f"total_weights: {values['learning/total_weights']:.0f}, "
+        f"loss: {values['learning/loss']:.3f}, lm_loss: {values['learning/lm_loss']:.3f}, "
+        f"perplexity: {values['learning/perplexity']:.3f}"
+        + (f", MFU: {values['perf/mfu']:.1%}" if "perf/mfu" in values else "")
     )
-    if shown := [f"{name}={v[name]:.4g}" for name in _DISTILLATION_LINE if name in v]:
-        log.info("Distillation metrics | %s", " ".join(shown))
 
 
-def _eval_values(totals: EvalTotals) -> dict[str, float]:
-    weight = totals.weight or 1.0
-    names = (*_OTHER_MODELS_LOSSES, "mtp_acceptance_rate_percent")
-    values = {prefix + name: 0.0 for name in names for prefix in ("", "avg_")}
-    values |= {
-        "avg_loss": totals.loss / weight,
-        "avg_perplexity": _perplexity(totals.loss / weight),
-        "total_loss": totals.loss,
-        "total_weights": totals.weight,
-        "z_loss": totals.z_loss,
-        "avg_z_loss": totals.z_loss / weight,
+def _eval_values(totals: Mapping[str, float]) -> dict[str, float]:
+    sums = dict.fromkeys([*_USUAL_LOSSES, "mtp_acceptance_rate_percent"], 0.0) | dict(totals)
+    loss, weight = sums.pop("loss"), sums.pop("weight")
+    divisor = weight or 1.0
+    values = {
+        "avg_loss": loss / divisor,
+        "avg_perplexity": perplexity(loss / divisor),
+        "total_loss": loss,
+        "total_weights": weight,
     }
-    return _prefixed("eval", values)
+    for name, total in sums.items():
+        values |= {name: total, f"avg_{name}": total / divisor}
+    return {f"eval/{name}": value for name, value in values.items()}
 
 
 def _prefixed(group: str, values: Mapping[str, float]) -> dict[str, float]:
     return {name if "/" in name else f"{group}/{name}": value for name, value in values.items()}
-
-
-def _perplexity(loss: float) -> float:
-    return math.exp(min(loss, 88))  # TensorBoard keeps float32.

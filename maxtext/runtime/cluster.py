@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from maxtext import _compat
 from maxtext.errors import Stopped, UserError
 from maxtext.runtime import rendezvous
 from maxtext.runtime.watchdog import SILENCE_SECONDS, Watchdog
@@ -25,18 +26,20 @@ _LOCAL_RANKS = {"ompi": "OMPI_COMM_WORLD_LOCAL_RANK", "slurm": "SLURM_LOCALID"}
 _JOB_NAMES = "MAXTEXT_JOB_ID", "SLURM_JOB_ID"
 _STALL_SECONDS = 1800
 
-_watch: Watchdog | None = None  # One for the process, as JAX's own connection is.
+_watchdog: Watchdog | None = None  # One for the process, as JAX's own connection is.
 
 
 @dataclasses.dataclass(frozen=True)
 class Place:
+    """A process's index, the number of processes, and JAX's name for what launched them."""
+
     index: int = 0
     count: int = 1
     launcher: str = dataclasses.field(default="", compare=False)
 
 
 def place() -> Place:
-    """Read from the environment alone: nothing is contacted."""
+    """Returns this process's place, from the environment alone: nothing is contacted."""
     for launcher, index_name, count_name in _LAUNCHERS:
         if count_name not in os.environ:
             continue
@@ -56,24 +59,14 @@ def place() -> Place:
 
 
 def _locate(timeout_seconds: int) -> tuple[Place, str]:
-    """With the coordinator's address. Where the environment lacks either, JAX works it out."""
-    from jax._src import clusters, hardware_utils
-
+    """Returns this process's place and the coordinator's address, from the variables or JAX."""
     here, address = place(), os.environ.get("JAX_COORDINATOR_ADDRESS", "")
     # The hosts of a TPU pod learn of each other from its metadata, not from variables.
-    on_tpu = here.launcher == "tpu" or (
-        here.count == 1 and hardware_utils.num_available_tpu_chips_and_device_id()[0]
-    )
+    on_tpu = here.launcher == "tpu" or (here.count == 1 and _compat.has_tpu_chips())
     if on_tpu or (here.count > 1 and here.launcher and not address):
+        launcher = None if on_tpu else here.launcher
         try:
-            found, count, index, _ = clusters.ClusterEnv.auto_detect_unset_distributed_params(
-                address or None,
-                None,
-                None,
-                None,
-                None if on_tpu else here.launcher,
-                timeout_seconds,
-            )
+            found, count, index = _compat.detect_cluster(address or None, launcher, timeout_seconds)
             address = found or ""
             here = Place(index, count, here.launcher) if count and index is not None else here
         except (ImportError, KeyError, RuntimeError):  # Open MPI 5 tells it only to mpi4py.
@@ -90,16 +83,18 @@ def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alo
     """Joins the other processes, if there are any. All must have the same `facts`."""
     import jax
 
-    global _watch
+    global _watchdog
     here, address = (Place(), "") if alone else _locate(timeout_seconds)
     if here.count == 1:
-        _watch = Watchdog(0, {}, max(0, stall_seconds))
+        _watchdog = Watchdog(0, {}, max(0, stall_seconds))
         return
     host, _, port = address.rpartition(":")
     job = next(filter(None, map(os.environ.get, _JOB_NAMES)), "")
     me = rendezvous.Member(here.index, here.count, job, facts, timeout_seconds)
-    wires = rendezvous.join(me, host.strip("[]"), int(port))
-    _watch = Watchdog(here.index, wires, _STALL_SECONDS if stall_seconds < 0 else stall_seconds)
+    connections = rendezvous.join(me, host.strip("[]"), int(port))
+    _watchdog = Watchdog(
+        here.index, connections, _STALL_SECONDS if stall_seconds < 0 else stall_seconds
+    )
     local = os.environ.get(_LOCAL_RANKS.get(here.launcher, ""))
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
@@ -117,7 +112,7 @@ def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alo
 
 
 def _silence_gloo() -> None:
-    """It writes a line to standard output, from every process, for each group that it connects."""
+    """Sends what Gloo writes to standard output, a line for each group of processes, nowhere."""
     sys.stdout.flush()
     own = os.dup(1)
     with open(os.devnull, "w") as nowhere:
@@ -127,28 +122,28 @@ def _silence_gloo() -> None:
 
 @contextlib.contextmanager
 def supervised() -> Iterator[None]:
-    """Around a whole command. If it fails after `connect`, the other processes are told."""
-    global _watch
+    """Wraps a whole command. If it fails after `connect`, the other processes are told."""
+    global _watchdog
     try:
         yield
     except BaseException as error:
-        if _watch and _watch.has_others and not isinstance(error, Stopped):
-            _watch.fail(error)
+        if _watchdog and _watchdog.has_others and not isinstance(error, Stopped):
+            _watchdog.fail(error)
         raise
     finally:
-        if _watch:
-            _watch.finish()
-        _watch = None
+        if _watchdog:
+            _watchdog.finish()
+        _watchdog = None
 
 
 def heartbeat(doing: str) -> None:
-    """Tells the watch that this process is not stuck."""
-    if _watch:
-        _watch.advance(doing)
+    """Tells the watchdog that this process is not stuck, and what it is doing."""
+    if _watchdog:
+        _watchdog.advance(doing)
 
 
 def gather(*numbers: int) -> Any:
-    """[processes, numbers], each below 2^32. Every process must call it."""
+    """Returns every process's numbers, [processes, numbers], each below 2^32. All must call it."""
     import jax
     from jax.experimental import multihost_utils
 

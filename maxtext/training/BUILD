@@ -9,7 +9,6 @@ py_library(
         "//maxtext/parallel",
         "//maxtext/reporting",
         "//maxtext/runtime",
-        "@pypi//:flax",
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:optax",

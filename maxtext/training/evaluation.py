@@ -1,4 +1,4 @@
-"""The loss on held-out rows."""
+"""Sums an objective over held-out batches."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 
 from maxtext.data.batch import Batch
-from maxtext.models.weights import Tree
-from maxtext.reporting.reporter import EvalTotals
-from maxtext.runtime import cluster
-from maxtext.training.objectives import Outcome
+from maxtext.training.objectives.base import LossSums
 
 
-def evaluate(
-    eval_step: Callable[[Tree, Batch], Outcome], params: Tree, batches: Iterable[Batch]
-) -> Iterator[EvalTotals]:
-    """Yields the running totals after each batch."""
-    loss = weight = z_loss = 0.0
+def running_totals(
+    eval_step: Callable[[Batch], LossSums],
+    batches: Iterable[Batch],
+    heartbeat: Callable[[str], None],
+) -> Iterator[tuple[dict[str, float], float]]:
+    """Yields, after each batch, the sums so far by name, and the seconds that the batch took.
+
+    The names are "loss", "weight" and those of the objective's metrics.
+    """
+    totals: dict[str, float] = {}
     for batch in batches:
-        cluster.heartbeat("evaluating")
+        heartbeat("evaluating")
         started = time.perf_counter()
-        outcome = jax.device_get(eval_step(params, batch))
-        loss += float(outcome.loss)
-        weight += float(outcome.weight)
-        z_loss += float(outcome.z_loss)
-        yield EvalTotals(loss, weight, z_loss, time.perf_counter() - started)
+        sums = jax.device_get(eval_step(batch))
+        named = sums.metrics | {"loss": sums.loss, "weight": sums.weight}
+        totals = {name: totals.get(name, 0.0) + float(value) for name, value in named.items()}
+        yield totals, time.perf_counter() - started

@@ -1,14 +1,11 @@
 load("//tests:defs.bzl", "pytest_test")
 
 pytest_test(
-    name = "restore_test",
-    deps = ["//tests:reference"],
-)
-
-pytest_test(
-    name = "tokenizer_files_test",
+    name = "checkpoints_test",
+    srcs = glob(["*_test.py"]),
+    has_slow = True,
     deps = [
         "//tests:corpora",
-        "//tests:helpers",
+        "//tests:reference",
     ],
 )

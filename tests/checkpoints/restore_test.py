@@ -21,7 +21,7 @@ def tree_of(items):
     return {name: leaf["key_metadata"] for name, leaf in leaves.items() if "nnx_aux" not in name}
 
 
-@pytest.mark.parametrize("written_by", VARIANTS)
+@pytest.mark.parametrize("written_by", [*VARIANTS[:2], *map(helpers.slow, VARIANTS[2:])])
 def test_each_variant_loads_what_any_other_saved(written_by, tmp_path):
     items = helpers.Run(tmp_path).train(*written_by, "steps=2").items(1)
     batch, results = pack_chains([[np.arange(33)]] * 2, 32), []

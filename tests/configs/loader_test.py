@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxtext.configs import loader, values
-from maxtext.configs.distillation import teacher_keys
 from maxtext.configs.overrides import PACKAGED, without_token
 from maxtext.configs.schema import Config
+from maxtext.configs.teacher import teacher_config
 from maxtext.errors import UserError
 from tests.reference_cases import REFERENCE
 
@@ -74,7 +74,7 @@ def test_what_a_student_and_its_teacher_each_get(tmp_path):
     path = write(tmp_path / "a.yml", "dtype: float32\nteacher_overrides:\n  model_name: gpt3-52k\n")
     shared = "vocab_size=512", "load_parameters_path=/mine", "teacher_overrides.hf_access_token=t"
     student = load(path, *shared, "head_dim=4", "student_overrides={head_dim: 16}")
-    teacher = teacher_keys(student)
+    teacher = teacher_config(student)
     assert (student.decoder_block, student.head_dim, student.vocab_size) == ("llama2", 16, 512)
     assert (teacher.decoder_block, teacher.head_dim, teacher.vocab_size) == ("gpt3", 4, 512)
     assert (teacher.dtype, teacher.load_parameters_path) == ("float32", "")

@@ -1,50 +1,11 @@
 load("//tests:defs.bzl", "pytest_test")
 
 pytest_test(
-    name = "prepare_test",
-    deps = [
-        "//tests:corpora",
-        "//tests:helpers",
-    ],
-)
-
-pytest_test(
-    name = "readers_test",
-    deps = ["//tests:corpora"],
-)
-
-pytest_test(
-    name = "rows_test",
-    deps = ["//tests:helpers"],
-)
-
-pytest_test(
-    name = "sources_test",
-    deps = [
-        "//tests:corpora",
-        "//tests:helpers",
-    ],
-)
-
-pytest_test(
-    name = "samples_assets_test",
-    tags = [
-        "assets",
-        "requires-network",
-    ],
-    deps = ["//tests:helpers"],
-)
-
-pytest_test(
-    name = "hub_test",
-    deps = [
-        "//tests:corpora",
-        "//tests:helpers",
-    ],
-)
-
-pytest_test(
-    name = "examples_test",
+    name = "data_test",
+    srcs = glob(
+        ["*_test.py"],
+        exclude = ["*_assets_test.py"],
+    ),
     deps = [
         "//tests:huggingface",
         "//tests/kernels:forests",
@@ -52,7 +13,8 @@ pytest_test(
 )
 
 pytest_test(
-    name = "traces_assets_test",
+    name = "assets_test",
+    srcs = glob(["*_assets_test.py"]),
     tags = [
         "assets",
         "requires-network",

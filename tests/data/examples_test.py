@@ -14,7 +14,8 @@ from maxtext.data import trees
 from maxtext.data.datasets import packing
 from maxtext.data.text import parallel_traces
 from maxtext.errors import UserError
-from maxtext.trainers.inputs import Inputs, with_room_for_tags
+from maxtext.jobs.corpus import Examples
+from maxtext.jobs.setup import Setup
 from tests import helpers
 from tests import huggingface as hf
 from tests.kernels.forests import path_to
@@ -44,11 +45,11 @@ def read(tmp_path):
     def run(rows, *arguments):
         data = hf.write_rows(tmp_path / "a.jsonl", rows) if isinstance(rows, list) else rows
         config = loader.load(keys(data, *arguments), beneath="post_train/sft.yml").config
-        inputs = Inputs(with_room_for_tags(config))
-        packed = inputs.rows("train", 1)
+        setup = Setup(config)
+        ((_, packed),) = Examples(setup, "train").open(timeout_seconds=60)
         run.counts = packed.cache.counts
         items = [item for index in range(packed.count) for item in packed.row(index)]
-        return [path for item in items for path in paths(item, inputs.tokenizer)]
+        return [path for item in items for path in paths(item, setup.tokenizer)]
 
     return run
 

@@ -13,8 +13,9 @@ from maxtext.data.readers.documents import Reading
 from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from maxtext.errors import UserError
 from maxtext.io import storage
+from maxtext.jobs.corpus import Documents
+from maxtext.jobs.setup import Setup
 from maxtext.runtime.cluster import Place
-from maxtext.trainers.inputs import Inputs
 from tests import corpora, helpers
 
 TEXTS = corpora.texts(120)
@@ -114,11 +115,11 @@ def test_a_job_stops_for_a_slow_corpus_and_prints_a_command_that_works(recipe, t
     keys = *BYTES, f"train_files={tmp_path}/data/*", "hf_access_token=hf_secret", "add_eos=False"
     config = helpers.config(*keys, f"data_cache_dir={tmp_path}/my cache")
     with pytest.raises(UserError, match=r"would take about .* max_documents=N") as error:
-        Inputs(config, timeout_seconds=0).streams("train")
+        Documents(Setup(config), "train").open(timeout_seconds=0)
     command = str(error.value).splitlines()[-1]
     assert "hf_secret" not in command
     helpers.maxtext(*shlex.split(command)[1:]).succeeded()
-    assert Inputs(config, timeout_seconds=0).streams("train")[0][1].cache.documents == 120
+    assert Documents(Setup(config), "train").open(timeout_seconds=0)[0][1].cache.documents == 120
 
 
 def test_a_damaged_cache_is_named(recipe, tmp_path):

@@ -2,9 +2,10 @@
 
 import pytest
 
-from maxtext.configs import data
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.trainers.inputs import Inputs
+from maxtext.jobs.builders import data
+from maxtext.jobs.corpus import Documents
+from maxtext.jobs.setup import Setup
 from tests import helpers
 
 SAMPLES = helpers.assets() / "sample_data"
@@ -14,7 +15,7 @@ LLAMA2 = ["tokenizer_type=sentencepiece", f"tokenizer_path={SAMPLES}/tokenizer.l
 
 def stream(*keys):
     config = helpers.config(*LLAMA2, "vocab_size=32000", "max_target_length=512", *keys)
-    return Inputs(config).streams("train")[0][1]
+    return Documents(Setup(config), "train").open(600)[0][1]
 
 
 def test_c4_in_each_format_fills_its_rows():

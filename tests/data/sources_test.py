@@ -6,16 +6,17 @@ import pytest
 import sentencepiece
 import tokenizers
 
-from maxtext.configs import data
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.trainers.inputs import Inputs
+from maxtext.jobs.builders import data
+from maxtext.jobs.corpus import Documents
+from maxtext.jobs.setup import Setup
 from tests import corpora, helpers
 
 TEXTS = corpora.texts(50)
 
 
 def rows(*keys, split="train"):
-    source = Inputs(helpers.config(*keys)).rows(split, 1)
+    source = Documents(Setup(helpers.config(*keys)), split).dataset(1)
     return [[chain.tolist() for chain in source.row(index)] for index in range(source.count)]
 
 

@@ -1,79 +1,51 @@
 load("//tests:defs.bzl", "pytest_test")
 
-[pytest_test(
-    name = name,
-    deps = [
-        "//tests:corpora",
-        "//tests:helpers",
-    ],
-) for name in [
-    "damage_test",
-    "equalities_test",
-    "plan_test",
-    "resume_test",
-]]
-
 pytest_test(
-    name = "train_test",
+    name = "pretraining_test",
+    srcs = [
+        "damage_test.py",
+        "equalities_test.py",
+        "formats_test.py",
+        "plan_test.py",
+        "smoke_test.py",
+        "train_test.py",
+    ],
+    data = ["//tests:fixtures"],
+    has_slow = True,
     deps = [
         "//tests:corpora",
         "//tests:helpers",
+        "//tests:smoke",
         "@pypi//:tensorboard",
     ],
 )
 
 pytest_test(
-    name = "gcs_test",
-    data = ["gcs_emulator.py"],
-    tags = ["slow"],
-    deps = [
-        "//tests:corpora",
-        "//tests:huggingface",
-        "@pypi//:gcp_storage_emulator",
+    name = "post_training_test",
+    srcs = [
+        "distill_test.py",
+        "generate_test.py",
+        "huggingface_test.py",
+        "reference_test.py",
+        "score_test.py",
+        "sft_test.py",
     ],
-)
-
-pytest_test(
-    name = "reference_test",
-    deps = ["//tests:reference"],
-)
-
-pytest_test(
-    name = "score_test",
+    has_slow = True,
     deps = [
-        "//tests:reference",
+        "//tests:huggingface",
         "//tests/kernels:forests",
     ],
 )
 
-[pytest_test(
-    name = name,
-    deps = ["//tests:huggingface"],
-) for name in [
-    "distill_test",
-    "generate_test",
-    "huggingface_test",
-    "sft_test",
-]]
-
 pytest_test(
-    name = "hosts_test",
-    data = ["faulty.py"],
-    deps = ["//tests:huggingface"],
-)
-
-pytest_test(
-    name = "formats_test",
-    data = ["//tests:fixtures"],
-    deps = ["//tests:helpers"],
-)
-
-pytest_test(
-    name = "smoke_test",
-    deps = [
-        "//tests:corpora",
-        "//tests:smoke",
+    name = "processes_test",
+    srcs = [
+        "hosts_test.py",
+        "resume_test.py",
     ],
+    data = ["faulty.py"],
+    has_slow = True,
+    deps = ["//tests:huggingface"],
 )
 
 pytest_test(

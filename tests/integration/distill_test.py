@@ -225,7 +225,7 @@ def test_other_commands_and_other_arguments_are_refused(job, stored, tmp_path):
     assert "has no rows" in attempt(run, f"offline_data_dir={tmp_path}/outer").refusal()
 
 
-def test_a_student_takes_the_language_of_stored_logits(stored):
+def test_a_student_takes_the_vocabulary_of_stored_logits(stored):
     student = loader.load([f"offline_data_dir={stored}"]).config
     assert (student.vocab_size, student.tokenizer_type) == (256, "bytes")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests import corpora, helpers
+from tests.helpers import slow
 
 
 @pytest.fixture(scope="module")
@@ -24,19 +25,19 @@ def baseline(common, tmp_path_factory):
 @pytest.mark.parametrize(
     "change",
     [
-        "enable_nnx=False",
+        slow("enable_nnx=False"),
         "pure_nnx=False scan_layers=False",
         "scan_layers=False remat_policy=minimal",
-        "pure_nnx_decoder=False remat_policy=none",
+        slow("pure_nnx_decoder=False remat_policy=none"),
         "attention=dot_product use_iota_embed=True",
-        "per_device_batch_size=1 gradient_accumulation_steps=2",
+        slow("per_device_batch_size=1 gradient_accumulation_steps=2"),
         "ici_data_parallelism=8 ici_fsdp_parallelism=1 opt_type=adam_pax",
         "dcn_data_parallelism=2 ici_tensor_parallelism=2 grain_worker_count=3",
         "ici_tensor_parallelism=4 per_device_batch_size=0.25 gradient_accumulation_steps=8",
         "ici_context_parallelism=2 ici_tensor_parallelism=2",
         "ici_context_parallelism=8 enable_nnx=False global_batch_size=16 per_device_batch_size=1",
-        "shardy=False ici_tensor_parallelism=2",
-        "optimizer_memory_host_offload=True",
+        slow("shardy=False ici_tensor_parallelism=2"),
+        slow("optimizer_memory_host_offload=True"),
     ],
 )
 def test_the_same_run(change, common, baseline, tmp_path):
@@ -46,8 +47,8 @@ def test_the_same_run(change, common, baseline, tmp_path):
         np.testing.assert_allclose(run.values(key), baseline.values(key), rtol=2e-5, err_msg=key)
 
 
-@pytest.mark.parametrize("change", ["remat_policy=none", "enable_nnx=False"])
-def test_one_device_with_its_own_products_gives_the_same_run(change, common, baseline, tmp_path):
+@pytest.mark.parametrize("change", ["remat_policy=none", slow("enable_nnx=False")])
+def test_one_device_with_its_own_matmuls_gives_the_same_run(change, common, baseline, tmp_path):
     run = helpers.Run(tmp_path)
     arguments = run.arguments(*common, "per_device_batch_size=16", change)
     helpers.finish(
@@ -60,10 +61,10 @@ def test_one_device_with_its_own_products_gives_the_same_run(change, common, bas
     "change",
     [
         "quantization=int8",
-        "quantization=fp8",
+        slow("quantization=fp8"),
         "dtype=bfloat16",
         "weight_dtype=bfloat16",
-        "mu_dtype=bfloat16",
+        slow("mu_dtype=bfloat16"),
     ],
 )
 def test_lower_precision_acts_and_stays_near(change, common, baseline, tmp_path):

@@ -5,8 +5,8 @@ import collections
 import numpy as np
 import pytest
 
-from maxtext.models.generation import Decoding
-from maxtext.models.sampling import Sampler
+from maxtext.inference.decode import Decoding
+from maxtext.inference.sampling import Sampler
 from tests import helpers
 from tests import huggingface as hf
 

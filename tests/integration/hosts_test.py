@@ -53,7 +53,7 @@ def test_a_signal_to_one_process_makes_all_save_the_same_step(tmp_path):
     assert f"stopped by SIGTERM: step {last} is saved" in leader.log
 
 
-def test_ctrl_c_saves_a_lone_process_which_held_its_folder_until_then(tmp_path):
+def test_ctrl_c_saves_a_single_process_which_held_its_folder_until_then(tmp_path):
     run = helpers.Run(tmp_path)
     process = helpers.start("train", *run.arguments(*JOB, "steps=9999", "per_device_batch_size=1"))
     wait_for_steps(run, 2, process)
@@ -146,13 +146,14 @@ def test_a_last_save_that_fails_in_the_background_fails_the_run_and_prunes_nothi
     assert run.saved_steps() == [0]
 
 
-def test_the_launcher_names_a_fault_in_the_input_and_does_not_restart(tmp_path):
+def test_the_launcher_names_an_error_in_the_input_and_does_not_restart(tmp_path):
     result = helpers.finish(launch(helpers.Run(tmp_path), "ici_fsdp_parallelism=3", restarts=3))
     assert result.status == 2, result.log
     assert "do not divide the 2 devices" in result.log.splitlines()[-1]
     assert "Restart" not in result.log
 
 
+@pytest.mark.slow  # rendezvous_test.py checks the same on threads.
 def test_an_absent_process_and_a_differing_one_are_named_without_an_abort(tmp_path):
     arguments = (
         "train",
@@ -169,6 +170,7 @@ def test_an_absent_process_and_a_differing_one_are_named_without_an_abort(tmp_pa
         assert "differs from process 0: steps is 2 there and 1 here" in result.refusal()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shardy", [True, False])
 def test_a_mesh_of_4_by_8_devices(shardy, tmp_path):
     run, same = helpers.Run(tmp_path), ("steps=2", "enable_checkpointing=False")

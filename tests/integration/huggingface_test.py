@@ -8,8 +8,10 @@ import pytest
 import safetensors.numpy
 
 from maxtext.checkpoints.huggingface import write
+from maxtext.configs import loader
 from maxtext.data import trees
-from maxtext.training.objectives import Given, next_token
+from maxtext.training.objectives.base import StepContext
+from maxtext.training.objectives.next_token import NextToken
 from tests import helpers
 from tests import huggingface as hf
 
@@ -28,7 +30,7 @@ def test_the_logits_of_transformers(source, change):
     np.testing.assert_allclose(ours, expected["logits"], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("pieces", [1, 4, 8])
+@pytest.mark.parametrize("pieces", [1, helpers.slow(4), 8])
 def test_the_logits_loss_and_gradients_of_a_tree(pieces):
     expected, change = np.load(hf.QWEN3 / "expected.npz"), f"ici_context_parallelism={pieces}"
     tree = trees.forest(expected["tree_input_ids"], expected["tree_parent"])
@@ -37,15 +39,17 @@ def test_the_logits_loss_and_gradients_of_a_tree(pieces):
     ours = hf.logits(hf.QWEN3, [tree], change)[0]
     np.testing.assert_allclose(ours, expected["tree_logits"], atol=1e-4, rtol=0)
 
+    architecture = loader.load([f"load_parameters_path={hf.QWEN3}"]).config
+
     def loss_and_gradients(model, params):
         batch = trees.pack_forests([[tree]] + [[]] * 7, 160)
 
         def mean(params):
-            outcome = next_token(model, 0.0)(params, batch, Given())
+            outcome = NextToken(model)(params, batch, StepContext())
             return outcome.loss / outcome.weight
 
         loss, gradients = jax.jit(jax.value_and_grad(mean))(params)
-        return loss, dict(write._tensors(model.config, gradients))
+        return loss, dict(write.Exporter(model, architecture).tensors(gradients))
 
     loss, gradients = hf.on_weights(hf.QWEN3, loss_and_gradients, change)
     np.testing.assert_allclose(loss, expected["tree_loss"], atol=1e-4)

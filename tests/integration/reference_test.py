@@ -3,18 +3,19 @@
 import numpy as np
 import pytest
 
+from tests.helpers import slow
 from tests.reference_cases import REFERENCE, check_logits, check_trajectory
 
 DEFAULT = REFERENCE / "default_linen_scanned"
-every_api = pytest.mark.parametrize("nnx", [True, False], ids=["nnx", "linen"])
 
 
 def api(nnx):
     return [f"{key}={nnx}" for key in ("enable_nnx", "pure_nnx", "pure_nnx_decoder")]
 
 
-@every_api
-@pytest.mark.parametrize("scan", [True, False])
+@pytest.mark.parametrize(
+    ("scan", "nnx"), [(True, True), (False, False), slow(True, False), slow(False, True)]
+)
 @pytest.mark.parametrize(
     "case", ["default_linen_scanned", "default_nnx_unscanned", "llama3_1_tiny", "qwen3_tiny"]
 )
@@ -26,7 +27,7 @@ def test_logits_through_the_dense_reference():
     check_logits(DEFAULT, "attention=dot_product")
 
 
-@every_api
+@pytest.mark.parametrize("nnx", [True, slow(False)], ids=["nnx", "linen"])
 @pytest.mark.parametrize(
     "name", ["default", "high_lr", "partly_clipped", "accumulate_zloss", "full_state"]
 )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests import corpora, helpers
+from tests.helpers import slow
 
 STEPS = 7  # An epoch is exactly 3 of them.
 
@@ -38,7 +39,7 @@ def on_processes(count, arguments):
     return [result.succeeded() for result in helpers.finish_all(processes)]
 
 
-@pytest.mark.parametrize("step", [0, 1, 2], ids=["step 0", "step 1", "the edge of an epoch"])
+@pytest.mark.parametrize("step", [slow(0), slow(1), 2])  # An epoch ends with step 2.
 def test_resuming_in_a_new_process_gives_the_same_bits(step, common, unbroken, tmp_path):
     run = stopped_after(step, unbroken, tmp_path)
     helpers.finish(helpers.start("train", *run.arguments(*common))).succeeded()
@@ -46,6 +47,7 @@ def test_resuming_in_a_new_process_gives_the_same_bits(step, common, unbroken, t
     assert run.values() == unbroken.values()[step + 1 :]
 
 
+@pytest.mark.slow  # hosts_test.py saves and resumes on two.
 def test_saved_on_two_processes_and_resumed_on_four_then_one(common, unbroken, tmp_path):
     run = helpers.Run(tmp_path)
     leader, other = on_processes(2, run.arguments(*common, "per_device_batch_size=4", "steps=2"))

@@ -67,10 +67,12 @@ def test_a_tree_has_the_loss_of_its_paths(tmp_path):
         np.testing.assert_allclose(*(run.values(f"learning/{name}") for run in runs), rtol=1e-5)
 
 
-@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
+@pytest.mark.parametrize("api", ["nnx", helpers.slow("linen")])
 def test_lora_moves_only_its_adapters_and_export_merges_them(api, base, tmp_path):
     run, rows = helpers.Run(tmp_path), hf.chains([np.arange(24) * 7])
-    hf.fine_tune(run, ROWS, *api, *LORA, f"load_parameters_path={base}", "steps=2").succeeded()
+    hf.fine_tune(
+        run, ROWS, *helpers.APIS[api], *LORA, f"load_parameters_path={base}", "steps=2"
+    ).succeeded()
     before = dict(jax.tree.leaves_with_path(weights(base)))
     for path, value in jax.tree.leaves_with_path(weights(run.items(1))):
         assert value.any() if "lora" in str(path) else np.array_equal(value, before[path]), path

@@ -5,13 +5,21 @@ import shutil
 
 import pytest
 
+from maxtext.commands.smoke import cases
 from maxtext.configs import loader
-from maxtext.trainers.smoke import cases
 from tests import corpora, helpers, smoke
 
 
-def test_the_suite_is_whole():
-    assert len(cases.CASES) == 26
+@pytest.mark.parametrize("api", cases.APIS)
+def test_every_case_is_a_distinct_command_that_is_accepted(api):
+    configs = {case.name: loader.load(case.arguments(api, [])).config for case in cases.CASES}
+    assert len(set(map(repr, configs.values()))) == 26
+    for case, before in zip(cases.CASES, [None, *cases.CASES], strict=False):
+        config = configs[case.name]
+        assert (config.run_name, config.enable_nnx) == (case.run_name, api == "nnx")
+        if case.resumes:  # The suite runs them in this order.
+            assert before.run_name == case.run_name
+            assert configs[before.name].steps == config.steps // 2
 
 
 @pytest.mark.parametrize(("name", "api"), [("07_eval", "nnx"), ("09_pdb_lt_1", "linen")])
@@ -28,7 +36,7 @@ def test_the_command_takes_the_save_of_a_resume_and_its_checks_can_fail(tmp_path
     run, config = folder / "nnx/16_zarr3_false", loader.load(case.arguments("nnx", [])).config
 
     def faults(log=resumed["log"]):
-        return " ".join(cases.faults(case, config, run, log))
+        return " ".join(cases.errors(case, config, run, log))
 
     assert "did not go on" in faults(resumed["log"].replace("checkpoints/9/", ""))
     shutil.rmtree(run / "checkpoints/15")

@@ -135,7 +135,7 @@ def test_a_gradient_that_is_not_finite_stops_the_run_though_the_loss_is(tmp_path
         ("eval_interval=2", "eval_steps must be positive"),
         ("load_parameters_path=/no/items", "there is no Orbax checkpoint at /no/items"),
         ("base_output_directory=/dev/null/x", "base_output_directory: cannot make"),
-        ("base_output_directory=s3://bucket", "neither a local path nor a gs://"),
+        ("base_output_directory=az://bucket", "neither a local path nor"),
         ("sliding_window_size=8", "attention_type=local_sliding"),
         ("attention=gpu", "takes bfloat16"),
     ],
@@ -167,6 +167,7 @@ def test_help_lists_commands_and_explains_every_key():
         assert field.description
 
 
+@pytest.mark.slow  # As the manual's other commands are.
 def test_the_demo_learns_and_each_text_gets_its_own_run(tmp_path):
     def demo(*arguments):
         small = "steps=30", "per_device_batch_size=2"

@@ -11,7 +11,6 @@ from tests import corpora, helpers
 from tests import huggingface as hf
 from tests.io import servers
 
-pytestmark = pytest.mark.slow
 SCHEDULE = "checkpoint_period=1", "learning_rate_schedule_steps=4"
 
 

@@ -8,19 +8,15 @@ py_library(
     deps = ["@pypi//:numpy"],
 )
 
-[pytest_test(
-    name = name,
+pytest_test(
+    name = "python_test",
+    srcs = glob(["*_test.py"]),
+    has_slow = True,
     deps = [
         ":forests",
         "//kernels/maxtext_kernels",
     ],
-) for name in [
-    "attention_test",
-    "masks_test",
-    "matmul_test",
-    "selection_test",
-    "transforms_test",
-]]
+)
 
 cc_test(
     name = "kernels_test",

@@ -110,7 +110,7 @@ void CheckAttention(Problem p, int reach) {
   for (int32_t& first : offset) first = Below(p.keys - p.queries + 1);
   p.scale = 1 / std::sqrt(p.head_size);
   p.q = q.data(), p.k = k.data(), p.v = v.data(), p.mask = mask.data(), p.offset = offset.data();
-  Expect(FindFault(p).empty(), "a sound problem has no fault");
+  Expect(FindError(p).empty(), "a sound problem has no error");
   const auto exact = ExactAttention(p, q, k, v, d_out, d_logsumexp);
 
   for (const std::string& name : InstructionSets()) {
@@ -130,10 +130,10 @@ void CheckAttention(Problem p, int reach) {
     Expect(results == compute(5), "attention has the same bits on five threads");
   }
   mask.back() = p.keys + 1;
-  Expect(!FindFault(p).empty(), "a mask that points past the keys is a fault");
+  Expect(!FindError(p).empty(), "a mask that points past the keys is an error");
 }
 
-void CheckProduct(Product p) {
+void CheckMatmul(Matmul p) {
   Array a(p.m * p.k, p.dtype), b(p.k * p.n, p.dtype), before(p.m * p.n, p.c_dtype);
   p.a = a.data(), p.b = b.data();
   std::vector<double> exact(p.m * p.n);
@@ -153,8 +153,8 @@ void CheckProduct(Product p) {
       return c;
     };
     const Array result = compute(1);
-    ExpectNear(result, exact, "the product is right");
-    Expect(result == compute(5), "the product has the same bits on five threads");
+    ExpectNear(result, exact, "the matmul is right");
+    Expect(result == compute(5), "the matmul has the same bits on five threads");
   }
 }
 
@@ -173,10 +173,10 @@ int main() {
     for (int flags = 0; flags < 16; ++flags) {
       const int64_t m = 1 + Below(150), n = 1 + Below(150), k = 1 + Below(140);
       const Dtype c_dtype = flags & 8 ? Dtype::kBfloat16 : Dtype::kFloat32;
-      CheckProduct({m, n, k, bool(flags & 1), bool(flags & 2), bool(flags & 4), dtype, c_dtype});
+      CheckMatmul({m, n, k, bool(flags & 1), bool(flags & 2), bool(flags & 4), dtype, c_dtype});
     }
   }
-  CheckProduct({767, 760, 3, false, true, false, Dtype::kFloat32, Dtype::kFloat32});
+  CheckMatmul({767, 760, 3, false, true, false, Dtype::kFloat32, Dtype::kFloat32});
   std::printf("%d checks failed\n", failures);
   return failures > 0;
 }

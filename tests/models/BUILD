@@ -1,6 +1,7 @@
 load("//tests:defs.bzl", "pytest_test")
 
 pytest_test(
-    name = "model_test",
+    name = "models_test",
+    srcs = glob(["*_test.py"]),
     deps = ["//tests:helpers"],
 )

@@ -1,13 +1,11 @@
-import itertools
-
 import jax
 import numpy as np
 import pytest
 from flax import traverse_util
 
 from maxtext.configs import loader
-from maxtext.configs.model import model_config
 from maxtext.data.batch import pack_chains
+from maxtext.jobs.builders.model import model_config
 from maxtext.models.model import Model
 from tests import helpers
 
@@ -25,22 +23,19 @@ def initial(model):
 
 
 def hidden(model, *chains, keys=None):
-    return jax.jit(model.output)(initial(model), pack_chains([chains], 32), keys).hidden[0]
+    return jax.jit(model.forward)(initial(model), pack_chains([chains], 32), keys).output.hidden[0]
 
 
-def test_all_four_variants_start_from_the_same_weights():
-    flat = {
-        (nnx, scan): traverse_util.flatten_dict(
-            initial(helpers.model(f"enable_nnx={nnx}", f"scan_layers={scan}")), sep="/"
-        )
-        for nnx, scan in itertools.product([True, False], repeat=2)
-    }
-    for weights in flat.values():
-        for path, expected in flat[True, True].items():
-            layers = [weights.get(path.replace("/layers/", f"/layers_{i}/")) for i in range(2)]
-            np.testing.assert_array_equal(
-                weights[path] if path in weights else np.stack(layers, 1), expected
-            )
+def test_scanned_and_unscanned_start_from_the_same_weights():
+    scanned, unscanned = (
+        traverse_util.flatten_dict(initial(helpers.model(f"scan_layers={scan}")), sep="/")
+        for scan in (True, False)
+    )
+    assert len(unscanned) > len(scanned)
+    for path, expected in scanned.items():
+        layers = [unscanned[path.replace("/layers/", f"/layers_{i}/")] for i in range(2)]
+        actual = np.stack(layers, 1) if "/layers/" in path else unscanned[path]
+        np.testing.assert_array_equal(actual, expected)
 
 
 def test_initial_values_have_maxtexts_spread():
@@ -108,5 +103,10 @@ def test_model_files_have_the_right_size(arguments, parameters):
 )
 def test_global_parameter_scale(scale, sizes):
     config = helpers.model(f"global_parameter_scale={scale}").config
-    block = config.block
-    assert (block.width, block.mlp_width, block.attention.heads, config.layers) == sizes
+    (block,) = config.decoder.groups[0].cycle
+    assert (
+        config.width,
+        block.feed_forward.hidden_width,
+        block.mixer.heads,
+        config.layers,
+    ) == sizes

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from maxtext.configs.training import mesh_config
 from maxtext.errors import UserError
+from maxtext.jobs.builders.devices import mesh_config
 from maxtext.parallel.mesh import make_mesh
 from tests import helpers
 

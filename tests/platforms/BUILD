@@ -13,21 +13,54 @@ py_library(
     ],
 )
 
-[pytest_test(
-    name = name,
-    tags = tags,
+# Interpreted on a CPU, and run on real devices under --config=gpu or --config=tpu.
+pytest_test(
+    name = "backends_test",
+    srcs = [
+        "kernel_test.py",
+        "training_test.py",
+    ],
+    has_slow = True,
+    tags = ["platform"],
     deps = [
         ":platforms",
         "//tests:corpora",
         "//tests/kernels:forests",
     ],
-) for name, tags in {
-    "gpu_compile_test": [
+)
+
+pytest_test(
+    name = "absent_devices_test",
+    srcs = [
+        "cudnn_test.py",
+        "tpu_lowering_test.py",
+    ],
+    deps = [
+        ":platforms",
+        "//tests:corpora",
+        "//tests/kernels:forests",
+    ],
+)
+
+pytest_test(
+    name = "gpu_compile_test",
+    tags = [
         "compile",
         "compile_gpu",
     ],
-    "kernel_test": ["platform"],
-    "tpu_compile_test": ["compile"],
-    "tpu_lowering_test": [],
-    "training_test": ["platform"],
-}.items()]
+    deps = [
+        ":platforms",
+        "//tests:corpora",
+        "//tests/kernels:forests",
+    ],
+)
+
+pytest_test(
+    name = "tpu_compile_test",
+    tags = ["compile"],
+    deps = [
+        ":platforms",
+        "//tests:corpora",
+        "//tests/kernels:forests",
+    ],
+)

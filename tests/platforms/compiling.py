@@ -5,8 +5,6 @@ import re
 import jax
 
 from maxtext.runtime import hardware
-from maxtext.trainers import devices
-from maxtext.trainers.pre_train.train import make_job
 from maxtext_kernels import attention
 from tests import helpers
 
@@ -37,9 +35,7 @@ def passes(topology, size, dtype):
 
 
 def step(topology, api):
-    config = helpers.config(*api, *STEP, f"compile_topology={topology}")
-    with devices.on_mesh(config, may_be_absent=True) as mesh:
-        job = make_job(config, mesh)
+    with helpers.job(*api, *STEP, f"compile_topology={topology}") as job:
         return _compiled(job.lower(job.abstract_state()))
 
 

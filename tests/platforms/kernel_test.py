@@ -13,6 +13,7 @@ import pytest
 
 from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import attention, limits, masks, selection
+from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import current_target
 from tests import helpers
 from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend
@@ -211,9 +212,13 @@ def test_context_parallelism_on_a_tree(backend, heads):
         pytest.skip("it takes two devices")
     q, k, v, d_out, d_logsumexp = operands(backend, 1, 128, 128, heads, 1, 64)
     mask = branching(128, 30)[None]
+
+    def op(q, k, v):
+        masking, options = Masking(mask), Options(scale=0.125)
+        return sharded_attention(q, k, v, masking, options, backend, return_logsumexp=True)
+
     with jax.set_mesh(helpers.mesh(context=2)):
-        op = functools.partial(sharded_attention, mask=mask, scale=0.125, backend=backend)
-        out, backward = jax.vjp(jax.jit(op), q, k, v)
-        d_q, d_k, d_v = backward(d_out)
-    results = {"out": out, "d_q": d_q, "d_k": d_k, "d_v": d_v}
-    assert_close(results, expected([q, k, v, d_out, 0 * d_logsumexp], mask))
+        (out, logsumexp), backward = jax.vjp(jax.jit(op), q, k, v)
+        d_q, d_k, d_v = backward((d_out, d_logsumexp))
+    results = {"out": out, "logsumexp": logsumexp, "d_q": d_q, "d_k": d_k, "d_v": d_v}
+    assert_close(results, expected([q, k, v, d_out, d_logsumexp], mask))

@@ -7,13 +7,13 @@ import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from maxtext.configs import training
-from maxtext.data.loader import abstract_batch
+from maxtext.jobs.builders import training
+from maxtext.jobs.builders.model import validated_model
+from maxtext.jobs.pretrain import Pretraining
+from maxtext.jobs.setup import Setup
 from maxtext.parallel.mesh import AXES
-from maxtext.trainers import devices
-from maxtext.trainers.inputs import Inputs
-from maxtext.training.objectives import next_token
-from maxtext.training.step import abstract_state, make_step
+from maxtext.run.job import Job
+from maxtext.training.objectives.next_token import NextToken
 from tests import helpers
 from tests.platforms import compiling
 
@@ -40,7 +40,8 @@ def test_both_passes(kind, size, dtype):
 def test_the_whole_step(api):
     config = helpers.config(*api, *compiling.STEP, "remat_policy=none")
     with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", 1, 2, 2, 2)):
-        model, settings = devices.validated_model(config, mesh), training.step_config(config, mesh)
-        state = abstract_state(settings, model.abstract_params(mesh))
-        batch = abstract_batch(Inputs(config).empty_batch(), 16, mesh)
-        assert kernels(make_step(settings, next_token(model, 0), state).trace(state, batch)) == 3
+        model, loader = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
+        step = training.step_config(config, model, mesh, config.steps)
+        optimizer = training.optimizer(config, step.learning_rate)
+        job = Job(model, NextToken(model), optimizer, step, loader)
+        assert kernels(job.trace(job.abstract_state())) == 3

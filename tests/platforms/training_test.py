@@ -23,9 +23,9 @@ def dense(common, tmp_path_factory):
 
 
 @every_backend
-@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
+@pytest.mark.parametrize("api", ["nnx", helpers.slow("linen")])
 def test_the_same_run(backend, api, common, dense, tmp_path):
-    run = helpers.Run(tmp_path).train(*common, *api, f"attention={backend}")
+    run = helpers.Run(tmp_path).train(*common, *helpers.APIS[api], f"attention={backend}")
     assert f"attention: {backend} (" in run.log
     for key, tolerance in {"learning/loss": 1e-3, "learning/raw_grad_norm": 1e-2}.items():
         np.testing.assert_allclose(run.values(key), dense.values(key), rtol=tolerance, err_msg=key)

@@ -5,8 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from maxtext.data.batch import pack_chains
 from maxtext.models.model import Output
 from maxtext.training.losses import cross_entropy, tiled_logits
+from maxtext.training.losses.logprobs import token_logprobs
+from maxtext.training.objectives.base import StepContext
+from maxtext.training.objectives.next_token import NextToken
 from tests import helpers
 
 
@@ -14,7 +18,7 @@ def problem(vocab, tied):
     rng = np.random.default_rng(0)
     hidden = rng.standard_normal((8, 37, 16), np.float32)
     kernel = rng.standard_normal((vocab, 16) if tied else (16, vocab), np.float32)
-    weights = rng.choice(np.float32([0, 1, 0.5]), (8, 37))
+    weights = rng.choice(np.float32([0, 1, 0.5, -1, -0.25]), (8, 37))
     return hidden, kernel, rng.integers(vocab, size=(8, 37), dtype=np.int32), weights
 
 
@@ -53,6 +57,40 @@ def test_tiles_give_the_loss_and_gradients_of_whole_logits(shape, vocab, tied):
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-5)
     np.testing.assert_allclose(without_gradient, expected[0], rtol=2e-6)
+
+
+@pytest.mark.parametrize(("shape", "tied"), [((1, 1, 1), True), ((2, 2, 2), False)])
+def test_any_loss_of_the_token_logprobs_has_the_gradients_of_whole_logits(shape, tied):
+    def preference(logprobs, weights):  # It is not linear in the tokens, and its signs differ.
+        scores = (weights * logprobs).mean(1)
+        return -jax.nn.log_sigmoid(scores[::2] - scores[1::2]).sum()
+
+    def from_whole(hidden, kernel, targets, weights, tied):
+        logprobs = jax.nn.log_softmax(hidden @ (kernel.T if tied else kernel))
+        return preference(jnp.take_along_axis(logprobs, targets[..., None], -1)[..., 0], weights)
+
+    def from_tiles(hidden, kernel, targets, weights, tied):
+        return preference(token_logprobs(Output(hidden, kernel, tied), targets), weights)
+
+    arrays = problem(212, tied)
+    expected = with_gradients(from_whole)(*arrays, tied)
+    with jax.set_mesh(helpers.mesh(*shape)):
+        ours = with_gradients(from_tiles)(*arrays, tied)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        assert np.abs(b).max() > 0.01
+        np.testing.assert_allclose(a, b, rtol=2e-5, atol=2e-6)
+
+
+def test_next_token_divides_by_the_weights_without_their_signs():
+    batch = pack_chains([[np.arange(9)]] * 2, 8)
+    with jax.set_mesh(mesh := helpers.mesh()):
+        model = helpers.model()
+        sums = jax.jit(lambda *arrays: NextToken(model)(*arrays, StepContext()))
+        params = model.initial_params(0, mesh)
+        plain = sums(params, batch)
+        signed = sums(params, batch.replace(weights=batch.weights * np.float32([[1], [-3]])))
+    assert (plain.weight, signed.weight) == (16, 32)
+    np.testing.assert_allclose(signed.loss, -plain.loss, rtol=1e-6)
 
 
 @pytest.mark.parametrize("tied", [False, True])

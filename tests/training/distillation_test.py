@@ -5,16 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxtext.configs.distillation import loss_config
 from maxtext.data import trees
 from maxtext.data.batch import Batch
 from maxtext.data.top_k import TEACHER as TEACHER_LOGITS
 from maxtext.data.top_k import TopK
+from maxtext.jobs.distill import KnowledgeDistillation
+from maxtext.jobs.setup import Setup
 from maxtext.models.model import Output
-from maxtext.training.distillation import distillation
+from maxtext.run.job import Frozen
 from maxtext.training.losses import divergence, tiled_logits
 from maxtext.training.losses.divergence import Blend
-from maxtext.training.objectives import Given
+from maxtext.training.objectives.base import StepContext
 from tests import helpers
 
 VOCAB, RNG = 212, np.random.default_rng(0)
@@ -128,15 +129,17 @@ def test_the_feature_loss_on_a_tree_and_the_schedules(keys):
     with jax.set_mesh(mesh := helpers.mesh()):
         model = helpers.model(*keys.split())
         params, frozen = (model.initial_params(seed, mesh) for seed in (0, 1))
-        objective = distillation(loss_config(config, model.config, model.config), model, model)
+        objective = KnowledgeDistillation().objective(
+            Setup(config), model, {"teacher": Frozen(model, dict)}
+        )
 
         def ours(params):
-            return objective(params, batch, Given(None, 0.25, frozen)).loss
+            return objective(params, batch, StepContext(None, 0.25, {"teacher": frozen})).loss
 
         def plain(params):
             layers = config.distill_layer_indices or [0, 1]
-            (own, a), (theirs, b) = (
-                model.output_and_features(x, batch, None, layers) for x in (params, frozen)
+            (own, _, a), (theirs, _, b) = (
+                model.forward(x, batch, None, layers) for x in (params, frozen)
             )
             a, b, own = jnp.stack(a), jnp.stack(b), helpers.logits(own)
             distance = 1 - (a * b).sum(-1) / jnp.sqrt((a * a).sum(-1) * (b * b).sum(-1))

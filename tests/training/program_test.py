@@ -6,8 +6,6 @@ import re
 import jax
 import pytest
 
-from maxtext.trainers import devices
-from maxtext.trainers.pre_train.train import make_job
 from tests import helpers
 
 every_api = pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
@@ -15,9 +13,7 @@ every_api = pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.AP
 
 @contextlib.contextmanager
 def lowered(*arguments):
-    config = helpers.config(*arguments)
-    with devices.on_mesh(config) as mesh:
-        job = make_job(config, mesh)
+    with helpers.job(*arguments) as job:
         yield job.lower(job.abstract_state())
 
 
@@ -26,24 +22,24 @@ def text(*arguments):
         return program.as_text()
 
 
-def products(program):
+def matmuls(program):
     return re.findall(r"stablehlo\.dot_general.*", program)
 
 
 @every_api
 @pytest.mark.parametrize(("quantization", "operand"), [("int8", "i8"), ("fp8", r"f8E\w+")])
-def test_all_three_products_of_each_dense_layer_are_quantised(api, quantization, operand):
-    dots = products(text(*api, f"quantization={quantization}", "remat_policy=none"))
+def test_all_three_matmuls_of_each_dense_layer_are_quantised(api, quantization, operand):
+    dots = matmuls(text(*api, f"quantization={quantization}", "remat_policy=none"))
     both = rf"\(tensor<[\dx]+{operand}>, tensor<[\dx]+{operand}>\)"
     assert sum(bool(re.search(both, dot)) for dot in dots) == 3 * 7
 
 
 @every_api
-def test_remat_recomputes_products_but_never_attention(api):
+def test_remat_recomputes_matmuls_but_never_attention(api):
     programs = [
         text(*api, f"remat_policy={name}") for name in ("none", "minimal", "save_qkv_proj", "full")
     ]
-    plain, minimal, partly, full = (len(products(program)) for program in programs)
+    plain, minimal, partly, full = (len(matmuls(program)) for program in programs)
     assert plain == minimal < partly < full
     assert programs[0].count("rsqrt") < programs[1].count("rsqrt")
     assert [program.count("@maxtext_attention_forward") for program in programs] == [1] * 4
@@ -59,8 +55,8 @@ def test_a_scan_holds_one_copy_of_the_block(api):
 
 
 def test_matmul_precision():
-    assert all("HIGHEST" in dot for dot in products(text("matmul_precision=highest")))
-    assert not any("HIGHEST" in dot for dot in products(text()))
+    assert {"HIGHEST" in dot for dot in matmuls(text("matmul_precision=highest"))} == {True}
+    assert {"HIGHEST" in dot for dot in matmuls(text())} == {False}
 
 
 def test_shardy_can_be_switched_off():

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from maxtext_kernels import schedule, tiled
 from maxtext_kernels.gpu import pipeline
-from maxtext_kernels.gpu.pipeline import MATRIX, OWN, PER_COLUMN, PER_ROW, TILE, Block, Ref
+from maxtext_kernels.gpu.pipeline import MATRIX, OWN, PER_COLUMN, PER_ROW, TILE, Ref, ThreadBlock
 from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.tiled import Arrays
 
@@ -74,7 +74,7 @@ def _load(ref: Ref, axis: int) -> jax.Array:
     return plgpu.load(ref, layout=(PER_ROW, PER_COLUMN)[axis], optimized=False)
 
 
-def _masked(block: Block, step: Any, scores: jax.Array, key_axis: int) -> jax.Array:
+def _masked(block: ThreadBlock, step: Any, scores: jax.Array, key_axis: int) -> jax.Array:
     """Sets the scores that are not seen to -inf. Keys lie along `key_axis`."""
     mask, offset = block.others["ends"], block.others["offset"]
     firsts = block.first, block.first_streamed(step)
@@ -86,7 +86,7 @@ def _masked(block: Block, step: Any, scores: jax.Array, key_axis: int) -> jax.Ar
     return jnp.where(seen, scores, -jnp.inf)
 
 
-def _out(interpret: Any, options: Options, block: Block) -> None:
+def _out(interpret: Any, options: Options, block: ThreadBlock) -> None:
     """Computes the output and the log-sum-exp of a block's queries, by online softmax."""
     (q,), scale = block.own(), options.scale * math.log2(math.e)
 
@@ -118,7 +118,7 @@ def _out(interpret: Any, options: Options, block: Block) -> None:
     block.store([out * _spread(1 / total, 0, out)], [q])
 
 
-def _d_queries(interpret: Any, options: Options, block: Block) -> None:
+def _d_queries(interpret: Any, options: Options, block: ThreadBlock) -> None:
     """Computes d_q for a block's queries."""
     scale = options.scale
     q, d_out = block.own()
@@ -140,7 +140,7 @@ def _d_queries(interpret: Any, options: Options, block: Block) -> None:
     block.store([block.loop(add_tile, _full(q.shape)) * scale], [q])
 
 
-def _d_keys(interpret: Any, options: Options, block: Block) -> None:
+def _d_keys(interpret: Any, options: Options, block: ThreadBlock) -> None:
     """Computes d_k and d_v for a block's keys. Scores are [key, query], as both sums need."""
     scale = options.scale
     k, v = block.own()

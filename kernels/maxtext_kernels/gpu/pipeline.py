@@ -58,7 +58,7 @@ class Plan:
         return max(1, self.heads[1] // self.heads[0])
 
 
-class Block:
+class ThreadBlock:
     """One warpgroup's view of a thread block: its tokens, buffers and barriers."""
 
     def __init__(self, plan: Plan, arrays: Sequence[Ref], shared: dict[str, Any]) -> None:
@@ -173,17 +173,17 @@ class Block:
                 refill(*refs)
 
 
-def run(name: str, plan: Plan, compute: Callable[[Block], None]) -> tuple[jax.Array, ...]:
+def run(name: str, plan: Plan, compute: Callable[[ThreadBlock], None]) -> tuple[jax.Array, ...]:
     """Launches a kernel whose computing warpgroups run `compute`, and returns its results."""
 
     def body(*arrays: Ref, **shared: Any) -> None:
         def work() -> None:
             plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
-            compute(Block(plan, arrays, shared))
+            compute(ThreadBlock(plan, arrays, shared))
 
         def feed() -> None:
             plgpu.set_max_registers(_FEEDER_REGISTERS, action="decrease")
-            Block(plan, arrays, shared).feed()
+            ThreadBlock(plan, arrays, shared).feed()
 
         jax.lax.cond(jax.lax.axis_index("warpgroup") < WORKERS, work, feed)
 

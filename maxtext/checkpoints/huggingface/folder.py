@@ -1,4 +1,4 @@
-"""Finds the files of a model: in a local folder, on gs://, or on the hub."""
+"""Finds the files of a model: in a local folder, in a bucket, or on the hub."""
 
 import dataclasses
 import json
@@ -14,19 +14,21 @@ MAX_JSON_BYTES = 2**27
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
+    """A model's files. `name` is a path, or a name on the hub."""
+
     name: str
     on_hub: bool
     hub_token: str = dataclasses.field(repr=False)
 
     def find(self, file: str) -> str | None:
-        """Its path, after any download."""
+        """Returns a file's path, after any download; None if there is no such file."""
         if self.on_hub:
             return hub.download(self.name, ["config.json", file], self.hub_token).get(file)
         path = f"{self.name}/{file}"
         return path if storage.exists(path) else None
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Returns a JSON file's object, which is empty if there is no such file."""
         if not (path := self.find(file)):
             return {}
         try:
@@ -39,7 +41,10 @@ class Folder:
 
 
 def locate(path: str, hub_token: str) -> Folder | None:
-    """None unless the path names a Hugging Face model. What exists here is never a hub name."""
+    """Returns the Hugging Face model that a path names, or None.
+
+    A path whose first part exists on this machine is never taken for a name on the hub.
+    """
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not os.path.exists(path.partition("/")[0]):
         return Folder(path, True, hub_token)
     path = storage.absolute(path)

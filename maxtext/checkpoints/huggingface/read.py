@@ -1,51 +1,55 @@
-"""Reads safetensors straight into shards: a host reads only what its devices hold."""
+"""Reads safetensors straight into shards.
+
+From a local folder, a host reads only what its devices hold. From a bucket or the hub, every host
+first downloads all of the files.
+"""
 
 import contextlib
 import functools
 import math
 import os
-import re
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors
-from flax import traverse_util
 
-from maxtext.checkpoints.huggingface import names
 from maxtext.checkpoints.huggingface.folder import Folder
+from maxtext.checkpoints.huggingface.tensors import Tensor, tensor
 from maxtext.errors import UserError, shorten
 from maxtext.io import storage
-from maxtext.models.weights import LAYER_AXIS, Tree, without_layer_axis
+from maxtext.models import params
+from maxtext.models.family import HuggingFaceFormat
+from maxtext.models.weights import LAYER_AXIS, Tree, Weight, without_layer_axis
 
 _DTYPES = "F32", "BF16", "F16", "F64"
-_TIED_HEAD = "lm_head.weight"
 
 
-def read_weights(folder: Folder, abstract: Tree) -> Tree:
+def read_weights(
+    folder: Folder,
+    layout: HuggingFaceFormat,
+    weights: Tree,
+    abstract: Tree,
+    stacking: params.Stacking,
+) -> Tree:
+    """Returns an array for each `Weight`, with the dtype and sharding that `abstract` gives it."""
+    declared, tensors = params.flatten(weights), {}
+    for path, weight in declared.items():
+        at = stacking.locate(path)
+        name, layers = (at.name, at.layers) if at else (path, (None,))
+        tensors[path] = [tensor(layout, name, layer, weight) for layer in layers]
     with contextlib.ExitStack() as cleanup:
-        stored = _open(folder, cleanup)
-        leaves = traverse_util.flatten_dict(abstract, sep="/")
-        parts = {path: _tensors(path, leaf.shape) for path, leaf in leaves.items()}
-        shapes = {
-            tensor.name: tensor.shape(_of_one_layer(path, leaves[path].shape))
-            for path, tensors in parts.items()
-            for tensor in tensors
-        }
-        _require_fit(folder, stored, shapes)
-        arrays = {
-            path: jax.make_array_from_callback(
-                leaf.shape,
-                leaf.sharding,
-                functools.partial(_shard, stored, path, parts[path], leaf),
-            )
-            for path, leaf in leaves.items()
-        }
-    return traverse_util.unflatten_dict(arrays, sep="/")
+        stored, arrays = _open(folder, cleanup), {}
+        shapes = {theirs.name: theirs.shape for own in tensors.values() for theirs in own}
+        _require_fit(folder, layout, stored, shapes)
+        for path, like in params.flatten(abstract).items():
+            shard = functools.partial(_shard, stored, tensors[path], declared[path], like)
+            arrays[path] = jax.make_array_from_callback(like.shape, like.sharding, shard)
+    return params.unflatten(arrays)
 
 
 def _open(folder: Folder, cleanup: contextlib.ExitStack) -> dict[str, Any]:
-    """Each tensor by name, to be sliced. Nothing but headers is read yet."""
+    """Returns each tensor by name, to be sliced. Nothing but headers is read yet."""
     listed = folder.read_json("model.safetensors.index.json").get("weight_map")
     files = (
         sorted(set(map(str, listed.values())))
@@ -68,22 +72,16 @@ def _open(folder: Folder, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     return stored
 
 
-def _of_one_layer(path: str, values: tuple) -> tuple:
-    return without_layer_axis(values) if "/layers/" in path else values
-
-
-def _tensors(path: str, shape: tuple[int, ...]) -> list[names.Tensor]:
-    named = re.search(r"/layers_(\d+)/", path)
-    layers = range(shape[LAYER_AXIS]) if "/layers/" in path else [int(named[1]) if named else 0]
-    return [names.tensor(path, layer, len(_of_one_layer(path, shape))) for layer in layers]
-
-
-def _require_fit(folder: Folder, stored: dict[str, Any], shapes: dict[str, list[int]]) -> None:
+def _require_fit(
+    folder: Folder, layout: HuggingFaceFormat, stored: dict[str, Any], shapes: dict[str, list[int]]
+) -> None:
+    """Raises UserError unless the files hold exactly the tensors of `shapes`, unquantised."""
     found = {name: x.get_shape() for name, x in stored.items() if not name.endswith(".inv_freq")}
-    table = "model.embed_tokens.weight"
-    twice = _TIED_HEAD not in shapes and found.get(_TIED_HEAD) == found.get(table, "absent")
-    if twice and np.array_equal(stored[_TIED_HEAD][:1], stored[table][:1]):
-        del found[_TIED_HEAD]
+    # Some folders store a tied head as a second copy of the embedding.
+    head, table = layout.tensors.get(params.HEAD, ""), layout.tensors[params.EMBEDDING]
+    may_be_a_copy = head not in shapes and found.get(head) == found.get(table, "absent")
+    if may_be_a_copy and np.array_equal(stored[head][:1], stored[table][:1]):
+        del found[head]
     for name in sorted(found | shapes):
         there, here = found.get(name, "absent"), shapes.get(name, "absent")
         if there != here:
@@ -98,20 +96,21 @@ def _require_fit(folder: Folder, stored: dict[str, Any], shapes: dict[str, list[
 
 
 def _shard(
-    stored: dict[str, Any], path: str, tensors: list[names.Tensor], leaf: Any, index: Any
+    stored: dict[str, Any], tensors: list[Tensor], weight: Weight, like: Any, index: Any
 ) -> np.ndarray:
-    shape = _of_one_layer(path, leaf.shape)
-    wanted = [range(n)[at] for n, at in zip(shape, _of_one_layer(path, index), strict=True)]
-    shard = np.empty(leaf.sharding.shard_shape(leaf.shape), leaf.dtype)
-    layers = np.moveaxis(shard, LAYER_AXIS, 0) if "/layers/" in path else shard[None]
-    for tensor, layer in zip(tensors, layers, strict=True):
+    """Returns the part of a weight at `index`, from its tensor in each layer that it holds."""
+    shape, shard = weight.shape, np.empty(like.sharding.shard_shape(like.shape), like.dtype)
+    layers = np.moveaxis(shard, LAYER_AXIS, 0) if weight.layers else shard[None]
+    index = without_layer_axis(index) if weight.layers else index
+    wanted = [range(n)[at] for n, at in zip(shape, index, strict=True)]
+    for theirs, layer in zip(tensors, layers, strict=True):
         # Of each flattened group, only the first axis can be cut in the file.
         in_file, sizes, after = [], list[int](), []
-        for first, *others in tensor.groups:
+        for first, *others in theirs.groups:
             inner = math.prod(shape[axis] for axis in others)
             in_file.append(slice(wanted[first].start * inner, wanted[first].stop * inner))
             sizes += [-1 if not sizes else len(wanted[first]), *(shape[axis] for axis in others)]
             after += [slice(None), *(slice(wanted[a].start, wanted[a].stop) for a in others)]
-        values = stored[tensor.name][tuple(in_file)].reshape(sizes)[tuple(after)]
-        layer.transpose(tensor.order)[...] = values
+        values = stored[theirs.name][tuple(in_file)].reshape(sizes)[tuple(after)]
+        layer.transpose(theirs.order)[...] = values
     return shard

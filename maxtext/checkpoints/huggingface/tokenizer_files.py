@@ -18,6 +18,7 @@ _PROBES = ["The cat's 1024 naïve ﬁsh, 猫 😀.", "  a   b\n\n\tc ", "if x:\n
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Returns the content, by file name, of a folder that `AutoTokenizer` can load."""
     kind, vocabulary = tokenizer.config.kind, tokenizer.vocabulary
     settings = json.loads(tokenizer.files.get("tokenizer_config.json", "{}"))
     settings |= {
@@ -42,6 +43,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def _converted(tokenizer: Tokenizer) -> Any:
+    """Returns a `tokenizers.Tokenizer` that gives the same ids, or warns that it does not."""
     model = (_pieces if tokenizer.config.kind == "sentencepiece" else _byte_level)(tokenizer)
     for first in tokenizer.prefix.tolist():
         name = tokenizer.name(first)
@@ -61,15 +63,21 @@ def _converted(tokenizer: Tokenizer) -> Any:
 
 
 def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Every way to make a token of two others. Among equals, such as Llama 2's runs of spaces,
-    SentencePiece takes the leftmost, so the run that has begun goes on growing."""
+    """Returns every way to make a token of two others, in the order in which BPE tries them.
+
+    Among equal ranks, such as Llama 2's runs of spaces, SentencePiece takes the leftmost, so the
+    run that has begun goes on growing.
+    """
     splits = ((token[:at], token[at:]) for token in ranks for at in range(1, len(token)))
     pairs = [(left, right) for left, right in splits if left in ranks and right in ranks]
     return sorted(pairs, key=lambda pair: (ranks[pair[0] + pair[1]], -len(pair[0])))
 
 
 def _pieces(tokenizer: Tokenizer) -> Any:
-    """Given only the model file, transformers assumes Llama's settings, and makes other ids."""
+    """Converts a SentencePiece model, with its own normalisation.
+
+    Given only the model file, transformers would assume Llama's settings, and make other ids.
+    """
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     source = ModelProto.FromString(tokenizer.files["tokenizer.model"])
@@ -106,7 +114,7 @@ def _pieces(tokenizer: Tokenizer) -> Any:
 
 
 def _byte_level(tokenizer: Tokenizer) -> Any:
-    """The ranks of a tiktoken file as merges. The byte tokenizer is the case with none."""
+    """Converts a tiktoken file's ranks to merges. The byte tokenizer is the case with no merge."""
     ranks = {bytes([byte]): byte for byte in range(254)}
     if lines := tokenizer.files.get("tokenizer.model", b"").split():
         ranks = dict(zip(map(base64.b64decode, lines[::2]), map(int, lines[1::2]), strict=True))

@@ -20,6 +20,10 @@ from maxtext.data.trees import Forest
 from maxtext.errors import UserError, shorten
 
 FORMAT_VERSION = 1
+# The labels, in a cache's counts, of the examples that are lost in whole or in part.
+_TOO_LONG, _CUT = "too long, and skipped", "too long, and cut"
+_UNTRAINED = "with nothing to learn, and skipped"
+LOSSES = _TOO_LONG, _CUT, _UNTRAINED
 FIELDS = 4  # An example of n tokens is stored as a document of 4n numbers.
 # Unless other columns are named, a row may have any of these.
 _USUAL_COLUMNS = [["messages"], ["prompt", "completion"], ["tokens"], ["conversations"], ["text"]]
@@ -83,14 +87,14 @@ class ExampleRecipe(prepare.Recipe):
             forests = list(workers.map(self._checked_forest, items))
         for item in forests:
             if (excess := len(item.tokens) - length) > 0 and not self.config.truncate:
-                counts["too long, and skipped"] += 1
+                counts[_TOO_LONG] += 1
                 continue
             if not (item := item.cut(length)).weights.any():
-                counts["with nothing to learn, and skipped"] += 1
+                counts[_UNTRAINED] += 1
                 continue
             counts["tokens trained on"] += int(np.count_nonzero(item.weights))
             if excess > 0:
-                counts.update({"too long, and cut": 1, "tokens cut": excess})
+                counts.update({_CUT: 1, "tokens cut": excess})
             kept.append(to_document(item))
         return kept
 

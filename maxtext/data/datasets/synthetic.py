@@ -24,7 +24,7 @@ class Synthetic:
 
     def identity(self) -> dict[str, Any]:
         """Returns a constant, so that a run on synthetic data can always resume."""
-        return {"dataset_type": "synthetic"}
+        return {"tokenizer": None, "dataset_type": "synthetic"}
 
     def row(self, index: int) -> list[np.ndarray]:
         """Returns one chain of token ids, [length + 1]."""

@@ -122,7 +122,7 @@ def _encode(row: Batch) -> bytes:
         "inputs_position": row.positions,
         "inputs_segmentation": segments,
         "targets": row.targets,
-        "targets_segmentation": segments * (row.weights > 0),
+        "targets_segmentation": segments * (row.weights != 0),
         "sequence_hash": np.array([zlib.crc32(row.tokens.tobytes())]),
     }
     if row.sources is not None:  # Segments cannot describe a tree.
@@ -162,7 +162,7 @@ def decode(record: bytes, length: int, vocab_size: int) -> Batch:
         top.tail is not None and top.tail.shape[1] != len(TAIL_TEMPERATURES)
     ):
         raise ValueError("its features differ in size")
-    counted = row.weights > 0
+    counted = row.weights != 0
     ids = np.concatenate([row.tokens, row.targets[counted], top.ids[counted].ravel()])
     if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
         raise ValueError(

@@ -1,5 +1,4 @@
-"""KL(teacher || student) beside the student's cross entropy, from a teacher's whole logits or from
-its top k."""
+"""KL(teacher || student) and the student's cross entropy, from whole logits or from a top k."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +12,8 @@ from maxtext.data.batch import Batch
 from maxtext.data.top_k import TAIL_TEMPERATURES, TEACHER, TopK
 from maxtext.models.model import Output
 from maxtext.training.losses import tiled_logits
-from maxtext.training.losses.tiled_logits import ShardedVocabulary, Values
+from maxtext.training.losses.tiled_logits import Values
+from maxtext.training.losses.vocabulary import ShardedVocabulary
 
 
 class Blend(NamedTuple):
@@ -25,14 +25,19 @@ class Blend(NamedTuple):
 
 
 class _Comparison(NamedTuple):
+    """Two models' logits at one temperature, by which all of them are divided first."""
+
     kl: jax.Array
-    gradient: jax.Array  # By the student's logits, after they are divided by the temperature.
-    logsumexp: jax.Array  # Of those.
+    gradient: jax.Array  # Of the KL, by the student's divided logits.
+    logsumexp: jax.Array  # The student's.
     teacher_logsumexp: jax.Array
 
 
 def summed_loss(student: Output, teacher: Output | None, batch: Batch, blend: Blend) -> Values:
-    """Without a teacher, the batch holds its top k."""
+    """Returns the blended "loss" and its parts, each summed under the batch's weights.
+
+    Without a teacher's output, the batch holds its top k logits.
+    """
     outputs = [student] if teacher is None else [student, teacher]
     return tiled_logits.summed(
         _tile, outputs, (batch.targets, batch.extras.get(TEACHER)), blend, batch.weights
@@ -40,6 +45,8 @@ def summed_loss(student: Output, teacher: Output | None, batch: Batch, blend: Bl
 
 
 def top_k(teacher: Output, targets: jax.Array, count: int) -> TopK:
+    """Returns what offline distillation keeps of a teacher's logits, for targets [B, T]."""
+
     def tile(
         vocabulary: ShardedVocabulary, logits: list[jax.Array], targets: jax.Array, _: None
     ) -> tuple[Values, None]:
@@ -91,8 +98,10 @@ def _tile(
 def _with_all(
     vocabulary: ShardedVocabulary, student: jax.Array, teacher: jax.Array, inverse_temperature: Any
 ) -> _Comparison:
-    """No term but the two exponentials is used twice, as XLA
-    would keep each such one as a tile of its own."""
+    """Compares whole logits.
+
+    No term but the two exponentials is used twice, as XLA would keep each such one as a tile.
+    """
     own_max, their_max = vocabulary.max(student), vocabulary.max(teacher)
     q, p = (
         jnp.exp(inverse_temperature * (student - own_max)),
@@ -111,7 +120,10 @@ def _with_all(
 def _with_top(
     vocabulary: ShardedVocabulary, student: jax.Array, top: TopK, inverse_temperature: Any
 ) -> _Comparison:
-    """All other tokens count as one more. With no tail, both sides are normalised over the k."""
+    """Compares the top k, with all other tokens counted as one more.
+
+    With no tail, both sides are normalised over the k.
+    """
     count = top.ids.shape[1]
     own, theirs = (
         inverse_temperature * vocabulary.take(student, top.ids),
@@ -139,7 +151,10 @@ def _with_top(
 
 
 def _tail_at(tail: jax.Array, others: int, inverse_temperature: Any) -> jax.Array:
-    """Linear in the inverse_temperature between the stored values. At 0, each token counts 1."""
+    """Returns the log-sum-exp of the `others` tokens outside the top k, [N, 1], at any temperature.
+
+    It is linear in 1 / temperature between the stored values. At 0, each token counts 1.
+    """
     known = jnp.array([0, *(1 / t for t in TAIL_TEMPERATURES)])
     tail = jnp.hstack([jnp.full_like(tail[:, :1], np.log(others)), tail])
     at = jnp.clip(jnp.searchsorted(known, inverse_temperature), 1, len(known) - 1)

@@ -3,7 +3,7 @@
 They run under shard_map. A head is gathered once, and stays split over `tensor` by vocabulary;
 inside the loop only a few numbers for each token cross devices. (With a plain scan, XLA gathers the
 head and reduces its gradient on every tile.) The gradient is made while each tile's logits are at
-hand, so no product is computed twice.
+hand, so no matmul is computed twice.
 """
 
 import dataclasses
@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from maxtext.models.model import Output
+from maxtext.models.model import Output, head_logits
 from maxtext.parallel import axes
 from maxtext.parallel.matmul import contract
+from maxtext.training.losses.vocabulary import ShardedVocabulary
 
 TILE_LOGITS = 2**26  # The most that one device holds at a time, of all models together: 256 MB.
 _TOKENS = PartitionSpec(axes.ROWS, "context")
@@ -25,77 +26,50 @@ _TOKENS = PartitionSpec(axes.ROWS, "context")
 Values = dict[str, jax.Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class ShardedVocabulary:
-    """Works across the whole of it, on [N, this device's part]."""
-
-    shards: tuple[str, ...]
-    size: int  # Of the part.
-
-    @property
-    def total(self) -> int:
-        return self.size * axes.size(*self.shards)
-
-    def sum(self, x: jax.Array) -> jax.Array:
-        return jax.lax.psum(x.sum(1, keepdims=True), self.shards)
-
-    def max(self, x: jax.Array) -> jax.Array:
-        return jax.lax.pmax(x.max(1, keepdims=True), self.shards)
-
-    def logsumexp(self, x: jax.Array) -> jax.Array:
-        greatest = self.max(x)
-        return greatest + jnp.log(self.sum(jnp.exp(x - greatest)))
-
-    def ids(self) -> jax.Array:
-        return self._first() + jnp.arange(self.size)
-
-    def take(self, x: jax.Array, ids: jax.Array) -> jax.Array:
-        return jax.lax.psum(self._at(x, ids).get(mode="fill", fill_value=0), self.shards)
-
-    def put(self, x: jax.Array, ids: jax.Array, values: jax.typing.ArrayLike) -> jax.Array:
-        return self._at(x, ids).set(values, mode="drop")
-
-    def top(self, x: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-        values, places = jax.lax.top_k(x, min(count, self.size))
-        if not self.shards:
-            return values, places
-        own = values, places + self._first()
-        values, ids = jax.lax.all_gather(own, self.shards, axis=1, tiled=True)
-        values, places = jax.lax.top_k(values, count)
-        return values, jnp.take_along_axis(ids, places, 1)
-
-    def _first(self) -> Any:
-        return jax.lax.axis_index(self.shards) * self.size if self.shards else 0
-
-    def _at(self, x: jax.Array, ids: jax.Array) -> Any:
-        places = ids - self._first()  # A negative one would count from the end.
-        return x.at[jnp.arange(len(x))[:, None], jnp.where(places < 0, self.size, places)]
-
-
-# (vocabulary, each model's logits, the tile of `tokens`, `settings`) -> values for each token, and
-# the gradient of values["loss"] by the first model's logits. All are [N, something].
+# Takes the vocabulary, each model's logits [N, its part], a tile of `tokens`, and `settings`.
+# Returns values [N, something] by name, and the gradient of "loss" by the first model's logits.
 TileFunction = Callable[[ShardedVocabulary, list[jax.Array], Any, Any], tuple[Values, Any]]
 
 
 def per_token(
     function: TileFunction, outputs: Sequence[Output], tokens: Any, settings: Any = None
 ) -> Values:
-    """`tokens` is a tree of [B, T, ...], and each value is [B, T, something]. No gradient."""
+    """Returns the function's values for each token, [B, T, something]. They have no gradient.
+
+    Args:
+      function: what to compute on each tile.
+      outputs: one for each model whose logits the function takes.
+      tokens: a pytree of [B, T, ...], which is cut into tiles with the hidden states.
+      settings: a pytree that every tile gets whole.
+    """
     return _run(function, jax.lax.stop_gradient(list(outputs)), tokens, settings, None)[0]
+
+
+def with_gradient(
+    function: TileFunction, outputs: list[Output], tokens: Any, settings: Any, weights: jax.Array
+) -> tuple[Values, Output]:
+    """Returns those values, and the gradient of sum(weights * "loss") by the first output."""
+    values, gradient = _run(function, outputs, tokens, settings, weights)
+    assert gradient is not None
+    return values, gradient
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def summed(
     function: TileFunction, outputs: list[Output], tokens: Any, settings: Any, weights: jax.Array
 ) -> Values:
-    """The weighted sum of each value. Only "loss" has a gradient, for the first model alone."""
+    """Returns the sum of each value under the signed weights [B, T].
+
+    Only "loss" is differentiable, and only by the first output. The other sums are for reports;
+    a loss that needs more than this is built on `logprobs.token_logprobs`.
+    """
     return _sums(per_token(function, outputs, tokens, settings), weights)
 
 
 def _forward(
     function: TileFunction, outputs: list[Output], tokens: Any, settings: Any, weights: jax.Array
 ) -> tuple[Values, list[Output | None]]:
-    values, gradient = _run(function, outputs, tokens, settings, weights)
+    values, gradient = with_gradient(function, outputs, tokens, settings, weights)
     return _sums(values, weights), [gradient, *[None] * (len(outputs) - 1)]
 
 
@@ -108,8 +82,8 @@ summed.defvjp(_forward, _backward)
 
 
 def _weighted(x: jax.Array, weights: jax.Array) -> jax.Array:
-    """Whatever is computed on padding, even a NaN, counts for nothing."""
-    return jnp.where(weights[..., None] > 0, x * weights[..., None], 0)
+    """Returns x [..., k] times its weights. What has no weight, even a NaN, becomes 0."""
+    return jnp.where(weights[..., None] != 0, x * weights[..., None], 0)
 
 
 def _sums(values: Values, weights: jax.Array) -> Values:
@@ -117,16 +91,16 @@ def _sums(values: Values, weights: jax.Array) -> Values:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _HeadSharding:
     """How a head lies on the mesh."""
 
     vocab_axis: int
     spec: PartitionSpec
 
     @staticmethod
-    def of(output: Output) -> "_Layout":
+    def of(output: Output) -> "_HeadSharding":
         names = ("vocab", "embed") if output.tied else ("embed", "vocab")
-        return _Layout(names.index("vocab"), axes.spec(output.kernel.shape, names))
+        return _HeadSharding(names.index("vocab"), axes.spec(output.kernel.shape, names))
 
     @property
     def embed_axis(self) -> int:
@@ -137,11 +111,13 @@ class _Layout:
         return (shards,) if isinstance(shards, str) else shards
 
     def gather(self, kernel: jax.Array) -> jax.Array:
+        """Returns the kernel at its full width, still split by vocabulary."""
         if not (shards := self.shards(self.embed_axis)):
             return kernel
         return jax.lax.all_gather(kernel, shards, axis=self.embed_axis, tiled=True)
 
     def reduce(self, d_kernel: jax.Array) -> jax.Array:
+        """Returns the gradient summed over all tokens' devices, and split as the kernel is."""
         if shards := self.shards(self.embed_axis):
             d_kernel = jax.lax.psum_scatter(
                 d_kernel, shards, scatter_dimension=self.embed_axis, tiled=True
@@ -153,8 +129,8 @@ class _Layout:
 def _run(
     function: TileFunction, outputs: list[Output], tokens: Any, settings: Any, weights: Any
 ) -> tuple[Values, Output | None]:
-    """With the gradient of the weighted loss, if there are weights."""
-    layouts = list(map(_Layout.of, outputs))
+    """Returns the values and, if there are weights, the gradient of the weighted loss."""
+    layouts = list(map(_HeadSharding.of, outputs))
     specs = [Output(_TOKENS, at.spec, x.tied) for x, at in zip(outputs, layouts, strict=True)]
     return jax.shard_map(
         functools.partial(_on_device, function, layouts),
@@ -166,7 +142,7 @@ def _run(
 
 def _on_device(
     function: TileFunction,
-    layouts: list[_Layout],
+    layouts: list[_HeadSharding],
     outputs: list[Output],
     tokens: Any,
     settings: Any,
@@ -190,8 +166,8 @@ def _on_device(
 
     def one_tile(d_kernel: Any, arrays: Any) -> tuple[Any, tuple[Values, Any]]:
         hiddens, tokens, weights = arrays
-        heads = zip(hiddens, kernels, layouts, strict=True)
-        logits = [contract(hidden, 1, kernel, at.embed_axis) for hidden, kernel, at in heads]
+        heads = zip(hiddens, kernels, outputs, strict=True)
+        logits = [head_logits(hidden, kernel, output.tied) for hidden, kernel, output in heads]
         values, d_logits = function(vocabulary, logits, tokens, settings)
         if weights is None:
             return None, (values, None)

@@ -1,0 +1,131 @@
+"""Where weights come from. `open_weights` is the one place that tells the formats apart."""
+
+import abc
+import functools
+from typing import TYPE_CHECKING, Any
+
+from maxtext.checkpoints import record
+from maxtext.checkpoints.huggingface import folder, settings
+
+if TYPE_CHECKING:  # The config's loader opens a source too, and should not load JAX for it.
+    from maxtext.models.params import Stacking
+    from maxtext.models.weights import Tree
+
+Keys = dict[str, Any]
+
+
+class WeightSource(abc.ABC):
+    """Stored weights, and all that they say about themselves. Only `read` touches the arrays."""
+
+    name: str  # For messages.
+
+    @property
+    @abc.abstractmethod
+    def keys(self) -> Keys:
+        """The config keys that the weights bring with them. Empty for MaxText's checkpoints."""
+
+    @property
+    @abc.abstractmethod
+    def origin(self) -> Keys:
+        """Facts about the Hugging Face model that the weights first came from; empty if none."""
+
+    @property
+    def fixed_keys(self) -> list[str]:
+        """The keys that a user may not change, as the weights would be misread."""
+        return []
+
+    @property
+    def tokenizer_fingerprint(self) -> str | None:
+        """The fingerprint of the tokenizer that the weights were trained with, if it is known."""
+        return None
+
+    @abc.abstractmethod
+    def vocab_size(self, default: int) -> int:
+        """Returns the rows of the stored embedding, or `default` if there is none."""
+
+    @abc.abstractmethod
+    def longest_position(self, default: int) -> int:
+        """Returns the longest sequence that the weights were trained on, or else `default`."""
+
+    @abc.abstractmethod
+    def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
+        """Returns the arrays for a tree of `Weight`s, with the dtypes and shardings of `abstract`.
+
+        Raises:
+          UserError: if the stored weights are not exactly those, or are damaged.
+        """
+
+
+def open_weights(path: str, hub_token: str) -> WeightSource:
+    """Returns the weights at an Orbax checkpoint, a Hugging Face folder, or a name on the hub."""
+    found = folder.locate(path, hub_token)
+    return HuggingFaceSource(found) if found else OrbaxSource(path)
+
+
+class OrbaxSource(WeightSource):
+    """A checkpoint, ours or MaxText's."""
+
+    def __init__(self, path: str) -> None:
+        self.name = record.items_folder(path)
+        self._record = record.read_record(self.name)
+
+    @property
+    def keys(self) -> Keys:
+        return self._record.config if self._record else {}
+
+    @property
+    def origin(self) -> Keys:
+        return self._record.origin if self._record else {}
+
+    @property
+    def tokenizer_fingerprint(self) -> str | None:
+        return self._record.data.get("tokenizer") if self._record else None
+
+    def vocab_size(self, default: int) -> int:
+        return self._checkpoint.vocab_size(default)
+
+    def longest_position(self, default: int) -> int:
+        trained = self.keys.get("max_target_length", default)
+        return max(trained, self.origin.get("max_position_embeddings") or 0)
+
+    def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
+        expected_sum = self._record.weights_checksum if self._record else None
+        state = self._checkpoint.restore({"params": {"params": abstract}}, stacking, expected_sum)
+        return state["params"]["params"]
+
+    @functools.cached_property
+    def _checkpoint(self) -> Any:
+        from maxtext.checkpoints.restore import Checkpoint
+
+        return Checkpoint(self.name, "load_parameters_path")
+
+
+class HuggingFaceSource(WeightSource):
+    """A model of transformers, in a folder or on the hub."""
+
+    def __init__(self, found: folder.Folder) -> None:
+        self.name, self._folder = found.name, found
+        self._format, self._architecture = settings.architecture(found)
+
+    @functools.cached_property
+    def keys(self) -> Keys:
+        return self._architecture | settings.tokenizer(self._folder)
+
+    @functools.cached_property
+    def origin(self) -> Keys:
+        return settings.origin(self._folder)
+
+    @property
+    def fixed_keys(self) -> list[str]:
+        return list(self._format.fixed_keys)
+
+    def vocab_size(self, default: int) -> int:
+        return self._architecture["vocab_size"]
+
+    def longest_position(self, default: int) -> int:
+        return self.origin["max_position_embeddings"] or 0
+
+    def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
+        from maxtext.checkpoints.huggingface.read import read_weights
+
+        return read_weights(self._folder, self._format, weights, abstract, stacking)

@@ -1,0 +1,163 @@
+"""The table of commands. Dispatch, `--help` and "that key is for another command" follow from it.
+
+Functions are named, not imported, so that a mistyped key is answered without loading JAX.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from maxtext.configs import schema, teacher
+from maxtext.configs.schema import Config
+from maxtext.keys import Keys
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """One row of the table.
+
+    Attributes:
+      name: as it is typed.
+      summary: its line in `--help`.
+      function: as "module:name". It takes an `Invocation`.
+      keys: the groups of keys that it takes, beyond those that all commands do. The first row
+        with a group is the one that other commands point to when they refuse its keys.
+      advice: ends that refusal.
+      job: the command whose job it works on; empty for any job.
+      names_job: its first argument may name that command, as in `maxtext plan sft`.
+      runs_model: False if it only reads data.
+    """
+
+    name: str
+    summary: str
+    function: str
+    keys: tuple[type[Keys], ...] = ()
+    advice: str = "run that, or remove the key"
+    job: str = ""
+    names_job: bool = False
+    runs_model: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trainer(Command):
+    """A command that trains.
+
+    Attributes:
+      definition: its `JobDefinition`, as "module:name".
+      base_file: the packaged file that lies beneath the user's keys.
+      default_arguments: stand in for none.
+      is_meant_by: whether a config means this job, for the commands that work on any job. Of
+        several, the last row wins.
+    """
+
+    function: str = "maxtext.jobs.train:train"
+    definition: str
+    is_meant_by: Callable[[Config], bool]
+    base_file: str = ""
+    default_arguments: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Tool:
+    """A command without a config. Its function takes the arguments, --help among them."""
+
+    name: str
+    summary: str
+    function: str
+
+
+_ROWS: list[Command | Tool] = [
+    Trainer(
+        "train",
+        "Pre-train a model, or resume. With no arguments: a small demo.",
+        definition="maxtext.jobs.pretrain:Pretraining",
+        is_meant_by=lambda config: True,
+        default_arguments=("demo.yml",),
+    ),
+    Trainer(
+        "sft",
+        "Fine-tune a model on conversations, or on trees of tokens.",
+        definition="maxtext.jobs.sft:SupervisedFineTuning",
+        is_meant_by=lambda config: config.use_sft,
+        base_file="post_train/sft.yml",
+        keys=(schema.FineTuning,),
+        advice="run that, with the same arguments",
+    ),
+    Trainer(
+        "distill",
+        "Train a student on a teacher's predictions.",
+        definition="maxtext.jobs.distill:KnowledgeDistillation",
+        is_meant_by=teacher.has_teacher,
+        base_file=teacher.BASE_FILE,
+        keys=(schema.FineTuning, schema.Distilling),
+    ),
+    Command(
+        "teacher-logits",
+        "Store a teacher's top logits, for `distill` without the teacher.",
+        "maxtext.commands.teacher_logits:write_logits",
+        job="distill",
+    ),
+    Command(
+        "generate",
+        "Continue a prompt, or answer a user's turn.",
+        "maxtext.commands.generate:generate",
+    ),
+    Command(
+        "export",
+        "Write a model as a Hugging Face folder.",
+        "maxtext.commands.export:export",
+        keys=(schema.Exporting,),
+    ),
+    Command(
+        "score",
+        "Give each token of a JSON Lines file its log-probability.",
+        "maxtext.commands.score:score",
+        keys=(schema.Scoring,),
+        advice="to train on a file, try train_files",
+    ),
+    # These three follow use_sft, whichever job they name.
+    Command(
+        "prepare",
+        "Tokenise a job's data ahead of time.",
+        "maxtext.commands.prepare:prepare",
+        keys=(schema.FineTuning,),
+        names_job=True,
+        runs_model=False,
+    ),
+    Command(
+        "inspect",
+        "Show what a job's data looks like as rows.",
+        "maxtext.commands.inspect:inspect",
+        keys=(schema.FineTuning,),
+        names_job=True,
+        runs_model=False,
+    ),
+    Command(
+        "plan",
+        "Compile a job's step for any hardware, and say whether it fits.",
+        "maxtext.commands.plan:plan",
+        keys=(schema.FineTuning,),
+        names_job=True,
+    ),
+    Tool(
+        "launch",
+        "Run one of those above as several processes on this machine.",
+        "maxtext.cli.launch:main",
+    ),
+    Tool("report", "Write an HTML page about one run, or several.", "maxtext.cli.report:main"),
+    Tool(
+        "smoke",
+        "Run MaxText's 26 smoke cases here, and write a page of the results.",
+        "maxtext.cli.smoke:main",
+    ),
+]
+COMMANDS = {row.name: row for row in _ROWS}
+
+
+def with_config() -> dict[str, Command]:
+    """Returns the commands that take a config, by name."""
+    return {name: row for name, row in COMMANDS.items() if isinstance(row, Command)}
+
+
+def trainers() -> dict[str, Trainer]:
+    """Returns the commands that train, by name."""
+    return {name: row for name, row in COMMANDS.items() if isinstance(row, Trainer)}

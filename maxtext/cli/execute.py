@@ -1,0 +1,76 @@
+"""Runs a command that takes a config: loads it, refuses keys that would not act, and calls."""
+
+import logging
+import os
+import pkgutil
+import shlex
+import time
+from collections.abc import Sequence
+
+from maxtext.cli import commands, process
+from maxtext.cli.commands import Command, Trainer
+from maxtext.configs import loader, overrides, schema
+from maxtext.errors import UserError
+from maxtext.reporting import console
+from maxtext.runtime import cluster
+
+log = logging.getLogger(__name__)
+
+
+def execute(command: Command, arguments: Sequence[str]) -> None:
+    """Runs the command with its arguments: an optional job, an optional file, and `key=value`s."""
+    began, command_line = time.monotonic(), _as_typed(command.name, arguments)
+    trainers = commands.trainers()
+    named = command if isinstance(command, Trainer) else trainers.get(command.job)
+    if command.names_job and arguments and arguments[0] in trainers:
+        named, arguments = trainers[arguments[0]], arguments[1:]
+    if named:
+        loaded = loader.load(arguments or named.default_arguments, beneath=named.base_file)
+    else:
+        loaded = loader.load(arguments)
+    config = loaded.config
+    console.start_logging(config.skip_jax_distributed_system or cluster.place().index == 0)
+    _refuse_keys_of_others(command, named, loaded)
+    _log_keys(command, loaded)
+
+    from maxtext.jobs.definition import Invocation  # Loads JAX.
+
+    if command.runs_model and process.will_use_cpu(config.hardware):
+        process.keep_freed_memory()
+    if named:
+        pkgutil.resolve_name(named.definition)().check_keys(config)
+    if named is None or command.names_job:
+        named = [trainer for trainer in trainers.values() if trainer.is_meant_by(config)][-1]
+    invocation = Invocation(config, pkgutil.resolve_name(named.definition)(), command_line, began)
+    with cluster.supervised():
+        pkgutil.resolve_name(command.function)(invocation)
+
+
+def _as_typed(command: str, arguments: Sequence[str]) -> str:
+    """Returns the command for a shell, with the M_<KEY> variables as arguments, and no secret."""
+    variables = [f"{name[2:].lower()}={x}" for name, x in os.environ.items() if name[:2] == "M_"]
+    return shlex.join(["maxtext", command, *overrides.without_token([*arguments, *variables])])
+
+
+def _refuse_keys_of_others(command: Command, job: Trainer | None, loaded: loader.Loaded) -> None:
+    """Raises UserError for a key that only another command reads.
+
+    A command that names no job takes the keys of all jobs, so that any run's config can be reused.
+    """
+    jobs = [job] if job else commands.trainers().values()
+    taken = {group for own in (command, *jobs) for group in own.keys}
+    for owner in commands.with_config().values():
+        for group in owner.keys:
+            if group not in taken and (given := loaded.given(group)):
+                raise UserError(f"{given[0]} is for `maxtext {owner.name}`; {owner.advice}")
+
+
+def _log_keys(command: Command, loaded: loader.Loaded) -> None:
+    config, trains = loaded.config, isinstance(command, Trainer)
+    unused = list(loaded.unused)
+    if trains and not config.sample_after_training:
+        unused += loaded.given(schema.Generating)
+    if unused:
+        log.info("Unused, as they concern only inference: %s", ", ".join(unused))
+    if trains and config.log_config:
+        log.info("config: %s", " ".join(loader.changed_keys(config)))

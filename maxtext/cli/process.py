@@ -1,0 +1,49 @@
+"""Settings of the whole process. The command makes them; importing the package never does."""
+
+import ctypes
+import gc
+import importlib.util
+import io
+import os
+import platform
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def tune() -> None:
+    """Sets up Python for a command. Call it before JAX is imported."""
+    # Importing JAX and tracing make a million objects that stay. Looking through them for garbage
+    # again and again would add a tenth to the start-up.
+    gc.set_threshold(200_000)
+    # Orbax's paths would otherwise go through TensorFlow wherever that is installed.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack some of a text's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def will_use_cpu(hardware: str) -> bool:
+    """Returns whether JAX is told to use the CPU, or has no accelerator's plugin to prefer.
+
+    Asking JAX itself would start its backend, which must wait until the processes have connected.
+    """
+    if asked := hardware or os.environ.get("JAX_PLATFORMS"):
+        return asked == "cpu"
+    return not any(map(importlib.util.find_spec, ["jax_plugins", "libtpu"]))
+
+
+def keep_freed_memory() -> None:
+    """Makes a CPU keep its working memory from step to step. Call it before JAX starts threads.
+
+    XLA allocates a step's buffers anew each time. glibc would map and unmap them, and the kernel
+    would fault in and zero every page again.
+    """
+    import jax
+
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    # Only the main thread's arena can grow past 64 MB. The loop waits for each step anyway.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)

@@ -1,0 +1,23 @@
+py_library(
+    name = "commands",
+    srcs = glob(["**/*.py"]),
+    data = glob(["**/*.json"]),
+    visibility = ["//maxtext:commands_and_above"],
+    deps = [
+        "//maxtext:base",
+        "//maxtext/checkpoints",
+        "//maxtext/configs",
+        "//maxtext/data",
+        "//maxtext/inference",
+        "//maxtext/io",
+        "//maxtext/jobs",
+        "//maxtext/models",
+        "//maxtext/parallel",
+        "//maxtext/reporting",
+        "//maxtext/runtime",
+        "//maxtext/training",
+        "@pypi//:jax",
+        "@pypi//:numpy",
+        "@pypi//:rich",
+    ],
+)

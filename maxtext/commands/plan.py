@@ -1,0 +1,75 @@
+"""`maxtext plan`: compiles a job's real step. No weight is allocated, and no data is read."""
+
+import logging
+from collections.abc import Iterator
+
+from jax.sharding import Mesh
+
+from maxtext.commands import footprint
+from maxtext.commands.footprint import Footprint
+from maxtext.configs.schema import Config
+from maxtext.jobs.builders import devices, training
+from maxtext.jobs.builders.model import describe_mesh
+from maxtext.jobs.definition import Invocation
+from maxtext.jobs.setup import Setup
+from maxtext.runtime import hardware
+
+_CHANGES_SHOWN = 4
+_ASSUMED_MFU = 0.4
+log = logging.getLogger(__name__)
+
+
+def plan(invocation: Invocation) -> None:
+    """Prints what a step takes of each device, and what to change if it does not fit."""
+    config = invocation.config
+    if training.given_steps(config) < 0:  # They would follow from the data, and cost nothing.
+        config = config.model_copy(update={"steps": 1000})
+    with devices.on_mesh(config, compile_only=True) as mesh:
+        job = invocation.job.make_job(Setup(config), mesh)
+        state, frozen, chips = job.abstract_state(), job.abstract_frozen(), list(mesh.devices.flat)
+        log.info("Compiling the step")
+        weights, limit = (state["params"], frozen), hardware.memory_limit(chips)
+        measured = footprint.measure(job.lower(state), weights, state["opt_state"], limit)
+    print(f"{mesh.size} x {chips[0].device_kind}; mesh: {describe_mesh(mesh)}")
+    print(footprint.describe(measured))
+    for name, params in frozen.items():
+        print(f"The {name} has {footprint.size(footprint.held(params))} of those weights")
+    print(f"A step\n  {job.loader.batch_size:,} rows of {job.loader.length:,} tokens")
+    print(f"  {job.tflops:,.2f} TFLOP, {job.tflops / mesh.size:,.2f} on each device")
+    if peak := hardware.peak_tflops(chips[0]):
+        seconds = job.tflops / mesh.size / peak / _ASSUMED_MFU
+        print(f"  {seconds:.3g} s if it reaches {_ASSUMED_MFU:.0%} MFU")
+    if not measured.fits:
+        print("To make it fit, try first")
+        for change in list(_changes(config, mesh, measured))[:_CHANGES_SHOWN]:
+            print(f"  {change}")
+
+
+def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
+    """Yields the changes that save memory and leave the run's results alone, the cheapest first."""
+    assert f.limit
+    if mesh.devices.flat[0].platform == "gpu" and f.total < 0.95 * f.limit / hardware.gpu_share():
+        yield "the variable XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, to let JAX use more of each GPU"
+    if mesh.shape["data"] > 1:
+        yield "ici_data_parallelism=1 dcn_data_parallelism=1, with fsdp at -1, to shard the weights"
+    if f.weights + f.optimizer < f.limit:
+        if c.remat_policy != "full":
+            yield "remat_policy=full"
+        if c.attention == "dot_product":
+            yield "attention=autoselected"
+        rows = int(c.per_device_batch_size)
+        if parts := next((n for n in range(2, rows + 1) if rows % n == 0), 0):
+            yield _smaller_microbatch(c, parts)
+    if not c.optimizer_memory_host_offload and f.optimizer > f.total / 10:
+        yield f"optimizer_memory_host_offload=True, for up to {footprint.size(f.optimizer)}"
+    if f.activations > f.total / 2 and c.per_device_batch_size <= 1 < mesh.shape["fsdp"]:
+        yield f"ici_context_parallelism={2 * mesh.shape['context']} {_smaller_microbatch(c, 2)}"
+    yield f"more devices: {2 * mesh.size} would halve the weights and the optimizer on each"
+
+
+def _smaller_microbatch(c: Config, parts: int) -> str:
+    """Returns the keys that cut each microbatch into parts, and keep the rows of a step."""
+    keys = f"per_device_batch_size={c.per_device_batch_size / parts:g}"
+    if c.global_batch_size:  # The accumulation follows from it.
+        return keys
+    return f"{keys} gradient_accumulation_steps={parts * c.gradient_accumulation_steps}"

@@ -1,0 +1,26 @@
+"""`maxtext prepare`: tokenises a job's data ahead of time."""
+
+import logging
+import math
+
+from maxtext.jobs.builders import data
+from maxtext.jobs.corpus import Corpus
+from maxtext.jobs.definition import Invocation
+from maxtext.jobs.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+def prepare(invocation: Invocation) -> None:
+    """Fills the token cache of each split, however long that takes."""
+    for corpus in corpora(invocation):
+        for _, rows in corpus.open(timeout_seconds=math.inf):
+            log.info("Ready in %s", rows.cache.folder)
+
+
+def corpora(invocation: Invocation) -> list[Corpus]:
+    """Returns the job's training files, and its evaluation files if it names any."""
+    setup = Setup(invocation.config)
+    if setup.config.offline_data_dir:
+        log.warning("offline_data_dir is not read: this is the data that its rows are made from")
+    return [invocation.job.corpus(setup, split) for split in data.named_splits(setup.config)]

@@ -1,0 +1,76 @@
+"""A teacher's keys. They are the job's own, changed by teacher_overrides."""
+
+from typing import Any
+
+from maxtext.configs import schema, values
+from maxtext.configs.model_keys import model_keys, weights_keys
+from maxtext.configs.schema import Config
+from maxtext.configs.validation import validate
+from maxtext.configs.values import Setting, Settings
+from maxtext.errors import shorten
+from maxtext.io import storage
+
+BASE_FILE = "post_train/distillation.yml"
+
+
+def has_teacher(config: Config) -> bool:
+    """Returns whether the config names a teacher, or a teacher's stored logits."""
+    return bool(config.teacher_overrides or config.offline_data_dir)
+
+
+def teacher_config(student: Config) -> Config:
+    """Returns the whole config of a student's teacher."""
+    return student.model_copy(update=student.teacher_overrides | {"enable_dropout": False})
+
+
+def resolve(below: Settings, shared: Settings, own: Settings) -> Config:
+    """Returns the teacher's config, from the packaged keys, the job's and teacher_overrides.
+
+    Of the job's keys it leaves out those that name the student's weights, and those that the
+    teacher's own weights record.
+    """
+    students = ["load_parameters_path", "load_full_state_path", *schema.Lora.model_fields]
+    token = {key: setting for key, setting in shared.items() if key == "hf_access_token"}
+    if recorded := weights_keys(token | own, {}):
+        has_tokenizer = "tokenizer_type" in recorded
+        students += ["model_name", *(schema.RECORDED_KEYS if has_tokenizer else schema.MODEL_KEYS)]
+    given = {key: setting for key, setting in shared.items() if key not in students} | own
+    return validate(below | model_keys(given) | given)
+
+
+def vocabulary_keys(teacher: Config | None, student: Settings) -> dict[str, Any]:
+    """Returns the vocabulary size and tokenizer keys that a student takes by default.
+
+    They are the teacher's, or those of its stored logits. They are empty if there is neither.
+    """
+    keys = "vocab_size", *schema.Tokenizing.model_fields
+    if teacher:
+        return {key: getattr(teacher, key) for key in keys}
+    if values.is_null(folder := student.get("offline_data_dir", Setting("")).value):
+        return {}
+    from maxtext.data.datasets.teacher_logits import read_manifest  # Loads JAX.
+
+    found = read_manifest(storage.absolute(str(folder)))
+    stored = found.tokenizer_keys | {"vocab_size": found.vocab_size} if found else {}
+    return {key: stored[key] for key in keys if key in stored}
+
+
+def with_overrides(student: Config, teacher: Config, given: Settings) -> Config:
+    """Returns the student's config, with teacher_overrides set to all in which the teacher differs.
+
+    Raises:
+      UserError: if the overrides that were `given` change a key that the two must share.
+    """
+    free = [*schema.RECORDED_KEYS, *schema.Computation.model_fields]
+    free += ["model_name", "override_model_config", "load_parameters_path"]
+    free.remove("jax_cache_dir")
+    ours, theirs = student.public(), teacher.public()
+    differing = {key: value for key, value in theirs.items() if value != ours[key]}
+    if key := next((key for key in given if key in differing and key not in free), None):
+        raise given[key].error(
+            f"{key} is {shorten(theirs[key])} for the teacher and {shorten(ours[key])} for the "
+            "student, but they share one job; give it once, outside teacher_overrides"
+        )
+    own = {key: differing[key] for key in free if key in differing}
+    own["load_parameters_path"] = teacher.load_parameters_path
+    return student.model_copy(update={"teacher_overrides": own})

@@ -1,0 +1,13 @@
+py_library(
+    name = "inference",
+    srcs = glob(["**/*.py"]),
+    visibility = ["//maxtext:inference_and_above"],
+    deps = [
+        "//kernels/maxtext_kernels",
+        "//maxtext:base",
+        "//maxtext/data",
+        "//maxtext/models",
+        "@pypi//:jax",
+        "@pypi//:numpy",
+    ],
+)

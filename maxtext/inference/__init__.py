@@ -1,0 +1,1 @@
+"""Generating tokens from a model: the cache, sampling and streamed text."""

@@ -1,0 +1,23 @@
+py_library(
+    name = "jobs",
+    srcs = glob(["**/*.py"]),
+    visibility = ["//maxtext:jobs_and_above"],
+    deps = [
+        "//kernels/maxtext_kernels",
+        "//maxtext:base",
+        "//maxtext/checkpoints",
+        "//maxtext/configs",
+        "//maxtext/data",
+        "//maxtext/inference",
+        "//maxtext/io",
+        "//maxtext/models",
+        "//maxtext/parallel",
+        "//maxtext/reporting",
+        "//maxtext/run",
+        "//maxtext/runtime",
+        "//maxtext/training",
+        "@pypi//:jax",
+        "@pypi//:numpy",
+        "@pypi//:optax",
+    ],
+)

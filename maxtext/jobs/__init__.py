@@ -1,0 +1,1 @@
+"""From a `Config` to a `Job`: one file for each job, and the parts that they share."""

@@ -1,0 +1,99 @@
+"""Starts JAX as the config asks: joins the other processes, and makes the mesh."""
+
+import contextlib
+import logging
+import sys
+import zlib
+from collections.abc import Iterator
+
+import jax
+from jax.sharding import Mesh
+
+from maxtext.configs.schema import Config
+from maxtext.errors import RunError, UserError, shorten
+from maxtext.io import storage
+from maxtext.parallel.mesh import AXES, MeshConfig, make_mesh
+from maxtext.reporting import console, environment
+from maxtext.runtime import cluster, hardware
+
+_TO_SAVE_MEMORY = (
+    "Lower per_device_batch_size and raise gradient_accumulation_steps, lower max_target_length, "
+    "or set remat_policy=full. `maxtext plan`, with a job's arguments, says what takes it"
+)
+# The keys that may differ between the hosts of one job.
+_OWN_TO_A_HOST = (
+    *("data_cache_dir", "jax_cache_dir", "metrics_file", "grain_worker_count", "grain_num_threads"),
+    *("jax_distributed_initialization_timeout", "profiler", "log_config"),
+)
+log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def on_mesh(c: Config, compile_only: bool = False) -> Iterator[Mesh]:
+    """Yields the job's mesh, which is current inside the context.
+
+    With `compile_only`, compile_topology may name devices that this machine does not have.
+    """
+    if c.compile_topology and not compile_only:
+        raise UserError("compile_topology is for `maxtext plan`; remove it to run here")
+    if c.hardware == "cpu" or c.compile_topology:
+        jax.config.update("jax_platforms", "cpu")
+    connect(c)
+    console.set_leader(jax.process_index() == 0)
+    devices = jax.devices()
+    if c.compile_topology:
+        slices = abs(c.compile_topology_num_slices)
+        devices = hardware.compile_only_devices(c.compile_topology, slices)
+    if c.hardware and not c.hardware.startswith(devices[0].platform):
+        raise UserError(
+            f"hardware={c.hardware}, but JAX found only {devices[0].platform} devices; "
+            "install JAX's plugin for that hardware, or remove the key"
+        )
+    # A program for absent devices could not be loaded from the cache here.
+    has_cache = c.jax_cache_dir and not c.compile_topology
+    cache = storage.absolute(c.jax_cache_dir) if has_cache else None
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    _choose_partitioner(c.shardy)
+    mesh = make_mesh(mesh_config(c), devices)
+    with jax.set_mesh(mesh), jax.default_matmul_precision(c.matmul_precision):
+        try:
+            yield mesh
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0][:200]
+            raise RunError(f"out of memory ({cause}). {_TO_SAVE_MEMORY}") from None
+
+
+def mesh_config(c: Config) -> MeshConfig:
+    """Returns the sizes that the *_parallelism keys give the mesh's axes."""
+    ici, dcn = ({a: getattr(c, f"{kind}_{a}_parallelism") for a in AXES} for kind in ("ici", "dcn"))
+    return MeshConfig(ici, dcn, c.num_slices)
+
+
+def connect(c: Config) -> None:
+    """Joins the job's other processes, which must have the same keys and versions."""
+    facts = environment.versions() | {"python": "{}.{}".format(*sys.version_info)}
+    for key, value in c.public().items():
+        if key in _OWN_TO_A_HOST:
+            continue
+        facts[key] = shorten(value)
+        if facts[key] != repr(value):  # A digest tells apart values that were cut short.
+            facts[key] += f" ({zlib.crc32(ascii(value).encode()):08x})"
+    alone = bool(c.skip_jax_distributed_system or c.compile_topology)
+    cluster.connect(c.jax_distributed_initialization_timeout, c.stall_timeout_seconds, facts, alone)
+
+
+def _choose_partitioner(shardy: bool) -> None:
+    with contextlib.suppress(AttributeError):
+        jax.config.update("jax_use_shardy_partitioner", shardy)
+    if shardy:
+        return
+    # Newer JAX takes the flag and ignores it, so look at what it does.
+    sharding = jax.NamedSharding(Mesh(jax.devices(), "all"), jax.P("all"))
+    program = jax.jit(abs, in_shardings=sharding).lower(
+        jax.ShapeDtypeStruct([sharding.num_devices], "int32")
+    )
+    if "sdy." in program.as_text():
+        log.warning("shardy=False: JAX %s no longer has GSPMD; using Shardy", jax.__version__)

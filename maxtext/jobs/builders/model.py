@@ -1,0 +1,160 @@
+"""Builds the model, and checks that it suits the mesh."""
+
+import logging
+import math
+
+import jax
+from jax.sharding import Mesh
+
+from maxtext.configs import schema
+from maxtext.configs.schema import Config
+from maxtext.errors import UserError
+from maxtext.models import families, params
+from maxtext.models.config import HeadConfig, ModelConfig
+from maxtext.models.layers.base import LayerOptions
+from maxtext.models.model import Model
+from maxtext.models.weights import Role
+from maxtext.parallel import matmul
+from maxtext_kernels import cpu, limits, selection
+from maxtext_kernels.target import current_target
+
+_MAX_UNROLLED = 16
+# The values of `attention` that are MaxText's, and the backend that each one means here.
+_ALIASES = dict.fromkeys(["autoselected", "flash", "cudnn_flash_te"], "auto")
+_ALIASES["dot_product"] = "reference"
+_DESCRIPTIONS = {
+    "cpu": f"cpu (C++ kernel, {cpu.INSTRUCTION_SETS[0]})",
+    "gpu": "gpu (Pallas Mosaic GPU)",
+    "tpu": "tpu (Pallas TPU)",
+    "cudnn": "cudnn",
+    "xla": "xla (portable, blockwise)",
+    "reference": "dot_product (dense reference)",
+}
+log = logging.getLogger(__name__)
+
+
+def model_config(c: Config) -> ModelConfig:
+    """Returns the model's config, for the current mesh. Raises UserError if keys conflict."""
+    decoder = families.get(c.decoder_block).decoder(c)
+    if 0 < c.trainable_position_size < c.max_target_length:
+        raise UserError(
+            f"max_target_length={c.max_target_length} is more than the model's "
+            f"trainable_position_size={c.trainable_position_size}; lower it"
+        )
+    head_dtype = "float32" if c.logits_dot_in_fp32 else c.dtype
+    head = HeadConfig(
+        tied=c.logits_via_embedding,
+        normalize=c.logits_via_embedding and c.normalize_embedding_logits,
+        dtype=head_dtype,
+        rounding=c.tied_head_dtype if c.logits_via_embedding and c.tied_head_dtype else head_dtype,
+    )
+    rank, scale = _lora_rank_and_scale(c)
+    return ModelConfig(
+        width=c.width,
+        vocab_size=c.vocab_size,
+        learned_positions=max(0, c.trainable_position_size),
+        decoder=decoder,
+        head=head,
+        options=LayerOptions(c.quantization, rank, scale, _ALIASES.get(c.attention, c.attention)),
+        one_hot_lookup=c.use_iota_embed,
+        dropout_rate=c.dropout_rate if c.enable_dropout else 0.0,
+        dtype=c.dtype,
+        weight_dtype=c.weight_dtype,
+        scan_layers=c.scan_layers,
+        # On a CPU, XLA copies all that a scan saves for the backward pass. Without remat that is
+        # a sixth of the step, and worth the longer compilation of an unrolled scan.
+        unroll=c.remat_policy == "none" and c.layers <= _MAX_UNROLLED and matmul.on_single_cpu(),
+        remat_policy=c.remat_policy,
+        linen=not (c.enable_nnx and c.pure_nnx and c.pure_nnx_decoder),
+    )
+
+
+def validated_model(c: Config) -> Model:
+    """Returns the model. Raises UserError if it cannot run on the current mesh."""
+    model = Model(model_config(c))
+    backend = model.config.options.attention_backend
+    if cause := limits.obstacle(backend, _attention_problem(c, is_causal=False), current_target()):
+        raise UserError(f"attention={c.attention} {cause}; set attention=autoselected")
+    for stack in model.stacking.stacks:
+        stack.block.mixer.check_mesh()
+    return model
+
+
+def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
+    """Returns the validated model, and logs what it is and how it will run.
+
+    `is_causal` is that of the batches. It decides only which attention backend the log names: the
+    model itself takes any batch.
+    """
+    model, device = validated_model(c), mesh.devices.flat[0]
+    if (backend := model.config.options.attention_backend) == "auto":
+        backend = selection.choose(_attention_problem(c, is_causal), current_target())
+    attention = _DESCRIPTIONS[backend]
+    if backend in ("gpu", "tpu") and device.platform == "cpu":
+        attention += ", interpreted"
+    log.info(
+        "devices: %d x %s in %d process(es); mesh: %s",
+        mesh.size,
+        device.device_kind,
+        jax.process_count(),
+        describe_mesh(mesh),
+    )
+    parameters = model.parameter_count
+    log.info("number parameters: %.3f billion (%s)", parameters / 1e9, f"{parameters:,}")
+    log.info(
+        "model: %s in Flax %s, %s, %s; attention: %s; dense layers: %s",
+        c.decoder_block,
+        "Linen" if model.config.linen else "NNX",
+        "scanned" if c.scan_layers else "unscanned",
+        c.dtype,
+        attention,
+        "C++ kernel" if matmul.on_single_cpu() and not c.quantization else "XLA",
+    )
+    return model
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    """Returns the mesh's axes with their sizes, for a log line."""
+    return ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+
+
+def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
+    """Raises UserError if a device would hold too much more than its share of the parameters.
+
+    That happens because a dimension that its mesh axis does not divide is left whole.
+    """
+    shards, excess = mesh.size // mesh.shape["data"], {}
+    # An adapter is small, and often has no dimension that could be split.
+    adapters = params.with_role(model.weights, Role.ADAPTER)
+    for path, leaf in params.flatten(model.abstract_params(mesh)).items():
+        held = leaf.sharding.shard_shape(leaf.shape)
+        described = f"{path} {list(leaf.shape)}: {leaf.sharding.spec}, {list(held)} on a device"
+        if c.debug_sharding:
+            log.info("sharding of %s", described)
+        excess[described] = 0 if path in adapters else math.prod(held) * shards - leaf.size
+    if (share := sum(excess.values()) / model.parameter_count) > c.sharding_tolerance:
+        raise UserError(
+            f"each device would hold {share:.1%} more than its share of the parameters, over "
+            f"sharding_tolerance={c.sharding_tolerance}. The worst is "
+            f"{max(excess, key=excess.__getitem__)}. Choose sizes that fsdp={mesh.shape['fsdp']}, "
+            f"context={mesh.shape['context']} and tensor={mesh.shape['tensor']} divide, "
+            "or raise the tolerance"
+        )
+
+
+def _lora_rank_and_scale(c: Config) -> tuple[int, float]:
+    enabled, rank, alpha = (getattr(c, key) for key in schema.Lora.model_fields)
+    if enabled and not rank:
+        raise UserError("lora.enable_lora=True needs a lora.lora_rank, such as 16")
+    if (rank or alpha) and not enabled:
+        log.warning("lora.lora_rank and lora.lora_alpha do not act without lora.enable_lora=True")
+    return (rank, (alpha or rank) / rank) if enabled else (0, 0.0)
+
+
+def _attention_problem(c: Config, is_causal: bool) -> limits.Problem:
+    """Returns one device's share of attention in a training step, on the current mesh."""
+    shape = jax.sharding.get_abstract_mesh().shape
+    pieces, length = shape.get("context", 1), c.max_target_length
+    rows = math.ceil(c.per_device_batch_size * shape.get("tensor", 1) * pieces)
+    is_causal = is_causal and not c.sliding_window_size and pieces == 1
+    return limits.Problem(rows, length, length, c.head_dim, c.dtype, is_causal)

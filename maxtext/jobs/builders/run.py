@@ -1,0 +1,132 @@
+"""Builds the config of a run: its folder, its start, its checkpoints and its reports."""
+
+import logging
+import math
+import os
+import re
+from typing import Any
+
+from maxtext.checkpoints.config import SaveConfig
+from maxtext.configs import loader, schema
+from maxtext.configs.schema import Config
+from maxtext.errors import UserError
+from maxtext.io import storage
+from maxtext.jobs.builders import data, generation
+from maxtext.jobs.definition import Invocation
+from maxtext.jobs.setup import Setup
+from maxtext.models.weights import Tree
+from maxtext.run.config import (
+    CheckpointConfig,
+    EvalConfig,
+    Origin,
+    ProfileConfig,
+    ReportConfig,
+    RunConfig,
+    StartConfig,
+    WandbConfig,
+)
+from maxtext.run.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def check_run_keys(c: Config) -> None:
+    """Raises UserError unless the keys name one run, and at most one thing to start from."""
+    if not c.run_name:
+        raise UserError("run_name is required: it names the run's folder. Add run_name=my_run")
+    if c.run_name.startswith("/") or ".." in c.run_name.split("/"):
+        raise UserError(f"run_name={c.run_name} must stay inside base_output_directory")
+    if c.load_parameters_path and c.load_full_state_path:
+        raise UserError("load_parameters_path and load_full_state_path are both set; choose one")
+
+
+def run_name(c: Config) -> str:
+    """Returns the run's name, with a short name of the training data in place of "{data}"."""
+    return c.run_name.replace("{data}", re.sub(r"\W+", "_", data.short_name(c)).strip("_"))
+
+
+def recorded_keys(c: Config) -> dict[str, Any]:
+    """Returns the keys as a checkpoint keeps them, to be read from any working folder."""
+    paths = {key: getattr(c, key) for key in ("tokenizer_path", "chat_template_path")}
+    # The others are in a bucket, or names on the hub.
+    local = {key: storage.absolute(path) for key, path in paths.items() if os.path.exists(path)}
+    return c.public() | local
+
+
+def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
+    """Returns the config of the job's run."""
+    c, name = setup.config, run_name(setup.config)
+    folder = f"{storage.absolute(c.base_output_directory or 'maxtext_output')}/{name}"
+    profiling = ProfileConfig(c.skip_first_n_steps_for_profiler, c.profiler_steps)
+    return RunConfig(
+        name,
+        folder,
+        keys=recorded_keys(c) | {"steps": job.step.steps},
+        start=_start(setup, job),
+        reports=_reports(c, invocation),
+        checkpointing=_checkpointing(c, folder) if c.enable_checkpointing else None,
+        evaluation=_evaluation(invocation, setup, job),
+        profiling=profiling if c.profiler else None,
+        hooks=generation.sampling_hooks(setup),
+    )
+
+
+def _start(setup: Setup, job: Job) -> StartConfig:
+    c = setup.config
+
+    def load_parameters() -> tuple[Tree, Origin]:
+        return setup.load_parameters(job.model, job.mesh), setup.weights.origin
+
+    return StartConfig(
+        c.init_weights_seed,
+        load_parameters if c.load_parameters_path else None,
+        c.load_full_state_path,
+        # A key that the saving release lacked had its default's meaning.
+        fixed_keys={key: getattr(loader.defaults(), key) for key in schema.MODEL_KEYS},
+        restart_data=c.restart_data,
+    )
+
+
+def _reports(c: Config, invocation: Invocation) -> ReportConfig:
+    wandb = WandbConfig(c.wandb_project_name, c.wandb_run_name or run_name(c))
+    return ReportConfig(
+        c.log_period,
+        c.metrics_file,
+        tensorboard=c.enable_tensorboard,
+        wandb=wandb if c.enable_wandb else None,
+        goodput_seconds=c.goodput_upload_interval_seconds if c.monitor_goodput else 0,
+        final_goodput=c.enable_goodput_recording or c.monitor_goodput,
+        command_line=invocation.command_line,
+        began=invocation.began,
+    )
+
+
+def _checkpointing(c: Config, run_folder: str) -> CheckpointConfig:
+    saving = SaveConfig(
+        f"{run_folder}/checkpoints",
+        in_background=c.async_checkpointing,
+        keep=c.max_num_checkpoints_to_keep,
+        use_ocdbt=c.checkpoint_storage_use_ocdbt,
+        use_zarr3=c.checkpoint_storage_use_zarr3,
+    )
+    return CheckpointConfig(
+        saving,
+        c.checkpoint_period,
+        c.checkpoint_period_seconds,
+        on_start=c.save_checkpoint_on_start,
+        on_completion=c.save_checkpoint_on_completion,
+    )
+
+
+def _evaluation(invocation: Invocation, setup: Setup, job: Job) -> EvalConfig | None:
+    c = setup.config
+    if c.eval_interval <= 0:
+        if c.eval_files:
+            log.warning("eval_files is not read, as eval_interval is not positive")
+        return None
+    return EvalConfig(
+        invocation.job.loader(setup, "eval", job.mesh),
+        c.eval_interval,
+        c.eval_start_step,
+        max_batches=c.eval_steps if c.eval_steps > 0 else math.inf,
+    )

@@ -1,0 +1,184 @@
+"""The data that the data keys name, as a data set: documents, or examples for fine-tuning."""
+
+import abc
+import functools
+import logging
+import shlex
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from maxtext.configs import loader, schema
+from maxtext.data import trees
+from maxtext.data.batch import Batch, pack_chains
+from maxtext.data.cache import prepare
+from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.dataset import Dataset
+from maxtext.data.datasets import examples
+from maxtext.data.datasets.mixture import Mixture
+from maxtext.data.datasets.packing import PackedExamples
+from maxtext.data.datasets.synthetic import Synthetic
+from maxtext.data.datasets.token_stream import TokenStream
+from maxtext.data.sources import Source
+from maxtext.errors import UserError
+from maxtext.io import storage
+from maxtext.jobs.builders import data
+from maxtext.jobs.builders.data import Split
+from maxtext.jobs.setup import Setup
+from maxtext.reporting import console
+from maxtext.runtime import cluster
+
+PREPARE_TIMEOUT_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
+log = logging.getLogger(__name__)
+
+Rows = TypeVar("Rows", TokenStream, PackedExamples)
+
+
+class Corpus(abc.ABC, Generic[Rows]):
+    """One split's files as a `Dataset`. They are tokenised, or their cache read, on first use."""
+
+    # The keys that `maxtext prepare` needs to make the same cache.
+    cache_keys: Sequence[str] = (
+        *schema.Data.model_fields,
+        *schema.Tokenizing.model_fields,
+        *("vocab_size", "eval_interval"),
+    )
+
+    def __init__(self, setup: Setup, split: Split) -> None:
+        self.setup, self.config, self.split = setup, setup.config, split
+
+    @abc.abstractmethod
+    def recipe(self, source: Source) -> prepare.Recipe:
+        """Returns how one source's files become a token cache."""
+
+    @abc.abstractmethod
+    def open_rows(self, source: Source, cache: TokenCache, epochs: int) -> Rows:
+        """Returns the rows of one source's cache. Raises UserError if it cannot be trained on."""
+
+    @abc.abstractmethod
+    def pack(self, rows: Sequence[Any], length: int, /) -> Batch:
+        """See `Dataset.pack`. It opens nothing."""
+
+    def dataset(self, batch_size: int) -> Dataset:
+        """Returns what a job reads, in batches of so many rows."""
+        if unread := data.unread_keys(self.config, self.split):
+            kind = self.config.dataset_type
+            log.warning("dataset_type=%s does not read %s", kind, ", ".join(unread))
+        return self
+
+    def open(self, timeout_seconds: float) -> list[tuple[Source, Rows]]:
+        """Returns each source with its rows. Raises UserError if tokenising would take longer."""
+        opened = []
+        epochs = self.config.num_epoch if self.split == "train" else 1
+        for source in data.find_sources(self.config, self.split):
+            paths = {file.path for file in source.files}
+            if self.split == "train":
+                self.setup.training_files |= paths
+            elif both := paths & self.setup.training_files:
+                log.warning("%s is both training and evaluation data", min(both))
+            rows = self.open_rows(source, self._cache(source, timeout_seconds), epochs)
+            notes = "".join(f"; {count:,} {what}" for what, count in rows.counts.items() if count)
+            message = f"{self.split} data: {rows.describe()}, from {source.name}{notes}"
+            log.log(logging.WARNING if self.loses_data(rows) else logging.INFO, message)
+            opened.append((source, rows))
+        return opened
+
+    def loses_data(self, rows: Rows) -> bool:
+        """Returns whether what these rows leave out deserves a warning."""
+        return False
+
+    @property
+    def count(self) -> float:
+        """See `Dataset.count`."""
+        return self._rows.count
+
+    def row(self, index: int) -> list[Any]:
+        """See `Dataset.row`."""
+        return self._rows.row(index)
+
+    def identity(self) -> dict[str, Any]:
+        """Returns the tokenizer's fingerprint, and the identity of the rows."""
+        of_rows, tokenizer = self._rows.identity(), self.setup.tokenizer
+        return {"tokenizer": tokenizer and tokenizer.fingerprint} | of_rows
+
+    @functools.cached_property
+    def _rows(self) -> Dataset:
+        sources, parts = zip(*self.open(PREPARE_TIMEOUT_SECONDS), strict=True)
+        return parts[0] if len(parts) == 1 else Mixture(parts, [own.weight for own in sources])
+
+    def _recipe_arguments(self, source: Source) -> tuple[Any, ...]:
+        tokenizer = self.setup.tokenizer
+        reading = data.reading(self.config, self.split, has_tokenizer=tokenizer is not None)
+        return source.files, reading, tokenizer, self.config.max_documents
+
+    def _cache(self, source: Source, timeout_seconds: float) -> TokenCache:
+        recipe, root = self.recipe(source), data.cache_folder(self.config)
+        if not storage.exists(recipe.folder(root)):  # A finished cache may be read-only.
+            storage.require_writable(root, "data_cache_dir")
+        try:
+            with console.progress(f"Preparing {source.name}") as show:
+                return prepare.prepare(recipe, root, cluster.place(), show, timeout_seconds)
+        except prepare.TooSlow as slow:
+            command = ["maxtext", "prepare", *loader.changed_keys(self.config, self.cache_keys)]
+            raise UserError(
+                f"tokenising {source.name} would take about {console.duration(slow.seconds)} here. "
+                "Do it once, on as many hosts as you like, or take a part with max_documents=N:\n"
+                f"  {shlex.join(command)}"
+            ) from None
+        except OSError as error:
+            raise UserError(f"data_cache_dir: cannot write to {root}: {error}") from None
+
+
+class Documents(Corpus[TokenStream]):
+    """Text or token ids, laid end to end and cut into rows."""
+
+    def dataset(self, batch_size: int) -> Dataset:
+        c, files = self.config, super().dataset(batch_size)
+        if c.dataset_type == "synthetic":
+            return Synthetic(batch_size, c.max_target_length, c.vocab_size, c.data_shuffle_seed)
+        return files
+
+    def recipe(self, source: Source) -> prepare.Recipe:
+        return prepare.Recipe(*self._recipe_arguments(source))
+
+    def open_rows(self, source: Source, cache: TokenCache, epochs: int) -> TokenStream:
+        if cache.documents == 0:
+            raise UserError(f"{source.name} has no document to train on: {cache.skipped} are empty")
+        if cache.greatest_id >= self.config.vocab_size:
+            raise UserError(
+                f"{source.name} holds token id {cache.greatest_id}, and vocab_size="
+                f"{self.config.vocab_size}; set vocab_size={cache.greatest_id + 1} or more"
+            )
+        return TokenStream(cache, data.layout(self.config, self.split), epochs)
+
+    def pack(self, rows: Sequence[Any], length: int, /) -> Batch:
+        return pack_chains(rows, length, is_causal=not self.config.packing)
+
+
+class Examples(Corpus[PackedExamples]):
+    """Whole conversations, traces or trees of tokens, packed into rows."""
+
+    cache_keys = (
+        *Corpus.cache_keys,
+        *schema.FineTuning.model_fields,
+        *("max_target_length", "sliding_window_size"),
+    )
+
+    def recipe(self, source: Source) -> prepare.Recipe:
+        config = data.example_config(self.config, self.split)
+        return examples.ExampleRecipe(*self._recipe_arguments(source), config=config)
+
+    def open_rows(self, source: Source, cache: TokenCache, epochs: int) -> PackedExamples:
+        if cache.documents == 0:
+            counts = "; ".join(f"{count:,} {what}" for what, count in cache.counts.items())
+            raise UserError(
+                f"{source.name} has no example to train on ({counts or 'it is empty'}). Each needs "
+                "an assistant's turn that starts within max_target_length="
+                f"{self.config.max_target_length}"
+            )
+        return PackedExamples(cache, data.layout(self.config, self.split), epochs)
+
+    def pack(self, rows: Sequence[Any], length: int, /) -> Batch:
+        return trees.pack_forests(rows, length)
+
+    def loses_data(self, rows: PackedExamples) -> bool:
+        return any(rows.counts.get(label) for label in examples.LOSSES)

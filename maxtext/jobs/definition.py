@@ -1,0 +1,103 @@
+"""What a job defines, and how its `Job` is put together from that and the shared keys."""
+
+import abc
+import dataclasses
+import logging
+import time
+from collections.abc import Mapping
+
+from jax.sharding import Mesh
+
+from maxtext.configs.schema import Config
+from maxtext.data.dataset import Dataset
+from maxtext.data.loader import Loader
+from maxtext.errors import UserError
+from maxtext.io import storage
+from maxtext.jobs.builders import batches, data, training
+from maxtext.jobs.builders.data import Split
+from maxtext.jobs.builders.model import build_model, check_sharding
+from maxtext.jobs.corpus import Corpus, Documents
+from maxtext.jobs.setup import Setup
+from maxtext.models.model import Model
+from maxtext.run.job import Frozen, Job
+from maxtext.training.objectives.base import Objective
+
+log = logging.getLogger(__name__)
+
+
+class JobDefinition(abc.ABC):
+    """A kind of job. Only `objective` is required: by default it trains on documents."""
+
+    @abc.abstractmethod
+    def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
+        """Returns the loss of the model, given the job's frozen models."""
+
+    def frozen(self, setup: Setup, mesh: Mesh) -> dict[str, Frozen]:
+        """Returns the models that the objective runs and does not train, by name."""
+        return {}
+
+    def corpus(self, setup: Setup, split: Split) -> Corpus:
+        """Returns a split's files. `maxtext prepare` and `maxtext inspect` open just this."""
+        return Documents(setup, split)
+
+    def dataset(self, setup: Setup, split: Split, batch_size: int) -> Dataset:
+        """Returns a split's rows, for steps of `batch_size` rows."""
+        return self.corpus(setup, split).dataset(batch_size)
+
+    def check_keys(self, config: Config) -> None:  # noqa: B027
+        """Raises UserError if a command names this job, and the keys cannot mean it."""
+
+    def check_ready(self, config: Config) -> None:
+        """Raises UserError if training lacks something, before any device or host is awaited."""
+        data.require_named(config, "train")
+
+    def loader(self, setup: Setup, split: Split, mesh: Mesh) -> Loader:
+        """Returns the loader of a split's batches."""
+        size = batches.batch_size(setup.config, split, mesh)
+        return make_loader(setup.config, self.dataset(setup, split, size), size, mesh)
+
+    def make_job(self, setup: Setup, mesh: Mesh) -> Job:
+        """Returns the job, on the current mesh. It opens the data only to count the steps."""
+        config, loader = setup.config, self.loader(setup, "train", mesh)
+        model = build_model(config, mesh, loader.abstract_batch().is_causal)
+        frozen = self.frozen(setup, mesh)
+        objective = self.objective(setup, model, frozen)
+        check_sharding(config, model, mesh)
+        step = training.step_config(config, model, mesh, total_steps(config, loader))
+        optimizer = training.optimizer(config, step.learning_rate)
+        return Job(model, objective, optimizer, step, loader, frozen)
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """What a command's function is called with.
+
+    Attributes:
+      config: the keys.
+      job: the job that the command runs, or is about.
+      command_line: as it was typed, for a shell, without the secret key.
+      began: the `time.monotonic()` at which the command started.
+    """
+
+    config: Config
+    job: JobDefinition
+    command_line: str = ""
+    began: float = dataclasses.field(default_factory=time.monotonic)
+
+
+def make_loader(c: Config, rows: Dataset, batch_size: int, mesh: Mesh) -> Loader:
+    """Returns a loader of these rows, with as many threads as the keys ask for."""
+    requests = c.grain_num_threads if storage.is_remote(data.cache_folder(c)) else 1
+    return Loader(
+        rows, batch_size, c.max_target_length, mesh, max(1, c.grain_worker_count), requests
+    )
+
+
+def total_steps(c: Config, loader: Loader) -> int:
+    """Returns the steps of the whole run: those that the keys give, or all that the data has."""
+    if (steps := training.given_steps(c)) > 0:
+        return steps
+    if loader.batches_left(0) >= 2**31:
+        raise UserError("steps=-1 follows the data, which has no end here; set steps")
+    log.info("num_epoch=%d takes %d steps", c.num_epoch, loader.batches_left(0))
+    return int(loader.batches_left(0))

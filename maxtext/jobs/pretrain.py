@@ -1,0 +1,17 @@
+"""Pre-training: predict the next token of shuffled, packed documents."""
+
+from collections.abc import Mapping
+
+from maxtext.jobs.definition import JobDefinition
+from maxtext.jobs.setup import Setup
+from maxtext.models.model import Model
+from maxtext.run.job import Frozen
+from maxtext.training.objectives.base import Objective
+from maxtext.training.objectives.next_token import NextToken
+
+
+class Pretraining(JobDefinition):
+    """`maxtext train`."""
+
+    def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
+        return NextToken(model, setup.config.z_loss_multiplier)

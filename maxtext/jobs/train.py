@@ -1,0 +1,18 @@
+"""The function of every command that trains."""
+
+from maxtext.jobs.builders import devices
+from maxtext.jobs.builders.run import check_run_keys, run_config
+from maxtext.jobs.definition import Invocation
+from maxtext.jobs.setup import Setup
+from maxtext.run import runner
+
+
+def train(invocation: Invocation) -> None:
+    """Trains the invocation's job, or resumes its run."""
+    config, definition = invocation.config, invocation.job
+    definition.check_ready(config)
+    check_run_keys(config)
+    with devices.on_mesh(config) as mesh:
+        setup = Setup(config)
+        job = definition.make_job(setup, mesh)
+        runner.run(job, run_config(invocation, setup, job))

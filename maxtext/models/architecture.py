@@ -1,0 +1,109 @@
+"""The keys that describe a model's architecture, under MaxText's names.
+
+This is the one group of keys that lives below `configs`: checkpoints record it, a Hugging Face
+config.json is translated to and from it, and a family turns it into layers. It does not load JAX.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from maxtext.errors import UserError
+from maxtext.keys import Count, Dtype, Keys, Positive, Size
+
+
+class Architecture(Keys):
+    """Architecture (recorded in our checkpoints)"""
+
+    decoder_block: str
+    """The model family."""
+    vocab_size: Size
+    """Rows of the embedding: at least the tokenizer's size."""
+    base_emb_dim: Size
+    """Width of the model."""
+    base_mlp_dim: Size
+    """Width of the MLP."""
+    base_num_decoder_layers: Annotated[int, Field(gt=0, le=4096)]
+    """Number of blocks."""
+    base_num_query_heads: Size
+    """Query heads."""
+    base_num_kv_heads: Size
+    """Key-value heads; they must divide the query heads."""
+    head_dim: Size
+    """Size of a head."""
+    global_parameter_scale: Size
+    """A power of two that multiplies the parameters, by doubling the base_* keys in turn."""
+    mlp_activations: Annotated[list[Literal["silu", "gelu", "relu", "linear"]], Field(min_length=1)]
+    """One input projection for each; their results are multiplied."""
+    normalization_layer_epsilon: Positive
+    """Added to the mean square in each norm."""
+    logits_via_embedding: bool
+    """Tie the head to the embedding."""
+    normalize_embedding_logits: bool
+    """Divide a tied head's logits by the square root of the width."""
+    tied_head_dtype: Literal["", Dtype]
+    """Round a tied head's table to this. Empty means dtype; MaxText always uses bfloat16."""
+    fused_qkv: bool
+    """One kernel for queries, keys and values. Needs as many key-value heads as query heads."""
+    use_qk_norm: bool
+    """Normalise each query and key before rotating it."""
+    attention_bias: bool
+    """Biases on the queries, keys and values, for decoder_block=qwen2."""
+    fold_query_scale: bool | None
+    """Keep 1 / sqrt(head_dim) in the query kernel. Empty: as MaxText does for the family."""
+    trainable_position_size: Annotated[int, Field(ge=-1, lt=2**31)]
+    """Learn an embedding for this many positions; -1 for none."""
+    rope_type: Literal["default", "llama3.1"]
+    """llama3.1 rotates neighbouring elements; default pairs the two halves of a head."""
+    rope_use_scale: bool
+    """With rope_type=llama3.1, stretch the long wavelengths."""
+    rope_scaling: Literal["", "linear", "llama3"]
+    """With rope_type=default, stretch all wavelengths, or the long ones as Llama 3 does."""
+    rope_scaling_factor: Positive
+    """How far they are stretched."""
+    rope_original_length: Size
+    """Llama 3's scaling stretches the wavelengths above this."""
+    rope_min_timescale: Positive
+    """The shortest rotary timescale."""
+    rope_max_timescale: Positive
+    """The longest rotary timescale (theta)."""
+    attention_type: Literal["global", "local_sliding"]
+    """local_sliding limits every layer to sliding_window_size."""
+    sliding_window_size: Count
+    """Tokens that a query sees, itself included."""
+
+    @property
+    def heads(self) -> int:
+        """The query heads, after global_parameter_scale."""
+        return self.base_num_query_heads * self._multipliers()[0]
+
+    @property
+    def kv_heads(self) -> int:
+        """The key-value heads, after global_parameter_scale."""
+        return self.base_num_kv_heads * self._multipliers()[0]
+
+    @property
+    def mlp_width(self) -> int:
+        """The width of the MLP, after global_parameter_scale."""
+        return self.base_mlp_dim * self._multipliers()[0]
+
+    @property
+    def width(self) -> int:
+        """The width of the model, after global_parameter_scale."""
+        return self.base_emb_dim * self._multipliers()[1]
+
+    @property
+    def layers(self) -> int:
+        """The number of blocks, after global_parameter_scale."""
+        return self.base_num_decoder_layers * self._multipliers()[2]
+
+    def _multipliers(self) -> tuple[int, ...]:
+        """Returns the multipliers of the heads and the MLP, of the width, and of the depth.
+
+        Each doubling of global_parameter_scale doubles the next of the three, in turn.
+        """
+        scale = self.global_parameter_scale
+        if scale.bit_count() != 1:
+            raise UserError(f"global_parameter_scale={scale} is not a power of two")
+        doublings = scale.bit_length() - 1
+        return tuple(2 ** ((doublings + turn) // 3) for turn in (2, 1, 0))

@@ -1,0 +1,80 @@
+"""The layers that the architecture keys describe, for families to put together."""
+
+import dataclasses
+
+from maxtext.errors import UserError
+from maxtext.models.architecture import Architecture
+from maxtext.models.config import BlockConfig, DecoderConfig, Group
+from maxtext.models.layers.attention import AttentionConfig
+from maxtext.models.layers.mlp import MlpConfig
+from maxtext.models.layers.norm import NormConfig
+from maxtext.models.layers.rope import RopeConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What a family fixes about its attention, beside the keys."""
+
+    rotary: bool = True
+    folds_query_scale: bool = False  # The default of fold_query_scale.
+    takes_attention_bias: bool = False
+
+
+def rope(a: Architecture) -> RopeConfig:
+    """Returns the rotary embedding that the rope_* keys describe."""
+    is_llama3 = a.rope_type == "llama3.1"
+    return RopeConfig(
+        a.rope_min_timescale,
+        a.rope_max_timescale,
+        interleaved=is_llama3,
+        scaling="llama3" if is_llama3 and a.rope_use_scale else a.rope_scaling,
+        factor=a.rope_scaling_factor,
+        original_length=a.rope_original_length,
+    )
+
+
+def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionConfig:
+    """Returns the attention layer that the keys describe. Raises UserError if they conflict."""
+    folded = traits.folds_query_scale if a.fold_query_scale is None else a.fold_query_scale
+    heads = f"base_num_query_heads={a.base_num_query_heads}"
+    kv_heads = f"base_num_kv_heads={a.base_num_kv_heads}"
+    if a.heads % a.kv_heads:
+        raise UserError(f"{kv_heads} must divide {heads}")
+    if a.fused_qkv and a.heads != a.kv_heads:
+        raise UserError(f"fused_qkv needs {kv_heads} to equal {heads}")
+    if a.fused_qkv and folded:
+        raise UserError(f"fused_qkv is not supported with decoder_block={a.decoder_block}")
+    if a.attention_bias and not traits.takes_attention_bias:
+        raise UserError(f"attention_bias is for decoder_block=qwen2, not {a.decoder_block}")
+    if a.rope_scaling and a.rope_type != "default":
+        raise UserError(f"rope_type={a.rope_type} has its own scaling; remove rope_scaling")
+    if traits.rotary and a.head_dim % 2:
+        raise UserError(f"head_dim={a.head_dim} must be even, as its elements rotate in pairs")
+    if (a.attention_type == "local_sliding") != (a.sliding_window_size > 0):
+        raise UserError(
+            f"attention_type={a.attention_type} with sliding_window_size={a.sliding_window_size}: "
+            "a window needs both attention_type=local_sliding and a positive size"
+        )
+    return AttentionConfig(
+        a.heads,
+        a.kv_heads,
+        a.head_dim,
+        rope=rope(a) if traits.rotary else None,
+        window=a.sliding_window_size,
+        fused_qkv=a.fused_qkv,
+        qk_norm=norm if a.use_qk_norm else None,
+        qkv_bias=a.attention_bias,
+        folded_scale=folded,
+    )
+
+
+def llama_block(a: Architecture, traits: Traits, output_dropout: bool = True) -> BlockConfig:
+    """Returns a block of attention and an MLP, each after an RMSNorm."""
+    norm = NormConfig(a.normalization_layer_epsilon)
+    mlp = MlpConfig(a.mlp_width, tuple(a.mlp_activations))
+    return BlockConfig(attention(a, norm, traits), mlp, norm, output_dropout=output_dropout)
+
+
+def repeated(a: Architecture, block: BlockConfig) -> DecoderConfig:
+    """Returns a decoder whose layers are all this block, and whose final norm is like its own."""
+    return DecoderConfig((Group("layers", (block,), a.layers),), block.norm)

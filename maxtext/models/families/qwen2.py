@@ -1,0 +1,61 @@
+"""Qwen2 and Qwen2.5: Llama's layers, with biases on the queries, keys and values."""
+
+from typing import Any
+
+from maxtext.models.architecture import Architecture
+from maxtext.models.config import DecoderConfig
+from maxtext.models.families import _standard, llama2
+from maxtext.models.families.mistral import MistralFormat
+from maxtext.models.family import Family, Settings
+
+
+def decoder(a: Architecture) -> DecoderConfig:
+    """Returns Qwen2's layers."""
+    traits = _standard.Traits(takes_attention_bias=True)
+    return _standard.repeated(a, _standard.llama_block(a, traits, output_dropout=False))
+
+
+class QwenFormat(MistralFormat):
+    """What transformers' Qwen models share: a window that is off unless a setting asks for it."""
+
+    def window(self, settings: Settings) -> int:
+        if not settings.get("use_sliding_window"):
+            return 0
+        size, layers = super().window(settings), settings["num_hidden_layers"]
+        full_layers = min(layers, settings.get("max_window_layers", 28))
+        if "layer_types" in settings:
+            full_layers = settings["layer_types"].count("full_attention")
+        if size and 0 < full_layers < layers:
+            raise ValueError("use_sliding_window on only some of the layers is not supported")
+        return 0 if full_layers else size
+
+    def write_settings(self, architecture: Architecture, positions: int) -> Settings:
+        is_used = bool(architecture.sliding_window_size)
+        window = {"use_sliding_window": is_used, "max_window_layers": 0}
+        return super().write_settings(architecture, positions) | window
+
+
+class Qwen2Format(QwenFormat):
+    """transformers' Qwen2, which has its biases whatever the setting attention_bias says."""
+
+    model_type = "qwen2"
+    class_name = "Qwen2ForCausalLM"
+    tokenizer_warning = (
+        "Load this tokenizer with PreTrainedTokenizerFast: beside a Qwen2 model, AutoTokenizer "
+        "applies Qwen2's own rules, and makes other ids"
+    )
+    tensors = {  # noqa: RUF012
+        **QwenFormat.tensors,
+        "self_attention/query/bias": llama2.LAYER + "self_attn.q_proj.bias",
+        "self_attention/key/bias": llama2.LAYER + "self_attn.k_proj.bias",
+        "self_attention/value/bias": llama2.LAYER + "self_attn.v_proj.bias",
+    }
+    fixed_settings = {  # noqa: RUF012
+        name: value for name, value in QwenFormat.fixed_settings.items() if name != "attention_bias"
+    }
+
+    def read_settings(self, settings: Settings) -> dict[str, Any]:
+        return super().read_settings(settings) | {"attention_bias": True}
+
+
+FAMILY = Family(decoder, Qwen2Format(), llama2.closest_family)

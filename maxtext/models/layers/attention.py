@@ -1,0 +1,160 @@
+"""Softmax attention, with grouped heads, RoPE and a sliding window."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from maxtext.errors import UserError
+from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers import rope
+from maxtext.models.layers.base import Context, LayerOptions, MixerConfig, RowLosses
+from maxtext.models.layers.dense import Dense, Dimensions
+from maxtext.models.layers.norm import Norm, NormConfig
+from maxtext.models.layers.rope import RopeConfig
+from maxtext.parallel import axes
+from maxtext.parallel.attention import sharded_attention
+from maxtext_kernels import masks
+from maxtext_kernels.operands import Masking, Options
+
+
+class KeyValueCache(NamedTuple):
+    """One layer's keys and values while decoding. Both are [1, length, K, D]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionConfig(MixerConfig):
+    """An attention layer.
+
+    Attributes:
+      heads: query heads.
+      kv_heads: key-value heads, which divide the query heads.
+      head_size: of each head.
+      rope: None for no rotation.
+      window: the tokens that a query sees, itself included; 0 for all of its ancestors.
+      fused_qkv: one kernel makes the queries, keys and values.
+      qk_norm: normalises each query and key before it is rotated.
+      qkv_bias: biases on the queries, keys and values.
+      out_bias: a bias on the output projection.
+      folded_scale: 1 / sqrt(D) is in the query kernel, and is not applied at run time.
+    """
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: RopeConfig | None = None
+    window: int = 0
+    fused_qkv: bool = False
+    qk_norm: NormConfig | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    folded_scale: bool = False
+
+    def build(self, width: int, options: LayerOptions) -> "Attention":
+        return Attention(self, width, options)
+
+    def multiply_adds(self, width: int, length: int) -> float:
+        """As MaxText counts: a token sees half of its row, whatever the mask or the window."""
+        projections = 2 * width * self.head_size * (self.heads + self.kv_heads)
+        return projections + length * self.heads * self.head_size
+
+    def empty_cache(self, width: int, length: int, dtype: str) -> KeyValueCache:
+        shape = 1, length, self.kv_heads, self.head_size
+        spec = axes.spec(shape, (None, None, "heads", None))
+        keys, values = (jax.device_put(np.zeros(shape, jnp.dtype(dtype)), spec) for _ in range(2))
+        return KeyValueCache(keys, values)
+
+    def prepare(self, context: Context) -> Context:
+        """Narrows the mask to the window, and makes the rotary tables."""
+        if self.window:
+            mask = _windowed(context.mask, context.positions, self.window)
+            context = dataclasses.replace(context, mask=mask, is_causal=False)
+        if self.rope:
+            rotation = rope.rotation(self.rope, self.head_size, context.positions)
+            context = dataclasses.replace(context, prepared=rotation)
+        return context
+
+    def check_mesh(self) -> None:
+        if self.heads % (shards := axes.size("tensor")):
+            raise UserError(
+                f"ici_tensor_parallelism and dcn_tensor_parallelism make {shards} shards, which do "
+                f"not divide the {self.heads} query heads; lower them, or change "
+                "base_num_query_heads"
+            )
+
+
+class Attention(nnx.Module):
+    """Projects x to queries, keys and values, attends, and projects back."""
+
+    def __init__(self, config: AttentionConfig, width: int, options: LayerOptions) -> None:
+        self.config, self.backend = config, options.attention_backend
+        self.scale = 1.0 if config.folded_scale else config.head_size**-0.5
+        embed: Dimensions = {"embed": width}
+        heads: Dimensions = {"heads": config.heads, "head_size": config.head_size}
+        kv_heads: Dimensions = {"heads": config.kv_heads, "head_size": config.head_size}
+        if config.fused_qkv:
+            self.qkv_proj = Dense(embed, {None: 3, **heads}, options, bias=config.qkv_bias)
+        else:
+            gain = config.head_size**-0.5 / self.scale
+            self.query = Dense(embed, heads, options, bias=config.qkv_bias, gain=gain)
+            self.key = Dense(embed, kv_heads, options, bias=config.qkv_bias)
+            self.value = Dense(embed, kv_heads, options, bias=config.qkv_bias)
+        if config.qk_norm:
+            self.query_norm = Norm(config.head_size, config.qk_norm)
+            self.key_norm = Norm(config.head_size, config.qk_norm)
+        self.out = Dense(heads, embed, options, bias=config.out_bias)
+
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
+        return self._attend(*self._project(x, context), context), {}
+
+    def decode(
+        self, x: jax.Array, context: Context, cache: KeyValueCache
+    ) -> tuple[jax.Array, KeyValueCache]:
+        """Writes the keys and values of x into the cache, and attends to all that it holds."""
+        assert context.offset is not None
+        q, k, v = self._project(x, context)
+        cache = KeyValueCache(
+            jax.lax.dynamic_update_slice_in_dim(cache.keys, k, context.offset, 1),
+            jax.lax.dynamic_update_slice_in_dim(cache.values, v, context.offset, 1),
+        )
+        return self._attend(q, cache.keys, cache.values, context), cache
+
+    def _project(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns q [B, T, H, D], and k and v [B, T, K, D]."""
+        if self.config.fused_qkv:
+            projections = jnp.unstack(self.qkv_proj(x), axis=2)
+        else:
+            projections = self.query(x), self.key(x), self.value(x)
+        q, k, v = (
+            checkpoint_name(axes.constrain(y, "batch", "length", "heads", None), "qkv")
+            for y in projections
+        )
+        if self.config.qk_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
+        if self.config.rope:
+            rotate = context.prepared
+            q, k = rotate(q), rotate(k)
+        return q, k, v
+
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context) -> jax.Array:
+        masking = Masking(context.mask, context.offset, context.is_causal)
+        y = sharded_attention(q, k, v, masking, Options(self.scale), self.backend)
+        return checkpoint_name(self.out(y), "attention_out")
+
+
+def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:
+    """Returns the mask with each chain narrowed to a window of `size` tokens.
+
+    A key is cut off where the token `size` after it is `size` deeper, as on a chain. A tree is
+    left whole: its readers refuse one that is deeper than the window.
+    """
+    narrow = masks.window(mask, size)
+    if depths.shape != mask.shape:  # A few queries, and a cache.
+        return narrow
+    return jnp.where(jnp.roll(depths, -size, axis=1) - depths == size, narrow, mask)

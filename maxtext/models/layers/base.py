@@ -1,0 +1,92 @@
+"""What a block asks of its two layers, and what it gives them."""
+
+import abc
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+from flax import struct
+
+from maxtext.models.layers.dropout import Dropout
+
+# Auxiliary losses by name, such as a router's balance loss. Each is [B]: one value for each row,
+# so that a step's loss does not depend on how its rows are split into microbatches.
+RowLosses = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerOptions:
+    """How this run computes its layers, whatever their architecture."""
+
+    quantization: str = ""  # "", "int8" or "fp8"
+    lora_rank: int = 0  # 0: no adapters.
+    lora_scale: float = 0.0
+    attention_backend: str = "auto"
+
+
+@struct.dataclass
+class Context:
+    """What a layer may know about the batch.
+
+    Attributes:
+      positions: [B, T], each token's depth in its tree.
+      mask: [B, T], as in `Batch`. When decoding it covers the whole cache.
+      dropout: with the keys of this block.
+      offset: when decoding, where in the cache these tokens go.
+      prepared: whatever the block's mixer made in `MixerConfig.prepare`.
+      is_causal: as in `Batch`.
+    """
+
+    positions: jax.Array
+    mask: jax.Array
+    dropout: Dropout
+    offset: jax.Array | None = None
+    prepared: Any = None
+    is_causal: bool = struct.field(default=False, pytree_node=False)
+
+
+class Layer(Protocol):
+    """An NNX module whose parameters are declared as `nnx.Param(Weight(...))`."""
+
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
+        """Returns the output, [B, T, E] as x is, and any auxiliary losses."""
+        ...
+
+
+class Mixer(Layer, Protocol):
+    """A layer in which a token reads its ancestors, and so needs a cache to decode."""
+
+    def decode(self, x: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
+        """Returns the output for tokens that follow those in the cache, and the new cache."""
+        ...
+
+
+class LayerConfig(abc.ABC):
+    """Describes a layer. Subclasses are frozen dataclasses, as JAX and Flax hash them."""
+
+    @abc.abstractmethod
+    def build(self, width: int, options: LayerOptions) -> Layer:
+        """Returns the layer, for a model of this width."""
+
+    @abc.abstractmethod
+    def multiply_adds(self, width: int, length: int) -> float:
+        """Returns the forward multiply-adds for one token, in a causal row of this length."""
+
+
+class MixerConfig(LayerConfig):
+    """Describes a mixer."""
+
+    @abc.abstractmethod
+    def build(self, width: int, options: LayerOptions) -> Mixer:
+        """Returns the mixer, for a model of this width."""
+
+    @abc.abstractmethod
+    def empty_cache(self, width: int, length: int, dtype: str) -> Any:
+        """Returns the pytree that `decode` starts from, for one row of up to `length` tokens."""
+
+    def prepare(self, context: Context) -> Context:
+        """Returns the context for all blocks with this mixer. It is made once for each batch."""
+        return context
+
+    def check_mesh(self) -> None:
+        """Raises UserError if the mixer cannot be sharded over the current mesh."""

@@ -1,0 +1,64 @@
+"""The MLP, gated or plain."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers.base import Context, LayerConfig, LayerOptions, RowLosses
+from maxtext.models.layers.dense import Dense, Dimensions
+from maxtext.models.layers.dropout import Site
+from maxtext.models.layers.norm import Norm, NormConfig
+from maxtext.parallel.axes import constrain
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "linear": lambda x: x,
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,  # The tanh form.
+    "relu": jax.nn.relu,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class MlpConfig(LayerConfig):
+    """An MLP with one input projection for each activation: ("silu", "linear") is SwiGLU."""
+
+    hidden_width: int
+    activations: tuple[str, ...]
+    bias: bool = False
+    input_norm: NormConfig | None = None  # For a family whose checkpoints keep it inside the MLP.
+
+    def build(self, width: int, options: LayerOptions) -> "Mlp":
+        return Mlp(self, width, options)
+
+    def multiply_adds(self, width: int, length: int) -> float:
+        return width * self.hidden_width * (len(self.activations) + 1)
+
+
+class Mlp(nnx.Module):
+    """Multiplies the activated projections elementwise, and projects the result back."""
+
+    def __init__(self, config: MlpConfig, width: int, options: LayerOptions) -> None:
+        self.config = config
+        embed: Dimensions = {"embed": width}
+        hidden: Dimensions = {"mlp": config.hidden_width}
+        if config.input_norm:
+            self.mlp_layer_norm = Norm(width, config.input_norm)
+        count = len(config.activations)
+        self.names = ("wi",) if count == 1 else tuple(f"wi_{index}" for index in range(count))
+        for name in self.names:
+            setattr(self, name, Dense(embed, hidden, options, bias=config.bias, truncated=True))
+        self.wo = Dense(hidden, embed, options, bias=config.bias, truncated=True)
+
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
+        if self.config.input_norm:
+            x = self.mlp_layer_norm(x)
+        first, *others = (
+            ACTIVATIONS[activation](checkpoint_name(getattr(self, name)(x), "mlp_in"))
+            for name, activation in zip(self.names, self.config.activations, strict=True)
+        )
+        hidden = constrain(math.prod(others, start=first), "batch", "length", "mlp")
+        return checkpoint_name(self.wo(context.dropout(hidden, Site.MLP)), "mlp_out"), {}

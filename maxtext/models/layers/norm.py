@@ -1,0 +1,36 @@
+"""RMSNorm and LayerNorm."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from maxtext.models.flax_nnx import nnx
+from maxtext.models.weights import Role, Weight
+
+
+@dataclasses.dataclass(frozen=True)
+class NormConfig:
+    """RMSNorm; or with `layer_norm`, a centred norm that has a bias and multiplies by 1 + scale."""
+
+    epsilon: float
+    layer_norm: bool = False
+
+
+class Norm(nnx.Module):
+    """Normalises the last axis, in float32."""
+
+    def __init__(self, size: int, config: NormConfig) -> None:
+        self.config = config
+        initial = 0.0 if config.layer_norm else 1.0
+        self.scale = nnx.Param(Weight((size,), ("norm",), Role.NORM, mean=initial))
+        if config.layer_norm:
+            self.bias = nnx.Param(Weight((size,), ("norm",), Role.BIAS))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y, scale = x.astype(jnp.float32), self.scale[...].astype(jnp.float32)
+        if self.config.layer_norm:
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.config.epsilon)
+        y = y * (1 + scale) + self.bias[...] if self.config.layer_norm else y * scale
+        return y.astype(x.dtype)

@@ -1,0 +1,94 @@
+"""The one walk through a model's blocks. NNX, Linen and decoding each say how to run a segment."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from maxtext.models.block import Aux, add_losses
+from maxtext.models.config import BlockConfig
+from maxtext.models.layers.base import Context, RowLosses
+from maxtext.models.params import Stacking, subtree
+from maxtext.models.weights import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment:
+    """Blocks that run as a unit: a group's cycle under a scan, or else a single block.
+
+    Each field has an entry for each block. Under a scan, its parameters are stacked at LAYER_AXIS
+    and its `layers` are [repeats]; otherwise they are one layer's, and a scalar.
+    """
+
+    blocks: tuple[BlockConfig, ...]
+    params: tuple[Tree, ...]
+    contexts: tuple[Context, ...]
+    layers: tuple[np.ndarray, ...]  # The block's numbers in the model.
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether the blocks are repeated by a scan."""
+        return self.layers[0].ndim == 1
+
+
+# Runs a segment on x. Returns the new x, and an `Aux` for each block.
+RunSegment = Callable[[Segment, jax.Array], tuple[jax.Array, Sequence[Aux]]]
+
+
+def prepare_contexts(stacking: Stacking, context: Context) -> list[Context]:
+    """Returns the context of each of `stacking.stacks`. Equal mixers share one."""
+    mixers = [stack.block.mixer for stack in stacking.stacks]
+    prepared = {mixer: mixer.prepare(context) for mixer in dict.fromkeys(mixers)}
+    return [prepared[mixer] for mixer in mixers]
+
+
+def walk(
+    stacking: Stacking,
+    params: Tree,
+    x: jax.Array,
+    contexts: Sequence[Context],
+    run: RunSegment,
+    *,
+    scanned: bool,
+    feature_layers: Sequence[int] = (),
+) -> tuple[jax.Array, RowLosses, list[jax.Array]]:
+    """Runs every block on x, [B, T, E], in order.
+
+    Returns:
+      The last block's output; the auxiliary losses, summed over the blocks; and the features of
+      `feature_layers`, which `run` must keep.
+    """
+    losses: RowLosses = {}
+    features = {}
+    for segment in _segments(stacking, params, contexts, scanned):
+        x, results = run(segment, x)
+        for layers, aux in zip(segment.layers, results, strict=True):
+            own = jax.tree.map(lambda loss: loss.sum(0) if scanned else loss, aux.row_losses)
+            losses = add_losses(losses, own)
+            # The index is (repeat,) under a scan, and () otherwise.
+            for index, layer in np.ndenumerate(layers):
+                if layer in feature_layers:
+                    assert aux.features is not None
+                    features[int(layer)] = aux.features[index]
+    return x, losses, [features[layer] for layer in feature_layers]
+
+
+def _segments(
+    stacking: Stacking, params: Tree, contexts: Sequence[Context], scanned: bool
+) -> Iterator[Segment]:
+    context_of = dict(zip(stacking.stacks, contexts, strict=True))
+    for stacks in stacking.groups:
+        if scanned:
+            yield Segment(
+                tuple(stack.block for stack in stacks),
+                tuple(subtree(params, stack.path) for stack in stacks),
+                tuple(context_of[stack] for stack in stacks),
+                tuple(np.array(stack.layers, np.int32) for stack in stacks),
+            )
+            continue
+        for repeat in range(len(stacks[0].layers)):
+            for stack in stacks:
+                own = subtree(params, stack.layer_paths[repeat])
+                layer = np.array(stack.layers[repeat], np.int32)
+                yield Segment((stack.block,), (own,), (context_of[stack],), (layer,))

@@ -1,0 +1,17 @@
+py_library(
+    name = "run",
+    srcs = glob(["**/*.py"]),
+    visibility = ["//maxtext:run_and_above"],
+    deps = [
+        "//maxtext:base",
+        "//maxtext/checkpoints",
+        "//maxtext/data",
+        "//maxtext/io",
+        "//maxtext/models",
+        "//maxtext/reporting",
+        "//maxtext/runtime",
+        "//maxtext/training",
+        "@pypi//:jax",
+        "@pypi//:optax",
+    ],
+)

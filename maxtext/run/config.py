@@ -1,0 +1,148 @@
+"""What a run does around its job's steps: where it starts, and what it saves and reports."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from maxtext.checkpoints.config import SaveConfig
+from maxtext.checkpoints.record import Record
+from maxtext.data.loader import Loader
+from maxtext.models.weights import Tree
+from maxtext.reporting.reporter import Reporter
+from maxtext.run.job import Job
+from maxtext.training.loop import Hook
+
+Origin = dict[str, Any]  # See `Record.origin`.
+
+
+@dataclasses.dataclass(frozen=True)
+class StartConfig:
+    """Where a run starts if it has no checkpoint of its own, and what a resumed run may change.
+
+    Attributes:
+      seed: of the random weights, if neither of the next two is given.
+      load_parameters: returns pretrained parameters, and their origin.
+      full_state_path: a checkpoint whose parameters, optimizer state and step are taken.
+      fixed_keys: those of `RunConfig.keys` that must not change, each with the value that it has
+        in a checkpoint that does not record it.
+      restart_data: if the data has changed since the checkpoint, start it afresh.
+    """
+
+    seed: int = 0
+    load_parameters: Callable[[], tuple[Tree, Origin]] | None = None
+    full_state_path: str = ""
+    fixed_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    restart_data: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig:
+    """When a run saves. It always does on SIGTERM and Ctrl-C."""
+
+    storage: SaveConfig
+    period: int  # After each step that is a multiple of this.
+    period_seconds: float  # Also each time so many have passed; 0 for never.
+    on_start: bool  # Count step 0 as a multiple.
+    on_completion: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig:
+    """When a run evaluates, and on what."""
+
+    loader: Loader
+    interval: int
+    first_step: int
+    max_batches: float  # `math.inf` for all.
+
+
+@dataclasses.dataclass(frozen=True)
+class ProfileConfig:
+    """Which steps of each start are traced: `steps` of them, after the first `skipped`."""
+
+    skipped: int
+    steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class WandbConfig:
+    """The run's names on Weights & Biases."""
+
+    project: str
+    run_name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class ReportConfig:
+    """Where metrics go, besides the log and the run's own files.
+
+    Attributes:
+      log_period: steps between uploads to a bucket, and between lines under a progress bar.
+      metrics_file: gets each step's metrics too; empty for none.
+      tensorboard: write its events.
+      wandb: None for no Weights & Biases.
+      goodput_seconds: between two reports of goodput; 0 for none.
+      final_goodput: report it at the end.
+      command_line: for the journal. It holds no secret.
+      began: the `time.monotonic()` at which the command started.
+    """
+
+    log_period: int = 100
+    metrics_file: str = ""
+    tensorboard: bool = False
+    wandb: WandbConfig | None = None
+    goodput_seconds: float = 0
+    final_goodput: bool = False
+    command_line: str = ""
+    began: float = dataclasses.field(default_factory=time.monotonic)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunContext:
+    """What a hook is made from, once the run knows where it starts.
+
+    Attributes:
+      job: the job that is trained.
+      steps: those that this start will make.
+      frozen: the parameters of the job's frozen models.
+      origin: of the weights.
+      record: returns the record of a checkpoint after a step.
+      reporter: with the journal.
+      cleanup: is closed after the last step, or an error.
+    """
+
+    job: Job
+    steps: range
+    frozen: Mapping[str, Tree]
+    origin: Origin
+    record: Callable[[int], Record]
+    reporter: Reporter
+    cleanup: ExitStack
+
+
+MakeHook = Callable[[RunContext], Hook]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """One run of a job.
+
+    Attributes:
+      name: the run's name, for trackers and messages.
+      folder: holds all that it writes.
+      keys: the settings that checkpoints and trackers record. The runner only compares them.
+      checkpointing: None neither saves nor resumes.
+      hooks: more hooks, which run after each step's report, evaluation and save.
+    """
+
+    name: str
+    folder: str
+    keys: Mapping[str, Any]
+    start: StartConfig = dataclasses.field(default_factory=StartConfig)
+    reports: ReportConfig = dataclasses.field(default_factory=ReportConfig)
+    checkpointing: CheckpointConfig | None = None
+    evaluation: EvalConfig | None = None
+    profiling: ProfileConfig | None = None
+    hooks: Sequence[MakeHook] = ()

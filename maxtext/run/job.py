@@ -1,0 +1,79 @@
+"""A job: a model, an objective, an optimizer and data. `runner` trains it; `plan` compiles it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import optax
+from jax.sharding import Mesh
+
+from maxtext.data.loader import Loader
+from maxtext.models.model import Model
+from maxtext.models.weights import Tree
+from maxtext.training import state
+from maxtext.training.objectives.base import Objective
+from maxtext.training.state import State
+from maxtext.training.step import StepConfig, make_step
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """A model that the objective runs and does not train, such as a teacher."""
+
+    model: Model
+    load: Callable[[], Tree]  # Returns its parameters.
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """All that decides a training step. It holds no arrays.
+
+    Attributes:
+      model: the model that is trained.
+      objective: its loss.
+      optimizer: any Optax transformation. It is given gradients that are already clipped.
+      step: what the step does around those two.
+      loader: the training batches, and the mesh that they go to.
+      frozen: by name. The objective finds their parameters in `StepContext.frozen`.
+    """
+
+    model: Model
+    objective: Objective
+    optimizer: optax.GradientTransformation
+    step: StepConfig
+    loader: Loader
+    frozen: Mapping[str, Frozen] = dataclasses.field(default_factory=dict)
+
+    @property
+    def mesh(self) -> Mesh:
+        """The devices that the job runs on."""
+        return self.loader.mesh
+
+    @property
+    def tflops(self) -> float:
+        """The TFLOPs of one step, over all devices. A frozen model makes only the forward third."""
+        length = self.loader.length
+        frozen = sum(own.model.flops_per_row(length) / 3 for own in self.frozen.values())
+        return self.loader.batch_size * (self.model.flops_per_row(length) + frozen) / 1e12
+
+    def abstract_state(self) -> State:
+        """Returns the shapes and shardings of the state."""
+        params, step = self.model.abstract_params(self.mesh), self.step
+        return state.abstract_state(params, self.optimizer, step.trained, step.offload_optimizer)
+
+    def abstract_frozen(self) -> dict[str, Tree]:
+        """Returns the shapes and shardings of each frozen model's parameters."""
+        return {name: own.model.abstract_params(self.mesh) for name, own in self.frozen.items()}
+
+    def initial_state(self, abstract: State, params: Tree) -> State:
+        """Returns the state before the first step, with these parameters."""
+        return state.initial_state(abstract, params, self.optimizer, self.step.trained)
+
+    def trace(self, abstract: State) -> jax.stages.Traced:
+        """Returns the traced step, `(state, batch, frozen) -> (state, metrics)`."""
+        step = make_step(self.step, self.objective, self.optimizer, abstract)
+        return step.trace(abstract, self.loader.abstract_batch(), self.abstract_frozen())
+
+    def lower(self, abstract: State) -> jax.stages.Lowered:
+        """Returns that step, ready to compile."""
+        return self.trace(abstract).lower()

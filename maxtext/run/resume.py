@@ -1,0 +1,170 @@
+"""Finds where a run starts: its own newest checkpoint, else weights or a state from elsewhere."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from maxtext.checkpoints.directory import MARKER, CheckpointDirectory
+from maxtext.checkpoints.record import Damaged, Record, items_folder, read_record
+from maxtext.errors import UserError
+from maxtext.io import storage
+from maxtext.models.weights import Tree
+from maxtext.run.config import Origin, RunConfig
+from maxtext.run.job import Job
+from maxtext.runtime import cluster
+from maxtext.training.state import State
+
+_CAUSES_SHOWN = 5
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Where a run starts.
+
+    Attributes:
+      step: the first step to make.
+      rows: the data position.
+      state: restored from a checkpoint. None means a fresh optimizer.
+      params: for a fresh optimizer. None means random weights.
+      origin: of the weights.
+      unusable: the run's checkpoints that were passed over, by step, each with the cause.
+    """
+
+    step: int = 0
+    rows: int = 0
+    state: State | None = None
+    params: Tree | None = None
+    origin: Origin = dataclasses.field(default_factory=dict)
+    unusable: dict[int, str] = dataclasses.field(default_factory=dict)
+
+
+def find_start(job: Job, config: RunConfig, abstract: State, now: Record) -> Start:
+    """Returns the run's start. `now` describes this job, to be compared with a checkpoint's record.
+
+    It reads checkpoints, writes nothing, and compiles nothing of the model.
+    """
+    if not config.checkpointing:
+        return _from_elsewhere(job, config, abstract, now)
+    directory = CheckpointDirectory(config.checkpointing.storage.folder)
+    steps = directory.steps()
+    unmarked = [step for step in steps if not directory.is_marked(step)]
+    cause = f"it lacks {MARKER}, so it may be incomplete (if it is whole, make that file)"
+    unusable = dict.fromkeys(unmarked, cause)
+    for step in steps:
+        if step in unmarked:
+            continue
+        try:
+            start = _resume(job, config, directory.items(step), abstract, now)
+        except Damaged as damage:
+            unusable[step] = str(damage)
+        else:
+            return dataclasses.replace(start, unusable=unusable)
+    # In a bucket a save is written in place, so a first one that was cut short is unmarked too.
+    is_first_save = storage.is_remote(directory.folder) and len(steps) == len(unmarked) == 1
+    if unusable and not is_first_save:
+        causes = [f"\n  {step}: {cause}" for step, cause in unusable.items()]
+        raise UserError(
+            f"no checkpoint in {directory.folder} can be used, so nothing was written. Restore one "
+            f"from a copy, or choose another run_name.{''.join(causes[:_CAUSES_SHOWN])}"
+        )
+    return dataclasses.replace(_from_elsewhere(job, config, abstract, now), unusable=unusable)
+
+
+def set_aside(config: RunConfig, unusable: Mapping[int, str]) -> None:
+    """Moves unusable checkpoints out of the run's way. Every process must call it."""
+    if not (unusable and config.checkpointing):
+        return
+    cluster.barrier()  # Every process has looked at them.
+    if jax.process_index() == 0:
+        directory = CheckpointDirectory(config.checkpointing.storage.folder)
+        for step, cause in unusable.items():
+            place = directory.set_aside(step)
+            log.warning(
+                f"The checkpoint of step {step} cannot be used: {cause}. It is now in {place}"
+            )
+    cluster.barrier()
+
+
+def _resume(job: Job, config: RunConfig, items: str, abstract: State, now: Record) -> Start:
+    saved = read_record(items)
+    if saved:
+        _compare_keys(saved.config, now.config, config.start.fixed_keys, items)
+    if saved and saved.batch_size != now.batch_size:
+        per_device = saved.batch_size / job.step.microbatches / job.mesh.size
+        log.warning(
+            f"A step had {saved.batch_size} rows and now has {now.batch_size}, so the run will "
+            f"differ from an unbroken one. To keep it, set per_device_batch_size={per_device:g}"
+        )
+    rows = _data_position(saved, now, items, may_restart=config.start.restart_data)
+    state = _restore(job, items, f"run_name={config.name}", abstract, saved)
+    log.info("Resuming from %s", items)
+    return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
+
+
+def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -> Start:
+    if config.start.full_state_path:
+        items = items_folder(config.start.full_state_path)
+        saved = read_record(items)
+        state = _restore(job, items, "load_full_state_path", abstract, saved)
+        log.info("Starting from the weights, optimizer state and step of %s", items)
+        rows = _data_position(saved, now, items, may_restart=True)
+        return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
+    if config.start.load_parameters:
+        params, origin = config.start.load_parameters()
+        return Start(params=params, origin=origin)
+    return Start()
+
+
+def _restore(job: Job, items: str, named_by: str, abstract: State, saved: Record | None) -> State:
+    from maxtext.checkpoints.restore import Checkpoint
+
+    expected_sum = saved.checksum if saved else None
+    return Checkpoint(items, named_by).restore(dict(abstract), job.model.stacking, expected_sum)
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a phrase for each key that both have, with different values."""
+    keys = [key for key in new if key in old and old[key] != new[key]]
+    return {key: f"{key} was {old[key]!r} and is {new[key]!r}" for key in keys}
+
+
+def _compare_keys(
+    saved: Mapping[str, Any], keys: Mapping[str, Any], fixed: Mapping[str, Any], items: str
+) -> None:
+    """Raises UserError if a fixed key has changed, and warns of any other change."""
+    changes = _differences({**fixed, **saved}, keys)
+    if fatal := [text for key, text in changes.items() if key in fixed]:
+        raise UserError(
+            f"{items} was trained with another architecture: {'; '.join(fatal)}. "
+            "Give the old values to resume it, or choose another run_name"
+        )
+    if changes:
+        log.warning("Keys changed since the checkpoint: %s", "; ".join(changes.values()))
+
+
+def _data_position(saved: Record | None, now: Record, items: str, may_restart: bool) -> int:
+    """Returns the row at which the data goes on: the saved one, if the data is still the same."""
+    if saved is None:
+        log.warning("%s has no data position of ours: the data starts from its first row", items)
+        return 0
+    if saved.data == now.data:
+        return saved.rows
+    changes = _differences(saved.data, now.data)
+    if "tokenizer" in changes:
+        cause = "the tokenizer has changed (or add_bos, or add_eos)"
+    elif saved.data.keys() == now.data.keys() and changes.keys() <= now.config.keys():
+        cause = "the rows have changed: " + "; ".join(changes.values())  # Only settings differ.
+    else:
+        cause = "the data has changed"
+    if not may_restart:
+        raise UserError(
+            f"{cause} since {items} was saved, so its place in the data no longer holds. Undo the "
+            "change, or choose another run_name, or set restart_data=True to go on with these "
+            "weights from the first row"
+        )
+    log.warning("Since %s was saved, %s: the data starts from its first row", items, cause)
+    return 0

@@ -1,0 +1,135 @@
+"""Trains a job, from wherever its run has got to."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import jax
+
+from maxtext.checkpoints.checksum import checksum
+from maxtext.checkpoints.record import Record
+from maxtext.errors import Stopped, UserError
+from maxtext.io import storage
+from maxtext.run import hooks, outputs, resume
+from maxtext.run.config import EvalConfig, RunConfig, RunContext
+from maxtext.run.job import Job
+from maxtext.runtime import cluster
+from maxtext.training import loop
+from maxtext.training.state import State
+from maxtext.training.stop_signals import StopSignals
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job, config: RunConfig) -> None:
+    """Trains the job to its last step, with its mesh current. Every process must call it.
+
+    All that can be refused is refused before anything is compiled.
+
+    Raises:
+      Stopped: if a signal ended the run early.
+    """
+    data = job.loader.rows.identity()  # This opens the data, which may take minutes.
+    if config.evaluation:
+        _require_an_end(config.evaluation)
+    with _exclusive(config.folder):
+        _train(job, config, data)
+
+
+def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
+    loader, abstract = job.loader, job.abstract_state()
+    frozen = {name: own.load() for name, own in job.frozen.items()}
+    # Other weights at a frozen model's path must not change a resumed run unseen.
+    keys = dict(config.keys) | {f"{name}_checksum": checksum(x) for name, x in frozen.items()}
+    start = resume.find_start(job, config, abstract, Record(keys, 0, loader.batch_size, data))
+    if not (steps := _steps_left(job, start)):
+        return
+    storage.require_writable(config.folder, "base_output_directory")
+    resume.set_aside(config, start.unusable)
+
+    def record(step: int) -> Record:
+        rows = min(start.rows + (step + 1 - start.step) * loader.batch_size, loader.rows.count)
+        return Record(keys, int(rows), loader.batch_size, data, start.origin)
+
+    signals = StopSignals(config.checkpointing.period_seconds if config.checkpointing else 0)
+    # The handlers outlast `cleanup`, so that a second signal cannot cut the last save short.
+    with ExitStack() as handlers, outputs.open_reporter(job, config, steps) as reporter:
+        with ExitStack() as cleanup:
+            context = RunContext(job, steps, frozen, start.origin, record, reporter, cleanup)
+            attached = hooks.make_hooks(config, context)
+            batches = cleanup.enter_context(closing(loader.batches(start.rows, len(steps))))
+            with reporter.journal.doing("compiling"), ThreadPoolExecutor(1) as compiler:
+                compiling = compiler.submit(job.lower(abstract).compile)
+                state = _first_state(job, config, start, abstract)  # Made meanwhile.
+            step = compiling.result()
+            handlers.enter_context(signals.installed())
+            last, signal = loop.train(
+                state,
+                lambda state, batch: step(state, batch, frozen),
+                reporter.journal.awaited(batches),
+                steps,
+                attached,
+                signals,
+                cluster.heartbeat,
+            )
+        if signal:
+            fate = "saved; the same command goes on" if config.checkpointing else "not saved"
+            raise Stopped(signal, f"step {last} is {fate}")
+    if steps.stop < job.step.steps:
+        log.warning("The data ran out after step %d; raise num_epoch to go on", steps[-1])
+    log.info("Finished at step %d. The run is in %s", steps[-1], config.folder)
+
+
+def _require_an_end(evaluation: EvalConfig) -> None:
+    if evaluation.loader.rows.count == evaluation.max_batches == math.inf:
+        raise UserError("synthetic data never ends, so eval_steps must be positive")
+
+
+def _first_state(job: Job, config: RunConfig, start: resume.Start, abstract: State) -> State:
+    if start.state:
+        return start.state
+    params = start.params or job.model.initial_params(config.start.seed, job.mesh)
+    return job.initial_state(abstract, params)
+
+
+def _steps_left(job: Job, start: resume.Start) -> range:
+    """Returns the steps that this start will make, and says why if they fall short."""
+    wanted, possible = job.step.steps, start.step + job.loader.batches_left(start.rows)
+    steps = range(start.step, int(min(wanted, possible)))
+    if start.step >= wanted:
+        log.info(
+            f"This run is already finished: it has made {start.step} of its {wanted} steps. "
+            f"Raise steps (say, steps={2 * start.step}) to go on, or choose another run_name"
+        )
+    elif not steps:
+        log.warning("The data ran out after step %d; raise num_epoch to go on", start.step - 1)
+    elif steps.stop < wanted:
+        log.warning(
+            f"The data will run out after step {steps[-1]}, short of steps={wanted}; "
+            "the run will end there, unless you raise num_epoch"
+        )
+    return steps
+
+
+@contextmanager
+def _exclusive(folder: str) -> Iterator[None]:
+    """Keeps other jobs out of a local folder. If it was made for that and not used, it goes."""
+    with ExitStack() as cleanup:
+        if jax.process_index() == 0 and not storage.is_remote(folder):
+            is_new = not storage.exists(folder)
+            if is_new:
+                storage.require_writable(folder, "base_output_directory")
+            cleanup.enter_context(storage.exclusive(folder))
+            if is_new:
+                cleanup.callback(_remove_if_empty, folder)
+        cluster.barrier()  # No process looks at the checkpoints before then.
+        yield
+
+
+def _remove_if_empty(folder: str) -> None:
+    if not storage.children(folder):
+        os.rmdir(folder)

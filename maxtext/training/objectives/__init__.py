@@ -1,0 +1,1 @@
+"""What a job minimises: one file for each objective."""

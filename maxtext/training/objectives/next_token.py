@@ -1,0 +1,39 @@
+"""Next-token prediction, for pre-training and supervised fine-tuning."""
+
+import dataclasses
+
+import jax
+
+from maxtext.data.batch import Batch
+from maxtext.models.model import Model
+from maxtext.models.weights import Tree
+from maxtext.training.losses import cross_entropy
+from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
+
+
+@dataclasses.dataclass(frozen=True)
+class NextToken(Objective):
+    """The weighted cross entropy of each slot's target, with z-loss and the auxiliary losses."""
+
+    model: Model
+    z_multiplier: float = 0.0
+
+    def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
+        output, row_losses, _ = self.model.forward(params, batch, context.dropout_keys)
+        sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
+        loss, weight = sums["loss"], batch.row_weights.sum()
+        result = LossSums(loss, weight, {"lm_loss": loss}, z_loss_total(sums["z_loss"], weight))
+        return result.with_row_losses(row_losses, batch.row_weights)
+
+    def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
+        """Reports the auxiliary losses beside the loss, so that its exponent is a perplexity."""
+        output, row_losses, _ = self.model.forward(params, batch)
+        sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
+        result = LossSums(sums["loss"], batch.row_weights.sum(), {"z_loss": sums["z_loss"]})
+        result = result.with_row_losses(row_losses, batch.row_weights)
+        return dataclasses.replace(result, loss=sums["loss"])
+
+
+def z_loss_total(z_loss: jax.Array, weight: jax.Array) -> dict[str, jax.Array]:
+    """Returns "z_loss" for `LossSums.totals`. MaxText logs the sum of the microbatches' means."""
+    return {"z_loss": z_loss / (weight + EPSILON)}

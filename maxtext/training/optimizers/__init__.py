@@ -1,0 +1,1 @@
+"""The packaged optimizers, each a function that returns an Optax transformation."""

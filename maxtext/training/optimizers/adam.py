@@ -1,0 +1,69 @@
+"""AdamW in two forms, with the state trees of MaxText's checkpoints."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from maxtext.models.params import path_of
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamConfig:
+    """The hyperparameters of `optax.adamw`."""
+
+    schedule: optax.Schedule
+    b1: float
+    b2: float
+    eps: float
+    eps_root: float
+    weight_decay: float
+    mu_dtype: str
+    undecayed: tuple[str, ...] = ()  # The user's patterns of parameters' paths.
+
+    def decayed(self, params: optax.Params) -> optax.Params:
+        """Returns, for each parameter, whether weight decay applies to it."""
+
+        def is_decayed(keys: jax.tree_util.KeyPath, _: jax.Array) -> bool:
+            return not any(re.search(pattern, path_of(keys)) for pattern in self.undecayed)
+
+        return jax.tree.map_with_path(is_decayed, params)
+
+
+def adamw(config: AdamConfig) -> optax.GradientTransformation:
+    """Returns Optax's AdamW."""
+    return optax.adamw(
+        config.schedule,
+        config.b1,
+        config.b2,
+        config.eps,
+        config.eps_root,
+        config.mu_dtype,
+        config.weight_decay,
+        config.decayed if config.undecayed else None,
+    )
+
+
+def adam_pax(config: AdamConfig) -> optax.GradientTransformation:
+    """Returns AdamW with moments that are stored with their bias already corrected."""
+
+    def update(
+        grads: optax.Updates, state: optax.ScaleByAdamState, params: optax.Params
+    ) -> tuple[optax.Updates, optax.ScaleByAdamState]:
+        count, rate = state.count + 1, config.schedule(state.count)
+
+        def corrected(decay: float) -> jax.Array:
+            return 1 - (1 - decay) / (1 - decay ** count.astype(jnp.float32))
+
+        def change(mu: jax.Array, nu: jax.Array, param: jax.Array, decays: bool) -> jax.Array:
+            direction = mu / (jnp.sqrt(nu + config.eps_root) + config.eps)
+            return -rate * (direction + decays * config.weight_decay * param)
+
+        mu = optax.tree.update_moment(grads, state.mu, corrected(config.b1), 1)
+        nu = optax.tree.update_moment(grads, state.nu, corrected(config.b2), 2)
+        updates = jax.tree.map(change, mu, nu, params, config.decayed(params))
+        return updates, optax.ScaleByAdamState(count, mu, nu)
+
+    return optax.GradientTransformation(optax.scale_by_adam(mu_dtype=config.mu_dtype).init, update)

@@ -1,0 +1,7 @@
+load("//tests:defs.bzl", "pytest_test")
+
+pytest_test(
+    name = "commands_test",
+    data = ["//maxtext:BUILD"],
+    deps = ["//tests:helpers"],
+)

@@ -1,0 +1,42 @@
+"""A run with cuDNN, on a pretended GPU. JAX's own attention stands in for the kernel."""
+
+import jax
+import pytest
+
+from maxtext.jobs.builders import model
+from maxtext_kernels import dispatch, selection
+from maxtext_kernels.target import Target
+from tests import corpora, helpers
+
+
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """The numbers of queries and keys that cuDNN is called with."""
+    calls, real = [], jax.nn.dot_product_attention
+
+    def stand_in(q, k, v, *, implementation, **keywords):
+        calls.append((q.shape[1], k.shape[1]))
+        return real(q, k, v, implementation="xla", **keywords)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    for module in dispatch, model:
+        monkeypatch.setattr(module, "current_target", lambda: Target("gpu", "NVIDIA A100"))
+    monkeypatch.setattr(Target, "is_present", True)
+    monkeypatch.setattr(selection, "trial", lambda *_: "")  # selection_test.py runs it.
+    yield calls
+    selection.choose.cache_clear()
+
+
+def test_it_samples_afterwards_without_cudnn(cudnn_calls, tmp_path):
+    keys = "sample_after_training=True", "max_new_tokens=2", "base_num_decoder_layers=1"
+    log = helpers.Run(tmp_path).train("dtype=bfloat16", *keys, "enable_checkpointing=False").log
+    assert "attention: cudnn" in log and "2 tokens in" in log
+    assert set(cudnn_calls) == {(32, 32)}
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_only_rows_of_one_document_go_to_cudnn(packing, cudnn_calls, tmp_path):
+    data = f"train_files={corpora.write(tmp_path / 'a.jsonl', corpora.texts(9))}"
+    with helpers.job("dtype=bfloat16", "dataset_type=files", data, f"packing={packing}") as job:
+        job.trace(job.abstract_state())
+    assert bool(cudnn_calls) != packing
