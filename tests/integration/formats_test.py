@@ -1,5 +1,6 @@
 """What earlier releases stored. Never make these fixtures again: add new ones beside them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -36,3 +37,22 @@ def test_version_1_teacher_logits_give_the_losses_of_their_own_release(tmp_path)
     keys = *SIZE, stored, "num_epoch=2", "steps=2", "distill_temperature=2"
     helpers.maxtext("distill", *run.arguments(*keys)).succeeded()
     np.testing.assert_allclose(run.values(), [3.186077117919922, 3.0520920753479004], rtol=2e-6)
+
+
+def test_lora_on_trees_resumes_to_the_losses_of_its_own_release(tmp_path):
+    run, trees = helpers.Run(tmp_path, "lora_trees"), tmp_path / "trees.jsonl"
+    shutil.copytree(FIXTURES / "checkpoint_v2_lora_trees", run.folder / "checkpoints")
+    rows = [{"tokens": [i, 6, 7, 8 + i % 3, 9], "parents": [-1, 0, 1, 1, 3]} for i in range(100)]
+    trees.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = "dataset_type=files", f"train_files={trees}", "dropout_rate=0.1"
+    lora = "lora.enable_lora=True", "lora.lora_rank=2"
+    helpers.maxtext("sft", *run.arguments(*SIZE, *keys, *lora)).succeeded()
+    np.testing.assert_allclose(run.values(), [5.375283241271973, 5.425596714019775], rtol=2e-6)
+
+
+def test_offline_distillation_resumes_to_the_losses_of_its_own_release(tmp_path):
+    run = helpers.Run(tmp_path, "offline_distillation")
+    shutil.copytree(FIXTURES / "checkpoint_v2_offline_distillation", run.folder / "checkpoints")
+    keys = f"offline_data_dir={FIXTURES}/teacher_logits_v1", "num_epoch=4", "distill_temperature=2"
+    helpers.maxtext("distill", *run.arguments(*SIZE, *keys)).succeeded()
+    np.testing.assert_allclose(run.values(), [2.9538886547088623, 2.914562702178955], rtol=2e-6)

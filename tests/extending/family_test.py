@@ -1,0 +1,140 @@
+"""A model family in one file, with layers of its own, and no change to shared code."""
+
+import dataclasses
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from maxtext.inference.decode import Decoding
+from maxtext.models import families
+from maxtext.models.config import BlockConfig, DecoderConfig, Group, Names
+from maxtext.models.families import llama2
+from maxtext.models.family import Family
+from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers.attention import AttentionConfig
+from maxtext.models.layers.base import LayerConfig, MixerConfig
+from maxtext.models.layers.dense import Dense
+from maxtext.models.layers.mlp import MlpConfig
+from maxtext.models.layers.norm import NormConfig
+from maxtext.models.layers.rope import RopeConfig
+from tests import helpers
+from tests import huggingface as hf
+
+
+class Pooling(nnx.Module):
+    """Projects the mean of a token and its ancestors."""
+
+    def __init__(self, width, options):
+        self.project = Dense({"embed": width}, {"mlp": width}, options)
+
+    def __call__(self, x, context):
+        return self._pool(x, context, jnp.arange(x.shape[1])), {}
+
+    def decode(self, x, context, cache):
+        cache = jax.lax.dynamic_update_slice_in_dim(cache, x, context.offset, 1)
+        return self._pool(cache, context, context.positions[0]), cache
+
+    def _pool(self, x, context, queries):
+        i, j = queries[:, None], jnp.arange(x.shape[1])
+        sees = (j <= i) & (i < context.mask[:, None])
+        return self.project(sees / sees.sum(-1, keepdims=True) @ x)
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolingConfig(MixerConfig):
+    def build(self, width, options):
+        return Pooling(width, options)
+
+    def multiply_adds(self, width, length):
+        return width * (width + length / 2)
+
+    def empty_cache(self, width, length, dtype):
+        return jnp.zeros((1, length, width), dtype)
+
+
+class Penalised(nnx.Module):
+    """One projection, whose mean square is an auxiliary loss."""
+
+    def __init__(self, width, options):
+        self.project = Dense({"embed": width}, {"mlp": width}, options)
+
+    def __call__(self, x, context):
+        y = self.project(x)
+        return y, {"size_loss": 0.1 * jnp.square(y).mean((1, 2))}
+
+
+@dataclasses.dataclass(frozen=True)
+class PenalisedConfig(LayerConfig):
+    def build(self, width, options):
+        return Penalised(width, options)
+
+    def multiply_adds(self, width, length):
+        return width * width
+
+
+def decoder(a):
+    """One block like Llama's, then a cycle of a windowed block and one with our own layers."""
+    norm, mlp = (
+        NormConfig(a.normalization_layer_epsilon),
+        MlpConfig(a.mlp_width, ("silu", "linear")),
+    )
+    whole = AttentionConfig(a.heads, a.kv_heads, a.head_dim, RopeConfig(1, 10_000))
+    local = dataclasses.replace(whole, rope=RopeConfig(1, 100), window=4)
+    sandwiched = Names("self_attention", "pre_self_attention_layer_norm", post_norm="after")
+    cycle = (
+        BlockConfig(local, mlp, norm, mixer_names=sandwiched),
+        BlockConfig(PoolingConfig(), PenalisedConfig(), norm, Names("pool", "before")),
+    )
+    first = Group("first", (BlockConfig(whole, mlp, norm),), 1)
+    return DecoderConfig((first, Group("layers", cycle, a.layers // 2)), norm)
+
+
+class ToyFormat(llama2.LlamaFormat):
+    model_type, class_name = "toy", "ToyForCausalLM"
+    tensors = llama2.LlamaFormat.tensors | {
+        "after/scale": llama2.LAYER + "after.weight",
+        "before/scale": llama2.LAYER + "before.weight",
+        "pool/project/kernel": llama2.LAYER + "pool.weight",
+        "mlp/project/kernel": llama2.LAYER + "mlp.weight",
+    }
+
+
+TOY = "decoder_block=toy", "base_num_decoder_layers=5", "checkpoint_period=1"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(families, "_registered", {})  # Other files must not see the family.
+        families.register("toy", Family(decoder, ToyFormat()))
+        yield helpers.Run(tmp_path_factory.mktemp("toy")).train(*TOY)
+
+
+def test_it_learns_and_its_auxiliary_loss_is_reported_and_minimised(run):
+    losses, own, auxiliary = (run.values(f"learning/{x}") for x in ("loss", "lm_loss", "size_loss"))
+    assert own[-1] < own[0] - 0.5
+    assert auxiliary[0] == pytest.approx(2 * 0.1, rel=0.2)  # Two such layers, at variance 1.
+    np.testing.assert_allclose(losses, np.add(own, auxiliary), rtol=1e-6)
+
+
+def test_it_resumes_unscanned_under_linen_with_accumulation_on_another_mesh(run, tmp_path):
+    other = helpers.Run(tmp_path)
+    shutil.copytree(run.items(1).parent, other.items(1).parent)
+    mesh = "ici_tensor_parallelism=2", "per_device_batch_size=0.5", "global_batch_size=8"
+    other.train(*TOY, *mesh, "enable_nnx=False", "scan_layers=False", "remat_policy=none")
+    for key in "learning/loss", "learning/size_loss", "learning/raw_grad_norm":
+        np.testing.assert_allclose(other.values(key), run.values(key)[2:], rtol=2e-5, err_msg=key)
+
+
+def test_its_export_loads_under_linen_and_decodes_to_the_logits_of_its_checkpoint(run, tmp_path):
+    ids, exported = list(range(3, 27)), hf.export(run.items(3), tmp_path / "out")
+
+    def decoded(model, params):
+        decoding = Decoding(model, params, len(ids))
+        return [decoding.feed([token]) for token in ids]
+
+    whole = hf.logits(exported, hf.chains([ids]), "enable_nnx=False")[0]
+    np.testing.assert_allclose(hf.on_weights(run.items(3), decoded), whole, atol=1e-4)
