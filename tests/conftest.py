@@ -14,8 +14,8 @@ os.environ["JAX_PLATFORMS"] = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 if _platform == "cpu":
     # Tiny programs spend their time in code generation, and these make it several times as quick.
-    # XLA's own passes all still run. The manual's commands, the tests on assets and the installed
-    # packages are tried without these flags.
+    # XLA's own passes all still run. The manual's commands, the accelerators' compilers and the
+    # installed packages are tried without these flags.
     _quick = (
         "--xla_backend_optimization_level=0",
         "--xla_llvm_disable_expensive_passes=true",

@@ -1,5 +1,8 @@
 load("//tests:defs.bzl", "pytest_test")
 
+# With a real vocabulary, the optimiser that tests/conftest.py switches off pays for itself.
+OPTIMIZED = {"XLA_FLAGS": "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"}
+
 pytest_test(
     name = "pretraining_test",
     srcs = [
@@ -38,14 +41,19 @@ pytest_test(
 )
 
 pytest_test(
-    name = "processes_test",
-    srcs = [
-        "hosts_test.py",
-        "resume_test.py",
-    ],
+    name = "hosts_test",
     data = ["faulty.py"],
     has_slow = True,
     deps = ["//tests:huggingface"],
+)
+
+pytest_test(
+    name = "resume_test",
+    has_slow = True,
+    deps = [
+        "//tests:corpora",
+        "//tests:helpers",
+    ],
 )
 
 pytest_test(
@@ -57,6 +65,7 @@ pytest_test(
 
 pytest_test(
     name = "distill_assets_test",
+    env = OPTIMIZED,
     tags = ["assets"],
     deps = ["//tests:helpers"],
 )
@@ -70,6 +79,7 @@ pytest_test(
 pytest_test(
     name = "smoke_assets_test",
     timeout = "eternal",
+    env = OPTIMIZED,
     shard_count = 2,
     tags = ["assets"],
     deps = ["//tests:smoke"],

@@ -138,6 +138,7 @@ def test_trees_offline_and_online(job, tmp_path):
     assert sum(offline.values("learning/total_weights")) == 4 * 150
 
 
+@pytest.mark.slow
 def test_two_processes_write_and_one_finishes_their_work(job, stored, online, tmp_path):
     folder, run = tmp_path / "logits", helpers.Run(tmp_path)
     arguments = run.arguments(*job, f"offline_data_dir={folder}", "top_k=256")

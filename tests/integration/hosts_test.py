@@ -94,6 +94,7 @@ def faulty(run, fault, *arguments):
     )
 
 
+@pytest.mark.slow  # It waits for a timeout.
 def test_a_process_that_sleeps_is_named_with_stacks(tmp_path):
     results = faulty(helpers.Run(tmp_path), "sleep", "stall_timeout_seconds=15")
     for result in results:
@@ -103,6 +104,7 @@ def test_a_process_that_sleeps_is_named_with_stacks(tmp_path):
     assert 'faulty.py", line' in results[1].log
 
 
+@pytest.mark.slow  # It waits for a timeout.
 def test_a_frozen_process_is_named(tmp_path):
     run = helpers.Run(tmp_path)
     arguments = run.arguments(*JOB, "steps=9999", "stall_timeout_seconds=10")
@@ -118,6 +120,7 @@ def test_a_frozen_process_is_named(tmp_path):
     assert "process 1 stops, as process 0 has not answered for 10 s" in result.log
 
 
+@pytest.mark.slow
 def test_two_processes_export_what_one_does(tmp_path):
     keys = f"load_parameters_path={hf.LLAMA}", f"output_dir={tmp_path}/two"
     for result in helpers.finish_all(helpers.start_ranks([0, 1], 2, "export", *keys)):

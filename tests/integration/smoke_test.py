@@ -22,12 +22,15 @@ def test_every_case_is_a_distinct_command_that_is_accepted(api):
             assert configs[before.name].steps == config.steps // 2
 
 
-@pytest.mark.parametrize(("name", "api"), [("07_eval", "nnx"), ("09_pdb_lt_1", "linen")])
+@pytest.mark.parametrize(
+    ("name", "api"), [("07_eval", "nnx"), helpers.slow("09_pdb_lt_1", "linen")]
+)
 def test_case(name, api, tmp_path):
     dataset = corpora.write_tfds(tmp_path / "tfds")
     smoke.check_run(name, api, tmp_path, dataset, corpora.write_sentencepiece(tmp_path / "sp"), 64)
 
 
+@pytest.mark.slow
 def test_the_command_takes_the_save_of_a_resume_and_its_checks_can_fail(tmp_path):
     options = "api=nnx", "filter=zarr3_false_resume", f"base_output_directory={tmp_path}"
     assert "2/2 passed" in helpers.maxtext("smoke", *options, *helpers.SIZE).succeeded().out

@@ -44,6 +44,7 @@ pytest_test(
 
 pytest_test(
     name = "gpu_compile_test",
+    env = {"XLA_FLAGS": ""},
     tags = [
         "compile",
         "compile_gpu",
@@ -57,6 +58,7 @@ pytest_test(
 
 pytest_test(
     name = "tpu_compile_test",
+    env = {"XLA_FLAGS": ""},
     tags = ["compile"],
     deps = [
         ":platforms",

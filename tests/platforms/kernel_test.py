@@ -16,16 +16,11 @@ from maxtext_kernels import attention, limits, masks, selection
 from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import current_target
 from tests import helpers
-from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend
+from tests.platforms.platforms import PLATFORM, every_backend, slow_if_interpreted
 
 # Lengths are in tiles, so that each backend meets full, partial and empty ones.
 # xla fits its tiles to the length: one short of a multiple of 500 gives it 500, and some padding.
 TILES = {"gpu": 128, "tpu": 512, "xla": 500}
-
-
-def slow_if_interpreted(backend):
-    is_interpreted = backend != "xla" and PLATFORM == "cpu"
-    return pytest.param(backend, marks=[pytest.mark.slow] if is_interpreted else [])
 
 
 def operands(backend, batch, queries, keys, heads, kv_heads, size):
@@ -205,7 +200,7 @@ def test_auto_takes_this_device_s_kernel(is_causal):
     assert selection.choose(problem, current_target()) == expected
 
 
-@pytest.mark.parametrize("backend", [slow_if_interpreted(backend) for backend in BACKENDS])
+@slow_if_interpreted
 @pytest.mark.parametrize("heads", [1, 2], ids=["by queries", "by heads"])
 def test_context_parallelism_on_a_tree(backend, heads):
     if len(jax.devices()) < 2:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import corpora, helpers
-from tests.platforms.platforms import every_backend
+from tests.platforms.platforms import slow_if_interpreted
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def dense(common, tmp_path_factory):
     return helpers.Run(tmp_path_factory.mktemp("dense")).train(*common, "attention=dot_product")
 
 
-@every_backend
+@slow_if_interpreted
 @pytest.mark.parametrize("api", ["nnx", helpers.slow("linen")])
 def test_the_same_run(backend, api, common, dense, tmp_path):
     run = helpers.Run(tmp_path).train(*common, *helpers.APIS[api], f"attention={backend}")
