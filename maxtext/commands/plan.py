@@ -30,6 +30,11 @@ def plan(invocation: Invocation) -> None:
         log.info("Compiling the step")
         weights, limit = (state["params"], frozen), hardware.memory_limit(chips)
         measured = footprint.measure(job.lower(state), weights, state["opt_state"], limit)
+    if config.optimizer_memory_host_offload and chips[0].platform == "gpu" and not measured.host:
+        log.warning(
+            "This plan leaves out optimizer_memory_host_offload, as JAX gives the GPUs of a "
+            "compile_topology no host memory. A run will need less of each device than it says"
+        )
     print(f"{mesh.size} x {chips[0].device_kind}; mesh: {describe_mesh(mesh)}")
     print(footprint.describe(measured))
     for name, params in frozen.items():

@@ -39,3 +39,10 @@ def test_a_plan_divides_the_state_among_the_devices():
     assert compiling.gibibytes(report, "weights") == pytest.approx(4 / 8, abs=0.01)
     assert compiling.gibibytes(report, "optimizer") == pytest.approx(8 / 8, abs=0.01)
     assert "it fits" in report
+
+
+def test_a_plan_says_that_it_leaves_out_offloading():
+    keys = *helpers.TINY, "optimizer_memory_host_offload=True", "compile_topology=h100-1"
+    result = helpers.maxtext("plan", *keys).succeeded()
+    assert compiling.gibibytes(result.out, "host") == 0
+    assert "This plan leaves out optimizer_memory_host_offload" in result.log
