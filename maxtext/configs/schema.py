@@ -21,7 +21,7 @@ from maxtext.models import families
 from maxtext.models.architecture import Architecture
 
 Ramp = Literal["constant", "linear", "cosine"]
-Columns = Annotated[list[str], Field(min_length=1, max_length=2)]
+Columns = Annotated[list[str], Field(min_length=1, max_length=3)]
 
 
 class Run(Keys):
@@ -191,7 +191,7 @@ class Data(Keys):
     hf_access_token: str
     """For gated tokenizers and data sets; else HF_TOKEN. It is never logged or saved."""
     train_data_columns: Columns
-    """The column that holds the data. `sft` may take two: the prompt and the completion."""
+    """The column that holds the data. `sft` may take two or three: see fine_tuning.md."""
     eval_data_columns: Columns
     """As train_data_columns, for evaluation."""
     tokenize_train_data: bool
