@@ -1,6 +1,7 @@
 """The errors that end a command with one message and an exit status, and no traceback."""
 
 import contextlib
+import errno
 import logging
 import os
 import signal
@@ -10,6 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 ERROR_FILE = "MAXTEXT_ERROR_FILE"  # Set by `maxtext launch`, to learn why a process ended.
+_ADVICE = {
+    errno.ENOSPC: "free some space, or write to another disk",
+    errno.EDQUOT: "free some space, or write to another disk",
+    errno.EFBIG: "raise the limit on a file's size (ulimit -f), or write to another disk",
+    errno.EROFS: "write to another disk",
+}
 
 
 class UserError(Exception):
@@ -31,7 +38,7 @@ class Stopped(Exception):
         self.status = 128 + number
 
 
-EXPECTED = UserError, RunError, PermissionError, KeyboardInterrupt
+EXPECTED = UserError, RunError, OSError, MemoryError, KeyboardInterrupt
 
 
 def exit_status(main: Callable[[], None]) -> int:
@@ -61,6 +68,10 @@ def report(error: BaseException, prefix: str = "") -> tuple[int, str]:
     status, message = 2 if isinstance(error, UserError) else 1, str(error)
     if isinstance(error, PermissionError):
         status, message = 2, f"{error.filename or error}: permission denied"
+    elif isinstance(error, OSError):
+        message = describe(error)
+    elif isinstance(error, MemoryError):
+        message = f"out of memory ({message[:200]})" if message else "out of memory"
     elif isinstance(error, KeyboardInterrupt):
         status, message = 130, "interrupted"
     elif not isinstance(error, EXPECTED):
@@ -68,6 +79,28 @@ def report(error: BaseException, prefix: str = "") -> tuple[int, str]:
         message = f"{type(error).__name__}: {message[:1000]}"
     say(prefix + message)
     return status, message
+
+
+def describe(error: OSError) -> str:
+    """Returns an error of the operating system in one line: the file, the cause and any fix."""
+    cause = error.strerror or f"{type(error).__name__}: {error}"
+    place = f"{error.filename}: " if error.filename else ""
+    advice = f"; {_ADVICE[error.errno]}" if error.errno in _ADVICE else ""
+    return place + " ".join(str(cause).split())[:500] + advice
+
+
+def as_os_error(error: Exception, path: str = "") -> OSError:
+    """Returns the OSError behind a library's failure to write `path`.
+
+    TensorStore and ArrayRecord raise ValueError or RuntimeError, with the system's words somewhere
+    in a long text.
+    """
+    if isinstance(error, OSError):
+        return OSError(error.errno, error.strerror or str(error), path or error.filename)
+    for number in *_ADVICE, errno.EACCES, errno.EIO:
+        if os.strerror(number) in str(error):
+            return OSError(number, os.strerror(number), path)
+    return OSError(None, str(error) or type(error).__name__, path)
 
 
 def say(message: str) -> None:

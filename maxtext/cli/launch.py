@@ -25,6 +25,7 @@ from maxtext.runtime.watchdog import BECAUSE_OF_ANOTHER
 MAX_PROCESSES = 1024
 _GRACE_SECONDS = 10  # For the others to end by themselves once one has failed.
 _PR_SET_PDEATHSIG = 1
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 log = logging.getLogger(__name__)
 
 
@@ -67,9 +68,9 @@ def main(arguments: Sequence[str]) -> None:
     def forward(number: int, frame: Any) -> None:
         received.append(number)
         for process in processes:
-            process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
+            process.send_signal(number)
 
-    for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+    for number in _STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # As by nohup.
             signal.signal(number, forward)
     for restart in range(options.restarts + 1):
@@ -129,14 +130,14 @@ def _wait(processes: Sequence[subprocess.Popen], folder: str) -> tuple[int, str]
         failed |= {rank: status for rank, status in enumerate(statuses) if status}
         is_running = None in statuses
         # Those that end on a signal have saved, but the others may still be writing.
-        if set(failed.values()) - {128 + signal.SIGTERM, 128 + signal.SIGINT}:
+        if set(failed.values()) - {128 + number for number in _STOP_SIGNALS}:
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     if not failed:
         return 0, ""
     rank = min(failed, key=lambda rank: failed[rank] in (BECAUSE_OF_ANOTHER, -signal.SIGABRT))
     status, said = failed[rank], Path(folder, str(rank))
-    if said.exists():
-        return status, said.read_text()
+    if said.exists() and (message := said.read_text()):  # On a full disk it stays empty.
+        return status, message
     if status > 0:
         return status, f"process {rank} ended with status {status}"
     hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""

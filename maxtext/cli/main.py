@@ -14,6 +14,7 @@ from maxtext.cli.execute import execute
 from maxtext.cli.options import asks_for_help
 from maxtext.configs.help import describe_keys
 from maxtext.errors import UserError, exit_status, shorten
+from maxtext.io import streams
 
 _USAGE = "usage: maxtext {} [CONFIG.yml] [key=value ...]"
 
@@ -23,7 +24,12 @@ def run(*command: str) -> NoReturn:
     require_own_package()
     # `bazel run` starts in its own tree, and users mean the folder that they typed in.
     os.chdir(os.environ.pop("BUILD_WORKING_DIRECTORY", "."))
-    sys.exit(main([*command, *sys.argv[1:]]))
+    streams.protect()
+    status = main([*command, *sys.argv[1:]])
+    if status:
+        # The message stays the last line, whatever a library's threads say as they are torn down.
+        streams.discard(sys.stderr.fileno())
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -3,10 +3,8 @@
 import ctypes
 import gc
 import importlib.util
-import io
 import os
 import platform
-import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
@@ -18,8 +16,6 @@ def tune() -> None:
     gc.set_threshold(200_000)
     # Orbax's paths would otherwise go through TensorFlow wherever that is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack some of a text's characters.
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def will_use_cpu(hardware: str) -> bool:

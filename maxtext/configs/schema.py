@@ -308,7 +308,7 @@ class Checkpoints(Keys):
     checkpoint_period_seconds: Amount
     """Also save each time so many seconds have passed; 0 for never."""
     enable_autocheckpoint: bool
-    """Never needed: SIGTERM and Ctrl-C always save the step in hand."""
+    """Never needed: SIGTERM, SIGHUP and Ctrl-C always save the step in hand."""
     save_checkpoint_on_start: bool
     """Save after step 0 too."""
     save_checkpoint_on_completion: bool

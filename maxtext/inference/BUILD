@@ -6,6 +6,7 @@ py_library(
         "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/data",
+        "//maxtext/io",
         "//maxtext/models",
         "@pypi//:jax",
         "@pypi//:numpy",

@@ -15,6 +15,7 @@ from maxtext.data.text.chat import Chat
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.inference.decode import Decoding
 from maxtext.inference.sampling import Sampler
+from maxtext.io import streams
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 
@@ -52,6 +53,8 @@ class Request:
                 piece = re.sub(_CONTROL_CHARACTERS, "\ufffd", piece)
             if jax.process_index() == 0:
                 print(piece, end="", flush=True)
+            if streams.output_is_closed() and jax.process_count() == 1:  # Others would wait for us.
+                return
         cause = "the model ended its text"
         if len(answer) == self.max_new_tokens:
             cause = "max_new_tokens, or the model's last position, was reached"

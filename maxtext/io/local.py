@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from maxtext.errors import UserError
+from maxtext.errors import UserError, as_os_error
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +75,10 @@ class LocalDisk:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(path)
+        except OSError as error:
+            if error.filename not in (None, str(partial)):
+                raise
+            raise as_os_error(error, path) from None  # A failed write names no file by itself.
         finally:
             partial.unlink(missing_ok=True)
 

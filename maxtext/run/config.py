@@ -39,7 +39,7 @@ class StartConfig:
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig:
-    """When a run saves. It always does on SIGTERM and Ctrl-C."""
+    """When a run saves. It always does on SIGTERM, SIGHUP and Ctrl-C."""
 
     storage: SaveConfig
     period: int  # After each step that is a multiple of this.

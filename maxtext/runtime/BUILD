@@ -5,6 +5,7 @@ py_library(
     visibility = ["//maxtext:runtime_and_above"],
     deps = [
         "//maxtext:base",
+        "//maxtext/io",
         "@pypi//:jax",
         "@pypi//:numpy",
     ],

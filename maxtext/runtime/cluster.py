@@ -12,6 +12,7 @@ import numpy as np
 
 from maxtext import _compat
 from maxtext.errors import Stopped, UserError
+from maxtext.io import streams
 from maxtext.runtime import rendezvous
 from maxtext.runtime.watchdog import SILENCE_SECONDS, Watchdog
 
@@ -114,10 +115,8 @@ def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alo
 def _silence_gloo() -> None:
     """Sends what Gloo writes to standard output, a line for each group of processes, nowhere."""
     sys.stdout.flush()
-    own = os.dup(1)
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
-    sys.stdout = open(own, "w", 1, sys.stdout.encoding, sys.stdout.errors)  # noqa: SIM115
+    streams.print_to(os.dup(1))
+    streams.discard(1)
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ class Watchdog:
 
         It skips JAX's own shutdown, which would wait for the others.
         """
-        if not isinstance(error, errors.EXPECTED):
+        if not isinstance(error, errors.EXPECTED) or isinstance(error, ConnectionError):
             time.sleep(2)  # It may be a broken collective, whose cause the thread is about to hear.
         self._ending.acquire()
         status, message = errors.report(error, f"process {self._rank}: ")

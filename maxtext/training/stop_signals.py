@@ -14,8 +14,14 @@ from maxtext.runtime import cluster
 _MAX_STEPS_BETWEEN_POLLS = 100
 
 
+def _stopping_signals() -> list[signal.Signals]:
+    """Returns the signals that end a run cleanly. SIGHUP is one unless it is ignored (nohup)."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, *([] if is_ignored else [signal.SIGHUP])]
+
+
 class StopSignals:
-    """Catches SIGTERM and SIGINT. The processes poll each other about once a second."""
+    """Catches SIGTERM, SIGINT and SIGHUP. The processes poll each other about once a second."""
 
     def __init__(self, save_seconds: float) -> None:
         """A save is due every `save_seconds`; with 0, never."""
@@ -24,10 +30,10 @@ class StopSignals:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Handles the two signals inside it. Python allows that only on the main thread."""
+        """Handles the signals inside it. Python allows that only on the main thread."""
         before = {}
         if threading.current_thread() is threading.main_thread():
-            before = {n: signal.signal(n, self._handle) for n in (signal.SIGTERM, signal.SIGINT)}
+            before = {n: signal.signal(n, self._handle) for n in _stopping_signals()}
         try:
             yield
         finally:
