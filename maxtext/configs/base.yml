@@ -92,6 +92,7 @@ sliding_window_size: 0
 lora.enable_lora: false
 lora.lora_rank: 0
 lora.lora_alpha: 0.0
+lora.train_embeddings: false
 
 # Computation
 attention: "autoselected"

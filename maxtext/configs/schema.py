@@ -44,7 +44,7 @@ class Run(Keys):
     max_target_length: Size
     """Tokens in a row."""
     init_weights_seed: Count
-    """Seeds the initial weights and dropout."""
+    """Seeds the initial weights, dropout and stochastic rounding."""
     model_name: str
     """A packaged model file, such as llama2-7b. Your own file and arguments win over it."""
     override_model_config: bool
@@ -65,6 +65,10 @@ Lora = create_model(  # Its keys have dots, which a class cannot spell.
             Amount,
             Field(description="Each adapter is scaled by alpha / rank. 0 takes the rank."),
         ),
+        "lora.train_embeddings": (
+            bool,
+            Field(description="Train the embedding and the head too, as untrained tokens need."),
+        ),
     },
 )
 
@@ -79,7 +83,7 @@ class Computation(Keys):
     dtype: Dtype
     """The dtype of activations and matmuls."""
     weight_dtype: Dtype
-    """The dtype of the stored weights."""
+    """The dtype of the stored weights. Updates to bfloat16 are rounded stochastically."""
     logits_dot_in_fp32: bool
     """Apply the head in float32, whatever dtype is."""
     matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"]
@@ -435,7 +439,7 @@ class Exporting(Keys):
     output_dir: str
     """A new or empty folder, for the Hugging Face model."""
     export_dtype: Literal["", Dtype, "float16"]
-    """Empty: that of the Hugging Face model that the weights came from, or else weight_dtype."""
+    """Empty: the source model's dtype, unless rounding to it would undo the training."""
     export_shard_bytes: Annotated[int, Field(gt=0)]
     """The most in one safetensors file, unless a tensor alone is larger."""
 

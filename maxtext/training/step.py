@@ -13,11 +13,12 @@ from maxtext.data.batch import Batch
 from maxtext.models import hash_rng
 from maxtext.models.params import merge
 from maxtext.models.weights import Tree
-from maxtext.training import offload
+from maxtext.training import offload, rounding
 from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
 from maxtext.training.state import State, model_params, trained_part
 
 Metrics = dict[str, jax.Array]
+_ROUNDING_STREAM = 2**32 - 1  # Stands where a dropout key has the number of its row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class StepConfig:
       clip_norm: clips the gradient to this global norm; 0 for no clipping.
       microbatches: into which a step's rows are split, to be run one after another.
       offload_optimizer: keeps the optimizer's moments in host memory between steps.
-      dropout_seed: of the dropout keys.
+      dropout_seed: of the dropout keys, and of the rounding of bfloat16 weights.
       trained: the paths of the parameters that are trained; None for all. The others have no
         gradient and no optimizer state.
     """
@@ -62,7 +63,8 @@ def make_step(
         clip = jnp.minimum(1, config.clip_norm / raw_norm) if config.clip_norm else 1.0
         grads = jax.tree.map(lambda grad: grad * (scale * clip), grads)
 
-        update = functools.partial(apply_update, optimizer, sums.loss * scale)
+        key = hash_rng.fold_in(jnp.uint32(config.dropout_seed), state["step"], _ROUNDING_STREAM)
+        update = functools.partial(apply_update, optimizer, sums.loss * scale, key)
         if config.offload_optimizer:
             update = functools.partial(offload.update_in_turns, update, abstract["opt_state"])
         trained = trained_part(model_params(state), config.trained)
@@ -123,18 +125,26 @@ def accumulate_gradients(
 def apply_update(
     optimizer: optax.GradientTransformation,
     loss: jax.Array,
+    rounding_key: jax.Array,
     grads: Tree,
     opt_state: Any,
     params: Tree,
 ) -> tuple[Tree, Any]:
     """Returns the parameters and the optimizer's state after one update.
 
-    The mean loss is passed as `value`, for the transformations of Optax that ask for it.
+    The mean loss is passed as `value`, for the transformations of Optax that ask for it. With
+    bfloat16 weights the optimizer sees only float32, and its results are rounded stochastically.
     """
-    optimizer = optax.with_extra_args_support(optimizer)
-    updates, new_state = optimizer.update(grads, opt_state, params, value=loss)
-    # The update is made in float32 whatever the moments are stored in.
-    new_params: Any = optax.apply_updates(params, updates)
+
+    def updated(params: Any, opt_state: Any) -> tuple[Any, Any]:
+        update = optax.with_extra_args_support(optimizer).update
+        changes, new_state = update(grads, opt_state, params, value=loss)
+        return optax.apply_updates(params, changes), new_state
+
+    stored = params, opt_state
+    if rounding.is_needed(params):
+        return rounding.rounded_like(updated(*rounding.widened(stored)), stored, rounding_key)
+    new_params, new_state = updated(*stored)
     return new_params, optax.tree.cast_like(new_state, opt_state)
 
 

@@ -143,7 +143,12 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
 
 
 def _lora_rank_and_scale(c: Config) -> tuple[int, float]:
-    enabled, rank, alpha = (getattr(c, key) for key in schema.Lora.model_fields)
+    enabled, rank, alpha, embeddings = (getattr(c, key) for key in schema.Lora.model_fields)
+    if embeddings and not enabled:
+        raise UserError(
+            "lora.train_embeddings needs lora.enable_lora=True; without LoRA all weights are "
+            "trained, so remove the key"
+        )
     if enabled and not rank:
         raise UserError("lora.enable_lora=True needs a lora.lora_rank, such as 16")
     if (rank or alpha) and not enabled:

@@ -1,5 +1,6 @@
 """Builds the optimizer and the step's config."""
 
+import logging
 from collections.abc import Callable
 
 import optax
@@ -19,6 +20,7 @@ _OPTIMIZERS: dict[str, Callable[[Config, optax.Schedule], optax.GradientTransfor
     "adamw": lambda c, schedule: adam.adamw(_adam_config(c, schedule)),
     "adam_pax": lambda c, schedule: adam.adam_pax(_adam_config(c, schedule)),
 }
+log = logging.getLogger(__name__)
 
 
 def given_steps(c: Config) -> int:
@@ -39,6 +41,7 @@ def step_config(c: Config, model: Model, mesh: Mesh, steps: int) -> StepConfig:
         c.warmup_steps_fraction,
         c.learning_rate_final_fraction,
     )
+    _warn_of_idle_steps(schedule, steps)
     return StepConfig(
         steps,
         schedule,
@@ -50,10 +53,28 @@ def step_config(c: Config, model: Model, mesh: Mesh, steps: int) -> StepConfig:
     )
 
 
+def _warn_of_idle_steps(schedule: WarmupCosine, steps: int) -> None:
+    """Warns of steps at a rate of 0, but for the warm-up's first and the cosine's last."""
+    if not schedule.peak:
+        log.warning("learning_rate=0, so no step changes the weights")
+    elif steps > schedule.steps:
+        log.warning(
+            f"The learning rate is 0 from step {schedule.steps} on, so the last "
+            f"{steps - schedule.steps:,} of steps={steps} change no weight. Raise "
+            f"learning_rate_schedule_steps={schedule.steps}, or set it to -1 to follow steps"
+        )
+    elif steps == 1 and schedule.warmup_steps:
+        log.warning(
+            "The run's only step has a learning rate of 0, as it starts the warm-up, so it changes "
+            "no weight. Raise steps, or set warmup_steps_fraction=0"
+        )
+
+
 def _trained_paths(c: Config, model: Model) -> frozenset[str] | None:
     if not model.config.options.lora_rank:
         return None
-    if c.parallel_threads:  # No adapter could teach the model the rows of the new tags.
+    # No adapter could teach the model the rows of the new tags.
+    if c.parallel_threads or getattr(c, "lora.train_embeddings"):
         return params.with_role(model.weights, Role.ADAPTER, Role.EMBEDDING, Role.HEAD)
     return params.with_role(model.weights, Role.ADAPTER)
 

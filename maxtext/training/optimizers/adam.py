@@ -1,6 +1,7 @@
 """AdamW in two forms, with the state trees of MaxText's checkpoints."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -33,17 +34,18 @@ class AdamConfig:
 
 
 def adamw(config: AdamConfig) -> optax.GradientTransformation:
-    """Returns Optax's AdamW."""
-    return optax.adamw(
+    """Returns Optax's AdamW. It leaves rounding the first moment to `mu_dtype` to the step."""
+    with_dtype = functools.partial(
+        optax.adamw,
         config.schedule,
         config.b1,
         config.b2,
         config.eps,
         config.eps_root,
-        config.mu_dtype,
-        config.weight_decay,
-        config.decayed if config.undecayed else None,
+        weight_decay=config.weight_decay,
+        mask=config.decayed if config.undecayed else None,
     )
+    return optax.GradientTransformation(with_dtype(config.mu_dtype).init, with_dtype(None).update)
 
 
 def adam_pax(config: AdamConfig) -> optax.GradientTransformation:

@@ -15,8 +15,13 @@ class WarmupCosine:
     warmup_fraction: float
     final_fraction: float
 
+    @property
+    def warmup_steps(self) -> int:
+        """The number of steps before the peak."""
+        return int(self.warmup_fraction * self.steps)
+
     def __call__(self, step: jax.typing.ArrayLike) -> jax.Array:
-        step, warmup = jnp.asarray(step), int(self.warmup_fraction * self.steps)
+        step, warmup = jnp.asarray(step), self.warmup_steps
         progress = (step - warmup) / max(1, self.steps - warmup - 1)
         cosine = (1 + jnp.cos(jnp.pi * progress)) / 2
         decayed = self.final_fraction + (1 - self.final_fraction) * cosine
