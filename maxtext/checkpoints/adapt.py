@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from maxtext.checkpoints.finite import require_finite
 from maxtext.checkpoints.source import WeightSource
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.models import init, params
@@ -34,7 +35,11 @@ class Additions:
 
 
 def load_parameters(source: WeightSource, model: Model, mesh: Mesh, additions: Additions) -> Tree:
-    """Returns all of the model's parameters: those of the source, and the additions."""
+    """Returns all of the model's parameters: those of the source, and the additions.
+
+    Raises:
+      UserError: if the stored weights do not fit, are damaged, or are not finite.
+    """
     config, stored_model = model.config, model
     if additions.tokens_of:
         rows = min(source.vocab_size(config.vocab_size), config.vocab_size)
@@ -47,6 +52,7 @@ def load_parameters(source: WeightSource, model: Model, mesh: Mesh, additions: A
         params.select(stored_model.abstract_params(mesh), stored),
         model.stacking,
     )
+    require_finite(loaded, source.name)
     log.info("Loaded the weights of %s", source.name)
     adapters = params.select(model.weights, new)
     made = init.initialize(adapters, model.stacking, additions.seed, config.weight_dtype, mesh)

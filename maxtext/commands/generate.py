@@ -11,7 +11,7 @@ from maxtext.jobs.setup import Setup
 def generate(invocation: Invocation) -> None:
     """Prints the model's text as it comes."""
     invocation.config.require("generate", "load_parameters_path")
-    setup = Setup(invocation.config)
+    setup = Setup.for_weights(invocation.config)
     request = make_request(setup.config, setup.tokenizer)
     stops = stop_tokens(setup.weights.origin, request.tokenizer)
     with devices.on_mesh(setup.config) as mesh:

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 def score(invocation: Invocation) -> None:
     """Writes a line of output_file for each row of input_file."""
     invocation.config.require("score", "load_parameters_path", "input_file", "output_file")
-    setup = Setup(invocation.config)
+    setup = Setup.for_weights(invocation.config)
     config = setup.config
     output = storage.absolute(config.output_file)
     if storage.is_folder(output) or output == storage.absolute(config.input_file):

@@ -32,7 +32,8 @@ def weights_keys(given: Settings, from_file: Settings) -> Settings:
         stored = {name: x for name, x in source.keys.items() if name in schema.RECORDED_KEYS}
         recorded = as_settings(stored, given, path)
         # A model file has MaxText's conventions, which Hugging Face's weights do not follow.
-        return from_file | recorded if source.origin else recorded | from_file
+        is_theirs = "generation_config" in source.origin
+        return from_file | recorded if is_theirs else recorded | from_file
     return {}
 
 

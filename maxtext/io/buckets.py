@@ -85,6 +85,11 @@ class ObjectStore:
         if paths:  # All are copied before any is deleted.
             self.client.mv(paths, [to + path.removeprefix(folder) for path in paths])
 
+    def remove(self, path: str) -> None:
+        """Deletes an object, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            self.client.rm_file(path)
+
     def open(self, path: str) -> IO[bytes]:
         """Opens an object for reading."""
         return buffered(self.client.open(path, "rb"))

@@ -50,6 +50,10 @@ class LocalDisk:
         os.makedirs(os.path.dirname(to), exist_ok=True)
         os.rename(folder, to)
 
+    def remove(self, path: str) -> None:
+        """Deletes a file, if it is there."""
+        Path(path).unlink(missing_ok=True)
+
     def open(self, path: str) -> IO[bytes]:
         """Opens a file for reading."""
         return open(path, "rb")

@@ -87,6 +87,11 @@ def move(folder: str, to: str) -> None:
     _store(folder).move(folder, to)
 
 
+def remove(path: str) -> None:
+    """Deletes a file, if it is there."""
+    _store(path).remove(path)
+
+
 def open_binary(file: File) -> IO[bytes]:
     """Opens a file for reading. It is buffered and seekable."""
     return file.open()

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -10,6 +12,7 @@ from maxtext.checkpoints.source import WeightSource, open_weights
 from maxtext.configs.schema import Config
 from maxtext.data.text.tokenizers import Tokenizer, load_tokenizer
 from maxtext.jobs.builders import data
+from maxtext.jobs.stored_keys import follow_weights
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 
@@ -21,14 +24,31 @@ class Setup:
     """A config, and the files that it names. Each is opened when it is first asked for.
 
     Attributes:
-      config: with the vocabulary grown for the tags of parallel_threads, if they need that.
+      config: with the keys that the weights decide, and with the vocabulary grown for the tags of
+        parallel_threads, if they need that.
+      may_download: the command will load the weights, so those on the hub may be fetched now.
       training_files: the paths of the training data that has been opened.
     """
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.training_files = config, set[str]()
+    def __init__(
+        self, config: Config, may_download: bool = False, resumed: Mapping[str, Any] | None = None
+    ) -> None:
+        """`resumed` holds the keys of the run that is being resumed, if there is one."""
+        self.config = follow_weights(config, may_download, resumed or {})
+        self.may_download, self.training_files = may_download, set[str]()
         if config.parallel_threads and self.tokenizer:
-            self.config = resolve_vocab_size(config, self.tokenizer)
+            self.config = resolve_vocab_size(self.config, self.tokenizer)
+
+    @classmethod
+    def for_weights(cls, config: Config) -> "Setup":
+        """Returns the setup of a command that runs stored weights.
+
+        Raises:
+          UserError: if there are none, so that this is not mistaken for a lack of their keys.
+        """
+        setup = cls(config, may_download=True)
+        setup.weights.vocab_size(config.vocab_size)  # A checkpoint is first looked at here.
+        return setup
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -40,16 +60,34 @@ class Setup:
         """What load_parameters_path names. That key must be set."""
         return open_weights(self.config.load_parameters_path, self.config.hf_access_token)
 
-    def load_parameters(self, model: Model, mesh: Mesh) -> Tree:
-        """Returns the stored weights, with any adapters and tags that they lack added."""
-        config, stored_keys = self.config, self.weights.keys
-        lacks_tags = config.parallel_threads and not stored_keys.get("parallel_threads")
+    def load_parameters(self, model: Model, mesh: Mesh, source: WeightSource | None = None) -> Tree:
+        """Returns the stored weights, with any adapters and tags that they lack added.
+
+        They are those of load_parameters_path, unless another source is given.
+        """
+        config, source = self.config, source or self.weights
+        lacks_tags = config.parallel_threads and not source.keys.get("parallel_threads")
         additions = adapt.Additions(
-            adapters=not stored_keys.get("lora.enable_lora"),
+            adapters=not source.keys.get("lora.enable_lora"),
             tokens_of=self.tokenizer if lacks_tags else None,
             seed=config.init_weights_seed,
         )
-        return adapt.load_parameters(self.weights, model, mesh, additions)
+        if source is self.weights:
+            _warn_of_rounding(config, source)
+        return adapt.load_parameters(source, model, mesh, additions)
+
+
+def _warn_of_rounding(config: Config, source: WeightSource) -> None:
+    """Warns if weights that were fine-tuned wholly in float32 are about to run in bfloat16."""
+    keys, dtypes = source.keys, ("dtype", "weight_dtype")
+    is_full_fine_tune = keys.get("load_parameters_path") and not keys.get("lora.enable_lora")
+    narrow = [key for key in dtypes if getattr(config, key) == "bfloat16"]
+    if narrow and is_full_fine_tune and all(keys.get(key) == "float32" for key in dtypes):
+        log.warning(
+            f"{source.name} was fine-tuned in float32, and rounding it to bfloat16 can undo a "
+            f"short fine-tune. To run it as it was trained, set "
+            + " ".join(f"{key}=float32" for key in narrow)
+        )
 
 
 def resolve_vocab_size(config: Config, tokenizer: Tokenizer) -> Config:

@@ -40,7 +40,7 @@ def build_teacher(student: Setup, mesh: Mesh) -> Teacher:
     """Returns the student's teacher. Raises UserError if their logits mean different tokens."""
     tokenizer = student.tokenizer
     with _blaming_teacher_overrides():
-        setup = Setup(teacher_config(student.config))
+        setup = Setup(teacher_config(student.config), student.may_download)
         config, model = setup.config, validated_model(setup.config)
         check_sharding(config, model, mesh)
         theirs = _other_tokenizer(setup, tokenizer) if tokenizer else None

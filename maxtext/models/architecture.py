@@ -11,6 +11,8 @@ from pydantic import Field
 from maxtext.errors import UserError
 from maxtext.keys import Count, Dtype, Keys, Positive, Size
 
+MAX_LAYERS = 4096
+
 
 class Architecture(Keys):
     """Architecture (recorded in our checkpoints)"""
@@ -23,7 +25,7 @@ class Architecture(Keys):
     """Width of the model."""
     base_mlp_dim: Size
     """Width of the MLP."""
-    base_num_decoder_layers: Annotated[int, Field(gt=0, le=4096)]
+    base_num_decoder_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     """Number of blocks."""
     base_num_query_heads: Size
     """Query heads."""

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -82,3 +83,23 @@ def require_one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
     if value not in choices:
         allowed = ", ".join(map(repr, choices))
         raise ValueError(f"{name}={shorten(value)} is not supported, only {allowed}")
+
+
+def require_sizes(settings: Settings, *names: str, most: int = 2**31 - 1) -> None:
+    """Raises ValueError, which names the setting, unless each that is present is a size."""
+    for name in names:
+        value = settings.get(name, 1)
+        if not (_is_number(value) and 1 <= value <= most and value == int(value)):
+            raise ValueError(f"{name}={shorten(value)} must be a whole number from 1 to {most:,}")
+
+
+def require_positive(settings: Settings, *names: str) -> None:
+    """Raises ValueError, which names the setting, unless each that is present is above 0."""
+    for name in names:
+        value = settings.get(name, 1)
+        if not (_is_number(value) and 0 < value < math.inf):
+            raise ValueError(f"{name}={shorten(value)} must be a finite number above 0")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -97,7 +97,6 @@ def test_an_export_has_the_logits_of_its_checkpoint(style, tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
         ({"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight is [64] in its files"),
-        ({"tie_word_embeddings": True}, "lm_head.weight"),
     ],
 )
 def test_what_we_cannot_compute_is_refused_by_name(settings, message, tmp_path):

@@ -10,6 +10,8 @@ from maxtext.errors import UserError
 from maxtext.io import hub, storage
 
 MAX_JSON_BYTES = 2**27
+INDEX = "model.safetensors.index.json"
+UNFINISHED = ".unfinished_export"  # Lies in a folder while an export writes it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,12 @@ class Folder:
             return hub.download(self.name, ["config.json", file], self.hub_token).get(file)
         path = f"{self.name}/{file}"
         return path if storage.exists(path) else None
+
+    def weights_file(self, tensor: str) -> str | None:
+        """Returns the path of the safetensors file that would hold a tensor, if there is one."""
+        listed = self.read_json(INDEX).get("weight_map")
+        file = listed.get(tensor) if isinstance(listed, dict) else "model.safetensors"
+        return self.find(file) if isinstance(file, str) and "/" not in file else None
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Returns a JSON file's object, which is empty if there is no such file."""
@@ -48,4 +56,8 @@ def locate(path: str, hub_token: str) -> Folder | None:
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and not os.path.exists(path.partition("/")[0]):
         return Folder(path, True, hub_token)
     path = storage.absolute(path)
-    return Folder(path, False, "") if storage.exists(f"{path}/config.json") else None
+    if storage.exists(f"{path}/config.json"):
+        return Folder(path, False, "")
+    if storage.exists(f"{path}/{UNFINISHED}"):
+        raise UserError(f"{path} holds an export that did not finish; run `maxtext export` again")
+    return None

@@ -14,15 +14,15 @@ import jax
 import numpy as np
 import safetensors
 
-from maxtext.checkpoints.huggingface.folder import Folder
+from maxtext.checkpoints.finite import not_finite
+from maxtext.checkpoints.huggingface.folder import INDEX, Folder
+from maxtext.checkpoints.huggingface.head import DTYPES, has_own_head
 from maxtext.checkpoints.huggingface.tensors import Tensor, tensor
 from maxtext.errors import UserError, shorten
 from maxtext.io import storage
 from maxtext.models import params
 from maxtext.models.family import HuggingFaceFormat
 from maxtext.models.weights import LAYER_AXIS, Tree, Weight, without_layer_axis
-
-_DTYPES = "F32", "BF16", "F16", "F64"
 
 
 def read_weights(
@@ -43,14 +43,14 @@ def read_weights(
         shapes = {theirs.name: theirs.shape for own in tensors.values() for theirs in own}
         _require_fit(folder, layout, stored, shapes)
         for path, like in params.flatten(abstract).items():
-            shard = functools.partial(_shard, stored, tensors[path], declared[path], like)
+            shard = functools.partial(_shard, folder, stored, tensors[path], declared[path], like)
             arrays[path] = jax.make_array_from_callback(like.shape, like.sharding, shard)
     return params.unflatten(arrays)
 
 
 def _open(folder: Folder, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     """Returns each tensor by name, to be sliced. Nothing but headers is read yet."""
-    listed = folder.read_json("model.safetensors.index.json").get("weight_map")
+    listed = folder.read_json(INDEX).get("weight_map")
     files = (
         sorted(set(map(str, listed.values())))
         if isinstance(listed, dict)
@@ -78,9 +78,8 @@ def _require_fit(
     """Raises UserError unless the files hold exactly the tensors of `shapes`, unquantised."""
     found = {name: x.get_shape() for name, x in stored.items() if not name.endswith(".inv_freq")}
     # Some folders store a tied head as a second copy of the embedding.
-    head, table = layout.tensors.get(params.HEAD, ""), layout.tensors[params.EMBEDDING]
-    may_be_a_copy = head not in shapes and found.get(head) == found.get(table, "absent")
-    if may_be_a_copy and np.array_equal(stored[head][:1], stored[table][:1]):
+    head = layout.tensors.get(params.HEAD, "")
+    if head in found and head not in shapes and not has_own_head(folder, layout):
         del found[head]
     for name in sorted(found | shapes):
         there, here = found.get(name, "absent"), shapes.get(name, "absent")
@@ -89,14 +88,19 @@ def _require_fit(
                 f"load_parameters_path: {folder.name} does not fit this run: {name} is {there} in "
                 f"its files and {here} here. Remove your model keys, or mend config.json"
             )
-        if (dtype := stored[name].get_dtype()) not in _DTYPES:
+        if (dtype := stored[name].get_dtype()) not in DTYPES:
             raise UserError(
                 f"{folder.name}: {name} is {dtype}; quantised weights are not supported"
             )
 
 
 def _shard(
-    stored: dict[str, Any], tensors: list[Tensor], weight: Weight, like: Any, index: Any
+    folder: Folder,
+    stored: dict[str, Any],
+    tensors: list[Tensor],
+    weight: Weight,
+    like: Any,
+    index: Any,
 ) -> np.ndarray:
     """Returns the part of a weight at `index`, from its tensor in each layer that it holds."""
     shape, shard = weight.shape, np.empty(like.sharding.shard_shape(like.shape), like.dtype)
@@ -112,5 +116,9 @@ def _shard(
             sizes += [-1 if not sizes else len(wanted[first]), *(shape[axis] for axis in others)]
             after += [slice(None), *(slice(wanted[a].start, wanted[a].stop) for a in others)]
         values = stored[theirs.name][tuple(in_file)].reshape(sizes)[tuple(after)]
+        if not np.isfinite(
+            values
+        ).all():  # Here the tensor still has the name that it is stored by.
+            raise not_finite(folder.name, theirs.name)
         layer.transpose(theirs.order)[...] = values
     return shard

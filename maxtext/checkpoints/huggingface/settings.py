@@ -24,7 +24,8 @@ def architecture(folder: Folder) -> tuple["HuggingFaceFormat", Keys]:
     try:
         require_one_of("model_type", settings["model_type"], by_type)
         family, layout = by_type[settings["model_type"]]
-        for name in settings.get("architectures", []):
+        names = settings.get("architectures", [])
+        for name in names if isinstance(names, list) else [names]:
             require_one_of("architectures", name, [layout.class_name])
         return layout, layout.read_settings(settings) | {"decoder_block": family}
     except KeyError as error:

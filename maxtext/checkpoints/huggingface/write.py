@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from maxtext.checkpoints.huggingface.folder import INDEX
 from maxtext.checkpoints.huggingface.tensors import Tensor, tensor
 from maxtext.errors import UserError
 from maxtext.io import storage
@@ -21,9 +23,9 @@ from maxtext.models.model import Model
 from maxtext.models.weights import Role, Tree
 
 
-def write_json(folder: str, name: str, value: Any) -> None:
-    """Writes a JSON file, from process 0."""
-    write_file(folder, name, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+def json_bytes(value: Any) -> bytes:
+    """Returns the content of a JSON file."""
+    return json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def write_file(folder: str, name: str, content: bytes) -> None:
@@ -52,11 +54,11 @@ class Exporter:
             )
         return family.huggingface
 
-    def settings(self, dtype: str, positions: int) -> Settings:
-        """Returns the config.json, but for its special tokens."""
+    def settings(self, positions: int) -> Settings:
+        """Returns the config.json, but for its dtype and special tokens."""
         layout = self.layout
         own = {"architectures": [layout.class_name], "model_type": layout.model_type}
-        return own | layout.write_settings(self.architecture, positions) | {"torch_dtype": dtype}
+        return own | layout.write_settings(self.architecture, positions)
 
     def tensors(self, values: Tree) -> Iterator[tuple[str, np.ndarray]]:
         """Yields each tensor's name and float32 values. Every process must take them all."""
@@ -70,29 +72,30 @@ class Exporter:
                 x = layout.export_weight(self.architecture, name, self._merged(arrays, name))
                 yield theirs.name, x.transpose(theirs.order).reshape(theirs.shape)
 
+    def weight_files(self, dtype: str, shard_bytes: int) -> dict[str, dict[str, int]]:
+        """Returns the safetensors files by name, each with the bytes of its tensors, in order."""
+        files: list[dict[str, int]] = [{}]
+        for tensors in self._plan().values():
+            for theirs in tensors.values():
+                size = math.prod(theirs.shape) * jnp.dtype(dtype).itemsize
+                if files[-1] and sum(files[-1].values()) + size > shard_bytes:
+                    files.append({})
+                files[-1][theirs.name] = size
+        if len(files) == 1:
+            return {"model.safetensors": files[0]}
+        return {f"model-{i:05}-of-{len(files):05}.safetensors": x for i, x in enumerate(files, 1)}
+
     def write_weights(self, folder: str, values: Tree, dtype: str, shard_bytes: int) -> None:
         """Writes the safetensors files. Every process must call it, as each holds a part."""
-        sizes = {
-            theirs.name: math.prod(theirs.shape) * jnp.dtype(dtype).itemsize
-            for tensors in self._plan().values()
-            for theirs in tensors.values()
-        }
-        files: list[list[str]] = [[]]
-        for name, size in sizes.items():
-            if files[-1] and sum(sizes[other] for other in files[-1]) + size > shard_bytes:
-                files.append([])
-            files[-1].append(name)
-        tensors, places = self.tensors(values), dict[str, str]()
-        for number, names in enumerate(files, 1):
-            file = f"model-{number:05}-of-{len(files):05}.safetensors"
-            file = file if len(files) > 1 else "model.safetensors"
-            taken = (next(tensors) for _ in names)
-            content = {name: x.astype(jnp.dtype(dtype), order="C") for name, x in taken}
+        files, tensors = self.weight_files(dtype, shard_bytes), self.tensors(values)
+        for file, sizes in files.items():
+            content = {name: _cast(name, x, dtype) for name, x in islice(tensors, len(sizes))}
             write_file(folder, file, safetensors.numpy.save(content, {"format": "pt"}))
-            places |= dict.fromkeys(content, file)
         if len(files) > 1:
-            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-            write_json(folder, "model.safetensors.index.json", index)
+            total = sum(sum(sizes.values()) for sizes in files.values())
+            places = {name: file for file, sizes in files.items() for name in sizes}
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            write_file(folder, INDEX, json_bytes(index))
 
     def _plan(self) -> dict[int | None, dict[str, Tensor]]:
         """Returns the tensors by our names: those outside the blocks, and then each layer's."""
@@ -112,6 +115,17 @@ class Exporter:
             down, up = map(_on_host, adapter)
             x += self.model.config.options.lora_scale * np.tensordot(down, up, 1)
         return x
+
+
+def _cast(name: str, x: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        cast = x.astype(jnp.dtype(dtype), order="C")
+    if not np.isfinite(cast).all():
+        raise UserError(
+            f"export_dtype={dtype} cannot hold {name}, which reaches {np.abs(x).max():g} and "
+            "would become infinite; remove export_dtype"
+        )
+    return cast
 
 
 def _on_host(x: jax.Array) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Builds the config of a run: its folder, its start, its checkpoints and its reports."""
 
+import functools
 import logging
 import math
 import os
@@ -14,11 +15,10 @@ from maxtext.io import storage
 from maxtext.jobs.builders import data, generation
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
-from maxtext.models.weights import Tree
+from maxtext.jobs.start import load_start
 from maxtext.run.config import (
     CheckpointConfig,
     EvalConfig,
-    Origin,
     ProfileConfig,
     ReportConfig,
     RunConfig,
@@ -45,6 +45,11 @@ def run_name(c: Config) -> str:
     return c.run_name.replace("{data}", re.sub(r"\W+", "_", data.short_name(c)).strip("_"))
 
 
+def run_folder(c: Config) -> str:
+    """Returns the absolute path of the run's folder."""
+    return f"{storage.absolute(c.base_output_directory or 'maxtext_output')}/{run_name(c)}"
+
+
 def recorded_keys(c: Config) -> dict[str, Any]:
     """Returns the keys as a checkpoint keeps them, to be read from any working folder."""
     paths = {key: getattr(c, key) for key in ("tokenizer_path", "chat_template_path")}
@@ -56,7 +61,7 @@ def recorded_keys(c: Config) -> dict[str, Any]:
 def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
     """Returns the config of the job's run."""
     c, name = setup.config, run_name(setup.config)
-    folder = f"{storage.absolute(c.base_output_directory or 'maxtext_output')}/{name}"
+    folder = run_folder(c)
     profiling = ProfileConfig(c.skip_first_n_steps_for_profiler, c.profiler_steps)
     return RunConfig(
         name,
@@ -73,13 +78,9 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
 
 def _start(setup: Setup, job: Job) -> StartConfig:
     c = setup.config
-
-    def load_parameters() -> tuple[Tree, Origin]:
-        return setup.load_parameters(job.model, job.mesh), setup.weights.origin
-
     return StartConfig(
         c.init_weights_seed,
-        load_parameters if c.load_parameters_path else None,
+        functools.partial(load_start, setup, job) if c.load_parameters_path else None,
         c.load_full_state_path,
         # A key that the saving release lacked had its default's meaning.
         fixed_keys={key: getattr(loader.defaults(), key) for key in schema.MODEL_KEYS},

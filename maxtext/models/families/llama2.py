@@ -5,12 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.errors import UserError
+from maxtext.errors import UserError, shorten
 from maxtext.models import families, params
-from maxtext.models.architecture import Architecture
+from maxtext.models.architecture import MAX_LAYERS, Architecture
 from maxtext.models.config import DecoderConfig
 from maxtext.models.families import _standard
-from maxtext.models.family import Family, HuggingFaceFormat, Settings, require_one_of
+from maxtext.models.family import (
+    Family,
+    HuggingFaceFormat,
+    Settings,
+    require_one_of,
+    require_positive,
+    require_sizes,
+)
 from maxtext.models.layers.attention import AttentionConfig
 
 LAYER = "model.layers.{layer}."
@@ -30,6 +37,11 @@ _TENSORS = {
 }
 # From transformers' names to ours.
 _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu", "relu": "relu"}
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads"),
+    *("max_position_embeddings", "original_max_position_embeddings"),
+)
 # Settings that we take only at this value.
 _FIXED_SETTINGS = {
     "attention_bias": False,
@@ -71,6 +83,27 @@ def closest_family(a: Architecture) -> str:
     return "mistral" if a.sliding_window_size or a.decoder_block == "mistral" else "llama2"
 
 
+def _rope_settings(settings: Settings) -> Settings:
+    """transformers 4 has rope_theta and rope_scaling; 5 has both in rope_parameters."""
+    rope: Settings = {}
+    for name in "rope_parameters", "rope_scaling":
+        if not isinstance(part := settings.get(name, {}), dict):
+            raise ValueError(f"{name}={shorten(part)} must be an object, or null")
+        rope |= {key: value for key, value in part.items() if value is not None}
+    return rope
+
+
+def _require_possible(settings: Settings) -> None:
+    """Raises ValueError, which names the setting, for a value that no model can have."""
+    require_sizes(settings, *_SIZES)
+    require_sizes(settings, "num_hidden_layers", most=MAX_LAYERS)
+    require_positive(settings, "rms_norm_eps", "rope_theta", "factor")
+    require_one_of("tie_word_embeddings", settings.get("tie_word_embeddings", False), [False, True])
+    heads = settings["num_attention_heads"]
+    if heads % (kv_heads := settings.get("num_key_value_heads", heads)):
+        raise ValueError(f"num_key_value_heads={kv_heads} must divide num_attention_heads={heads}")
+
+
 class LlamaFormat(HuggingFaceFormat):
     """transformers' Llama."""
 
@@ -81,8 +114,8 @@ class LlamaFormat(HuggingFaceFormat):
     fixed_settings: Mapping[str, Any] = _FIXED_SETTINGS
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
-        # transformers 4 has rope_theta and rope_scaling; 5 has both in rope_parameters.
-        rope = settings.get("rope_parameters", {}) | settings.get("rope_scaling", {})
+        rope = _rope_settings(settings)
+        _require_possible(settings | rope)
         for name, value in self.fixed_settings.items():
             require_one_of(name, (settings | rope).get(name, value), [value])
         scaling = rope.get("rope_type", rope.get("type", "default"))
@@ -97,7 +130,7 @@ class LlamaFormat(HuggingFaceFormat):
             "base_num_decoder_layers": settings["num_hidden_layers"],
             "base_num_query_heads": heads,
             "base_num_kv_heads": settings.get("num_key_value_heads", heads),
-            "head_dim": settings.get("head_dim", settings["hidden_size"] // heads),
+            "head_dim": self.head_dim(settings),
             "mlp_activations": [_ACTIVATIONS[activation], "linear"],
             "normalization_layer_epsilon": settings.get("rms_norm_eps", 1e-6),
             "logits_via_embedding": settings.get("tie_word_embeddings", False),
@@ -113,6 +146,15 @@ class LlamaFormat(HuggingFaceFormat):
         if scaling == "llama3":
             keys["rope_original_length"] = rope["original_max_position_embeddings"]
         return keys
+
+    def head_dim(self, settings: Settings) -> int:
+        """Returns the size of a head that a config.json gives, or implies."""
+        width, heads = settings["hidden_size"], settings["num_attention_heads"]
+        if (size := settings.get("head_dim", width // heads)) % 2 or not size:
+            implied = f"hidden_size={width} over num_attention_heads={heads}"
+            given = f"head_dim={size}" if "head_dim" in settings else implied
+            raise ValueError(f"{given} must be even and above 0, as a head rotates in pairs")
+        return size
 
     def window(self, settings: Settings) -> int:
         """Returns the sliding window that a config.json gives every layer, or 0 for none."""

@@ -2,7 +2,7 @@
 
 from maxtext.models.architecture import Architecture
 from maxtext.models.families import llama2
-from maxtext.models.family import Family, Settings
+from maxtext.models.family import Family, Settings, require_sizes
 
 
 class MistralFormat(llama2.LlamaFormat):
@@ -12,7 +12,9 @@ class MistralFormat(llama2.LlamaFormat):
     class_name = "MistralForCausalLM"
 
     def window(self, settings: Settings) -> int:
-        return settings.get("sliding_window", 4096) or 0
+        if size := settings.get("sliding_window", 4096):
+            require_sizes(settings, "sliding_window")
+        return size or 0
 
     def write_settings(self, architecture: Architecture, positions: int) -> Settings:
         window = {"sliding_window": architecture.sliding_window_size or None}

@@ -6,7 +6,7 @@ from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
 from maxtext.models.families import _standard, llama2
 from maxtext.models.families.mistral import MistralFormat
-from maxtext.models.family import Family, Settings
+from maxtext.models.family import Family, Settings, require_sizes
 
 
 def decoder(a: Architecture) -> DecoderConfig:
@@ -22,7 +22,9 @@ class QwenFormat(MistralFormat):
         if not settings.get("use_sliding_window"):
             return 0
         size, layers = super().window(settings), settings["num_hidden_layers"]
-        full_layers = min(layers, settings.get("max_window_layers", 28))
+        if full_layers := settings.get("max_window_layers", 28):
+            require_sizes(settings, "max_window_layers")
+        full_layers = min(layers, full_layers or 0)
         if "layer_types" in settings:
             full_layers = settings["layer_types"].count("full_attention")
         if size and 0 < full_layers < layers:

@@ -26,8 +26,7 @@ class Qwen3Format(QwenFormat):
     }
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
-        own = {"use_qk_norm": True, "head_dim": settings.get("head_dim", 128)}
-        return super().read_settings(settings) | own
+        return super().read_settings({"head_dim": 128} | settings) | {"use_qk_norm": True}
 
 
 FAMILY = Family(decoder, Qwen3Format(), llama2.closest_family)
