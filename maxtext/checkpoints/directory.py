@@ -1,11 +1,31 @@
 """Lists the checkpoints of a run, and sets unusable ones aside. Nothing here deletes one."""
 
+import contextlib
 import dataclasses
 import re
 
+from maxtext.checkpoints.record import MARKER, METADATA, Damaged, Record, read_record, step_folder
+from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.io import orbax_s3, storage
 
-MARKER = "commit_success.txt"  # Orbax writes it last.
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A checkpoint of ours: the folder of its step, and its record."""
+
+    folder: str
+    record: Record
+
+    @classmethod
+    def at(cls, items: str) -> "Saved | None":
+        """Returns the checkpoint whose arrays are in `items`, or None if it is not ours."""
+        record = read_record(items)
+        return cls(step_folder(items), record) if record else None
+
+    @property
+    def tokenizer(self) -> TokenizerCopy:
+        """Its copy of the tokenizer and the chat template."""
+        return TokenizerCopy(self.folder, self.record.tokenizer_files, self.record.config)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +53,26 @@ class CheckpointDirectory:
     def items(self, step: int) -> str:
         """Returns the path of the step's Orbax PyTree checkpoint."""
         return f"{self.folder}/{step}/items"
+
+    def read(self, step: int) -> Saved | None:
+        """Returns a step's checkpoint, or None if it is MaxText's. Its arrays are not read.
+
+        Raises:
+          Damaged: if its record or its copy of the tokenizer is not as it was saved.
+        """
+        if not storage.exists(f"{self.folder}/{step}/{METADATA}"):  # MaxText's have one too.
+            raise Damaged(f"it lacks {METADATA}, which holds its place in the data")
+        if saved := Saved.at(self.items(step)):
+            saved.tokenizer.check()
+        return saved
+
+    def newest(self) -> Saved | None:
+        """Returns the newest complete checkpoint of ours that `read` accepts, if there is one."""
+        for step in filter(self.is_marked, self.steps()):
+            with contextlib.suppress(Damaged):  # Resuming reports it.
+                if saved := self.read(step):
+                    return saved
+        return None
 
     def set_aside(self, step: int) -> str:
         """Moves a step's folder into `set_aside`, and returns its new path.

@@ -8,9 +8,12 @@ import json
 from typing import Any
 
 from maxtext.errors import UserError
-from maxtext.io import storage
+from maxtext.io import sealed, storage
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+METADATA = "_CHECKPOINT_METADATA"  # Orbax's file in each step's folder.
+MARKER = "commit_success.txt"  # Orbax writes it last.
+TOKENIZER_FOLDER = "tokenizer"  # Beside `items`, since version 3.
 _KEY = "maxtext_forest"
 
 
@@ -30,10 +33,14 @@ class Record:
     origin: dict[str, Any] = dataclasses.field(default_factory=dict)
     checksum: int | None = None  # Of the whole state. Version 1 had none.
     weights_checksum: int | None = None  # Of the parameters alone. May be absent.
+    # Version 3 added these two: each array's "dtype", "shape" and ordered "checksum", by path; and
+    # the digest of each file in TOKENIZER_FOLDER, by name.
+    arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    tokenizer_files: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_metadata(self) -> dict[str, Any]:
         """Returns Orbax's custom metadata. MaxText reads its "scan_layers"."""
-        ours = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        ours = sealed.seal({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
         theirs = {key: value for key, value in self.config.items() if key == "scan_layers"}
         return theirs | {_KEY: ours}
 
@@ -48,18 +55,41 @@ def items_folder(path: str) -> str:
     return next((folder for folder in inside if storage.exists(f"{folder}/_METADATA")), path)
 
 
+def step_folder(items: str) -> str:
+    """Returns the folder that holds a checkpoint's arrays and its record."""
+    return items.rpartition("/")[0]
+
+
 def read_record(items: str) -> Record | None:
-    """Returns the record beside a checkpoint's arrays, or None if the checkpoint is not ours."""
-    path = items.rpartition("/")[0] + "/_CHECKPOINT_METADATA"
-    if not storage.exists(path):
-        return None
+    """Returns the record beside a checkpoint's arrays, or None if the checkpoint is not ours.
+
+    Raises:
+      Damaged: if it is ours, and its record is lost or changed.
+    """
+    folder = step_folder(items)
+    path = f"{folder}/{METADATA}"
     try:
-        ours = (json.loads(storage.read(path)).get("custom_metadata") or {}).get(_KEY)
-        if ours and (version := ours.pop("format_version")) > FORMAT_VERSION:
+        content = storage.read(path) if storage.exists(path) else b"{}"
+        ours = (json.loads(content).get("custom_metadata") or {}).get(_KEY)
+        if not ours:
+            if b'"format_version"' in content or _is_of_version_3(items):
+                raise ValueError("the record of its run is missing")
+            return None
+        if (version := ours["format_version"]) > FORMAT_VERSION:
             raise UserError(
                 f"{items} has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}; use the release that wrote it, or a later one"
             )
-        return Record(**ours) if ours else None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Damaged(f"{path} is damaged: {error!r}") from None
+        fields = sealed.unseal(ours, is_required=version >= 3)
+        del fields["format_version"]
+        return Record(**fields)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = error if isinstance(error, ValueError) else repr(error)
+        raise Damaged(f"{path} is damaged: {cause}") from None
+
+
+def _is_of_version_3(items: str) -> bool:
+    """Returns whether these arrays lie in a step's folder of version 3 or later."""
+    folder = step_folder(items)
+    marks = f"{folder}/{TOKENIZER_FOLDER}", f"{folder}/{MARKER}"
+    return items.endswith("/items") and all(map(storage.exists, marks))

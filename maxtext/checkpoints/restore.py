@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +10,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
 
-from maxtext.checkpoints.checksum import checksum
-from maxtext.checkpoints.record import Damaged
+from maxtext.checkpoints.checksum import checksum, ordered_checksums
+from maxtext.checkpoints.record import Damaged, Record
 from maxtext.errors import UserError
 from maxtext.io import orbax_s3, storage
 from maxtext.models import params
@@ -19,6 +20,7 @@ from maxtext.runtime import cluster, hardware
 
 log = logging.getLogger(__name__)
 _DIFFERENCES_SHOWN = 12
+_GROUPS_TO_NARROW = 8
 
 
 def _in_items(path: str) -> str:
@@ -32,6 +34,41 @@ def _in_items(path: str) -> str:
 def _without_rngs(tree: dict[str, Any]) -> dict[str, Any]:
     leaves = traverse_util.flatten_dict(tree).items()
     return traverse_util.unflatten_dict({k: x for k, x in leaves if "rngs" not in k})
+
+
+def _groups(stored: Leaves, expected: Leaves) -> Iterator[list[str]]:
+    """Yields the names of the arrays to read together.
+
+    An array is checked as it is stored, and then cast. So those that are cast to a narrower dtype
+    are read a few at a time: all of them at once might not fit the devices.
+    """
+    narrowed = [
+        name for name, x in expected.items() if x.dtype.itemsize < stored[name].dtype.itemsize
+    ]
+    limit = sum(expected[name].size for name in narrowed) / _GROUPS_TO_NARROW
+    group, size = [], 0
+    for name in narrowed:
+        group.append(name)
+        size += expected[name].size
+        if size >= limit:
+            yield group
+            group, size = [], 0
+    if rest := group + sorted(expected.keys() - set(narrowed)):
+        yield rest
+
+
+def _as_stored(wanted: jax.ShapeDtypeStruct, stored: Any) -> jax.ShapeDtypeStruct:
+    """Returns the abstract array with its stored dtype. One that must be cast goes to a device."""
+    if wanted.dtype == stored.dtype:
+        return wanted
+    sharding = jax.NamedSharding(wanted.sharding.mesh, wanted.sharding.spec)
+    return jax.ShapeDtypeStruct(wanted.shape, stored.dtype, sharding=sharding)
+
+
+def _cast(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+    if array.dtype == wanted.dtype:
+        return array
+    return jax.device_put(array.astype(wanted.dtype), wanted.sharding)
 
 
 @dataclasses.dataclass
@@ -61,28 +98,55 @@ class Checkpoint:
         return default if table is None else table.shape[0]
 
     def restore(
-        self, abstract: dict[str, Any], stacking: Stacking, expected_sum: int | None = None
+        self, abstract: dict[str, Any], stacking: Stacking, record: Record | None = None
     ) -> Any:
         """Returns the stored arrays, with the structure, dtypes and shardings of `abstract`.
 
         Args:
-          abstract: some of the checkpoint's top-level keys, each of which must fit whole.
+          abstract: "params" alone, or all of the checkpoint's top-level keys. Each must fit whole.
           stacking: of the model. The checkpoint may be scanned where `abstract` is not, or the
             reverse.
-          expected_sum: the checksum of those arrays, if it is known.
+          record: the checkpoint's, if it is ours. The arrays are checked against its checksums.
         """
         stored = {k: leaf for k, leaf in self._stored().items() if k.partition("/")[0] in abstract}
+        described = record.arrays if record else {}
+        described = {k: entry for k, entry in described.items() if k.partition("/")[0] in abstract}
+        if described:
+            self._require_as_described(stored, described)
         wanted = leaves_by_path(abstract)
         expected = stacking.restack_abstract(wanted, stacking.is_scanned(stored))
         self._require_fit(stored, expected)
         dtypes = {(str(stored[name].dtype), str(x.dtype)) for name, x in expected.items()}
-        casts = sorted((old, new) for old, new in dtypes if old != new)
-        for old, new in casts:
-            log.info("Casting the checkpoint's %s arrays to %s", old, new)
+        for old, new in sorted(dtypes):
+            if old != new:
+                log.info("Casting the checkpoint's %s arrays to %s", old, new)
 
-        tree = {key: self._tree[key] for key in abstract if key in self._tree}
+        # Versions 1 and 2 have at most one sum, of the parameters or of the whole state.
+        expected_sum = None
+        if record and not described:
+            expected_sum = record.weights_checksum if len(abstract) == 1 else record.checksum
+        arrays: Leaves = {}
+        total = 0
+        for names in _groups(stored, expected):
+            read = self._read({name: _as_stored(expected[name], stored[name]) for name in names})
+            if described:
+                self._require_checksums(read, described)
+            elif expected_sum is not None:
+                total += checksum(read)
+            arrays |= {name: _cast(read.pop(name), expected[name]) for name in names}
+        if expected_sum not in (None, total % 2**32):
+            raise self._damaged("its values are not those that were saved")
+        arrays = stacking.restack(arrays, wanted)
+        return jax.tree.map_with_path(lambda path, _: arrays[path_of(path)], abstract)
+
+    def _read(self, wanted: Leaves) -> Leaves:
+        """Returns some of the stored arrays, with the shardings of these abstract ones."""
+        top_keys = {name.partition("/")[0] for name in wanted}
+        tree = {key: self._tree[key] for key in sorted(top_keys) if key in self._tree}
         tree = tree or _without_rngs(self._tree)  # A bare model.
-        target = jax.tree.map_with_path(lambda path, _: expected[_in_items(path_of(path))], tree)
+        target = jax.tree.map_with_path(
+            lambda path, _: wanted.get(_in_items(path_of(path)), ocp.PLACEHOLDER), tree
+        )
         how = ocp.checkpoint_utils.construct_restore_args(target)
         args = ocp.args.PyTreeRestore(target, how, partial_restore=True)
         failure: object = None
@@ -94,11 +158,20 @@ class Checkpoint:
             failure = error
         if (failed := cluster.gather(failure is not None)).any():
             raise self._damaged(failure or f"process {failed.argmax()} failed to read its part")
-        arrays = {_in_items(name): restored.pop(name) for name in list(restored)}
-        if expected_sum is not None and not casts and checksum(arrays) != expected_sum:
-            raise self._damaged("its values are not those that were saved")
-        arrays = stacking.restack(arrays, wanted)
-        return jax.tree.map_with_path(lambda path, _: arrays[path_of(path)], abstract)
+        return {_in_items(name): x for name, x in restored.items() if _in_items(name) in wanted}
+
+    def _require_as_described(self, stored: Leaves, described: Leaves) -> None:
+        """Raises Damaged for an array that is missing or misshapen, so the keys are not blamed."""
+        for name in sorted(stored | described):
+            leaf, entry = stored.get(name), described.get(name, {})
+            found = str(getattr(leaf, "dtype", "")), list(getattr(leaf, "shape", ()))
+            if found != (entry.get("dtype"), entry.get("shape")):
+                raise self._damaged(f"{name} is not the array that was saved")
+
+    def _require_checksums(self, arrays: Leaves, described: Leaves) -> None:
+        for name, found in ordered_checksums(arrays).items():
+            if found != described[name]["checksum"]:
+                raise self._damaged(f"the values of {name} are not those that were saved")
 
     def _stored(self) -> Leaves:
         return {_in_items(name): x for name, x in leaves_by_path(_without_rngs(self._tree)).items()}

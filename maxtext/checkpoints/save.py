@@ -1,16 +1,23 @@
-"""Writes a run's checkpoints to `checkpoints/STEP/items`, and prunes the old ones."""
+"""Writes a run's checkpoints to `checkpoints/STEP`, and prunes the old ones."""
 
+import contextlib
 import dataclasses
 import logging
+import shutil
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
+from etils import epath
 
-from maxtext.checkpoints.checksum import checksum
+from maxtext import errors
+from maxtext.checkpoints import tokenizer_copy
+from maxtext.checkpoints.checksum import checksum, ordered_checksums
 from maxtext.checkpoints.config import SaveConfig
-from maxtext.checkpoints.record import Record
-from maxtext.errors import RunError
-from maxtext.io import orbax_s3
+from maxtext.checkpoints.record import TOKENIZER_FOLDER, Record
+from maxtext.io import orbax_s3, storage
+from maxtext.models.params import leaves_by_path
 
 log = logging.getLogger(__name__)
 
@@ -18,22 +25,26 @@ log = logging.getLogger(__name__)
 class Saver:
     """Saves a run's state with Orbax. A save that fails raises RunError."""
 
-    def __init__(self, config: SaveConfig) -> None:
-        self._folder, self._step = config.folder, -1
+    def __init__(self, config: SaveConfig, step: int) -> None:
+        """`step` is the first that will be saved."""
+        self._folder, self._step = config.folder, step
+        self._tokenizer_digests = tokenizer_copy.digests(config.tokenizer_files)
         orbax_s3.enable(config.folder)
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=config.use_ocdbt, use_zarr3=config.use_zarr3
         )
         handlers.add("items", ocp.args.PyTreeSave, handler)
+        handlers.add(TOKENIZER_FOLDER, _SaveTokenizer, _TokenizerHandler(config.tokenizer_files))
         options = ocp.CheckpointManagerOptions(
             enable_async_checkpointing=config.in_background,
             preservation_policy=ocp.checkpoint_managers.LatestN(config.keep),
             **orbax_s3.manager_options(config.folder),
         )
-        self._manager = ocp.CheckpointManager(
-            config.folder, options=options, handler_registry=handlers
-        )
+        with self._explaining_failure():
+            self._manager = ocp.CheckpointManager(
+                config.folder, options=options, handler_registry=handlers
+            )
 
     def save(self, step: int, state: Any, record: Record) -> None:
         """Saves the state and its record, with checksums. Every process must call it.
@@ -43,36 +54,84 @@ class Saver:
         self.wait()
         self._step = step
         log.info("Saving step %d to %s/%d", step, self._folder, step)
-        weights = checksum(state["params"])
-        whole = (weights + checksum(state | {"params": None})) % 2**32
-        record = dataclasses.replace(record, checksum=whole, weights_checksum=weights)
-        items = ocp.args.Composite(items=ocp.args.PyTreeSave(state))
-        try:
-            self._manager.save(step, args=items, force=True, custom_metadata=record.to_metadata())
-        except (OSError, ValueError) as error:
-            raise self._failure(error) from None
+        metadata = self._with_checksums(record, state).to_metadata()
+        parts = {"items": ocp.args.PyTreeSave(state), TOKENIZER_FOLDER: _SaveTokenizer()}
+        with self._explaining_failure():
+            arguments = ocp.args.Composite(**parts)
+            self._manager.save(step, args=arguments, force=True, custom_metadata=metadata)
 
     def check(self) -> None:
         """Raises RunError if a background save has failed. It never waits for one."""
-        try:
+        with self._explaining_failure():
             self._manager.check_for_errors()
-        except (OSError, ValueError) as error:
-            raise self._failure(error) from None
 
     def wait(self) -> None:
         """Blocks until the background save, if there is one, has finished."""
-        try:
+        with self._explaining_failure():
             self._manager.wait_until_finished()
-        except (OSError, ValueError) as error:  # TensorStore reports failed writes as ValueError.
-            raise self._failure(error) from None
 
     def close(self) -> None:
         """Waits for the last save, and stops Orbax's threads."""
         self.wait()
-        self._manager.close()
+        with self._explaining_failure():
+            self._manager.close()
 
-    def _failure(self, error: Exception) -> RunError:
-        return RunError(
-            f"the checkpoint of step {self._step} could not be written to {self._folder}; "
-            f"earlier ones are intact. The cause: {str(error)[:500]}"
+    def _with_checksums(self, record: Record, state: Any) -> Record:
+        leaves, weights = leaves_by_path(state), checksum(state["params"])
+        ordered = ordered_checksums(leaves)
+        return dataclasses.replace(
+            record,
+            checksum=(weights + checksum(state | {"params": None})) % 2**32,
+            weights_checksum=weights,
+            arrays={
+                path: {"dtype": str(leaf.dtype), "shape": leaf.shape, "checksum": ordered[path]}
+                for path, leaf in leaves.items()
+            },
+            tokenizer_files=self._tokenizer_digests,
         )
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, MemoryError):  # These are not the storage's doing.
+            raise
+        except Exception as error:  # Orbax, TensorStore and the buckets' clients share no class.
+            self._remove_unfinished()
+            raise errors.RunError(
+                f"the checkpoint of step {self._step} could not be written to {self._folder}; "
+                f"earlier ones are intact. The cause: {errors.describe(errors.as_os_error(error))}"
+            ) from None
+
+    def _remove_unfinished(self) -> None:
+        """Gives a full disk back what the failed save took, so that the journal can be ended."""
+        if not storage.is_remote(self._folder):
+            temporary = f"{self._folder}/{self._step}.orbax-checkpoint-tmp"
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+class _TokenizerHandler(ocp.AsyncCheckpointHandler):
+    """Puts the tokenizer's files into a step's folder before Orbax marks that as complete."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._files = files
+
+    def finalize(self, directory: epath.Path) -> None:
+        """Writes the files. Orbax calls it on one host, in the background if it saves there."""
+        tokenizer_copy.write(str(directory), self._files)
+
+    async def async_save(self, directory: epath.Path, *arguments: Any, **options: Any) -> list[Any]:
+        """Leaves the work to `finalize`."""
+        return []
+
+    def save(self, directory: epath.Path, *arguments: Any, **options: Any) -> None:
+        """Leaves the work to `finalize`."""
+
+    def restore(self, directory: epath.Path, *arguments: Any, **options: Any) -> None:
+        """Restores nothing: a tokenizer is loaded from the files as they lie."""
+
+
+@ocp.args.register_with_handler(_TokenizerHandler, for_save=True)
+@dataclasses.dataclass
+class _SaveTokenizer(ocp.args.CheckpointArgs):
+    """Asks Orbax to call `_TokenizerHandler`."""

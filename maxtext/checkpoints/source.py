@@ -5,7 +5,9 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from maxtext.checkpoints import record
+from maxtext.checkpoints.directory import Saved
 from maxtext.checkpoints.huggingface import folder, settings
+from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 
 if TYPE_CHECKING:  # The config's loader opens a source too, and should not load JAX for it.
     from maxtext.models.params import Stacking
@@ -39,6 +41,11 @@ class WeightSource(abc.ABC):
         """The fingerprint of the tokenizer that the weights were trained with, if it is known."""
         return None
 
+    @property
+    def tokenizer_copy(self) -> TokenizerCopy | None:
+        """The copy of the tokenizer and the chat template, if the weights are our checkpoint."""
+        return None
+
     @abc.abstractmethod
     def vocab_size(self, default: int) -> int:
         """Returns the rows of the stored embedding, or `default` if there is none."""
@@ -67,11 +74,12 @@ class OrbaxSource(WeightSource):
 
     def __init__(self, path: str) -> None:
         self.name = record.items_folder(path)
-        self._record = record.read_record(self.name)
+        self._saved = Saved.at(self.name)
+        self._record = self._saved.record if self._saved else None
 
     @property
     def keys(self) -> Keys:
-        return self._record.config if self._record else {}
+        return self._saved.record.config | self._saved.tokenizer.paths if self._saved else {}
 
     @property
     def origin(self) -> Keys:
@@ -81,6 +89,10 @@ class OrbaxSource(WeightSource):
     def tokenizer_fingerprint(self) -> str | None:
         return self._record.data.get("tokenizer") if self._record else None
 
+    @property
+    def tokenizer_copy(self) -> TokenizerCopy | None:
+        return self._saved.tokenizer if self._saved else None
+
     def vocab_size(self, default: int) -> int:
         return self._checkpoint.vocab_size(default)
 
@@ -89,8 +101,7 @@ class OrbaxSource(WeightSource):
         return max(trained, self.origin.get("max_position_embeddings") or 0)
 
     def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
-        expected_sum = self._record.weights_checksum if self._record else None
-        state = self._checkpoint.restore({"params": {"params": abstract}}, stacking, expected_sum)
+        state = self._checkpoint.restore({"params": {"params": abstract}}, stacking, self._record)
         return state["params"]["params"]
 
     @functools.cached_property

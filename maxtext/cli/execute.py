@@ -25,7 +25,8 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
     if command.names_job and arguments and arguments[0] in trainers:
         named, arguments = trainers[arguments[0]], arguments[1:]
     if named:
-        loaded = loader.load(arguments or named.default_arguments, beneath=named.base_file)
+        arguments = arguments or named.default_arguments
+        loaded = loader.load(arguments, beneath=named.base_file, resumes=command is named)
     else:
         loaded = loader.load(arguments)
     config = loaded.config

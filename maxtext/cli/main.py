@@ -25,6 +25,7 @@ def run(*command: str) -> NoReturn:
     # `bazel run` starts in its own tree, and users mean the folder that they typed in.
     os.chdir(os.environ.pop("BUILD_WORKING_DIRECTORY", "."))
     streams.protect()
+    process.hide_echoes_of_failures()
     status = main([*command, *sys.argv[1:]])
     if status:
         # The message stays the last line, whatever a library's threads say as they are torn down.

@@ -3,8 +3,11 @@
 import ctypes
 import gc
 import importlib.util
+import logging
 import os
 import platform
+import sys
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
@@ -16,6 +19,23 @@ def tune() -> None:
     gc.set_threshold(200_000)
     # Orbax's paths would otherwise go through TensorFlow wherever that is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
+
+
+def hide_echoes_of_failures() -> None:
+    """Keeps Orbax and TensorStore from repeating, with tracebacks, a failure that they also raise.
+
+    Each of Orbax's threads logs a failed read or write. TensorStore then prints an error for every
+    other request that ends after Orbax has stopped waiting for it.
+    """
+    logging.getLogger("absl").addFilter(lambda record: "/orbax/" not in record.pathname)
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    print_traceback = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            print_traceback(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def will_use_cpu(hardware: str) -> bool:

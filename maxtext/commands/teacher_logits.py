@@ -15,7 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxtext.checkpoints import tokenizer_copy
 from maxtext.checkpoints.checksum import checksum
+from maxtext.checkpoints.record import TOKENIZER_FOLDER
 from maxtext.configs import schema
 from maxtext.data.batch import Batch
 from maxtext.data.dataset import Dataset
@@ -73,8 +75,9 @@ def write_logits(invocation: Invocation) -> None:
             rows=rows,
             rows_per_epoch=int(min(rows, dataset.count / config.num_epoch)),
             rows_per_part=-(-min(rows, _STEPS_IN_A_PART * size) // len(places)),
+            tokenizer_files=tokenizer_copy.digests(setup.tokenizer_files),
         )
-        manifest, missing = _begin(folder, wanted)
+        manifest, missing = _begin(folder, wanted, setup.tokenizer_files)
         shares = {host: missing[i :: len(places)] for i, host in enumerate(sorted(places))}
         by_owner = _RowsByOwner(dataset, size, places, manifest, shares)
         loader = dataclasses.replace(loader, rows=by_owner, batch_size=size)
@@ -88,7 +91,9 @@ def write_logits(invocation: Invocation) -> None:
     log.info("%s has the top %d logits of %s rows", folder, config.top_k, f"{rows:,}")
 
 
-def _begin(folder: str, wanted: Manifest) -> tuple[Manifest, list[int]]:
+def _begin(
+    folder: str, wanted: Manifest, tokenizer_files: dict[str, bytes]
+) -> tuple[Manifest, list[int]]:
     """Writes the manifest, or checks the one that is there. Returns it, and the missing parts."""
     storage.require_writable(folder, "offline_data_dir")
     found, parts = teacher_logits.read_manifest(folder), teacher_logits.find_parts(folder)
@@ -103,10 +108,13 @@ def _begin(folder: str, wanted: Manifest) -> tuple[Manifest, list[int]]:
                 f"not {shorten(value)}. Give the same arguments to go on, or name a new folder"
             )
     cluster.barrier()  # Every process has looked.
-    if not found and jax.process_index() == 0:
-        wanted.write(folder)
-    cluster.barrier()
     manifest = found or wanted
+    if jax.process_index() == 0:
+        if manifest.tokenizer_files == wanted.tokenizer_files:
+            tokenizer_copy.write(f"{folder}/{TOKENIZER_FOLDER}", tokenizer_files)
+        if not found:
+            wanted.write(folder)
+    cluster.barrier()
     missing = sorted(set(manifest.parts) - {part for part, _ in parts})
     log.info("%d of %d parts are left to write", len(missing), len(manifest.parts))
     return manifest, missing

@@ -1,8 +1,8 @@
 """From a command line to a `Config`.
 
 Weakest first: base.yml, the job's packaged file, what a checkpoint of ours records, the model file,
-a Hugging Face model's own settings, the user's file after its `base_config` chain, then arguments
-and M_<KEY> variables.
+a Hugging Face model's own settings, the tokenizer of the run that is resumed, the user's file
+after its `base_config` chain, then arguments and M_<KEY> variables.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from maxtext.configs import teacher, unsupported_keys
 from maxtext.configs.model_keys import as_settings, model_keys
 from maxtext.configs.overrides import IDLE_OVERRIDES, MAPS, packaged, read, take_map
+from maxtext.configs.resumed_keys import resumed_keys
 from maxtext.configs.schema import Config
 from maxtext.configs.validation import validate
 from maxtext.keys import Keys
@@ -33,9 +34,14 @@ class Loaded:
 
 
 def load(
-    arguments: Sequence[str], environment: Mapping[str, str] = os.environ, beneath: str = ""
+    arguments: Sequence[str],
+    environment: Mapping[str, str] = os.environ,
+    beneath: str = "",
+    resumes: bool = False,
 ) -> Loaded:
     """Returns the config for an optional file and `key=value`s. `beneath` is the job's own file.
+
+    With `resumes`, the command trains, and the run's folder is searched for a checkpoint.
 
     Raises:
       UserError: for a key that is unknown, unsupported or wrong. It says where that was given.
@@ -60,7 +66,8 @@ def load(
         own["load_parameters_path"] = given["load_parameters_path"]
     theirs = teacher.resolve(below, given, teachers) if teachers else None
     below |= as_settings(teacher.vocabulary_keys(theirs, own), own, "the teacher")
-    config = validate(below | model_keys(own) | own)
+    brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
+    config = validate(below | brought | own)
     if theirs:
         config = teacher.with_overrides(config, theirs, teachers)
     return Loaded(config, unused, [name for name, keys in maps.items() if keys])

@@ -13,7 +13,7 @@ from maxtext.errors import shorten
 
 def model_keys(given: Settings) -> Settings:
     """Returns the keys of the weights that are named, and of the model file."""
-    from_file = _model_file(given)
+    from_file = model_file(given)
     return weights_keys(given, from_file) or from_file
 
 
@@ -31,6 +31,10 @@ def weights_keys(given: Settings, from_file: Settings) -> Settings:
             _require_agreement(source, from_file, given, path)
         stored = {name: x for name, x in source.keys.items() if name in schema.RECORDED_KEYS}
         recorded = as_settings(stored, given, path)
+        if (copy := source.tokenizer_copy) and any(
+            key in recorded and key not in given for key in copy.paths
+        ):
+            copy.check()
         # A model file has MaxText's conventions, which Hugging Face's weights do not follow.
         is_theirs = "generation_config" in source.origin
         return from_file | recorded if is_theirs else recorded | from_file
@@ -53,7 +57,8 @@ def as_settings(keys: Mapping[str, Any], given: Settings, origin: str) -> Settin
     return {key: Setting(value, origin) for key, value in kept.items()}
 
 
-def _model_file(given: Settings) -> Settings:
+def model_file(given: Settings) -> Settings:
+    """Returns the keys of the packaged file that model_name names."""
     setting = given.get("model_name", Setting("default"))
     if setting.value == "default" or values.is_null(setting.value):
         return {}

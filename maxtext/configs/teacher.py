@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.configs import schema, values
 from maxtext.configs.model_keys import model_keys, weights_keys
 from maxtext.configs.schema import Config
@@ -50,8 +51,12 @@ def vocabulary_keys(teacher: Config | None, student: Settings) -> dict[str, Any]
         return {}
     from maxtext.data.datasets.teacher_logits import read_manifest  # Loads JAX.
 
-    found = read_manifest(storage.absolute(str(folder)))
-    stored = found.tokenizer_keys | {"vocab_size": found.vocab_size} if found else {}
+    if not (found := read_manifest(folder := storage.absolute(str(folder)))):
+        return {}
+    copy = TokenizerCopy(folder, found.tokenizer_files, found.tokenizer_keys)
+    if copy.paths.keys() - student.keys():
+        copy.check()
+    stored = found.tokenizer_keys | copy.paths | {"vocab_size": found.vocab_size}
     return {key: stored[key] for key in keys if key in stored}
 
 

@@ -80,7 +80,7 @@ class LocalDisk:
                 os.fsync(file.fileno())
             partial.replace(path)
         except OSError as error:
-            if error.filename not in (None, str(partial)):
+            if error.filename not in (None, "", str(partial)):
                 raise
             raise as_os_error(error, path) from None  # A failed write names no file by itself.
         finally:

@@ -2,16 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Mapping
-from typing import Any
 
 from jax.sharding import Mesh
 
 from maxtext.checkpoints import adapt
-from maxtext.checkpoints.source import WeightSource, open_weights
+from maxtext.checkpoints.directory import Saved
+from maxtext.checkpoints.source import OrbaxSource, WeightSource, open_weights
+from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.configs.schema import Config
-from maxtext.data.text.tokenizers import Tokenizer, load_tokenizer
-from maxtext.jobs.builders import data
+from maxtext.data.text.tokenizers import Tokenizer
+from maxtext.jobs import tokenizer_choice
 from maxtext.jobs.stored_keys import follow_weights
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
@@ -31,10 +31,13 @@ class Setup:
     """
 
     def __init__(
-        self, config: Config, may_download: bool = False, resumed: Mapping[str, Any] | None = None
+        self, config: Config, may_download: bool = False, resumed: Saved | None = None
     ) -> None:
-        """`resumed` holds the keys of the run that is being resumed, if there is one."""
-        self.config = follow_weights(config, may_download, resumed or {})
+        """`resumed` is the checkpoint of the run that is being resumed, if there is one."""
+        self._is_resuming = resumed is not None
+        self._copy = resumed.tokenizer if resumed else _tokenizer_copy_of_weights(config)
+        config = tokenizer_choice.with_recorded_paths(config, self._copy)
+        self.config = follow_weights(config, may_download, resumed.record.config if resumed else {})
         self.may_download, self.training_files = may_download, set[str]()
         if config.parallel_threads and self.tokenizer:
             self.config = resolve_vocab_size(self.config, self.tokenizer)
@@ -50,10 +53,19 @@ class Setup:
         setup.weights.vocab_size(config.vocab_size)  # A checkpoint is first looked at here.
         return setup
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer. None if the config names none, as for data of token ids."""
-        return load_tokenizer(data.tokenizer_config(self.config), self.config.vocab_size)
+        return self._opened_tokenizer.tokenizer
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """The files of a copy of the tokenizer and the chat template, by name."""
+        return self._opened_tokenizer.files
+
+    @functools.cached_property
+    def _opened_tokenizer(self) -> tokenizer_choice.Opened:
+        return tokenizer_choice.open_tokenizer(self.config, self._copy, self._is_resuming)
 
     @functools.cached_property
     def weights(self) -> WeightSource:
@@ -75,6 +87,11 @@ class Setup:
         if source is self.weights:
             _warn_of_rounding(config, source)
         return adapt.load_parameters(source, model, mesh, additions)
+
+
+def _tokenizer_copy_of_weights(config: Config) -> TokenizerCopy | None:
+    path = config.load_parameters_path or config.load_full_state_path
+    return OrbaxSource(path).tokenizer_copy if path else None
 
 
 def _warn_of_rounding(config: Config, source: WeightSource) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from jax.sharding import Mesh
 
+from maxtext.configs import schema
 from maxtext.configs.schema import Config
 from maxtext.configs.teacher import teacher_config
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
-from maxtext.jobs.builders import data
 from maxtext.jobs.builders.model import check_sharding, validated_model
 from maxtext.jobs.setup import Setup
 from maxtext.models.weights import Tree
@@ -43,7 +43,7 @@ def build_teacher(student: Setup, mesh: Mesh) -> Teacher:
         setup = Setup(teacher_config(student.config), student.may_download)
         config, model = setup.config, validated_model(setup.config)
         check_sharding(config, model, mesh)
-        theirs = _other_tokenizer(setup, tokenizer) if tokenizer else None
+        theirs = _other_tokenizer(setup, student, tokenizer) if tokenizer else None
     if student.config.parallel_threads and tokenizer and theirs and theirs.size < tokenizer.size:
         raise UserError(
             "the teacher lacks the tags of parallel_threads; take one that was trained with them, "
@@ -70,12 +70,14 @@ def build_teacher(student: Setup, mesh: Mesh) -> Teacher:
     return Teacher(model, load, config)
 
 
-def _other_tokenizer(teacher: Setup, students: Tokenizer) -> Tokenizer | None:
+def _other_tokenizer(teacher: Setup, student: Setup, students: Tokenizer) -> Tokenizer | None:
     """Returns the teacher's tokenizer; None if it names none, or is known to be the student's."""
     has_weights = bool(teacher.config.load_parameters_path)
     if has_weights and teacher.weights.tokenizer_fingerprint == students.fingerprint:
         return None
-    return None if data.tokenizer_config(teacher.config) == students.config else teacher.tokenizer
+    keys = schema.Tokenizing.model_fields
+    is_shared = all(getattr(teacher.config, key) == getattr(student.config, key) for key in keys)
+    return None if is_shared else teacher.tokenizer
 
 
 @contextlib.contextmanager

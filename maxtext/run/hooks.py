@@ -90,7 +90,7 @@ def _saving(config: CheckpointConfig, run: RunContext) -> Hook:
             if not saver:  # Orbax is slow to import, so the first step does not wait for it.
                 from maxtext.checkpoints.save import Saver
 
-                saver = Saver(config.storage)
+                saver = Saver(config.storage, done.step)
                 run.cleanup.callback(journal.doing("saving")(saver.close))
             saver.save(done.step, done.state, run.record(done.step))
 

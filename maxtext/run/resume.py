@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from maxtext.checkpoints.directory import MARKER, CheckpointDirectory
-from maxtext.checkpoints.record import Damaged, Record, items_folder, read_record
+from maxtext.checkpoints.directory import CheckpointDirectory
+from maxtext.checkpoints.record import MARKER, Damaged, Record, items_folder, read_record
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.models.weights import Tree
@@ -58,7 +58,9 @@ def find_start(job: Job, config: RunConfig, abstract: State, now: Record) -> Sta
         if step in unmarked:
             continue
         try:
-            start = _resume(job, config, directory.items(step), abstract, now)
+            found = directory.read(step)
+            saved = found.record if found else None
+            start = _resume(job, config, directory.items(step), saved, abstract, now)
         except Damaged as damage:
             unusable[step] = str(damage)
         else:
@@ -89,8 +91,9 @@ def set_aside(config: RunConfig, unusable: Mapping[int, str]) -> None:
     cluster.barrier()
 
 
-def _resume(job: Job, config: RunConfig, items: str, abstract: State, now: Record) -> Start:
-    saved = read_record(items)
+def _resume(
+    job: Job, config: RunConfig, items: str, saved: Record | None, abstract: State, now: Record
+) -> Start:
     if saved:
         _compare_keys(saved.config, now.config, config.start.fixed_keys, items)
     if saved and saved.batch_size != now.batch_size:
@@ -122,8 +125,7 @@ def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -
 def _restore(job: Job, items: str, named_by: str, abstract: State, saved: Record | None) -> State:
     from maxtext.checkpoints.restore import Checkpoint
 
-    expected_sum = saved.checksum if saved else None
-    return Checkpoint(items, named_by).restore(dict(abstract), job.model.stacking, expected_sum)
+    return Checkpoint(items, named_by).restore(dict(abstract), job.model.stacking, saved)
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

@@ -18,6 +18,7 @@ pytest_test(
     deps = [
         "//tests:corpora",
         "//tests:helpers",
+        "//tests:huggingface",
         "//tests:smoke",
         "@pypi//:tensorboard",
     ],
@@ -32,6 +33,7 @@ pytest_test(
         "reference_test.py",
         "score_test.py",
         "sft_test.py",
+        "tokenizer_copy_test.py",
     ],
     has_slow = True,
     deps = [

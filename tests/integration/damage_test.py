@@ -3,9 +3,13 @@
 import json
 import shutil
 
+import jax
+import numpy as np
 import pytest
 
+from maxtext.errors import UserError
 from tests import helpers
+from tests import huggingface as hf
 from tests.helpers import content
 
 JOB = "checkpoint_period=1", "learning_rate_schedule_steps=5"
@@ -40,6 +44,21 @@ def misstate_the_sum(step):
     (step / "_CHECKPOINT_METADATA").write_text(json.dumps(metadata))
 
 
+def edit_record(old, new):
+    def damage(step):
+        text = (step / "_CHECKPOINT_METADATA").read_text()
+        assert old in text
+        (step / "_CHECKPOINT_METADATA").write_text(text.replace(old, new))
+
+    return damage
+
+
+def swap(first, second):
+    between = first.rename(first.with_name("between"))
+    second.rename(first)
+    between.rename(second)
+
+
 DAMAGE = {
     "no marker": lambda step: (step / "commit_success.txt").unlink(),
     "no items": lambda step: shutil.rmtree(step / "items"),
@@ -48,6 +67,10 @@ DAMAGE = {
     "cut short": lambda step: largest_file(step).write_bytes(b"x"),
     "flipped bits": flip_a_bit,
     "another sum": misstate_the_sum,
+    "another position": edit_record('"rows": 24', '"rows": 34'),
+    "an earlier version": edit_record('"format_version": 3', '"format_version": 2'),
+    "a misspelt record": edit_record("maxtext_forest", "maxtext_fovest"),
+    "no record": lambda step: (step / "_CHECKPOINT_METADATA").unlink(),
 }
 
 
@@ -61,6 +84,47 @@ def test_a_damaged_newest_is_set_aside_and_the_one_before_is_used(damage, unbrok
     assert content(run.folder / "set_aside/2") == before
     assert run.values() == unbroken.values()[2:]
     assert run.saved_steps() == [4]
+
+
+@pytest.fixture(scope="module")
+def in_folders(tmp_path_factory):
+    """A run whose checkpoints have a folder for each array, and a file for each shard."""
+    run = helpers.Run(tmp_path_factory.mktemp("in_folders"))
+    return run.train(*JOB, "steps=5", "checkpoint_storage_use_ocdbt=False")
+
+
+MLP = "params.params.decoder.layers.mlp"
+SWAPS = {
+    "arrays": (f"{MLP}.wi_0.kernel", f"{MLP}.wi_1.kernel"),
+    "arrays of two shapes": (f"{MLP}.wi_0.kernel", f"{MLP}.wo.kernel"),
+    "moments": tuple(f"opt_state.0.{x}.params.token_embedder.embedding" for x in ("mu", "nu")),
+    "shards": (f"{MLP}.wi_0.kernel/c/0/0/0", f"{MLP}.wi_0.kernel/c/1/0/0"),
+}
+
+
+@pytest.mark.parametrize("names", SWAPS.values(), ids=SWAPS)
+def test_a_checkpoint_with_swapped_tensors_is_set_aside(names, in_folders, tmp_path):
+    run = with_steps(in_folders, tmp_path, 2, 3)
+    swap(*(run.items(3) / name for name in names))
+    assert "The checkpoint of step 3 cannot be used" in run.train(*JOB, "steps=5").log
+    assert run.values() == in_folders.values()[3:]
+
+
+def test_weights_are_checked_before_they_are_cast(in_folders, tmp_path):
+    items, narrow = with_steps(in_folders, tmp_path, 3).items(3), "weight_dtype=bfloat16"
+    stored = hf.on_weights(items, lambda _, params: params)
+    cast = hf.on_weights(items, lambda _, params: params, narrow)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a.astype("bfloat16"), b), stored, cast)
+    swap(*(items / name for name in SWAPS["arrays"]))
+    with pytest.raises(UserError, match="kernel are not those that were saved"):
+        hf.on_weights(items, lambda *_: None, narrow)
+
+
+def test_a_run_inside_the_folders_of_another_is_refused(unbroken, tmp_path):
+    assert "belongs to the run" in helpers.Run(tmp_path, "ref/checkpoints/50").attempt().refusal()
+    assert not list(tmp_path.iterdir())
+    inside = helpers.Run(unbroken.folder / "checkpoints", "50")
+    assert f"belongs to the run {unbroken.folder};" in inside.attempt().refusal()
 
 
 def test_weights_that_are_not_those_saved_are_refused_by_whoever_loads_them(unbroken, tmp_path):

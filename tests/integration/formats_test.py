@@ -56,3 +56,29 @@ def test_offline_distillation_resumes_to_the_losses_of_its_own_release(tmp_path)
     keys = f"offline_data_dir={FIXTURES}/teacher_logits_v1", "num_epoch=4", "distill_temperature=2"
     helpers.maxtext("distill", *run.arguments(*SIZE, *keys)).succeeded()
     np.testing.assert_allclose(run.values(), [2.9538886547088623, 2.914562702178955], rtol=2e-6)
+
+
+def conversations(path):
+    rows = [{"prompt": "a cat", "completion": "the mat "[i % 8 :] + "sat"} for i in range(100)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return "dataset_type=files", f"train_files={path}"
+
+
+def without_tokenizer(arguments):
+    return [word for word in arguments if not word.startswith("tokenizer_")]
+
+
+def test_a_version_3_checkpoint_resumes_with_its_own_tokenizer_and_template(tmp_path):
+    run = helpers.Run(tmp_path, "v3")
+    shutil.copytree(FIXTURES / "checkpoint_v3", run.folder / "checkpoints")
+    arguments = run.arguments(*SIZE, *conversations(tmp_path / "a.jsonl"))
+    helpers.maxtext("sft", *without_tokenizer(arguments)).succeeded()
+    np.testing.assert_allclose(run.values(), [5.783235549926758, 5.70192289352417], rtol=2e-6)
+
+
+def test_version_2_teacher_logits_bring_their_tokenizer(tmp_path):
+    run, stored = helpers.Run(tmp_path), f"offline_data_dir={FIXTURES}/teacher_logits_v2"
+    arguments = run.arguments(*SIZE, stored, "num_epoch=2", "steps=2", "distill_temperature=2")
+    helpers.maxtext("distill", *without_tokenizer(arguments)).succeeded()
+    np.testing.assert_allclose(run.values(), [3.029453754425049, 2.9356353282928467], rtol=2e-6)
+    assert (run.items(1).parent / "tokenizer/tokenizer.json").exists()

@@ -17,10 +17,10 @@ from pydantic import PositiveInt, TypeAdapter
 from maxtext.data.batch import Batch
 from maxtext.data.readers.tf_example import example_class
 from maxtext.data.top_k import TAIL_TEMPERATURES, TEACHER, TopK
-from maxtext.errors import UserError, shorten
-from maxtext.io import storage
+from maxtext.errors import UserError, as_os_error, shorten
+from maxtext.io import sealed, storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "teacher_logits.json"
 _NAME = re.compile(r"teacher_top_k_part_(\d{1,7})_host_(\d{1,5})\.array_record$")
 _FEATURES = TopK("top_k_indices", "top_k_logits", "logsumexp", "target_logit", "tail_logsumexp")
@@ -43,6 +43,8 @@ class Manifest:
     rows: PositiveInt
     rows_per_epoch: PositiveInt  # `rows` may span several epochs. Less than one counts as one.
     rows_per_part: PositiveInt
+    # The digest of each file of the folder's copy of the tokenizer. Version 1 had no copy.
+    tokenizer_files: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def parts(self) -> range:
@@ -56,7 +58,7 @@ class Manifest:
     def content(self) -> dict[str, Any]:
         """Returns the fields that the rows and their logits depend on, in one flat dict."""
         fields = dataclasses.asdict(self)
-        del fields["rows_per_part"], fields["tokenizer_keys"]
+        del fields["rows_per_part"], fields["tokenizer_keys"], fields["tokenizer_files"]
         teacher = {f"teacher's {key}": value for key, value in fields.pop("teacher").items()}
         return fields | teacher
 
@@ -75,7 +77,7 @@ class Manifest:
 
     def write(self, folder: str) -> None:
         """Writes the manifest into the folder."""
-        content = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
+        content = sealed.seal({"format_version": FORMAT_VERSION} | dataclasses.asdict(self))
         storage.write(f"{folder}/{MANIFEST}", json.dumps(content, indent=1).encode())
 
 
@@ -85,8 +87,10 @@ def read_manifest(folder: str) -> Manifest | None:
         return None
     try:
         fields = json.loads(storage.read(path))
-        if (version := fields.pop("format_version")) > FORMAT_VERSION:
+        if (version := fields["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}; use a later release")
+        fields = sealed.unseal(fields, is_required=version >= 2)
+        del fields["format_version"]
         return TypeAdapter(Manifest).validate_python(fields)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is damaged ({shorten(error, 200)}); restore it") from None
@@ -106,12 +110,25 @@ def find_parts(pattern: str) -> dict[tuple[int, int], storage.File]:
 def write_part(folder: str, part: int, host: int, rows: Iterator[Batch]) -> None:
     """Writes one part atomically. Each of `rows` is one row, with arrays of [length, ...]."""
     name = f"teacher_top_k_part_{part:05}_host_{host:03}.array_record"
-    with (
-        storage.writing(f"{folder}/{name}") as path,
-        contextlib.closing(ArrayRecordWriter(path, "group_size:1")) as writer,
-    ):
-        for row in rows:
-            writer.write(_encode(row))
+    with storage.writing(f"{folder}/{name}") as path:
+        with _as_os_errors():
+            writer = ArrayRecordWriter(path, "group_size:1")
+        try:
+            for row in rows:
+                with _as_os_errors():
+                    writer.write(_encode(row))
+        finally:
+            with _as_os_errors():
+                writer.close()
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """Turns ArrayRecord's failure to write, as on a full disk, into an OSError."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise as_os_error(error) from None
 
 
 def _encode(row: Batch) -> bytes:

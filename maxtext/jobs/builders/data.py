@@ -1,7 +1,6 @@
 """Builds the configs of the data pipeline: its sources, its tokenizer and its rows."""
 
 import os
-import re
 from typing import Literal
 
 from maxtext.configs.schema import Config
@@ -22,15 +21,6 @@ _FILE_BUILDERS = ("parquet", "json", "arrow", "csv", "text")
 
 def _files_key(c: Config, split: Split) -> str:
     return _FILE_KEYS[c.dataset_type].format(split)
-
-
-def short_name(c: Config) -> str:
-    """Returns a short name for the training data: the last plain part of its path."""
-    if c.dataset_type not in _FILE_KEYS:
-        return c.dataset_type
-    parts = getattr(c, _files_key(c, "train")).split("/")
-    plain = [part for part in parts if re.search(r"\w", part) and "*" not in part]
-    return os.path.splitext(plain[-1])[0] if plain else c.dataset_type
 
 
 def _from_hub(c: Config) -> bool:

@@ -4,18 +4,20 @@ import functools
 import logging
 import math
 import os
-import re
 from typing import Any
 
 from maxtext.checkpoints.config import SaveConfig
+from maxtext.checkpoints.tokenizer_copy import PATH_KEYS
 from maxtext.configs import loader, schema
+from maxtext.configs.run_folder import output_folder, run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.jobs.builders import data, generation
+from maxtext.jobs.builders import generation
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import load_start
+from maxtext.reporting import journal
 from maxtext.run.config import (
     CheckpointConfig,
     EvalConfig,
@@ -27,6 +29,7 @@ from maxtext.run.config import (
 )
 from maxtext.run.job import Job
 
+_FOLDERS_OF_A_RUN = "checkpoints", "set_aside", "tensorboard"
 log = logging.getLogger(__name__)
 
 
@@ -38,24 +41,39 @@ def check_run_keys(c: Config) -> None:
         raise UserError(f"run_name={c.run_name} must stay inside base_output_directory")
     if c.load_parameters_path and c.load_full_state_path:
         raise UserError("load_parameters_path and load_full_state_path are both set; choose one")
+    _require_own_folder(c)
 
 
-def run_name(c: Config) -> str:
-    """Returns the run's name, with a short name of the training data in place of "{data}"."""
-    return c.run_name.replace("{data}", re.sub(r"\W+", "_", data.short_name(c)).strip("_"))
-
-
-def run_folder(c: Config) -> str:
-    """Returns the absolute path of the run's folder."""
-    return f"{storage.absolute(c.base_output_directory or 'maxtext_output')}/{run_name(c)}"
+def _require_own_folder(c: Config) -> None:
+    """Raises UserError if a new run would lie among the files that another moves or deletes."""
+    folder = run_folder(c)
+    if storage.exists(f"{folder}/checkpoints"):  # A run that has begun goes on.
+        return
+    parts = [part for part in folder.split("/") if part != "."]
+    first_of_name = output_folder(c).count("/") + 1
+    for index, part in enumerate(parts):
+        if part not in _FOLDERS_OF_A_RUN:
+            continue
+        outer = "/".join(parts[:index])
+        # Such a name is refused even before the outer run exists, which may come later.
+        is_in_name = index > first_of_name and part != "tensorboard"
+        if is_in_name or storage.exists(f"{outer}/{journal.FILE}"):
+            raise UserError(
+                f"run_name={c.run_name} would put this run inside {outer}/{part}, which belongs to "
+                f"the run {outer}; choose another run_name or base_output_directory"
+            )
 
 
 def recorded_keys(c: Config) -> dict[str, Any]:
     """Returns the keys as a checkpoint keeps them, to be read from any working folder."""
-    paths = {key: getattr(c, key) for key in ("tokenizer_path", "chat_template_path")}
+    paths = {key: getattr(c, key) for key in PATH_KEYS}
     # The others are in a bucket, or names on the hub.
-    local = {key: storage.absolute(path) for key, path in paths.items() if os.path.exists(path)}
+    local = {key: storage.absolute(path) for key, path in paths.items() if _is_local(path)}
     return c.public() | local
+
+
+def _is_local(path: str) -> bool:
+    return os.path.exists(os.path.expanduser(path))
 
 
 def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
@@ -69,7 +87,7 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
         keys=recorded_keys(c) | {"steps": job.step.steps},
         start=_start(setup, job),
         reports=_reports(c, invocation),
-        checkpointing=_checkpointing(c, folder) if c.enable_checkpointing else None,
+        checkpointing=_checkpointing(setup, folder) if c.enable_checkpointing else None,
         evaluation=_evaluation(invocation, setup, job),
         profiling=profiling if c.profiler else None,
         hooks=generation.sampling_hooks(setup),
@@ -102,13 +120,15 @@ def _reports(c: Config, invocation: Invocation) -> ReportConfig:
     )
 
 
-def _checkpointing(c: Config, run_folder: str) -> CheckpointConfig:
+def _checkpointing(setup: Setup, folder: str) -> CheckpointConfig:
+    c = setup.config
     saving = SaveConfig(
-        f"{run_folder}/checkpoints",
+        f"{folder}/checkpoints",
         in_background=c.async_checkpointing,
         keep=c.max_num_checkpoints_to_keep,
         use_ocdbt=c.checkpoint_storage_use_ocdbt,
         use_zarr3=c.checkpoint_storage_use_zarr3,
+        tokenizer_files=setup.tokenizer_files,
     )
     return CheckpointConfig(
         saving,
