@@ -7,14 +7,17 @@ from maxtext.jobs.builders import data
 from maxtext.jobs.corpus import Corpus
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
+from maxtext.reporting import console
 
 log = logging.getLogger(__name__)
 
 
 def prepare(invocation: Invocation) -> None:
-    """Fills the token cache of each split, however long that takes."""
+    """Fills the token cache of each split, however long that takes, and checks all of it."""
     for corpus in corpora(invocation):
-        for _, rows in corpus.open(timeout_seconds=math.inf):
+        for source, rows in corpus.open(timeout_seconds=math.inf):
+            with console.progress(f"Checking the cache of {source.name}") as show:
+                rows.cache.verify(show)
             log.info("Ready in %s", rows.cache.folder)
 
 

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from maxtext.errors import UserError
+from maxtext.errors import UserError, as_os_error
 
 BUFFER_BYTES = 2**22
 
@@ -18,6 +18,17 @@ BUFFER_BYTES = 2**22
 def buffered(file: Any) -> IO[bytes]:
     """Wraps an open fsspec file in a buffer. A client may make a request for every small read."""
     return io.BufferedReader(file, BUFFER_BYTES)
+
+
+@contextlib.contextmanager
+def _transferring(path: str) -> Iterator[None]:
+    """Turns a client's own errors into OSError, which is what a failing disk would raise."""
+    try:
+        yield
+    except (UserError, OSError, MemoryError):
+        raise
+    except Exception as error:  # The clients' errors share no base class.
+        raise as_os_error(error, path) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +110,8 @@ class ObjectStore:
         if stop is not None and stop <= (start or 0):
             return b""  # HTTP cannot ask for an empty range.
         try:
-            return self.client.cat_file(path, start=start, end=stop)
+            with _transferring(path):
+                return self.client.cat_file(path, start=start, end=stop)
         except OSError as error:
             # S3 refuses a range that starts at the end, as every range of an empty object does.
             if error.errno == errno.EINVAL and self.client.size(path) <= (start or 0):
@@ -110,7 +122,8 @@ class ObjectStore:
     def local_copy(self, path: str) -> Iterator[str]:
         """Downloads an object, and yields the path of the temporary copy."""
         with tempfile.NamedTemporaryFile() as copy:
-            self.client.get_file(path, copy.name)
+            with _transferring(path):
+                self.client.get_file(path, copy.name)
             yield copy.name
 
     @contextlib.contextmanager
@@ -118,11 +131,13 @@ class ObjectStore:
         """Yields a temporary local path, then uploads that file to `path`."""
         with tempfile.NamedTemporaryFile() as copy:
             yield copy.name
-            self.client.put_file(copy.name, path)
+            with _transferring(path):
+                self.client.put_file(copy.name, path)
 
     def write(self, path: str, content: bytes) -> None:
         """Uploads an object."""
-        self.client.pipe_file(path, content)
+        with _transferring(path):
+            self.client.pipe_file(path, content)
 
     def require_writable(self, folder: str, key: str) -> None:
         """Raises UserError unless the folder's bucket can be listed. A folder needs no making."""

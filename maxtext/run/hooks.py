@@ -3,11 +3,12 @@
 import functools
 import logging
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from maxtext.data.batch import Batch
+from maxtext.errors import UserError
 from maxtext.models.weights import Tree
 from maxtext.reporting.profiler import Profiler
 from maxtext.run.config import CheckpointConfig, EvalConfig, ProfileConfig, RunConfig, RunContext
@@ -16,6 +17,9 @@ from maxtext.training.evaluation import running_totals
 from maxtext.training.loop import CompletedStep, Hook
 from maxtext.training.objectives.base import LossSums, StepContext
 from maxtext.training.state import model_params
+
+if TYPE_CHECKING:
+    from maxtext.checkpoints.save import Saver
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +32,7 @@ def make_hooks(config: RunConfig, run: RunContext) -> list[Hook]:
     if config.profiling:
         hooks.append(_profiling(config.profiling, f"{config.folder}/tensorboard", run))
     if config.checkpointing:
-        hooks.append(_saving(config.checkpointing, run))
+        hooks.append(_Saving(config.checkpointing, run))
     return hooks + [make_hook(run) for make_hook in config.hooks]
 
 
@@ -75,23 +79,45 @@ def _profiling(config: ProfileConfig, folder: str, run: RunContext) -> Hook:
     return lambda done: profiler.before_step(done.step + 1)
 
 
-def _saving(config: CheckpointConfig, run: RunContext) -> Hook:
-    journal, saver = run.reporter.journal, None
+class _Saving:
+    """Saves when a save is due. It also saves the last step if the next batch cannot be read."""
 
-    def hook(done: CompletedStep) -> None:
-        nonlocal saver
-        if saver:
-            saver.check()
+    def __init__(self, config: CheckpointConfig, run: RunContext) -> None:
+        self._config, self._run = config, run
+        self._saver: Saver | None = None
+        self._unsaved: CompletedStep | None = None
+        run.cleanup.push(self._close)
+
+    def __call__(self, done: CompletedStep) -> None:
+        config, self._unsaved = self._config, None
+        if self._saver:
+            self._saver.check()
         is_periodic = done.step % config.period == 0 and (done.step > 0 or config.on_start)
-        if not (is_periodic or done.must_save or (done.is_last and config.on_completion)):
-            return
-        with journal.doing("saving"):
-            run.reporter.before_saving()
-            if not saver:  # Orbax is slow to import, so the first step does not wait for it.
+        if is_periodic or done.must_save or (done.is_last and config.on_completion):
+            self._save(done)
+        else:
+            self._unsaved = done
+
+    def _save(self, done: CompletedStep) -> None:
+        reporter = self._run.reporter
+        with reporter.journal.doing("saving"):
+            reporter.before_saving()
+            if not self._saver:  # Orbax is slow to import, so the first step does not wait for it.
                 from maxtext.checkpoints.save import Saver
 
-                saver = Saver(config.storage, done.step)
-                run.cleanup.callback(journal.doing("saving")(saver.close))
-            saver.save(done.step, done.state, run.record(done.step))
+                self._saver = Saver(self._config.storage, done.step)
+            self._saver.save(done.step, done.state, self._run.record(done.step))
 
-    return hook
+    def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # Only alone: the other processes would be waiting in the next step, and not in a save.
+        is_bad_input = isinstance(error, UserError | OSError) and jax.process_count() == 1
+        if is_bad_input and self._unsaved and not _is_consumed(self._unsaved):
+            self._save(self._unsaved)
+        if self._saver:
+            with self._run.reporter.journal.doing("saving"):
+                self._saver.close()
+
+
+def _is_consumed(done: CompletedStep) -> bool:
+    """Returns whether a later step has taken over the arrays of this one's state."""
+    return any(leaf.is_deleted() for leaf in jax.tree.leaves(done.state))

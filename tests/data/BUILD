@@ -6,6 +6,7 @@ pytest_test(
         ["*_test.py"],
         exclude = ["*_assets_test.py"],
     ),
+    data = ["//tests:fixtures"],
     deps = [
         "//tests:huggingface",
         "//tests/kernels:forests",

@@ -42,10 +42,8 @@ def parts_in(root):
 @pytest.mark.parametrize("unit_bytes", [1, 10**9], ids=["a unit for each file", "one unit"])
 def test_hosts_that_start_together_share_the_work(unit_bytes, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "UNIT_BYTES", unit_bytes)
-    made, write_part = [], token_cache.write_part
-    monkeypatch.setattr(
-        token_cache, "write_part", lambda *a, **k: made.append(a[1]) or write_part(*a, **k)
-    )
+    made, write_part = [], prepare.write_part
+    monkeypatch.setattr(prepare, "write_part", lambda *a: made.append(a[1].name) or write_part(*a))
     together, make_unit, results = threading.Barrier(2), prepare._Preparation._make_unit, []
 
     def in_step(*arguments):  # As hosts of one speed are.

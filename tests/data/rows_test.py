@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from maxtext.data import shuffle
 from maxtext.data.batch import pack_chains
-from maxtext.data.cache import token_cache
+from maxtext.data.cache import part, token_cache
 from maxtext.data.datasets import token_stream
 from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.datasets.mixture import Mixture
@@ -25,10 +25,11 @@ _ROOT = tempfile.TemporaryDirectory()
 
 def cache_of(documents, part_size=1000):
     folder = tempfile.mkdtemp(dir=_ROOT.name)
-    starts = range(0, len(documents), part_size)
-    parts = [
-        token_cache.write_part(folder, f"{i}", documents[i : i + part_size], 0) for i in starts
-    ]
+    parts = []
+    for start in range(0, len(documents), part_size):
+        own = documents[start : start + part_size]
+        parts.append(part.describe(str(start), own, 0))
+        part.write_part(folder, parts[-1], own)
     token_cache.write_manifest(folder, parts)
     return token_cache.TokenCache(folder)
 

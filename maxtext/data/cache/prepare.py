@@ -1,4 +1,4 @@
-"""Writes the token cache.
+"""Writes the token cache, and writes a damaged part of it again.
 
 The files are grouped into units and each unit's documents into parts, by sizes alone. So any
 process that makes a part makes the same bytes, and writes them atomically: that is all it takes
@@ -10,6 +10,8 @@ import dataclasses
 import functools
 import hashlib
 import json
+import logging
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -19,10 +21,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from maxtext.data.cache import token_cache
+from maxtext.data.cache.part import Part, describe, read_part, write_part
 from maxtext.data.readers import documents
 from maxtext.data.readers.documents import Reading
 from maxtext.data.readers.stream import Stream, open_stream
 from maxtext.data.text.tokenizers import CORES, Tokenizer
+from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.runtime.cluster import Place
 
@@ -31,7 +35,11 @@ PART_SIZE = 2**24  # A part is closed once it has this many characters or token 
 _DOCUMENT_COST = 64  # Added to each document's size, to bound the memory of many tiny ones.
 _SECONDS_TO_ESTIMATE = 3
 _END_BYTES = 2**14
+# It is hashed into a cache's name, so raise it only if earlier caches must not be used. Version 2
+# of the format only added checksums.
+_CONTENT_VERSION = 1
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 class TooSlow(Exception):
@@ -61,7 +69,7 @@ class Recipe:
     def inputs(self) -> list[Any]:
         """Returns what the content depends on, as JSON. Any change to it renames every cache."""
         return [
-            token_cache.FORMAT_VERSION,
+            _CONTENT_VERSION,
             [
                 (file.path, file.size, file.version, _head_and_tail_checksum(file))
                 for file in self.files
@@ -122,9 +130,91 @@ def prepare(
     fraction that is done. Raises TooSlow if the work is estimated to take over `timeout_seconds`.
     """
     folder = recipe.folder(root)
-    if not token_cache.is_complete(folder):
-        _Preparation(recipe, folder, place, on_progress, timeout_seconds).run()
-    return token_cache.TokenCache(folder)
+    rebuild = functools.partial(_rebuild, recipe, folder, place)
+    if token_cache.is_complete(folder):
+        try:
+            return token_cache.TokenCache(folder, rebuild)
+        except token_cache.ManifestDamaged as damage:
+            log.warning("%s; listing its parts again", damage)
+    _Preparation(recipe, folder, place, on_progress, timeout_seconds).run()
+    return token_cache.TokenCache(folder, rebuild)
+
+
+def _rebuild(
+    recipe: Recipe, folder: str, place: Place, damaged: Part, parts: Sequence[Part]
+) -> None:
+    """Writes a damaged part again. So that one pass will do, it also writes its unit's lost parts.
+
+    Raises:
+      UserError: if the source no longer gives the same tokens. Nothing is written over then.
+    """
+    level = logging.ERROR if place.index else logging.WARNING  # Other hosts log only errors.
+    log.log(
+        level,
+        f"the token cache {folder} is damaged ({damaged.name}.tokens); making that part again",
+    )
+    unit = int(damaged.name.partition("-")[0])
+    present = {os.path.basename(file.path) for file in storage.find(f"{folder}/{unit:05}-*.tokens")}
+    wanted = {
+        part.name: part
+        for part in parts
+        if part is damaged
+        or (part.name.startswith(f"{unit:05}-") and f"{part.name}.tokens" not in present)
+    }
+    for index, (items, _) in enumerate(_read_parts(recipe, recipe.units()[unit])):
+        if not (part := wanted.get(_part_name(unit, index))):
+            continue
+        counts = collections.Counter[str]()
+        kept = [tokens for batch in _batches(items) for tokens in recipe.encode(batch, counts)]
+        if not describe(part.name, kept, 0).has_content_of(part):
+            break
+        write_part(folder, wanted.pop(part.name), kept)
+        if not wanted:
+            return
+    raise UserError("its source now gives other tokens")
+
+
+def _part_name(unit: int, index: int) -> str:
+    return f"{unit:05}-{index:05}"
+
+
+def _batches(items: list[T]) -> list[list[T]]:
+    """Returns batches large enough to keep all cores busy, and small enough to show progress."""
+    count = max(1, min(len(items) // (16 * CORES), 16 // CORES))
+    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
+
+
+def _read_listing(path: str, unit: int) -> list[str]:
+    """Returns the names of a unit's parts; none if their list is not written, or is damaged."""
+    try:
+        names = json.loads(storage.read(path))
+        return names if names == [_part_name(unit, i) for i in range(len(names))] else []
+    except (FileNotFoundError, ValueError, TypeError, RecursionError):
+        return []
+
+
+def _read_parts(
+    recipe: Recipe, files: Sequence[storage.File]
+) -> Iterator[tuple[list[Sized | None], float]]:
+    """Yields each part's documents, and the fraction of the unit that is read by its end."""
+    total, limit = max(1, sum(file.size for file in files)), recipe.max_documents
+    items: list[Sized | None] = []
+    size = count = passed = 0
+    for file in files:
+        with open_stream(file) as stream:
+            for document in recipe.read(stream):
+                items.append(document)
+                size += _DOCUMENT_COST + (0 if document is None else len(document))
+                count += document is not None
+                if limit and count == limit:
+                    yield items, 1.0
+                    return
+                if size >= PART_SIZE:
+                    by_bytes = (passed + stream.done * file.size) / total
+                    yield items, max(by_bytes, count / limit if limit else 0)
+                    items, size = [], 0
+        passed += file.size
+    yield items, 1.0
 
 
 def _prefetch(items: Iterator[T]) -> Iterator[T]:
@@ -165,22 +255,19 @@ class _Preparation:
 
     def _make_unit(
         self, unit: int, files: Sequence[storage.File], is_mine: Callable[[int], bool]
-    ) -> list[token_cache.Part]:
+    ) -> list[Part]:
         total = sum(file.size for file in self.recipe.files)
         share = sum(file.size for file in files) / total if total else 1
         listing = f"{self.folder}/{unit:05}.json"  # Saves reading a finished unit again.
-        if storage.exists(listing):
-            parts = [
-                token_cache.read_part(self.folder, n) for n in json.loads(storage.read(listing))
-            ]
-            if all(parts):
-                self._advance(share)
-                return list(filter(None, parts))
+        parts = [read_part(self.folder, name) for name in _read_listing(listing, unit)]
+        if parts and all(parts):
+            self._advance(share)
+            return list(filter(None, parts))
         names, parts, before = [], [], 0.0
         started = time.monotonic()
-        for index, (items, fraction) in enumerate(_prefetch(self._read_parts(files))):
-            names.append(f"{unit:05}-{index:05}")
-            part, gain = token_cache.read_part(self.folder, names[-1]), share * (fraction - before)
+        for index, (items, fraction) in enumerate(_prefetch(_read_parts(self.recipe, files))):
+            names.append(_part_name(unit, index))
+            part, gain = read_part(self.folder, names[-1]), share * (fraction - before)
             if part is None and is_mine(unit + index):
                 part = self._make_part(names[-1], items, gain, started)
             else:
@@ -190,42 +277,15 @@ class _Preparation:
         storage.write(listing, json.dumps(names).encode())
         return list(filter(None, parts))
 
-    def _read_parts(
-        self, files: Sequence[storage.File]
-    ) -> Iterator[tuple[list[Sized | None], float]]:
-        """Yields each part's documents, and the fraction of the unit that is read by its end."""
-        total, limit = max(1, sum(file.size for file in files)), self.recipe.max_documents
-        items: list[Sized | None] = []
-        size = count = passed = 0
-        for file in files:
-            with open_stream(file) as stream:
-                for document in self.recipe.read(stream):
-                    items.append(document)
-                    size += _DOCUMENT_COST + (0 if document is None else len(document))
-                    count += document is not None
-                    if limit and count == limit:
-                        yield items, 1.0
-                        return
-                    if size >= PART_SIZE:
-                        by_bytes = (passed + stream.done * file.size) / total
-                        yield items, max(by_bytes, count / limit if limit else 0)
-                        items, size = [], 0
-            passed += file.size
-        yield items, 1.0
-
-    def _make_part(
-        self, name: str, items: list[Sized | None], gain: float, started: float
-    ) -> token_cache.Part:
-        # Batches large enough to keep all cores busy, and small enough to show progress.
-        batches = max(1, min(len(items) // (16 * CORES), 16 // CORES))
-        kept, counts = [], collections.Counter[str]()
-        for index in range(batches):
-            batch = items[index * len(items) // batches : (index + 1) * len(items) // batches]
+    def _make_part(self, name: str, items: list[Sized | None], gain: float, started: float) -> Part:
+        batches, kept, counts = _batches(items), [], collections.Counter[str]()
+        for batch in batches:
             kept += self.recipe.encode(batch, counts)
-            self.tokenised += gain / batches
-            self._advance(gain / batches)
+            self.tokenised += gain / len(batches)
+            self._advance(gain / len(batches))
             self._check_timeout(self.seconds + time.monotonic() - started)
-        part = token_cache.write_part(self.folder, name, kept, len(items) - len(kept), counts)
+        part = describe(name, kept, len(items) - len(kept), counts)
+        write_part(self.folder, part, kept)
         self.seconds += time.monotonic() - started
         return part
 
