@@ -2,23 +2,23 @@
 
 from typing import Any
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 
 from maxtext.errors import UserError
 from maxtext.models import params
-from maxtext.runtime import cluster
 
 
 def require_finite(tree: Any, source: str) -> None:
     """Raises UserError, which names the array, if any is not finite. Every process must call it."""
-    leaves = params.leaves_by_path(tree)
-    is_finite = [
-        all(np.isfinite(shard.data).all() for shard in x.addressable_shards if not shard.replica_id)
-        for x in leaves.values()
-    ]
-    for path, fine in zip(leaves, cluster.gather(*is_finite).all(0), strict=True):
-        if not fine:
+    for path, is_finite in jax.device_get(_are_finite(params.leaves_by_path(tree))).items():
+        if not is_finite:
             raise not_finite(source, path)
+
+
+@jax.jit
+def _are_finite(leaves: params.Leaves) -> params.Leaves:
+    return {path: jnp.isfinite(x).all() for path, x in leaves.items()}
 
 
 def not_finite(source: str, name: str) -> UserError:

@@ -46,6 +46,10 @@ class WeightSource(abc.ABC):
         """The copy of the tokenizer and the chat template, if the weights are our checkpoint."""
         return None
 
+    def require_present(self) -> None:
+        """Raises UserError if there are no weights at the path, which opening does not notice."""
+        self.vocab_size(0)
+
     @abc.abstractmethod
     def vocab_size(self, default: int) -> int:
         """Returns the rows of the stored embedding, or `default` if there is none."""

@@ -1,138 +1,135 @@
-"""Chooses the dtype of an export, so that rounding does not undo the training.
+"""Loads the weights of an export, and chooses a dtype in which rounding does not undo training."""
 
-A short fine-tune moves most weights by less than the gap between two bfloat16 values, so rounding
-takes them back to where they started. What counts is therefore the size of the rounding error
-against that of the update: the change since the start of the run.
-"""
-
-import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-import jax.numpy as jnp
-import numpy as np
+from jax.sharding import Mesh
 
-Tensors = Iterable[tuple[str, np.ndarray]]  # Names and float32 values.
+from maxtext.checkpoints.huggingface.write import Exporter
+from maxtext.commands import export_rounding
+from maxtext.commands.export_rounding import Rounding, Samples
+from maxtext.configs.schema import Config
+from maxtext.jobs.setup import Setup
+from maxtext.jobs.start import StartUnknown, recover_start
+from maxtext.models import params
+from maxtext.models.weights import Role, Tree
 
-HALVES = "bfloat16", "float16"
-# Unasked, an export may lose this share of the update.
-_TOLERANCE = 0.05
-_SAMPLE_SIZE = 2**16
+_HALVES = "bfloat16", "float16"
+_TOLERANCE = 0.05  # The share of the update that an export may lose unasked.
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Start:
-    """The weights before training.
+def usual_dtype(setup: Setup) -> str:
+    """Returns the dtype of the Hugging Face model that the weights came from, else weight_dtype."""
+    dtype = setup.weights.origin.get("dtype") or setup.config.weight_dtype
+    return dtype if dtype in _HALVES else "float32"
 
-    Attributes:
-      samples: the `sample` of each tensor, by name. Empty if they are not known.
-      unknown_because: why they are not, as a clause.
+
+def without_rounding(setup: Setup) -> Config:
+    """Returns the config that loads the weights as they are stored, whatever weight_dtype says.
+
+    MaxText's checkpoints record no dtype, so there the key decides.
     """
-
-    samples: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    unknown_because: str = ""
-
-
-@dataclasses.dataclass(frozen=True)
-class Rounding:
-    """What rounding to a dtype does to a model.
-
-    Attributes:
-      is_exact: it changes nothing.
-      removed: the norm of a tensor's error over that of its update, at most 1. This is the mean
-        over the updated tensors, weighted by their sizes. None if no update is known.
-      spares_the_rest: it overflows nowhere, and changes no tensor without a known update. Such a
-        tensor may hold an earlier run's training.
-    """
-
-    is_exact: bool
-    removed: float | None
-    spares_the_rest: bool
-
-    @property
-    def keeps_the_update(self) -> bool:
-        """Whether no more than the tolerance is lost."""
-        return self.spares_the_rest and (self.removed or 0) <= _TOLERANCE
+    source, dtype = setup.weights, setup.config.weight_dtype
+    if "weight_dtype" in source.keys:
+        dtype = source.keys["weight_dtype"]
+    elif source.origin and source.origin.get("dtype") != "bfloat16":
+        dtype = "float32"
+    return setup.config.model_copy(update={"dtype": "float32", "weight_dtype": dtype})
 
 
-def sample(x: np.ndarray) -> np.ndarray:
-    """Returns evenly spaced elements of a tensor. They spare holding a second model in memory."""
-    return x.flat[:: x.size // _SAMPLE_SIZE | 1]
+def load(setup: Setup, exporter: Exporter, mesh: Mesh, usual: str) -> tuple[Tree, str]:
+    """Returns the parameters, and the dtype in which to write them. It logs why that dtype."""
+    model, asked = exporter.model, setup.config.export_dtype
+    has_adapters = bool(model.config.options.lora_rank)
+    if setup.config.weight_dtype == "bfloat16" and not has_adapters and asked in ("", "bfloat16"):
+        log.info("Exporting in bfloat16, as the weights are")
+        return setup.load_parameters(model, mesh), "bfloat16"
+    if (asked or usual) == "float32":
+        return setup.load_parameters(model, mesh), "float32"
+
+    before, unknown = _before_training(setup, exporter, mesh)  # First: one model fits at a time.
+    values = setup.load_parameters(model, mesh)
+    if has_adapters and not before:
+        adapters = params.with_role(model.weights, Role.ADAPTER)
+        base = params.select(values, params.flatten(values).keys() - adapters)
+        before = export_rounding.samples(exporter.tensors(base))
+
+    @functools.cache
+    def rounding_to(dtype: str) -> Rounding:
+        return export_rounding.measure(exporter.tensors(values), before, dtype)
+
+    if asked:
+        _warn_of_loss(asked, rounding_to(asked), unknown)
+    return values, asked or _choose(usual, rounding_to, unknown)
 
 
-def measure(tensors: Tensors, start: Start, dtype: str) -> Rounding:
-    """Returns what rounding the tensors to a dtype would do."""
-    is_exact, spares_the_rest, shares, sizes = True, True, [], []
-    for name, x in tensors:
-        after = sample(x)
-        error = _norm(_rounded(after, dtype) - after)
-        update = _norm(after - start.samples[name]) if start.samples else 0
-        is_kept = not error and np.array_equal(_rounded(x, dtype), x)
-        is_exact &= is_kept
-        if update:
-            shares.append(min(1, error / update))
-            sizes.append(x.size)
-            spares_the_rest &= bool(np.isfinite(_rounded(np.abs(x).max(), dtype)))
-        else:
-            spares_the_rest &= is_kept
-    removed = float(np.average(shares, weights=sizes)) if shares else None
-    return Rounding(is_exact, removed, spares_the_rest)
+def _before_training(setup: Setup, exporter: Exporter, mesh: Mesh) -> tuple[Samples, str]:
+    """Returns samples of the weights that the run started from; or none, and a clause on why."""
+    c = setup.config
+    trains_tables = c.parallel_threads or getattr(c, "lora.train_embeddings")
+    if setup.weights.keys.get("lora.enable_lora") and not trains_tables:
+        return {}, "they are from before this adapter"  # The checkpoint holds the start.
+    try:
+        start = recover_start(setup, exporter.model, mesh)
+    except StartUnknown as cause:
+        return {}, str(cause)
+    return export_rounding.samples(exporter.tensors(start)), "they are from before this run"
 
 
-def choose(tensors: Callable[[], Tensors], start: Start, usual: str) -> str:
-    """Returns the narrowest dtype that keeps the update, and says why. `usual` is tried first."""
-    first = measure(tensors(), start, usual)
-    if first.keeps_the_update:
+def _choose(usual: str, rounding_to: Callable[[str], Rounding], unknown: str) -> str:
+    """Returns the narrowest dtype that keeps the update. `usual` is tried first."""
+    first = rounding_to(usual)
+    if _keeps_the_update(first):
         log.info("Exporting in %s, which %s", usual, _kept(first))
         return usual
-    (other,) = set(HALVES) - {usual}
-    second = measure(tensors(), start, other)
-    dtype, kept = (other, _kept(second)) if second.keeps_the_update else ("float32", "keeps all")
-    if first.removed is not None and first.removed > _TOLERANCE:
-        harm = f"would remove {_percent(first.removed)} of the update"
+    (other,) = set(_HALVES) - {usual}
+    if _keeps_the_update(rounding_to(other)):
+        choice = other
+        reason = f"{other}, which {_kept(rounding_to(other))}"
     else:
-        harm = f"would change weights whose update cannot be measured{_cause(start)}"
+        choice = "float32"
+        reason = "float32, which keeps all that was trained"
+    if first.overflows:
+        harm = "make weights infinite"
+    elif (first.removed or 0) > _TOLERANCE:
+        harm = f"remove {_percent(first)} of the update"
+    else:
+        harm = f"change weights whose update cannot be measured, as {unknown}"
     log.info(
-        f"Exporting in {dtype}, which {kept}: rounding to {usual} {harm}. Run the model in "
-        f"{dtype if dtype == 'float32' else f'{dtype} or float32'} too, or it is rounded when it "
-        f"is loaded. export_dtype={usual} overrides this choice"
+        f"Exporting in {reason}: rounding to {usual} would {harm}. Do not load the model in "
+        f"{usual} either; dtype=float32 runs it as it is. export_dtype overrides this choice"
     )
-    return dtype
+    return choice
 
 
-def warn_of_loss(tensors: Tensors, start: Start, dtype: str) -> None:
-    """Says how much of the update an export_dtype that the user chose removes, if any."""
-    if (rounding := measure(tensors, start, dtype)).is_exact:
+def _warn_of_loss(dtype: str, rounding: Rounding, unknown: str) -> None:
+    """Says how much of the update an export_dtype removes, if any. Writing refuses an overflow."""
+    if rounding.is_exact or rounding.overflows:
         return
-    if rounding.removed is None:
-        harm = (
-            "rounds the weights, which can undo a short fine-tune. How much of an update it "
-            f"removes cannot be measured{_cause(start)}"
+    harms = []
+    if rounding.removed:
+        harms.append(f"removes {_percent(rounding)} of the update that training made, by rounding")
+    if rounding.changes_others:
+        harms.append(
+            f"rounds weights whose update cannot be measured, as {unknown}; that can undo a short "
+            "fine-tune"
         )
-    else:
-        harm = f"removes {_percent(rounding.removed)} of the update that training made, by rounding"
-    log.warning(f"export_dtype={dtype} {harm}. export_dtype=float32 keeps all of it")
+    log.warning(f"export_dtype={dtype} {', and '.join(harms)}. export_dtype=float32 keeps it all")
+
+
+def _keeps_the_update(rounding: Rounding) -> bool:
+    is_harmful = rounding.overflows or rounding.changes_others
+    return not is_harmful and (rounding.removed or 0) <= _TOLERANCE
 
 
 def _kept(rounding: Rounding) -> str:
-    if rounding.is_exact or rounding.removed is None:
+    if rounding.is_exact:
         return "holds the weights exactly"
-    return f"loses only {_percent(rounding.removed)} of the update"
+    return f"loses only {_percent(rounding)} of the update"
 
 
-def _cause(start: Start) -> str:
-    return f", as {start.unknown_because}" if start.unknown_because else ""
-
-
-def _percent(share: float) -> str:
+def _percent(rounding: Rounding) -> str:
+    share = rounding.removed or 0
     return f"{share:.0%}" if share >= 0.01 else "under 1%"
-
-
-def _rounded(x: np.ndarray, dtype: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return x.astype(jnp.dtype(dtype)).astype(np.float32)
-
-
-def _norm(x: np.ndarray) -> float:
-    return float(np.linalg.norm(x.astype(np.float64)))

@@ -50,7 +50,7 @@ class Setup:
           UserError: if there are none, so that this is not mistaken for a lack of their keys.
         """
         setup = cls(config, may_download=True)
-        setup.weights.vocab_size(config.vocab_size)  # A checkpoint is first looked at here.
+        setup.weights.require_present()
         return setup
 
     @property

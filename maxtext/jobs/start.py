@@ -1,12 +1,13 @@
 """The weights that a run starts from. Its checkpoints name them, so that export can find them."""
 
+import logging
 import os
 from typing import Any
 
 from jax.sharding import Mesh
 
 from maxtext.checkpoints.checksum import checksum
-from maxtext.checkpoints.source import open_weights
+from maxtext.checkpoints.source import WeightSource, open_weights
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.jobs.setup import Setup
@@ -17,6 +18,8 @@ from maxtext.models.weights import Role, Tree
 from maxtext.run.config import Origin
 from maxtext.run.job import Job
 from maxtext.runtime import cluster
+
+log = logging.getLogger(__name__)
 
 
 class StartUnknown(Exception):
@@ -39,28 +42,35 @@ def recover_start(setup: Setup, model: Model, mesh: Mesh) -> Tree:
       StartUnknown: if they were not recorded, are gone, or have changed since.
     """
     keys, origin = setup.weights.keys, setup.weights.origin
-    if keys and not (
-        origin or keys.get("load_parameters_path") or keys.get("load_full_state_path")
-    ):
+    if "init_weights_seed" not in keys:
+        raise StartUnknown(f"{setup.weights.name} does not say what it was trained from")
+    if not (origin or keys.get("load_parameters_path") or keys.get("load_full_state_path")):
         return model.initial_params(keys["init_weights_seed"], mesh)
-    start = origin.get("start") or {"path": _path_as_typed(keys)}
-    gone = StartUnknown(f"the weights that its run started from, {start['path']}, cannot be read")
-    source = None
-    try:
-        if start["path"]:
-            source = open_weights(start["path"], setup.config.hf_access_token)
-            source.vocab_size(0)  # A checkpoint is first looked at here.
-    except (UserError, OSError):
-        source = None
+    start = origin.get("start", {})
+    if not (path := start.get("path") or _path_as_typed(keys)):
+        raise StartUnknown("the weights that the run started from cannot be found")
+    log.info("Reading %s, which the run started from, to measure its update", path)
+    gone = StartUnknown(f"the weights that the run started from, {path}, cannot be read")
+    source = _open(path, setup.config.hf_access_token)
     if cluster.gather(source is None).any():
-        raise gone if start["path"] else StartUnknown("the weights before training are not known")
+        raise gone
     try:
         values = setup.load_parameters(model, mesh, source)
     except (UserError, OSError):
         raise gone from None
-    if "checksum" in start and start["checksum"] != _checksum(model, values):
-        raise StartUnknown(f"{start['path']} no longer holds the weights that its run started from")
+    if start and start.get("checksum") != _checksum(model, values):
+        raise StartUnknown(f"{path} no longer holds the weights that the run started from")
     return values
+
+
+def _open(path: str, hub_token: str) -> WeightSource | None:
+    """Returns the weights at a path, or None if there are none."""
+    try:
+        source = open_weights(path, hub_token)
+        source.require_present()
+    except (UserError, OSError):
+        return None
+    return source
 
 
 def _path_as_typed(keys: dict[str, Any]) -> str:
@@ -70,10 +80,8 @@ def _path_as_typed(keys: dict[str, Any]) -> str:
     name is also the tokenizer's path, where a local folder would have been made absolute.
     """
     path = keys.get("load_parameters_path", "")
-    is_usable = (
-        os.path.exists(path) or storage.is_remote(path) or path == keys.get("tokenizer_path")
-    )
-    return path if is_usable else ""
+    is_on_hub = path == keys.get("tokenizer_path")
+    return path if os.path.exists(path) or storage.is_remote(path) or is_on_hub else ""
 
 
 def _checksum(model: Model, values: Tree) -> int:

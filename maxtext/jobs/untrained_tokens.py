@@ -21,7 +21,7 @@ from maxtext.run.job import Job
 
 # So much of the start of the data is searched.
 _MAX_ROWS, _MAX_TOKENS = 2**12, 2**22
-# A row is untrained if it is this near to zero or to another row, as a share of the rows' spread.
+# A row is untrained if it is this near to zero, the mean or another row, in units of their spread.
 _NEAR = 0.1
 _NAMES_SHOWN = 8
 log = logging.getLogger(__name__)
@@ -30,11 +30,11 @@ log = logging.getLogger(__name__)
 def warn_of_untrained_tokens(job: Job, values: Tree, tokenizer: Tokenizer) -> None:
     """Names the untrained tokens that the job predicts and cannot train. All processes call it."""
     weights, trained = job.model.weights, job.step.trained
-    if trained is None or not (
-        tables := params.with_role(weights, Role.EMBEDDING, Role.HEAD) - trained
-    ):
+    tables = params.with_role(weights, Role.EMBEDDING, Role.HEAD)
+    if trained is None or tables <= trained:
         return
-    if not (tokens := np.intersect1d(_targets(job.loader), list(tokenizer.special.values()))).size:
+    tokens = np.intersect1d(_targets(job.loader), list(tokenizer.special.values()))
+    if not tokens.size:
         return
     is_untrained = np.zeros(len(tokens), bool)
     for path in sorted(tables):
@@ -64,7 +64,7 @@ def _targets(loader: Loader) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames="axis", out_shardings=jax.P())
 def _nearness(table: jax.Array, tokens: jax.Array, axis: int) -> jax.Array:
-    """Returns how far each token's row is from zero or from another row, whichever is nearer.
+    """Returns how far each token's row is from the nearest of zero, the mean and another row.
 
     The unit is the root mean square distance of all rows from their mean.
     """
@@ -74,5 +74,6 @@ def _nearness(table: jax.Array, tokens: jax.Array, axis: int) -> jax.Array:
     products = jnp.matmul(centred[tokens], centred.T, precision="highest")
     distances = squares[tokens, None] + squares - 2 * products  # Squared.
     nearest = jnp.where(tokens[:, None] == jnp.arange(len(rows)), jnp.inf, distances).min(1)
-    nearest = jnp.clip(nearest, 0, jnp.square(rows[tokens]).sum(1))
-    return jnp.sqrt(nearest / squares.mean())
+    from_zero, from_mean = jnp.square(rows[tokens]).sum(1), squares[tokens]
+    nearest = jnp.stack([nearest, from_zero, from_mean]).min(0)
+    return jnp.sqrt(jnp.maximum(nearest, 0) / squares.mean())

@@ -1,8 +1,9 @@
-"""The folder that an export writes: whole, or else empty, or else marked as unfinished."""
+"""The folder that an export writes: whole, or as it was before, or marked as unfinished."""
 
 import contextlib
 import json
 import logging
+import os
 import re
 from collections.abc import Collection, Iterator
 
@@ -20,21 +21,22 @@ log = logging.getLogger(__name__)
 def reserved(folder: str) -> Iterator[None]:
     """Keeps other exports out of a folder. Every process must call it.
 
+    If the folder is made for that and stays empty, it goes again.
+
     Raises:
       UserError: if the folder holds any file that is not left from an unfinished export.
     """
     if {file.path for file in storage.find(folder)} - set(_leftovers(folder)):
         raise UserError(f"output_dir={folder} holds files already; name a new folder")
-    storage.require_writable(folder, "output_dir")
+    is_new = not storage.exists(folder)
     cluster.barrier()  # Every host has looked, before anything is written.
     with contextlib.ExitStack() as cleanup:
-        if jax.process_index() == 0 and not storage.is_remote(folder):
-            try:
-                cleanup.enter_context(storage.exclusive(folder))
-            except UserError:
-                raise UserError(
-                    f"another job is writing to output_dir={folder}; stop it, or name a new folder"
-                ) from None
+        if jax.process_index() == 0:
+            storage.require_writable(folder, "output_dir")
+            if not storage.is_remote(folder):
+                _lock(folder, cleanup)
+                if is_new:
+                    cleanup.callback(_remove_if_empty, folder)
         yield
 
 
@@ -58,6 +60,20 @@ def writing(folder: str, names: Collection[str]) -> Iterator[None]:
             _clear(folder)
         raise
     storage.remove(f"{folder}/{UNFINISHED}")
+
+
+def _lock(folder: str, cleanup: contextlib.ExitStack) -> None:
+    try:
+        cleanup.enter_context(storage.exclusive(folder))
+    except UserError:
+        raise UserError(
+            f"another job is writing to output_dir={folder}; stop it, or name a new folder"
+        ) from None
+
+
+def _remove_if_empty(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
 
 
 def _leftovers(folder: str) -> list[str]:

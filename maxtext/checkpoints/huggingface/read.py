@@ -16,13 +16,15 @@ import safetensors
 
 from maxtext.checkpoints.finite import not_finite
 from maxtext.checkpoints.huggingface.folder import INDEX, Folder
-from maxtext.checkpoints.huggingface.head import DTYPES, has_own_head
+from maxtext.checkpoints.huggingface.head import DTYPES
 from maxtext.checkpoints.huggingface.tensors import Tensor, tensor
 from maxtext.errors import UserError, shorten
 from maxtext.io import storage
 from maxtext.models import params
 from maxtext.models.family import HuggingFaceFormat
 from maxtext.models.weights import LAYER_AXIS, Tree, Weight, without_layer_axis
+
+_ROWS_AT_A_TIME = 4096
 
 
 def read_weights(
@@ -78,8 +80,9 @@ def _require_fit(
     """Raises UserError unless the files hold exactly the tensors of `shapes`, unquantised."""
     found = {name: x.get_shape() for name, x in stored.items() if not name.endswith(".inv_freq")}
     # Some folders store a tied head as a second copy of the embedding.
-    head = layout.tensors.get(params.HEAD, "")
-    if head in found and head not in shapes and not has_own_head(folder, layout):
+    head, table = layout.tensors.get(params.HEAD, ""), layout.tensors[params.EMBEDDING]
+    may_be_a_copy = head not in shapes and found.get(head) == found.get(table, "absent")
+    if may_be_a_copy and _are_equal(stored[head], stored[table]):
         del found[head]
     for name in sorted(found | shapes):
         there, here = found.get(name, "absent"), shapes.get(name, "absent")
@@ -92,6 +95,16 @@ def _require_fit(
             raise UserError(
                 f"{folder.name}: {name} is {dtype}; quantised weights are not supported"
             )
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Returns whether two stored tensors of one shape have the same values."""
+    rows = one.get_shape()[0]
+    pieces = [slice(i, min(i + _ROWS_AT_A_TIME, rows)) for i in range(0, rows, _ROWS_AT_A_TIME)]
+    return all(
+        np.array_equal(one[piece].astype(np.float32), other[piece].astype(np.float32))
+        for piece in pieces
+    )
 
 
 def _shard(
@@ -116,9 +129,8 @@ def _shard(
             sizes += [-1 if not sizes else len(wanted[first]), *(shape[axis] for axis in others)]
             after += [slice(None), *(slice(wanted[a].start, wanted[a].stop) for a in others)]
         values = stored[theirs.name][tuple(in_file)].reshape(sizes)[tuple(after)]
-        if not np.isfinite(
-            values
-        ).all():  # Here the tensor still has the name that it is stored by.
+        # Here a tensor still has the name that it is stored by.
+        if not np.isfinite(values).all():
             raise not_finite(folder.name, theirs.name)
         layer.transpose(theirs.order)[...] = values
     return shard

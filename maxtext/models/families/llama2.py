@@ -37,11 +37,16 @@ _TENSORS = {
 }
 # From transformers' names to ours.
 _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu", "relu": "relu"}
-_SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "head_dim"),
-    *("num_attention_heads", "num_key_value_heads"),
-    *("max_position_embeddings", "original_max_position_embeddings"),
-)
+# The most that each size may be: far above any published model's.
+_SIZE_LIMITS = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**18,
+    "intermediate_size": 2**20,
+    "num_hidden_layers": MAX_LAYERS,
+    "num_attention_heads": 2**12,
+    "num_key_value_heads": 2**12,
+    "head_dim": 2**13,
+}
 # Settings that we take only at this value.
 _FIXED_SETTINGS = {
     "attention_bias": False,
@@ -95,8 +100,9 @@ def _rope_settings(settings: Settings) -> Settings:
 
 def _require_possible(settings: Settings) -> None:
     """Raises ValueError, which names the setting, for a value that no model can have."""
-    require_sizes(settings, *_SIZES)
-    require_sizes(settings, "num_hidden_layers", most=MAX_LAYERS)
+    for name, most in _SIZE_LIMITS.items():
+        require_sizes(settings, name, most=most)
+    require_sizes(settings, "max_position_embeddings", "original_max_position_embeddings")
     require_positive(settings, "rms_norm_eps", "rope_theta", "factor")
     require_one_of("tie_word_embeddings", settings.get("tie_word_embeddings", False), [False, True])
     heads = settings["num_attention_heads"]
