@@ -54,6 +54,7 @@ py_library(
     deps = [
         ":corpora",
         ":reference",
+        "@pypi//:safetensors",
     ],
 )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 from maxtext.configs import loader
 from maxtext.data import trees
@@ -53,6 +54,16 @@ def changed(source, folder, **settings):
     config = json.loads((source / "config.json").read_text())
     (folder / "config.json").unlink()
     (folder / "config.json").write_text(json.dumps(config | settings))
+    return folder
+
+
+def with_tensors(source, folder, change, **settings):
+    """A copy of a model, whose tensors by name `change` has altered in place."""
+    file = changed(source, folder, **settings) / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    change(tensors)
+    file.unlink()
+    safetensors.numpy.save_file(tensors, file)
     return folder
 
 

@@ -46,6 +46,11 @@ class WeightSource(abc.ABC):
         """The copy of the tokenizer and the chat template, if the weights are our checkpoint."""
         return None
 
+    @property
+    def is_undone_by_bfloat16(self) -> bool:
+        """Whether the weights are known to hold a fine-tune that rounding to bfloat16 can undo."""
+        return False
+
     def require_present(self) -> None:
         """Raises UserError if there are no weights at the path, which opening does not notice."""
         self.vocab_size(0)
@@ -97,6 +102,12 @@ class OrbaxSource(WeightSource):
     def tokenizer_copy(self) -> TokenizerCopy | None:
         return self._saved.tokenizer if self._saved else None
 
+    @property
+    def is_undone_by_bfloat16(self) -> bool:
+        keys = self.keys
+        is_full_fine_tune = keys.get("load_parameters_path") and not keys.get("lora.enable_lora")
+        return bool(is_full_fine_tune) and keys["dtype"] == keys["weight_dtype"] == "float32"
+
     def vocab_size(self, default: int) -> int:
         return self._checkpoint.vocab_size(default)
 
@@ -133,6 +144,10 @@ class HuggingFaceSource(WeightSource):
     @property
     def fixed_keys(self) -> list[str]:
         return list(self._format.fixed_keys)
+
+    @property
+    def is_undone_by_bfloat16(self) -> bool:
+        return self._folder.read_json("config.json").get(settings.UNDONE_BY_BFLOAT16) is True
 
     def vocab_size(self, default: int) -> int:
         return self._architecture["vocab_size"]

@@ -5,6 +5,7 @@ from typing import Any
 
 from maxtext.checkpoints.huggingface import output, write
 from maxtext.checkpoints.huggingface.folder import INDEX
+from maxtext.checkpoints.huggingface.settings import UNDONE_BY_BFLOAT16
 from maxtext.checkpoints.huggingface.tokenizer_files import tokenizer_files
 from maxtext.commands import export_dtype
 from maxtext.inference.text import stop_tokens
@@ -31,6 +32,8 @@ def export(invocation: Invocation) -> None:
         generation = _generation_config(setup)
         values, dtype = export_dtype.load(setup, exporter, mesh, usual)
         settings |= {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
+        if usual == "bfloat16" and dtype != usual and not config.export_dtype:
+            settings[UNDONE_BY_BFLOAT16] = True
         files["generation_config.json"] = write.json_bytes(generation)
         # It comes last: without it, nothing loads.
         files["config.json"] = write.json_bytes(settings | {"torch_dtype": dtype})

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable
 
 from jax.sharding import Mesh
@@ -16,7 +17,9 @@ from maxtext.models import params
 from maxtext.models.weights import Role, Tree
 
 _HALVES = "bfloat16", "float16"
-_TOLERANCE = 0.05  # The share of the update that an export may lose unasked.
+# What an export may lose unasked, as shares of the update. An error that does not point against the
+# update is noise, which changes the loss far less.
+_MAX_REMOVED, _MAX_ERROR = 0.05, 1 / 3
 log = logging.getLogger(__name__)
 
 
@@ -85,51 +88,50 @@ def _choose(usual: str, rounding_to: Callable[[str], Rounding], unknown: str) ->
         log.info("Exporting in %s, which %s", usual, _kept(first))
         return usual
     (other,) = set(_HALVES) - {usual}
-    if _keeps_the_update(rounding_to(other)):
-        choice = other
-        reason = f"{other}, which {_kept(rounding_to(other))}"
-    else:
-        choice = "float32"
-        reason = "float32, which keeps all that was trained"
-    if first.overflows:
-        harm = "make weights infinite"
-    elif (first.removed or 0) > _TOLERANCE:
-        harm = f"remove {_percent(first)} of the update"
-    else:
-        harm = f"change weights whose update cannot be measured, as {unknown}"
+    second = rounding_to(other)
+    choice = other if _keeps_the_update(second) else "float32"
     log.info(
-        f"Exporting in {reason}: rounding to {usual} would {harm}. Do not load the model in "
-        f"{usual} either; dtype=float32 runs it as it is. export_dtype overrides this choice"
+        f"Exporting in {choice}, which {_kept(second) if choice == other else 'loses nothing'}; "
+        f"{usual} {_harm(first, unknown)}. Run the model in float32, or in its own dtype: loading "
+        f"it in {usual} rounds it too. export_dtype overrides this choice"
     )
     return choice
 
 
 def _warn_of_loss(dtype: str, rounding: Rounding, unknown: str) -> None:
     """Says how much of the update an export_dtype removes, if any. Writing refuses an overflow."""
-    if rounding.is_exact or rounding.overflows:
-        return
-    harms = []
-    if rounding.removed:
-        harms.append(f"removes {_percent(rounding)} of the update that training made, by rounding")
-    if rounding.changes_others:
-        harms.append(
-            f"rounds weights whose update cannot be measured, as {unknown}; that can undo a short "
-            "fine-tune"
+    if not (rounding.is_exact or rounding.overflows):
+        log.warning(
+            f"export_dtype={dtype} {_harm(rounding, unknown)}. export_dtype=float32 loses nothing"
         )
-    log.warning(f"export_dtype={dtype} {', and '.join(harms)}. export_dtype=float32 keeps it all")
 
 
 def _keeps_the_update(rounding: Rounding) -> bool:
-    is_harmful = rounding.overflows or rounding.changes_others
-    return not is_harmful and (rounding.removed or 0) <= _TOLERANCE
+    is_close = rounding.removed <= _MAX_REMOVED and rounding.error <= _MAX_ERROR
+    return is_close and not (rounding.overflows or rounding.changes_others)
 
 
 def _kept(rounding: Rounding) -> str:
     if rounding.is_exact:
         return "holds the weights exactly"
-    return f"loses only {_percent(rounding)} of the update"
+    return f"keeps {math.floor(100 * (1 - rounding.removed))}% of the update"
 
 
-def _percent(rounding: Rounding) -> str:
-    share = rounding.removed or 0
-    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+def _harm(rounding: Rounding, unknown: str) -> str:
+    """Returns what a dtype does, as a phrase. `unknown` says why an update may not be known."""
+    if rounding.overflows:
+        return "makes weights infinite"
+    harms = []
+    if rounding.error:
+        removed = f"{rounding.removed:.0%}" if rounding.removed >= 0.01 else "under 1%"
+        error = f"{rounding.error:.0%} of" if rounding.error < 1 else "at least"
+        harms.append(
+            f"removes {removed} of the update that training made, with a rounding error of "
+            f"{error} its size"
+        )
+    if rounding.changes_others:
+        harms.append(
+            "can undo a short fine-tune, by rounding weights whose update cannot be measured, as "
+            + unknown
+        )
+    return ", and ".join(harms)

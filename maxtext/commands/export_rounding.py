@@ -1,8 +1,8 @@
 """Measures how much of a model's training is lost when its weights are rounded to a dtype.
 
 A short fine-tune moves most weights by less than the gap between two bfloat16 values, so rounding
-takes them back to where they started. What counts is therefore the size of the rounding error
-against that of the update: the change since the start of the run.
+takes them back to where they started. The rounding error is therefore measured against the update:
+the change since the start of the run.
 """
 
 import dataclasses
@@ -22,22 +22,27 @@ _NEGLIGIBLE = 2**-25  # What float16 loses of the bfloat16 values that are neare
 class Rounding:
     """What rounding to a dtype does to a model.
 
+    The first two are means over the tensors with a known update, weighted by their sizes. They are
+    0 if there is no such tensor.
+
     Attributes:
-      removed: the norm of a tensor's error over that of its update, at most 1. This is the mean
-        over the updated tensors, weighted by their sizes. None if no update is known.
+      removed: the share of the update that is taken back: the part of the error that points
+        against the update, over the update's norm.
+      error: the norm of the whole error over that of the update, at most 1.
       changes_others: it changes a tensor that has no known update. Such a tensor may hold the
         training of an earlier run.
       overflows: it makes a weight infinite.
     """
 
-    removed: float | None
+    removed: float
+    error: float
     changes_others: bool
     overflows: bool
 
     @property
     def is_exact(self) -> bool:
         """Whether nothing is lost."""
-        return not (self.removed or self.changes_others or self.overflows)
+        return not (self.error or self.changes_others or self.overflows)
 
 
 def samples(tensors: Tensors) -> Samples:
@@ -51,13 +56,20 @@ def measure(tensors: Tensors, before: Samples, dtype: str) -> Rounding:
     for name, x in tensors:
         overflows |= not np.isfinite(_rounded(np.abs(x).max(), dtype))
         after = _sample(x)
-        if before and (update := _norm(after - before[name])):
-            shares.append(min(1, _norm(_rounded(after, dtype) - after) / update))
+        if before and (update := after - before[name]).any():
+            shares.append(_shares(_rounded(after, dtype) - after, update))
             sizes.append(x.size)
         elif not changes_others:
             changes_others = bool(np.abs(_rounded(x, dtype) - x).max() > _NEGLIGIBLE)
-    removed = float(np.average(shares, weights=sizes)) if shares else None
-    return Rounding(removed, changes_others, overflows)
+    removed, error = np.average(shares, 0, sizes) if shares else (0, 0)
+    return Rounding(float(removed), float(error), changes_others, overflows)
+
+
+def _shares(error: np.ndarray, update: np.ndarray) -> np.ndarray:
+    """Returns one tensor's `Rounding.removed` and `Rounding.error`."""
+    error, update = np.nan_to_num(error).astype(np.float64), update.astype(np.float64)
+    square = update @ update
+    return np.clip([-(error @ update) / square, np.sqrt(error @ error / square)], 0, 1)
 
 
 def _sample(x: np.ndarray) -> np.ndarray:
@@ -68,7 +80,3 @@ def _sample(x: np.ndarray) -> np.ndarray:
 def _rounded(x: np.ndarray, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         return x.astype(jnp.dtype(dtype)).astype(np.float32)
-
-
-def _norm(x: np.ndarray) -> float:
-    return float(np.linalg.norm(x.astype(np.float64)))

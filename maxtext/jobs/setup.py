@@ -95,15 +95,13 @@ def _tokenizer_copy_of_weights(config: Config) -> TokenizerCopy | None:
 
 
 def _warn_of_rounding(config: Config, source: WeightSource) -> None:
-    """Warns if weights that were fine-tuned wholly in float32 are about to run in bfloat16."""
-    keys, dtypes = source.keys, ("dtype", "weight_dtype")
-    is_full_fine_tune = keys.get("load_parameters_path") and not keys.get("lora.enable_lora")
-    narrow = [key for key in dtypes if getattr(config, key) == "bfloat16"]
-    if narrow and is_full_fine_tune and all(keys.get(key) == "float32" for key in dtypes):
+    """Warns if a fine-tune that bfloat16 can undo is about to run in it."""
+    narrow = [key for key in ("dtype", "weight_dtype") if getattr(config, key) == "bfloat16"]
+    if narrow and source.is_undone_by_bfloat16:
+        fix = " ".join(f"{key}=float32" for key in narrow)
         log.warning(
-            f"{source.name} was fine-tuned in float32, and rounding it to bfloat16 can undo a "
-            f"short fine-tune. To run it as it was trained, set "
-            + " ".join(f"{key}=float32" for key in narrow)
+            f"{source.name} holds a fine-tune that is finer than bfloat16, so rounding can undo "
+            f"part of it. To run it as it was trained, set {fix}"
         )
 
 

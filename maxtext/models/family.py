@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -93,12 +92,11 @@ def require_sizes(settings: Settings, *names: str, most: int = 2**31 - 1) -> Non
             raise ValueError(f"{name}={shorten(value)} must be a whole number from 1 to {most:,}")
 
 
-def require_positive(settings: Settings, *names: str) -> None:
-    """Raises ValueError, which names the setting, unless each that is present is above 0."""
-    for name in names:
-        value = settings.get(name, 1)
-        if not (_is_number(value) and 0 < value < math.inf):
-            raise ValueError(f"{name}={shorten(value)} must be a finite number above 0")
+def require_between(settings: Settings, name: str, least: float, most: float) -> None:
+    """Raises ValueError, which names the setting, if it is present and not a number in a range."""
+    value = settings.get(name, least)
+    if not (_is_number(value) and least <= value <= most):
+        raise ValueError(f"{name}={shorten(value)} must be a number from {least:g} to {most:g}")
 
 
 def _is_number(value: Any) -> bool:

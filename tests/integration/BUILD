@@ -6,6 +6,7 @@ OPTIMIZED = {"XLA_FLAGS": "--xla_backend_extra_options=xla_cpu_disable_new_fusio
 pytest_test(
     name = "pretraining_test",
     srcs = [
+        "bfloat16_test.py",
         "damage_test.py",
         "equalities_test.py",
         "formats_test.py",
@@ -28,11 +29,13 @@ pytest_test(
     name = "post_training_test",
     srcs = [
         "distill_test.py",
+        "export_test.py",
         "generate_test.py",
         "huggingface_test.py",
         "reference_test.py",
         "score_test.py",
         "sft_test.py",
+        "stored_weights_test.py",
         "tokenizer_copy_test.py",
     ],
     has_slow = True,

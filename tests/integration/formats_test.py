@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests import helpers
 
@@ -30,6 +31,15 @@ def test_a_version_2_checkpoint_resumes_at_its_row_and_with_its_dropout(tmp_path
     data = "dataset_type=files", f"train_files={text}", "text_documents=line"
     losses = run.train(*SIZE, *data, "dropout_rate=0.1").values()
     np.testing.assert_allclose(losses, [6.112908363342285, 6.133734703063965], rtol=2e-6)
+
+
+@pytest.mark.slow
+def test_bfloat16_weights_that_were_rounded_to_the_nearest_resume(tmp_path):
+    run = helpers.Run(tmp_path, "bfloat16")
+    shutil.copytree(FIXTURES / "checkpoint_v2_bfloat16", run.folder / "checkpoints")
+    first, second = run.train(*SIZE, "weight_dtype=bfloat16", "attention=dot_product").values()
+    np.testing.assert_allclose(first, 5.856841564178467, rtol=2e-6)  # As in its own release.
+    assert second < first
 
 
 def test_version_1_teacher_logits_give_the_losses_of_their_own_release(tmp_path):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from maxtext.models.family import HuggingFaceFormat
 
 Keys = dict[str, Any]
+UNDONE_BY_BFLOAT16 = "bfloat16_undoes_training"  # Our own setting, which an export may write.
 
 
 def architecture(folder: Folder) -> tuple["HuggingFaceFormat", Keys]:

@@ -14,8 +14,8 @@ from maxtext.models.family import (
     Family,
     HuggingFaceFormat,
     Settings,
+    require_between,
     require_one_of,
-    require_positive,
     require_sizes,
 )
 from maxtext.models.layers.attention import AttentionConfig
@@ -103,7 +103,9 @@ def _require_possible(settings: Settings) -> None:
     for name, most in _SIZE_LIMITS.items():
         require_sizes(settings, name, most=most)
     require_sizes(settings, "max_position_embeddings", "original_max_position_embeddings")
-    require_positive(settings, "rms_norm_eps", "rope_theta", "factor")
+    require_between(settings, "rms_norm_eps", 1e-30, 1)
+    require_between(settings, "rope_theta", 1, 1e30)
+    require_between(settings, "factor", 1e-3, 1e9)
     require_one_of("tie_word_embeddings", settings.get("tie_word_embeddings", False), [False, True])
     heads = settings["num_attention_heads"]
     if heads % (kv_heads := settings.get("num_key_value_heads", heads)):

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from maxtext.errors import shorten
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
 from maxtext.models.families import _standard, llama2
 from maxtext.models.families.mistral import MistralFormat
-from maxtext.models.family import Family, Settings, require_sizes
+from maxtext.models.family import Family, Settings, require_one_of, require_sizes
 
 
 def decoder(a: Architecture) -> DecoderConfig:
@@ -19,14 +20,20 @@ class QwenFormat(MistralFormat):
     """What transformers' Qwen models share: a window that is off unless a setting asks for it."""
 
     def window(self, settings: Settings) -> int:
-        if not settings.get("use_sliding_window"):
+        is_used = settings.get("use_sliding_window") or False
+        require_one_of("use_sliding_window", is_used, [False, True])
+        if not is_used:
             return 0
         size, layers = super().window(settings), settings["num_hidden_layers"]
         if full_layers := settings.get("max_window_layers", 28):
             require_sizes(settings, "max_window_layers")
         full_layers = min(layers, full_layers or 0)
         if "layer_types" in settings:
-            full_layers = settings["layer_types"].count("full_attention")
+            if not isinstance(kinds := settings["layer_types"], list):
+                raise ValueError(f"layer_types={shorten(kinds)} must be a list")
+            for kind in kinds:
+                require_one_of("layer_types", kind, ["full_attention", "sliding_attention"])
+            full_layers = kinds.count("full_attention")
         if size and 0 < full_layers < layers:
             raise ValueError("use_sliding_window on only some of the layers is not supported")
         return 0 if full_layers else size
