@@ -23,6 +23,12 @@ def _regular_expression(text: str) -> str:
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Size = Annotated[int, Field(gt=0, lt=2**31)]
 SizeOrAuto = Annotated[int, Field(lt=2**31), AfterValidator(_positive_or_minus_one)]
+# The limits of sizes are far above any model's or job's, and catch a slip of a few zeros.
+Length = Annotated[int, Field(gt=0, le=2**24)]  # Of a row, or of a table of tokens.
+Width = Annotated[int, Field(gt=0, le=2**20)]
+Heads = Annotated[int, Field(gt=0, le=2**14)]
+Shards = Annotated[int, Field(le=2**20), AfterValidator(_positive_or_minus_one)]
+MAX_ROWS = 2**20
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -28,7 +28,7 @@ from maxtext.data.top_k import TEACHER
 from maxtext.errors import UserError, shorten
 from maxtext.io import storage
 from maxtext.jobs import distill, teacher
-from maxtext.jobs.builders import batches, data, devices
+from maxtext.jobs.builders import batches, data, devices, room
 from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation, make_loader, total_steps
 from maxtext.jobs.setup import Setup
@@ -56,6 +56,7 @@ def write_logits(invocation: Invocation) -> None:
         raise UserError(f"top_k={config.top_k} is over vocab_size={config.vocab_size}; lower it")
     with devices.on_mesh(config) as mesh:
         source = teacher.build_teacher(setup, mesh)
+        room.require_room_to_run(source.config, mesh, "per_device_batch_size")
         step_rows = batches.batch_size(config, "train", mesh)
         dataset = invocation.job.corpus(setup, "train").dataset(step_rows)
         loader = make_loader(config, dataset, step_rows, mesh)

@@ -6,14 +6,17 @@ from pydantic import Field, create_model, field_validator
 
 from maxtext.errors import UserError
 from maxtext.keys import (
+    MAX_ROWS,
     Amount,
     BelowOne,
     Count,
     Dtype,
     Fraction,
     Keys,
+    Length,
     Patterns,
     Positive,
+    Shards,
     Size,
     SizeOrAuto,
 )
@@ -33,15 +36,15 @@ class Run(Keys):
     """Holds the runs' folders, locally or in a bucket. Empty means ./maxtext_output."""
     steps: SizeOrAuto
     """Train until so many updates are made. -1: learning_rate_schedule_steps, else num_epoch."""
-    per_device_batch_size: Positive
+    per_device_batch_size: Annotated[float, Field(gt=0, le=MAX_ROWS)]
     """Rows for each device in one microbatch. Below 1 needs context or tensor parallelism."""
-    gradient_accumulation_steps: Size
+    gradient_accumulation_steps: Annotated[int, Field(gt=0, le=MAX_ROWS)]
     """Microbatches in a step. Their sum is divided once, by all of their tokens."""
-    global_batch_size: Count
+    global_batch_size: Annotated[int, Field(ge=0, le=16 * MAX_ROWS)]
     """Rows in a step, over all devices; the accumulation then follows from it. 0 for none."""
     use_tunix_gradient_accumulation: bool
     """Never needed: accumulated gradients are always those of the whole batch."""
-    max_target_length: Size
+    max_target_length: Length
     """Tokens in a row."""
     init_weights_seed: Count
     """Seeds the initial weights, dropout and stochastic rounding."""
@@ -60,7 +63,10 @@ Lora = create_model(  # Its keys have dots, which a class cannot spell.
             bool,
             Field(description="Train only an adapter on each block's dense layers."),
         ),
-        "lora.lora_rank": (Count, Field(description="The rank of each adapter.")),
+        "lora.lora_rank": (
+            Annotated[int, Field(ge=0, le=2**16)],
+            Field(description="The rank of each adapter."),
+        ),
         "lora.lora_alpha": (
             Amount,
             Field(description="Each adapter is scaled by alpha / rank. 0 takes the rank."),
@@ -298,7 +304,7 @@ class Evaluation(Keys):
     """The first step to evaluate after."""
     eval_steps: SizeOrAuto
     """Batches in one evaluation; -1 for all."""
-    eval_per_device_batch_size: Amount
+    eval_per_device_batch_size: Annotated[float, Field(ge=0, le=MAX_ROWS)]
     """Rows for each device in an evaluation batch. 0 takes per_device_batch_size."""
 
 
@@ -336,23 +342,23 @@ class Devices(Keys):
 
     hardware: Literal["", "cpu", "gpu", "gpu_multiprocess", "tpu"]
     """Require this kind of device. Empty takes the best there is."""
-    ici_data_parallelism: SizeOrAuto
+    ici_data_parallelism: Shards
     """Within a slice: copies of the model. One of the ici keys may be -1, for the rest."""
-    ici_fsdp_parallelism: SizeOrAuto
+    ici_fsdp_parallelism: Shards
     """Within a slice: shards of the rows and of the weights."""
-    ici_context_parallelism: SizeOrAuto
+    ici_context_parallelism: Shards
     """Within a slice: shards of each row's tokens, and of the weights."""
-    ici_tensor_parallelism: SizeOrAuto
+    ici_tensor_parallelism: Shards
     """Within a slice: shards of the heads, the MLP and the vocabulary."""
-    dcn_data_parallelism: SizeOrAuto
+    dcn_data_parallelism: Shards
     """As ici_data_parallelism, across slices."""
-    dcn_fsdp_parallelism: SizeOrAuto
+    dcn_fsdp_parallelism: Shards
     """As ici_fsdp_parallelism, across slices."""
-    dcn_context_parallelism: SizeOrAuto
+    dcn_context_parallelism: Shards
     """As ici_context_parallelism, across slices."""
-    dcn_tensor_parallelism: SizeOrAuto
+    dcn_tensor_parallelism: Shards
     """As ici_tensor_parallelism, across slices."""
-    num_slices: SizeOrAuto
+    num_slices: Shards
     """The number of slices. -1 asks the devices."""
     sharding_tolerance: Amount
     """Refuse a model if a device holds this much more than its even share of the parameters."""
@@ -366,7 +372,7 @@ class Devices(Keys):
     """End the job if a step or a save takes longer. 0: never. -1: 1800, but never when alone."""
     compile_topology: str
     """For `maxtext plan`: hardware such as v6e-256, v5p-128 or h100-8. Empty means this machine."""
-    compile_topology_num_slices: SizeOrAuto
+    compile_topology_num_slices: Shards
     """The number of such slices, joined over the data centre's network. -1 means one."""
 
 

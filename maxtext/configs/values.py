@@ -5,17 +5,17 @@ A scalar stays text until the schema says what type its key has. So `1e-5` is a 
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from maxtext.errors import UserError
+from maxtext.errors import UserError, shorten
 
 MAX_CHARACTERS = 2**20
 MAX_DEPTH = 16
-MAX_VALUES = 100_000  # Aliases can make a small file hold any number.
+# Aliases can make a small file hold any number of values, and any amount of text.
+MAX_VALUES, MAX_EXPANDED_CHARACTERS = 100_000, 4 * MAX_CHARACTERS
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "none", "null", "~")
 
@@ -47,14 +47,19 @@ def parse_file(content: bytes, path: str) -> Settings:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold lines of `key: value`")
-    return dict(_settings(root, "", path, itertools.count()))
+    settings: Settings = {}
+    for key, setting in _settings(root, "", path, _Budget()):
+        if (earlier := settings.setdefault(key, setting)).value != setting.value:
+            line = earlier.origin.removeprefix(f"{path}, ")
+            raise setting.error(f"{shorten(key)} has another value in {line}; keep one of them")
+    return settings
 
 
 def parse_argument(text: str, origin: str) -> Any:
     """Returns the list or map that an argument spells, or else its text."""
     if not text.lstrip().startswith(("[", "{")):
         return text
-    return _value(_compose(text, origin), origin, itertools.count(), 0)
+    return _value(_compose(text, origin), origin, _Budget(), 0)
 
 
 def typed(value: Any) -> Any:
@@ -90,31 +95,80 @@ def _compose(content: bytes | str, path: str) -> Any:
 
 
 def _too_much(path: str) -> UserError:
-    return UserError(f"{path}: a config may nest {MAX_DEPTH} deep and hold {MAX_VALUES:,} values")
+    return UserError(
+        f"{path}: a config may nest {MAX_DEPTH} deep and hold {MAX_VALUES:,} values, of "
+        f"{MAX_EXPANDED_CHARACTERS:,} characters in all. An alias counts each time that it is used"
+    )
+
+
+@dataclasses.dataclass
+class _Budget:
+    """How much more a config may hold, as its aliases are expanded."""
+
+    values: int = MAX_VALUES
+    characters: int = MAX_EXPANDED_CHARACTERS
+
+    def spend(self, text: str, origin: str, depth: int) -> None:
+        """Counts one value with this text. Raises UserError if that passes a limit."""
+        self.values, self.characters = self.values - 1, self.characters - len(text)
+        if depth > MAX_DEPTH or min(self.values, self.characters) < 0:
+            raise _too_much(origin)
+
+
+def _pairs(
+    node: yaml.MappingNode, origin: str, budget: _Budget, depth: int
+) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Returns a map's keys and values, with those that YAML's `<<` merges into it.
+
+    The map's own keys win over merged ones, and an earlier merged map wins over a later one.
+    """
+    pairs, merged = [], list[yaml.Node]()
+    for key, value in node.value:
+        budget.spend("", origin, depth)
+        if key.value != "<<" or key.style:  # In quotes it is an ordinary key.
+            pairs.append((key, value))
+        else:
+            merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
+    taken = {key.value for key, _ in pairs if isinstance(key, yaml.ScalarNode)}
+    for other in merged:
+        budget.spend("", origin, depth)
+        if not isinstance(other, yaml.MappingNode):
+            raise UserError(f"{origin}: << takes a map, or a list of maps")
+        theirs = _pairs(other, origin, budget, depth + 1)
+        names = [key.value if isinstance(key, yaml.ScalarNode) else None for key, _ in theirs]
+        pairs += [pair for pair, name in zip(theirs, names, strict=True) if name not in taken]
+        taken.update(filter(None, names))
+    return pairs
 
 
 def _settings(
-    node: yaml.MappingNode, prefix: str, path: str, count: Iterator[int]
+    node: yaml.MappingNode, prefix: str, path: str, budget: _Budget
 ) -> Iterator[tuple[str, Setting]]:
-    for key_node, value in node.value:
+    depth = prefix.count(".")
+    for key_node, value in _pairs(node, path, budget, depth):
         origin = f"{path}, line {key_node.start_mark.line + 1}"
-        key = f"{prefix}{_value(key_node, origin, count, key_depth := prefix.count('.'))}"
+        key = f"{prefix}{_value(key_node, origin, budget, depth)}"
+        budget.spend(prefix, origin, depth)  # Each key below a long one repeats it.
         if isinstance(value, yaml.MappingNode) and value.value:
-            yield from _settings(value, f"{key}.", path, count)
+            yield from _settings(value, f"{key}.", path, budget)
         else:
-            yield key, Setting(_value(value, origin, count, key_depth), origin)
+            yield key, Setting(_value(value, origin, budget, depth), origin)
 
 
-def _value(node: yaml.Node, origin: str, count: Iterator[int], depth: int) -> Any:
-    if depth > MAX_DEPTH or next(count) > MAX_VALUES:
-        raise _too_much(origin)
-    if "python/" in node.tag or node.tag.startswith("!"):
-        raise UserError(f"{origin}: the YAML tag {node.tag} is not supported; write a plain value")
+def _value(node: yaml.Node, origin: str, budget: _Budget, depth: int) -> Any:
+    budget.spend(node.value if isinstance(node, yaml.ScalarNode) else "", origin, depth)
+    tag = node.tag[:100]  # An alias repeats its tag too.
+    if "python/" in tag or tag.startswith("!"):
+        raise UserError(f"{origin}: the YAML tag {tag} is not supported; write a plain value")
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, origin, count, depth + 1) for item in node.value]
+        return [_value(item, origin, budget, depth + 1) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        pairs = ([_value(x, origin, count, depth + 1) for x in pair] for pair in node.value)
-        return {str(key): value for key, value in pairs}
+        result: dict[str, Any] = {}
+        for pair in _pairs(node, origin, budget, depth):
+            key, value = (_value(x, origin, budget, depth + 1) for x in pair)
+            if result.setdefault(str(key), value) != value:
+                raise UserError(f"{origin}: {shorten(key)} has two values; keep one of them")
+        return result
     if "${" in node.value:
         raise UserError(f"{origin}: ${{...}} is not expanded; write the value, or use M_<KEY>")
     return node.value

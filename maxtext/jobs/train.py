@@ -1,7 +1,7 @@
 """The function of every command that trains."""
 
 from maxtext.configs.resumed_keys import newest_checkpoint
-from maxtext.jobs.builders import devices
+from maxtext.jobs.builders import devices, room
 from maxtext.jobs.builders.run import check_run_keys, run_config
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
@@ -16,4 +16,5 @@ def train(invocation: Invocation) -> None:
     with devices.on_mesh(config) as mesh:
         setup = Setup(config, may_download=True, resumed=newest_checkpoint(config))
         job = definition.make_job(setup, mesh)
+        room.require_room_to_train(setup.config, job)
         runner.run(job, run_config(invocation, setup, job))

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from maxtext.errors import UserError
-from maxtext.keys import Count, Dtype, Keys, Positive, Size
+from maxtext.keys import Count, Dtype, Heads, Keys, Length, Positive, Size, Width
 
 MAX_LAYERS = 4096
 
@@ -19,21 +19,21 @@ class Architecture(Keys):
 
     decoder_block: str
     """The model family."""
-    vocab_size: Size
+    vocab_size: Length
     """Rows of the embedding: at least the tokenizer's size."""
-    base_emb_dim: Size
+    base_emb_dim: Width
     """Width of the model."""
-    base_mlp_dim: Size
+    base_mlp_dim: Width
     """Width of the MLP."""
     base_num_decoder_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
     """Number of blocks."""
-    base_num_query_heads: Size
+    base_num_query_heads: Heads
     """Query heads."""
-    base_num_kv_heads: Size
+    base_num_kv_heads: Heads
     """Key-value heads; they must divide the query heads."""
-    head_dim: Size
+    head_dim: Width
     """Size of a head."""
-    global_parameter_scale: Size
+    global_parameter_scale: Annotated[int, Field(gt=0, le=2**16)]
     """A power of two that multiplies the parameters, by doubling the base_* keys in turn."""
     mlp_activations: Annotated[list[Literal["silu", "gelu", "relu", "linear"]], Field(min_length=1)]
     """One input projection for each; their results are multiplied."""
@@ -53,7 +53,7 @@ class Architecture(Keys):
     """Biases on the queries, keys and values, for decoder_block=qwen2."""
     fold_query_scale: bool | None
     """Keep 1 / sqrt(head_dim) in the query kernel. Empty: as MaxText does for the family."""
-    trainable_position_size: Annotated[int, Field(ge=-1, lt=2**31)]
+    trainable_position_size: Annotated[int, Field(ge=-1, le=2**24)]
     """Learn an embedding for this many positions; -1 for none."""
     rope_type: Literal["default", "llama3.1"]
     """llama3.1 rotates neighbouring elements; default pairs the two halves of a head."""

@@ -59,7 +59,7 @@ def memory_limit(devices: Sequence[jax.Device]) -> int | None:
         local = sum(other.process_index == device.process_index for other in devices)
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local
     if device.platform == jax.default_backend():
-        return jax.local_devices()[0].memory_stats()["bytes_limit"]
+        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     share = gpu_share() if device.platform == "gpu" else 1
     return int(chip.memory * share) if (chip := _chip(device)) else None
 

@@ -202,3 +202,49 @@ def test_any_file_is_parsed_or_refused_cleanly(content):
         assert isinstance(values.parse_file(content, "f.yml"), dict)
     except UserError as error:
         assert "f.yml" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: 10\nsteps: 20", "line 2: 'steps' has another value in line 1"),
+        ("lora: {lora_rank: 2}\nlora.lora_rank: 4", "'lora.lora_rank' has another value"),
+        ("adamw_mask: [{a: 1, a: 2}]", "'a' has two values"),
+        ("<<: steps", "<< takes a map"),
+        ("&a {<<: *a}", "may nest 16 deep"),
+        (f"run_name: &a {'x' * 10**5}\nadamw_mask: [{'*a,' * 9000}]", "An alias counts each time"),
+        (f"? &a {'x' * 10**5}\n: {{{'b: 1,' * 9000}}}", "An alias counts each time"),
+    ],
+    ids=range(7),
+)
+def test_repeated_keys_and_runaway_aliases_are_refused(text, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        load(write(tmp_path / "a.yml", text))
+
+
+def test_merge_keys_mean_what_they_do_to_pyyaml():
+    text = """
+        a: &a {x: one, y: one}
+        b: &b {<<: *a, y: two, z: two}
+        c: {w: three, <<: [*b, {x: four, v: four}], z: three, w: three}
+    """
+    expected = {
+        f"{k}.{key}": x for k, map_ in yaml.safe_load(text).items() for key, x in map_.items()
+    }
+    assert {k: s.value for k, s in values.parse_file(text.encode(), "a.yml").items()} == expected
+
+
+@pytest.mark.parametrize("value", ["1e9", "1e30"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("max_target_length", "per_device_batch_size", "eval_per_device_batch_size"),
+        *("gradient_accumulation_steps", "global_batch_size", "vocab_size", "base_emb_dim"),
+        *("base_mlp_dim", "base_num_decoder_layers", "base_num_query_heads", "base_num_kv_heads"),
+        *("head_dim", "global_parameter_scale", "trainable_position_size", "lora.lora_rank"),
+        *("ici_fsdp_parallelism", "dcn_data_parallelism", "num_slices"),
+    ],
+)
+def test_an_absurd_size_is_refused_by_its_key(key, value):
+    with pytest.raises(UserError, match=f"^{key}='{value}' is not accepted"):
+        load(f"{key}={value}")

@@ -173,3 +173,18 @@ def test_running_out_of_memory_says_what_to_lower(tmp_path):
     assert "out of memory" in result.log
     assert "Lower per_device_batch_size" in result.log
     assert "Traceback" not in result.log
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        "base_emb_dim=1000000 base_mlp_dim=1000000",
+        "gradient_accumulation_steps=1000000 max_target_length=1000000",
+        "per_device_batch_size=500 base_emb_dim=65536 max_target_length=65536",
+    ],
+)
+def test_sizes_that_cannot_fit_together_are_refused_before_anything_is_done(sizes, tmp_path):
+    refusal = helpers.Run(tmp_path).attempt(*sizes.split()).refusal()
+    assert "would take at least" in refusal
+    assert all(size in refusal for size in sizes.split())
+    assert not list(tmp_path.iterdir())
