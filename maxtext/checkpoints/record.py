@@ -55,6 +55,15 @@ def items_folder(path: str) -> str:
     return next((folder for folder in inside if storage.exists(f"{folder}/_METADATA")), path)
 
 
+def require_arrays(items: str, named_by: str) -> None:
+    """Raises Damaged unless a folder holds Orbax's arrays. `named_by` is a key, for the message."""
+    if not storage.exists(f"{items}/_METADATA"):
+        raise Damaged(
+            f"{named_by}: there is no Orbax checkpoint at {items}; "
+            "give a folder such as .../checkpoints/STEP/items, or one with a config.json"
+        )
+
+
 def step_folder(items: str) -> str:
     """Returns the folder that holds a checkpoint's arrays and its record."""
     return items.rpartition("/")[0]

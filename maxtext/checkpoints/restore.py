@@ -11,9 +11,9 @@ from etils import epath
 from flax import traverse_util
 
 from maxtext.checkpoints.checksum import checksum, ordered_checksums
-from maxtext.checkpoints.record import Damaged, Record
+from maxtext.checkpoints.record import Damaged, Record, require_arrays
 from maxtext.errors import UserError
-from maxtext.io import orbax_s3, storage
+from maxtext.io import orbax_s3
 from maxtext.models import params
 from maxtext.models.params import Leaves, Stacking, leaves_by_path, path_of
 from maxtext.runtime import cluster, hardware
@@ -79,11 +79,7 @@ class Checkpoint:
     origin: str  # The key or the run that led here, for messages.
 
     def __post_init__(self) -> None:
-        if not storage.exists(f"{self.items}/_METADATA"):
-            raise Damaged(
-                f"{self.origin}: there is no Orbax checkpoint at {self.items}; "
-                "give a folder such as .../checkpoints/STEP/items, or one with a config.json"
-            )
+        require_arrays(self.items, self.origin)
         orbax_s3.enable(self.items)
         # Not a Checkpointer: its barriers would hang if the files of only one host were damaged.
         self._handler, self._path = ocp.PyTreeCheckpointHandler(), epath.Path(self.items)

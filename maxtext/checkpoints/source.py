@@ -51,9 +51,11 @@ class WeightSource(abc.ABC):
         """Whether the weights are known to hold a fine-tune that rounding to bfloat16 can undo."""
         return False
 
-    def require_present(self) -> None:
-        """Raises UserError if there are no weights at the path, which opening does not notice."""
-        self.vocab_size(0)
+    def require_present(self) -> None:  # noqa: B027
+        """Raises UserError if there are no weights at the path, which opening may not notice.
+
+        It starts no device, so it can come before the processes connect.
+        """
 
     @abc.abstractmethod
     def vocab_size(self, default: int) -> int:
@@ -107,6 +109,9 @@ class OrbaxSource(WeightSource):
         keys = self.keys
         is_full_fine_tune = keys.get("load_parameters_path") and not keys.get("lora.enable_lora")
         return bool(is_full_fine_tune) and keys["dtype"] == keys["weight_dtype"] == "float32"
+
+    def require_present(self) -> None:
+        record.require_arrays(self.name, "load_parameters_path")
 
     def vocab_size(self, default: int) -> int:
         return self._checkpoint.vocab_size(default)

@@ -445,7 +445,7 @@ class Exporting(Keys):
     output_dir: str
     """A new or empty folder, for the Hugging Face model."""
     export_dtype: Literal["", Dtype, "float16"]
-    """Empty: the source model's dtype, unless rounding to it would undo the training."""
+    """Empty: the source model's dtype, else weight_dtype, unless that would undo the training."""
     export_shard_bytes: Annotated[int, Field(gt=0)]
     """The most in one safetensors file, unless a tensor alone is larger."""
 

@@ -140,6 +140,14 @@ def test_running_a_fine_tune_in_bfloat16_draws_a_warning(source, tuned, tmp_path
     assert "set dtype=float32" not in score(source, tmp_path).succeeded().log
 
 
+@pytest.mark.slow
+def test_two_processes_choose_and_write_what_one_does(tuned, tmp_path):
+    keys = f"load_parameters_path={tuned}", f"output_dir={tmp_path}/two"
+    for result in helpers.finish_all(helpers.start_ranks([0, 1], 2, "export", *keys)):
+        result.succeeded()
+    assert helpers.content(tmp_path / "two") == helpers.content(hf.export(tuned, tmp_path / "one"))
+
+
 def test_a_change_that_the_sample_misses_is_not_rounded_away():
     start = np.ones((1024, 256), np.float32)
     trained = start.copy()

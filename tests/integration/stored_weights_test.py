@@ -107,15 +107,19 @@ def test_with_its_embeddings_trained_the_model_ends_its_turn(base, tmp_path):
         assert result.out.strip() == "High."
 
 
+@pytest.mark.slow
 def test_a_loaded_adapter_keeps_its_alpha(adapter, tmp_path):
     run = helpers.Run(tmp_path)
     keys = f"load_parameters_path={adapter.items(2)}", "lora.lora_alpha=8"
     assert "lora.lora_alpha=8 is not used" in fine_tune(run, *keys).succeeded().log
     np.testing.assert_allclose(run.values()[0], adapter.values()[3], rtol=1e-6)
     assert "already finished" in fine_tune(run, *keys).succeeded().log
-    own, other = tmp_path / "own", tmp_path / "other"
-    hf.export(adapter.items(2), own)
-    assert helpers.content(hf.export(adapter.items(2), other, keys[1])) == helpers.content(own)
+
+
+def test_an_adapter_is_merged_with_its_own_alpha(adapter, tmp_path):
+    own = hf.export(adapter.items(2), tmp_path / "own")
+    other = hf.export(adapter.items(2), tmp_path / "other", "lora.lora_alpha=8")
+    assert helpers.content(other) == helpers.content(own)
 
 
 @pytest.mark.parametrize("key", ["lora.lora_rank=4", "lora.enable_lora=False"])

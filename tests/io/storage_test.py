@@ -124,6 +124,14 @@ def test_a_file_has_the_same_identity_however_it_is_found(place):
         assert dataclasses.astuple(file) == expected
 
 
+def test_a_file_is_removed_if_it_is_there(place):
+    for name in "a", "ab":
+        place.put(name, b"x")
+    for _ in range(2):
+        storage.remove(f"{place.root}/a")
+    assert place.names() == ["ab"]
+
+
 def test_a_folder_moves_without_its_neighbours(place):
     for name in "steps/1/a", "steps/1/items/b", "steps/10/a":
         place.put(name, name.encode())
