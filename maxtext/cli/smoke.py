@@ -10,8 +10,8 @@ Runs MaxText's 26 smoke cases on this machine's devices, and writes a page of th
                             ./maxtext_output.
   output_file=              The page. Empty means index.html in that folder of its own.
 
-Any other key goes to every case: a model's size, or data and a tokenizer. The status is 1 if a
-case has failed.
+Any other key goes to every case, as does an M_<KEY> variable: a model's size, or data and a
+tokenizer. The status is 1 if a case has failed.
 """
 
 import math
@@ -41,16 +41,19 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"api={shorten(given['api'])} is not linen, nnx or both")
     if not (timeout.replace(".", "", 1).isdecimal() and 0 < float(timeout) < math.inf):
         raise UserError(f"timeout_seconds={shorten(timeout)} is not a positive number")
-    root = storage.absolute(given["base_output_directory"] or "maxtext_output")
+    root = given["base_output_directory"] or os.environ.get("M_BASE_OUTPUT_DIRECTORY")
+    root = storage.absolute(root or "maxtext_output")
     if storage.is_remote(root):
         raise UserError("base_output_directory must be local here; output_file may be in a bucket")
     console.start_logging(is_leader=True)
+    folder = f"{root}/smoke_{time.strftime('%Y%m%d_%H%M%S')}_{os.getpid()}"
+    page = given["output_file"] and options.page_path(given["output_file"])
     config = suite.SuiteConfig(
         cases=cases.matching(given["filter"]),
         apis=list(cases.APIS) if api == "both" else [api],
         keys=keys,
-        folder=f"{root}/smoke_{time.strftime('%Y%m%d_%H%M%S')}_{os.getpid()}",
-        page=given["output_file"] and options.page_path(given["output_file"]),
+        folder=folder,
+        page=page or f"{folder}/index.html",
         previous=given["previous"],
         timeout_seconds=float(timeout),
     )

@@ -9,6 +9,7 @@ py_library(
     visibility = ["//maxtext:reporting_and_above"],
     deps = [
         "//maxtext:base",
+        "//maxtext/checkpoints",
         "//maxtext/data",
         "//maxtext/io",
         "@pypi//:absl_py",

@@ -13,7 +13,7 @@ from maxtext.io import storage
 from maxtext.reporting.background import Background
 
 FILE = "journal.jsonl"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ACTIVITIES = {
     "steps": "Training steps",
     "redone": "Steps redone after a restart",
@@ -35,7 +35,7 @@ class Attempt:
     facts: dict[str, Any]  # Its "start" event. Empty if a later format version wrote that.
     first_step: int
     seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # By activity.
-    saved: dict[int, float] = dataclasses.field(default_factory=dict)  # Step time at each save.
+    saved: dict[int, float] = dataclasses.field(default_factory=dict)  # Step time as saves began.
     outcome: str = ""  # Empty if it is running, or was killed.
     time: float = 0  # The Unix time of its latest event.
 

@@ -1,6 +1,7 @@
 """Writes metrics to JSON Lines files, TensorBoard and Weights & Biases."""
 
 import abc
+import contextlib
 import json
 import logging
 import os
@@ -54,22 +55,45 @@ class Tracker(abc.ABC):
 
 
 class JsonLines(Tracker):
-    """Appends one JSON object for each step to a file, in the form of MaxText's `metrics_file`."""
+    """Appends one JSON object for each step to a file, in the form of MaxText's `metrics_file`.
+
+    A record always starts on a line of its own, whatever a crash or a full disk left before it.
+    """
 
     def __init__(self, path: str, run_name: str, in_pieces: bool) -> None:
-        self._log, self._run_name = storage.Log(path, in_pieces), run_name
-        size = os.path.getsize(path) if os.path.isfile(path) else 0
-        if size and storage.read(path, size - 1) != b"\n":  # A crash cut its last line.
-            self._log.append(b"\n")
+        self._path, self._log, self._run_name = path, storage.Log(path, in_pieces), run_name
+        starts_new_piece = in_pieces and storage.is_remote(path)
+        self._is_mid_line = not starts_new_piece and _ends_mid_line(path)
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
-        """Appends a line with the values, the step and the run's name."""
+        """Appends a line with the values, the step and the run's name: all of it, or nothing."""
         record = {**values, "step": float(step), "run_name": self._run_name}
-        self._log.append(json.dumps(record).encode() + b"\n")
+        line = ("\n" if self._is_mid_line else "") + json.dumps(record) + "\n"
+        size = _local_size(self._path)
+        try:
+            self._log.append(line.encode())
+        except OSError:
+            self._is_mid_line = True
+            with contextlib.suppress(OSError):
+                os.truncate(self._path, size)  # A full disk may have taken a part of the line.
+                self._is_mid_line = _ends_mid_line(self._path)
+            raise
+        self._is_mid_line = False
 
     def flush(self) -> None:
         """Uploads the lines, if the file is in a bucket."""
         self._log.flush()
+
+
+def _local_size(path: str) -> int:
+    """Returns the size of a regular local file, and 0 for anything else, such as a pipe."""
+    return os.path.getsize(path) if os.path.isfile(path) else 0
+
+
+def _ends_mid_line(path: str) -> bool:
+    is_object = storage.is_remote(path) and storage.exists(path)
+    size = storage.find(path)[0].size if is_object else _local_size(path)
+    return size > 0 and storage.read(path, size - 1) != b"\n"
 
 
 class TensorBoard(Tracker):

@@ -87,6 +87,7 @@ class ReportConfig:
       final_goodput: report it at the end.
       command_line: for the journal. It holds no secret.
       began: the `time.monotonic()` at which the command started.
+      vocabulary: for the journal. Where it is equal, two runs' tokens mean the same.
     """
 
     log_period: int = 100
@@ -97,6 +98,7 @@ class ReportConfig:
     final_goodput: bool = False
     command_line: str = ""
     began: float = dataclasses.field(default_factory=time.monotonic)
+    vocabulary: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Opens the files and trackers that a run reports to. Only process 0 writes."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import os
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -39,6 +41,9 @@ def open_reporter(job: Job, config: RunConfig, steps: range) -> Iterator[Reporte
         "parameters": job.model.parameter_count,
         "versions": environment.versions(),
         "devices": environment.devices() | {"mesh": dict(mesh.shape)},
+        "losses": [dataclasses.asdict(loss) for loss in job.objective.losses()],
+        "vocabulary": reports.vocabulary,
+        "data": _data_digests(job, config),
     }
     metrics_file, all_trackers, journal_writers = [], [], []
     if is_leader:
@@ -71,6 +76,14 @@ def open_reporter(job: Job, config: RunConfig, steps: range) -> Iterator[Reporte
         if reports.final_goodput:
             cleanup.callback(reporter.goodput)
         yield reporter
+
+
+def _data_digests(job: Job, config: RunConfig) -> dict[str, Any]:
+    """Returns the digest of each split's tokens, or None for data that has none."""
+    loaders = {"train": job.loader}
+    if config.evaluation:
+        loaders["eval"] = config.evaluation.loader
+    return {split: loader.rows.identity().get("tokens") for split, loader in loaders.items()}
 
 
 def _json_lines(path: str, run_name: str, in_pieces: bool = True) -> Background:

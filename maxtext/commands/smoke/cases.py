@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from maxtext.configs import loader
@@ -62,9 +62,11 @@ def matching(words: str) -> list[Case]:
     return [case for case in CASES if case in chosen or case.run_name in resumed]
 
 
-def with_defaults(given: Sequence[str], devices: int, on_cpu: bool) -> list[str]:
+def with_defaults(
+    given: Sequence[str], variables: Mapping[str, str], devices: int, on_cpu: bool
+) -> list[str]:
     """Returns the user's keys, after built-in data and a small model where they name none."""
-    c = loader.load(["steps=1", *given]).config
+    c = loader.load(["steps=1", *given], variables).config
     named, keys = {key.partition("=")[0] for key in given}, []
     if c.dataset_type == "files" or not named & {"dataset_type", "dataset_path"}:
         keys += ["dataset_type=files", *_BUILT_IN]

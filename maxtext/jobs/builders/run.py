@@ -86,7 +86,7 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
         folder,
         keys=recorded_keys(c) | {"steps": job.step.steps},
         start=_start(setup, job),
-        reports=_reports(c, invocation),
+        reports=_reports(setup, invocation),
         checkpointing=_checkpointing(setup, folder) if c.enable_checkpointing else None,
         evaluation=_evaluation(invocation, setup, job),
         profiling=profiling if c.profiler else None,
@@ -106,7 +106,9 @@ def _start(setup: Setup, job: Job) -> StartConfig:
     )
 
 
-def _reports(c: Config, invocation: Invocation) -> ReportConfig:
+def _reports(setup: Setup, invocation: Invocation) -> ReportConfig:
+    c = setup.config
+    tokenizer = None if c.dataset_type == "synthetic" else setup.tokenizer
     wandb = WandbConfig(c.wandb_project_name, c.wandb_run_name or run_name(c))
     return ReportConfig(
         c.log_period,
@@ -117,6 +119,7 @@ def _reports(c: Config, invocation: Invocation) -> ReportConfig:
         final_goodput=c.enable_goodput_recording or c.monitor_goodput,
         command_line=invocation.command_line,
         began=invocation.began,
+        vocabulary=tokenizer.vocabulary_digest if tokenizer else f"of {c.vocab_size} ids",
     )
 
 

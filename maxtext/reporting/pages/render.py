@@ -3,6 +3,7 @@
 import base64
 import datetime
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,16 @@ def write(path: str, template: str, **values: Any) -> None:
         loader=jinja2.FileSystemLoader(_HERE), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"duration": _duration, "moment": _moment, "count": _count}
+    environment.filters["words"] = _words
     script = (_HERE / "page.js").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = environment.get_template(template).render(script=script, digest=digest, **values)
     storage.write(path, page.encode(errors="replace"))
+
+
+def _words(name: str) -> list[str]:
+    """Splits a name or a path after each "_" and "/", where a line may break."""
+    return re.split(r"(?<=[_/])", name)
 
 
 def _duration(seconds: float) -> str:

@@ -1,31 +1,24 @@
 """The HTML report of one run, or of several side by side."""
 
-import dataclasses
-import json
 import os
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.reporting import journal, trackers
-from maxtext.reporting.pages import render, series
+from maxtext.reporting import journal, losses, trackers
+from maxtext.reporting.pages import history, like_losses, render, series, settings
+from maxtext.reporting.pages.history import RunHistory
 from maxtext.reporting.pages.series import Series
 
 MAX_RUNS = 32
 _POINTS, _POINTS_OF_ALL_RUNS, _MARKS = 600, 6000, 200
-_QUIET_SECONDS = 300  # A running job writes to its journal at least once a minute.
-_LOSS, _EVAL, _SPEED = "learning/loss", "eval/avg_loss", "perf/per_device_tokens_per_sec"
-_TOKENS, _MFU, _TFLOPS = "learning/total_weights", "perf/mfu", "perf/per_device_tflops_per_sec"
-_LAST, _TYPICAL = {"loss": _LOSS, "eval": _EVAL}, {"speed": _SPEED, "mfu": _MFU}
-_CHARTS = {
-    _LOSS: "Training loss",
-    _EVAL: "Evaluation loss",
-    "distill/kl_div_T1": "KL from the teacher",
-    "distill/hard_loss": "Student's cross entropy",
+_SPEED, _WEIGHT = "perf/per_device_tokens_per_sec", "learning/total_weights"
+_MFU, _TFLOPS = "perf/mfu", "perf/per_device_tflops_per_sec"
+_OTHER_CHARTS = {  # They follow the losses.
     "learning/current_learning_rate": "Learning rate",
     "learning/raw_grad_norm": "Gradient norm, before clipping",
     _SPEED: "Tokens/s per device",
@@ -34,54 +27,13 @@ _CHARTS = {
 }
 
 
-@dataclasses.dataclass
-class RunHistory:
-    """What a run's folder records: its starts, and its metrics by name."""
+class _Chart(NamedTuple):
+    """One chart, with a line for each run that has its metric, by the run's index."""
 
-    name: str
-    folder: str
-    starts: list[journal.Attempt]
-    series: dict[str, Series]
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """The "start" event of the latest start, with its config and versions."""
-        return self.starts[-1].facts if self.starts else {}
-
-    @property
-    def state(self) -> str:
-        """The outcome of the latest start, or else whether it still seems to be running."""
-        if not self.starts:
-            return "unknown"
-        if self.starts[-1].outcome:
-            return self.starts[-1].outcome
-        is_recent = time.time() - self.starts[-1].time < _QUIET_SECONDS
-        return "running" if is_recent else "killed, or stalled"
-
-    @property
-    def spent(self) -> dict[str, float]:
-        """The seconds of all starts, by activity."""
-        return journal.time_spent(self.starts)
-
-    @property
-    def figures(self) -> dict[str, float]:
-        """The number of steps and tokens so far, the latest losses, and the median speeds."""
-        values = {name: s.values for name, s in self.series.items()}
-        found: dict[str, Any] = {
-            "steps": self.series[_LOSS].steps[-1] + 1 if _LOSS in values else 0,
-            "tokens": np.sum(values.get(_TOKENS, 0)),
-        }
-        found |= {key: values[name][-1] for key, name in _LAST.items() if name in values}
-        return found | {key: np.median(values[n]) for key, n in _TYPICAL.items() if n in values}
-
-    def marks(self) -> dict[str, list[int]]:
-        """Returns the steps of checkpoints and of restarts, thinned to what a chart can show."""
-        kept = (journal.kept_checkpoints(self.starts, i) for i in range(len(self.starts)))
-        steps = {
-            "checkpoints": sorted(set().union(*kept)),
-            "restarts": [start.first_step for start in self.starts[1:]],
-        }
-        return {name: some[:: 1 + len(some) // _MARKS] for name, some in steps.items()}
+    title: str
+    lines: Mapping[int, Series]
+    detail: str = ""
+    from_zero: bool = True
 
 
 def write_report(names: Sequence[str], path: str) -> None:
@@ -95,23 +47,21 @@ def write_report(names: Sequence[str], path: str) -> None:
     # Names are as short as they can be while they differ.
     root = os.path.dirname(os.path.commonprefix(folders))  # noqa: RUF071
     runs = [_read(folder.removeprefix(root).lstrip("/"), folder) for folder in folders]
-    present = {name for run in runs for name in run.series}
-    shown = [
-        name for name in _CHARTS if name in present and (name != _TFLOPS or _MFU not in present)
-    ]
-    points = min(_POINTS, _POINTS_OF_ALL_RUNS // len(runs))
-    drawn = [
-        {"name": run.name, **run.marks()}
-        | {"series": {n: series.thinned(run.series[n], points) for n in shown if n in run.series}}
-        for run in runs
-    ]
+    groups = like_losses.grouped(runs)
+    charts = [_Chart(group.name, group.lines, group.detail, from_zero=False) for group in groups]
+    charts += _other_charts(runs)
     render.write(
         path,
         "report.html",
         runs=runs,
-        charts={name: _CHARTS[name] for name in shown},
-        drawn=drawn,
-        differences=_differences(runs),
+        figures=[_figures(run) for run in runs],
+        losses=[group for group in groups if group.latest],
+        charts=charts,
+        drawn=_drawn(runs, charts),
+        max_marks=_MARKS,
+        differences=settings.differences([run.kept_starts for run in runs]),
+        keys_of=settings.keys,
+        changes_between=settings.changes,
         activities=journal.ACTIVITIES,
         now=time.time(),
     )
@@ -128,15 +78,63 @@ def _locate(name: str) -> str:
 
 
 def _read(name: str, folder: str) -> RunHistory:
-    found = series.read(f"{folder}/{trackers.METRICS}", [*_CHARTS, _TOKENS])
-    if _MFU in found:
-        found[_MFU] = Series(found[_MFU].steps, 100 * found[_MFU].values)
-    return RunHistory(name, folder, journal.read(folder), found)
+    run = history.read(name, folder, [*_OTHER_CHARTS, _WEIGHT])
+    if mfu := run.series.get(_MFU):
+        run.series[_MFU] = Series(mfu.steps, 100 * mfu.values)
+    return run
 
 
-def _differences(runs: Sequence[RunHistory]) -> dict[str, list[str]]:
-    """Returns each run's value, as JSON, of the config keys in which the runs differ."""
-    configs = [run.facts.get("config", {}) for run in runs]
-    keys = sorted(set().union(*configs) - {"run_name"})
-    table = {key: [json.dumps(c.get(key), ensure_ascii=False) for c in configs] for key in keys}
-    return {key: values for key, values in table.items() if len(set(values)) > 1}
+def _other_charts(runs: Sequence[RunHistory]) -> list[_Chart]:
+    """Returns the charts that are not of losses. TFLOP/s is among them if a run has no MFU."""
+    all_have_mfu = all(_MFU in run.series for run in runs if run.steps)
+    charts = []
+    for metric, title in _OTHER_CHARTS.items():
+        lines = {i: run.series[metric] for i, run in enumerate(runs) if metric in run.series}
+        if lines and not (metric == _TFLOPS and all_have_mfu):
+            charts.append(_Chart(title, lines))
+    return charts
+
+
+def _figures(run: RunHistory) -> dict[str, Any]:
+    """Returns those that the run has of: its median speeds, its goodput and what it trained on."""
+    typical = {"speed": _SPEED, "mfu": _MFU}
+    found: dict[str, Any] = {
+        key: np.median(run.series[metric].values)
+        for key, metric in typical.items()
+        if metric in run.series
+    }
+    if total := sum(run.spent.values()):
+        found["goodput"] = run.spent["steps"] / total
+    units = {loss.per for start in run.kept_starts for loss in losses.declared(start.facts)[:1]}
+    if _WEIGHT in run.series and len(units) == 1:
+        found |= {"weight": run.series[_WEIGHT].values.sum(), "unit": f"{units.pop()}s"}
+    return found
+
+
+def _drawn(runs: Sequence[RunHistory], charts: Sequence[_Chart]) -> dict[str, Any]:
+    """Returns the data that the page's script draws."""
+    points = min(_POINTS, _POINTS_OF_ALL_RUNS // len(runs))
+    return {
+        "runs": [
+            {
+                "name": run.name,
+                "checkpoints": _spread(run.checkpoints),
+                "missing": _spread(run.missing_checkpoints),
+                "restarts": _spread([start.first_step for start in run.starts[1:]]),
+            }
+            for run in runs
+        ],
+        "charts": [
+            {
+                "fromZero": chart.from_zero,
+                "lines": [{"run": i} | series.thinned(x, points) for i, x in chart.lines.items()],
+            }
+            for chart in charts
+        ],
+    }
+
+
+def _spread(steps: list[int]) -> list[int]:
+    """Returns as many of the steps as a chart can mark, evenly spread, and always the last."""
+    stride = max(1, -(-len(steps) // _MARKS))
+    return steps[(len(steps) - 1) % stride :: stride]

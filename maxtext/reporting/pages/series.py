@@ -60,6 +60,18 @@ def _parse(lines: bytes, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_pylist(records, schema)
 
 
+def between(series: Series, first: float, stop: float) -> Series | None:
+    """Returns the part of a series from step `first` up to `stop`, or None if that is empty."""
+    inside = (series.steps >= first) & (series.steps < stop)
+    return Series(series.steps[inside], series.values[inside]) if inside.any() else None
+
+
+def joined(parts: Sequence[Series]) -> Series:
+    """Returns the series end to end."""
+    steps, values = zip(*parts, strict=True)
+    return Series(np.concatenate(steps), np.concatenate(values))
+
+
 def thinned(series: Series, points: int) -> dict[str, list[float]]:
     """Returns a series as lists for a chart, downsampled to at most `points`.
 

@@ -10,6 +10,7 @@ import jax
 from maxtext.data.batch import Batch
 from maxtext.models.layers.base import RowLosses
 from maxtext.models.weights import Tree
+from maxtext.reporting.losses import Loss
 
 EPSILON = 1e-8  # Added to a summed weight before dividing by it.
 
@@ -70,6 +71,13 @@ class Objective(abc.ABC):
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         """Returns the sums for a held-out batch. A metric "x" gives "eval/x" and "eval/avg_x"."""
         return self(params, batch, context)
+
+    def losses(self) -> list[Loss]:
+        """Says what its losses are, the main one first, so that reports compare only like ones.
+
+        A loss that is not declared gets a chart of its own, and is compared with no other run's.
+        """
+        return []
 
     def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Returns more metrics for a step, derived on the host from those that it has."""

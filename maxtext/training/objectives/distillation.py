@@ -12,6 +12,7 @@ from maxtext.data.batch import Batch
 from maxtext.data.top_k import TEACHER
 from maxtext.models.model import Model, at_sources
 from maxtext.models.weights import Tree
+from maxtext.reporting.losses import Loss, of_distillation
 from maxtext.reporting.reporter import perplexity
 from maxtext.training.losses import divergence
 from maxtext.training.objectives.base import LossSums, Objective, StepContext
@@ -91,6 +92,11 @@ class Distillation(Objective):
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         """Returns the student's own cross entropy, which needs no teacher."""
         return NextToken(self.student, self.config.z_multiplier).evaluate(params, batch, context)
+
+    def losses(self) -> list[Loss]:
+        ramps = self.config.alpha, self.config.temperature, self.config.beta
+        is_scheduled = any(ramp.start != ramp.end for ramp in ramps)
+        return of_distillation(bool(self.config.z_multiplier), is_scheduled)
 
     def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         derived = {"distill/student_perplexity": perplexity(metrics["distill/hard_loss"])}

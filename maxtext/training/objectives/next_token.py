@@ -7,6 +7,7 @@ import jax
 from maxtext.data.batch import Batch
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
+from maxtext.reporting.losses import Loss, of_next_token
 from maxtext.training.losses import cross_entropy
 from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
 
@@ -32,6 +33,9 @@ class NextToken(Objective):
         result = LossSums(sums["loss"], batch.row_weights.sum(), {"z_loss": sums["z_loss"]})
         result = result.with_row_losses(row_losses, batch.row_weights)
         return dataclasses.replace(result, loss=sums["loss"])
+
+    def losses(self) -> list[Loss]:
+        return of_next_token(has_z_loss=bool(self.z_multiplier))
 
 
 def z_loss_total(z_loss: jax.Array, weight: jax.Array) -> dict[str, jax.Array]:
