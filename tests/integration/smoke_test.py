@@ -1,11 +1,14 @@
 """Some of MaxText's smoke cases, on generated data. smoke_assets_test.py runs all, on C4."""
 
 import json
+import resource
 import shutil
+import signal
+from pathlib import Path
 
 import pytest
 
-from maxtext.commands.smoke import cases
+from maxtext.commands.smoke import cases, child, results
 from maxtext.configs import loader
 from tests import corpora, helpers, smoke
 
@@ -54,6 +57,54 @@ def test_a_hang_stops_no_other_case(tmp_path):
     assert (result.status, result.log.count("FAILED: it was ended after")) == (1, 2)
 
 
+NOISE = "W0101 00:00:00.000000 1 corpus.py:65] a harmless warning\n"
+TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nValueError: {}\n'
+
+
+@pytest.mark.parametrize(
+    ("status", "log", "expected"),
+    [
+        (-signal.SIGKILL, "", "it was killed by SIGKILL, as happens when memory runs out"),
+        (-signal.SIGSEGV, "", "it was killed by SIGSEGV"),
+        (
+            -signal.SIGABRT,
+            "F0101 1 a.cc:2] Check failed\n",
+            "it was killed by SIGABRT: Check failed",
+        ),
+        (2, "maxtext: error: these:\n  one\n", "it ended with status 2: these:\n  one"),
+        (1, TRACEBACK.format("a") + TRACEBACK.format("b"), "it ended with status 1: ValueError: b"),
+        (
+            143,
+            "W0101] The run was stopped by X\n",
+            "it ended with status 143: The run was stopped by X",
+        ),
+        (3, "", "it ended with status 3, and named no error"),
+    ],
+)
+def test_a_failure_is_told_by_its_signal_or_its_error_line(status, log, expected):
+    assert child.describe_failure(status, NOISE + log + NOISE) == expected
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_results_of_every_release_can_be_compared_with(version):
+    folder = Path(__file__).parents[1] / f"fixtures/smoke_results_v{version}"
+    (stored,) = json.loads((folder / "results.json").read_text())["results"]
+    figures = {"loss": stored["loss"], "step_seconds": stored["step_seconds"]}
+    assert results.read_earlier(str(folder)) == {("nnx", "02_synthetic"): figures}
+
+
+def test_a_full_disk_is_one_message_before_any_case_runs(tmp_path):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, before[1]))  # Less than the page.
+    try:
+        result = helpers.maxtext("smoke", "filter=01", f"base_output_directory={tmp_path}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (result.status, result.log.count("\n")) == (1, 1)
+    assert "index.html: File too large" in result.log
+    assert not list(tmp_path.rglob("*.log"))
+
+
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
@@ -62,6 +113,7 @@ def test_a_hang_stops_no_other_case(tmp_path):
         ("enable_nnx=False", "give api=linen"),
         ("stepz=1", "unknown key"),
         ("previous=/no.json", "is not a smoke run's"),
+        ("output_file=/dev/null/page.html", "output_file: cannot make /dev/null"),
         ("timeout_seconds=-1", "not a positive number"),
     ],
 )

@@ -9,6 +9,7 @@ py_library(
         "s3_server.py",
         "servers.py",
     ],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "@pypi//:flask",
         "@pypi//:flask_cors",

@@ -7,6 +7,7 @@ import pytest
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from maxtext.io import orbax_s3
+from maxtext.reporting import trackers
 from tests import corpora, helpers
 from tests import huggingface as hf
 from tests.io import servers
@@ -110,6 +111,22 @@ def test_teacher_logits_and_a_report(bucket, local, tmp_path):
     page = bucket.get("page.html").decode()
     assert "in 2 starts" in page
     assert '"x": [0, 1, 2, 3]' in page
+    assert '"checkpoints": [0, 1, 3], "missing": []' in page
+
+
+def test_a_torn_last_line_of_a_metrics_file_stays_on_its_own(bucket):
+    bucket.put("metrics.jsonl", b'{"torn')
+    for step in 0, 1:
+        tracker = trackers.JsonLines(f"{bucket.root}/metrics.jsonl", "run", in_pieces=False)
+        tracker.write(step, {})
+        tracker.close()
+    torn, *lines = bucket.get("metrics.jsonl").splitlines()
+    assert (torn, [json.loads(line)["step"] for line in lines]) == (b'{"torn', [0, 1])
+
+
+def test_a_page_for_a_bucket_that_is_not_there_is_refused(bucket, local):
+    result = helpers.maxtext("report", local.folder, f"output_file={bucket.root}-absent/a.html")
+    assert "cannot reach the bucket" in result.refusal()
 
 
 def test_a_save_that_was_cut_short_is_set_aside(bucket, local, tmp_path):

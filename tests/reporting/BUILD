@@ -2,14 +2,38 @@ load("//tests:defs.bzl", "pytest_test")
 
 pytest_test(
     name = "trackers_test",
+    srcs = [
+        "report_test.py",
+        "trackers_test.py",
+    ],
+    data = ["//tests:fixtures"],
     deps = ["//tests:helpers"],
+)
+
+py_library(
+    name = "browsing",
+    testonly = True,
+    srcs = [
+        "browsing.py",
+        "conftest.py",
+    ],
+    deps = [
+        "@pypi//:playwright",
+        "@pypi//:pytest",
+    ],
 )
 
 pytest_test(
     name = "pages_test",
+    srcs = [
+        "pages_test.py",
+        "smoke_page_test.py",
+    ],
+    data = ["//tests:fixtures"],
     tags = ["browser"],
     deps = [
+        ":browsing",
         "//tests:helpers",
-        "@pypi//:playwright",
+        "//tests/io:servers",
     ],
 )
