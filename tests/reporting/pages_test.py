@@ -98,10 +98,12 @@ def test_one_run(browser, run, tmp_path):
 
 def test_the_marks_are_the_checkpoints_that_the_folder_has(browser, tmp_path):
     run = helpers.Run(tmp_path)
-    run.train(SCHEDULE, "steps=8", "checkpoint_period=1", "max_num_checkpoints_to_keep=4")
+    run.train(SCHEDULE, "steps=8", "checkpoint_period=1", "max_num_checkpoints_to_keep=6")
     saves = run.folder / "checkpoints"
     (saves / "7").rename(saves / "7.orbax-checkpoint-tmp")  # A kill during a local save.
     (saves / "5/commit_success.txt").unlink()  # The same in a bucket.
+    (saves / "3/_CHECKPOINT_METADATA").unlink()
+    (saves / "2/_CHECKPOINT_METADATA").write_text("{")
     with opened(browser, report(tmp_path / "page.html", run)) as page:
         assert marked(page, "checkpoint") == [4, 6]
         assert marked(page, "missing") == [0, 1, 2, 3, 5, 7]
@@ -118,6 +120,7 @@ def test_the_newest_of_very_many_checkpoints_is_marked(browser, run, tmp_path):
     for step in range(402):
         (folder / f"checkpoints/{step}/items").mkdir(parents=True)
         (folder / f"checkpoints/{step}/commit_success.txt").touch()
+        (folder / f"checkpoints/{step}/_CHECKPOINT_METADATA").write_text("{}")
     with opened(browser, report(tmp_path / "page.html", folder)) as page:
         assert marked(page, "checkpoint") == list(range(2, 402, 3))
         assert "Up to 200 of each are marked" in page.inner_text("#charts")

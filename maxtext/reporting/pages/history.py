@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from maxtext.checkpoints.directory import CheckpointDirectory
+from maxtext.checkpoints.record import METADATA, Damaged, read_record
+from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.reporting import journal, losses, trackers
 from maxtext.reporting.journal import Attempt
@@ -96,7 +98,7 @@ class RunHistory:
 
     @property
     def missing_checkpoints(self) -> list[int]:
-        """The steps whose save began, and that are pruned, failed or still being written."""
+        """The steps whose save began, and that are pruned, damaged or not wholly written."""
         begun = (journal.kept_checkpoints(self.starts, i) for i in range(len(self.starts)))
         return sorted(set().union(*begun) - set(self.checkpoints))
 
@@ -113,11 +115,21 @@ def read(name: str, folder: str, metrics: Sequence[str]) -> RunHistory:
 def _complete_checkpoints(folder: str) -> list[int]:
     """Looks in the folder itself, as the journal knows only that a save began."""
     directory = CheckpointDirectory(f"{folder}/checkpoints")
-
-    def is_complete(step: int) -> bool:
-        return directory.is_marked(step) and storage.is_folder(directory.items(step))
-
     steps = sorted(directory.steps())
     with ThreadPoolExecutor(_REQUESTS) as pool:
-        complete = list(pool.map(is_complete, steps))
+        complete = list(pool.map(functools.partial(_is_complete, directory), steps))
     return [step for step, is_there in zip(steps, complete, strict=True) if is_there]
+
+
+def _is_complete(directory: CheckpointDirectory, step: int) -> bool:
+    """Returns whether its save ended and its record is whole. The large files are not read."""
+    items, metadata = directory.items(step), f"{directory.folder}/{step}/{METADATA}"
+    if not (directory.is_marked(step) and storage.is_folder(items) and storage.exists(metadata)):
+        return False
+    try:
+        read_record(items)
+    except (Damaged, FileNotFoundError):  # A running job may prune it meanwhile.
+        return False
+    except UserError:
+        pass  # A later release wrote it.
+    return True
