@@ -38,6 +38,16 @@ class Stopped(Exception):
         self.status = 128 + number
 
 
+class Overflow(RunError):
+    """A model's weights are finite, and its output is not."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} are NaN or infinite, as the model's activations overflow. Its files may be "
+            "damaged, or its run may have diverged; use another copy, or an earlier checkpoint"
+        )
+
+
 EXPECTED = UserError, RunError, OSError, MemoryError, KeyboardInterrupt
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -118,7 +119,11 @@ class Result:
 
     def refusal(self):
         """The one message of a refused command."""
-        assert self.status == 2, self.log
+        return self.failure(status=2)
+
+    def failure(self, status=1):
+        """The one message of a command that could not go on."""
+        assert self.status == status, self.log
         assert self.log.count("maxtext: error: ") == 1
         assert "Traceback" not in self.log
         return self.log.partition("maxtext: error: ")[2]
@@ -132,6 +137,17 @@ def maxtext(*arguments):
     ):
         status = main(list(map(str, arguments)))
     return Result(status, out.getvalue(), log.getvalue())
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """No file of this process can grow past `room` bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def environment(**variables):

@@ -55,7 +55,7 @@ def attention(
     Args:
       q: [B, T, H, D], float32 or bfloat16.
       k: [B, S, K, D], with S >= T. Query head h uses key-value head h // (H / K).
-      v: like k.
+      v: like k. All three must be finite even where they are masked, as 0 * NaN is NaN.
       mask: int32 [B, S]. The query at position i sees key j exactly when j <= i < mask[j], and
         j < mask[j] <= S. Causal if None. See `masks` for builders.
       scale: 1 / sqrt(D) if None.

@@ -19,7 +19,7 @@ from maxtext.data.readers import json_text
 from maxtext.data.readers.documents import to_document
 from maxtext.data.readers.stream import Stream, open_stream
 from maxtext.data.trees import Forest
-from maxtext.errors import UserError
+from maxtext.errors import Overflow, UserError
 from maxtext.io import storage
 from maxtext.jobs.builders import devices
 from maxtext.jobs.builders.model import build_model
@@ -71,7 +71,10 @@ def _scored_rows(
         while group := list(itertools.islice(rows, size)):
             batch = trees.pack_forests(group + [[]] * (size - len(group)), length)
             on_devices = to_devices(functools.partial(_take, batch), size, mesh)
-            for row, values in zip(group, np.asarray(logprobs(params, on_devices)), strict=False):
+            results = np.asarray(logprobs(params, on_devices))
+            if not np.isfinite(results[batch.weights != 0]).all():
+                raise Overflow("the log-probabilities")
+            for row, values in zip(group, results, strict=False):
                 remaining = iter(values.tolist())
                 for item in row:
                     own = zip(item.parents, remaining, strict=False)

@@ -25,7 +25,7 @@ from maxtext.data.datasets import teacher_logits
 from maxtext.data.datasets.teacher_logits import Manifest
 from maxtext.data.loader import Loader, rows_by_process
 from maxtext.data.top_k import TEACHER
-from maxtext.errors import UserError, shorten
+from maxtext.errors import Overflow, UserError, shorten
 from maxtext.io import storage
 from maxtext.jobs import distill, teacher
 from maxtext.jobs.builders import batches, data, devices, room
@@ -176,7 +176,11 @@ def _local_answers(
             fields = list(map(_local_rows, arrays))
             cluster.heartbeat(f"storing the teacher's logits of batch {step}")
             show((step + 1) / steps)
-            yield from (jax.tree.unflatten(tree, [field[row] for field in fields]) for row in own)
+            for index in own:
+                row = jax.tree.unflatten(tree, [field[index] for field in fields])
+                if not np.isfinite(row.extras[TEACHER].logsumexp).all():
+                    raise Overflow("the teacher's logits")
+                yield row
 
 
 def _local_rows(array: jax.Array) -> dict[int, np.ndarray]:

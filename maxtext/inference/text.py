@@ -13,6 +13,7 @@ import numpy as np
 
 from maxtext.data.text.chat import Chat
 from maxtext.data.text.tokenizers import Tokenizer
+from maxtext.errors import Overflow
 from maxtext.inference.decode import Decoding
 from maxtext.inference.sampling import Sampler
 from maxtext.io import streams
@@ -67,9 +68,11 @@ class Request:
         """Yields each new token, and appends it to `answer`."""
         decoding = Decoding(model, params, len(self.prompt) + self.max_new_tokens)
         while len(answer) < self.max_new_tokens:
-            logits = decoding.feed(answer[-1:] or self.prompt)
             # Rows beyond the tokenizer's are padding, and have no text.
-            token = self.sampler(logits[: self.tokenizer.size])
+            logits = decoding.feed(answer[-1:] or self.prompt)[: self.tokenizer.size]
+            if not np.isfinite(logits).all():
+                raise Overflow("the logits")
+            token = self.sampler(logits)
             if token in stops:
                 return
             answer.append(token)

@@ -19,7 +19,7 @@ from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.synthetic import Synthetic
 from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.sources import Source
-from maxtext.errors import UserError
+from maxtext.errors import UserError, describe
 from maxtext.io import storage
 from maxtext.jobs.builders import data
 from maxtext.jobs.builders.data import Split
@@ -125,7 +125,7 @@ class Corpus(abc.ABC, Generic[Rows]):
                 f"  {shlex.join(command)}"
             ) from None
         except OSError as error:
-            raise UserError(f"data_cache_dir: cannot write to {root}: {error}") from None
+            raise UserError(f"data_cache_dir: cannot write to {root}: {describe(error)}") from None
 
 
 class Documents(Corpus[TokenStream]):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -145,6 +146,21 @@ def test_the_bits_of_negative_weights_are_stored_whole(tmp_path):
     token_cache.write_manifest(str(tmp_path), [described])
     stored = token_cache.TokenCache(str(tmp_path)).read_tokens(0, 3)
     np.testing.assert_array_equal(stored.astype(np.int32), documents[0])
+
+
+def test_a_long_document_is_written_without_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(part, "_TOKENS_AT_A_TIME", 2**14)
+    document = np.arange(2**21, dtype=np.int32) % 50_000
+    tracemalloc.start()
+    try:
+        part.write_part(str(tmp_path), described := part.describe("0-0", [document], 0), [document])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < document.nbytes / 16
+    token_cache.write_manifest(str(tmp_path), [described])
+    stored = token_cache.TokenCache(str(tmp_path)).read_tokens(0, len(document))
+    np.testing.assert_array_equal(stored, document)
 
 
 @pytest.mark.parametrize("job", ["train", "sft"])

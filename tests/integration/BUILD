@@ -29,6 +29,7 @@ pytest_test(
     name = "post_training_test",
     srcs = [
         "distill_test.py",
+        "endings_test.py",
         "export_test.py",
         "generate_test.py",
         "huggingface_test.py",

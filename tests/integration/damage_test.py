@@ -1,6 +1,7 @@
 """Checkpoints that are damaged, incomplete or cannot be written."""
 
 import json
+import os
 import shutil
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from maxtext.errors import UserError
-from tests import helpers
+from tests import corpora, helpers
 from tests import huggingface as hf
 from tests.helpers import content
 
@@ -158,6 +159,24 @@ def test_a_line_of_metrics_that_a_crash_cut_short_stays_apart(unbroken, tmp_path
     assert [
         json.loads(x)["step"] for x in (tmp_path / "run.jsonl").read_text().splitlines()[1:]
     ] == [3, 4]
+
+
+def test_a_run_saves_before_it_stops_at_tokens_that_cannot_be_mended(tmp_path):
+    source = corpora.write(tmp_path / "ids.jsonl", [[1, 2, 3, 4] * 8] * 1000)
+    data = "dataset_type=files", f"train_files={source}", f"data_cache_dir={tmp_path}/cache"
+    helpers.maxtext("prepare", *helpers.TINY, *data).succeeded()
+    # Another middle, with the same size and time, passes for the source until it is read.
+    status, text = source.stat(), source.read_text()
+    source.write_text(text[:40_000] + text[40_000:].replace("3", "5", 1))
+    os.utime(source, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with next(tmp_path.glob("cache/*/*.tokens")).open("r+b") as tokens:
+        tokens.seek(9000)
+        tokens.write(b"x")
+    run = helpers.Run(tmp_path)
+    result = run.attempt(*data, "enable_data_shuffling=False", "steps=100")
+    assert "its source now gives other tokens" in result.refusal()
+    # Step 31, of 256 tokens, is the first to read past the first block of 8,192.
+    assert run.saved_steps() == [0, run.values("step")[-1]] == [0, 30]
 
 
 def test_saves_by_the_clock(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -178,14 +177,9 @@ def test_ctrl_c_between_two_shards_leaves_nothing(tmp_path, monkeypatch):
 
 
 def test_a_write_that_fails_leaves_nothing(tmp_path):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
-    try:
+    with helpers.full_disk(30_000):
         result = helpers.maxtext("export", *SHARDED, f"output_dir={tmp_path}/out")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert result.status
-    assert result.log.count("maxtext: error: ") == 1
+    assert ".safetensors: File too large" in result.failure()
     assert not list(tmp_path.iterdir())
 
 

@@ -66,6 +66,33 @@ def test_ctrl_c_saves_a_single_process_which_held_its_folder_until_then(tmp_path
     assert run.values("step") == list(range(last + 3))
 
 
+def test_a_run_outlives_the_reader_of_its_log_and_saves_on_a_hang_up(tmp_path):
+    run = helpers.Run(tmp_path)
+    process = helpers.start("train", *run.arguments(*JOB, "steps=9999", "per_device_batch_size=1"))
+    try:
+        wait_for_steps(run, 2, process)
+        process.stdout.close()
+        process.stderr.close()
+        wait_for_steps(run, Path(f"{run.folder}.jsonl").read_text().count("\n") + 5, process)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait(250) == 129
+    finally:
+        process.kill()
+    assert run.saved_steps() == [0, run.values("step")[-1]]
+
+
+@pytest.mark.slow
+def test_under_nohup_a_hang_up_is_ignored(tmp_path):
+    run, before = helpers.Run(tmp_path), signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    launcher = launch(run, "steps=9999")
+    signal.signal(signal.SIGHUP, before)
+    wait_for_steps(run, 2, launcher)
+    for pid in launcher.pid, *children(launcher):
+        os.kill(pid, signal.SIGHUP)
+    launcher.terminate()  # Had the first signal counted, it would be the status.
+    assert helpers.finish(launcher).status == 143
+
+
 def test_the_launcher_restarts_a_killed_job_and_forwards_a_signal(tmp_path):
     run = helpers.Run(tmp_path)
     launcher = launch(run, "steps=9999", "checkpoint_period_seconds=0.01", restarts=1)
@@ -143,10 +170,9 @@ def test_a_last_save_that_fails_in_the_background_fails_the_run_and_prunes_nothi
         "train", *arguments, module="tests.integration.faulty", FAULT="full", FOLDER=run.folder
     )
     result = helpers.finish(process)
-    assert result.status == 1, result.log
-    assert "could not be written to" in result.log
-    assert "the checkpoint of step 5" in result.log
-    assert run.saved_steps() == [0]
+    assert result.failure().startswith("the checkpoint of step 5 could not be written to")
+    assert "File too large" in result.log.splitlines()[-1]
+    assert [path.name for path in (run.folder / "checkpoints").iterdir()] == ["0"]
 
 
 def test_the_launcher_names_an_error_in_the_input_and_does_not_restart(tmp_path):
