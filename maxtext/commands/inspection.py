@@ -1,6 +1,7 @@
 """The text of `maxtext inspect`, for each kind of data set."""
 
 import functools
+import itertools
 
 import numpy as np
 from rich.text import Text
@@ -10,10 +11,13 @@ from maxtext.data.datasets.examples import FIELDS
 from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.data.trees import Forest
+from maxtext.data.trees import Forest, TokenPath
 
 _BAR_WIDTH = 40
-_SAMPLE_CHAINS, _SAMPLE_TOKENS = 8, 96
+_SAMPLE_CHAINS, _SAMPLE_TOKENS, _SAMPLE_STRETCHES = 8, 96, 40
+_CONTEXT_TOKENS = 4  # A token's text can depend on so many before it.
+_BOUNDARY = "·"
+_LEGEND = f"[[these tokens]] are trained on, and {_BOUNDARY} lies between two tokens\n"
 
 
 @functools.singledispatch
@@ -60,20 +64,62 @@ def _histogram(cache: TokenCache, item: str, values_per_token: int) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _shown(tokenizer: Tokenizer | None, ids: np.ndarray) -> str:
-    text = tokenizer.show(ids.tolist()) if tokenizer else " ".join(map(str, ids))
+def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def _as_text(tokenizer: Tokenizer | None, ids: list[int], before: list[int]) -> str:
+    """Returns the ids' text. Decoded alone, without those `before`, they could lose a space."""
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    context, text = tokenizer.show(before), tokenizer.show([*before, *ids])
+    return _printable(text[len(context) :] if text.startswith(context) else tokenizer.show(ids))
+
+
+def _as_tokens(tokenizer: Tokenizer, ids: list[int], before: list[int]) -> str:
+    """Returns each token's own text, so that a marker spelled in pieces or a stray space shows."""
+    pieces = (_printable(tokenizer.piece(token)).replace(_BOUNDARY, r"\xb7") for token in ids)
+    return _BOUNDARY.join(pieces)
+
+
+def _append_lines(
+    text: Text,
+    tokenizer: Tokenizer | None,
+    margins: tuple[str, str],
+    path: TokenPath,
+    before: list[int],
+) -> None:
+    """Appends a path as a line of text, and below it as a line of tokens, each after its margin.
+
+    What is trained on has brackets as well as colour, as those survive in a file.
+    """
+    ids, half = [*before, *path.tokens.tolist()], _SAMPLE_TOKENS // 2
+    changes = np.flatnonzero(np.diff(path.weights)) + 1
+    runs = list(itertools.pairwise([0, *changes.tolist(), len(path.tokens)]))
+    spellings = [functools.partial(_as_text, tokenizer)]
+    if tokenizer:
+        spellings.append(functools.partial(_as_tokens, tokenizer))
+    for margin, spell in zip(margins, spellings, strict=False):
+        text.append(margin)
+        for start, stop in runs[:_SAMPLE_STRETCHES]:
+            weight, start, stop = path.weights[start], start + len(before), stop + len(before)
+            is_long = stop - start > _SAMPLE_TOKENS
+            parts = [(start, start + half), (stop - half, stop)] if is_long else [(start, stop)]
+            shown = " ... ".join(
+                spell(ids[low:high], ids[max(0, low - _CONTEXT_TOKENS) : low])
+                for low, high in parts
+            )
+            factor = "" if weight in (0, 1) else f"x{weight:.3g}"
+            text.append(*((f"[[{shown}]]{factor}", "green") if weight else (shown, "dim")))
+        text.append(" ...\n" if len(runs) > _SAMPLE_STRETCHES else "\n")
+
+
 def _sample_row(stream: TokenStream, tokenizer: Tokenizer | None) -> Text:
-    """Returns the first row. It has brackets as well as colour, which survive in a file."""
-    shown = functools.partial(_shown, tokenizer)
     chains = stream.row(0)
-    text = Text("  the first row, a line for each document; [[these tokens]] are trained on\n")
+    text = Text(f"  the first row, by document; {_LEGEND}")
     for chain in chains[:_SAMPLE_CHAINS]:
-        text.append(f"  {len(chain) - 1:>7,}  ").append(shown(chain[:1]), "dim")
-        more = " ..." if len(chain) > _SAMPLE_TOKENS else ""
-        text.append(f"[[{shown(chain[1:_SAMPLE_TOKENS])}{more}]]", "green").append("\n")
+        path = TokenPath(chain, np.minimum(1, np.arange(len(chain))))
+        _append_lines(text, tokenizer, (f"  {len(chain) - 1:>7,}  ", " " * 11), path, [])
     if len(chains) > _SAMPLE_CHAINS:
         text.append(f"  and {len(chains) - _SAMPLE_CHAINS} more documents\n")
     if padding := stream.layout.length - sum(len(chain) - 1 for chain in chains):
@@ -89,9 +135,7 @@ def _examples_summary(rows: PackedExamples, batch_size: int) -> str:
 
 def _sample_trees(rows: PackedExamples, tokenizer: Tokenizer | None) -> Text:
     forests = rows.row(0)
-    text = Text(
-        "  the first row, with the positions of each stretch; [[these tokens]] are trained on\n"
-    )
+    text = Text(f"  the first row, with the positions of each stretch; {_LEGEND}")
     for item in forests[:_SAMPLE_CHAINS]:
         _draw(item, tokenizer, text)
     if len(forests) > _SAMPLE_CHAINS:
@@ -100,23 +144,24 @@ def _sample_trees(rows: PackedExamples, tokenizer: Tokenizer | None) -> Text:
 
 
 def _draw(item: Forest, tokenizer: Tokenizer | None, text: Text) -> None:
-    """Appends a forest to `text`, with a line for each stretch between two forks."""
+    """Appends a forest to `text`, with two lines for each stretch between two forks."""
     parents, depths, size = item.parents, item.depths, len(item.tokens)
     children = np.bincount(parents + 1, minlength=size + 1)[1:]
     starts = np.flatnonzero((parents < 0) | (children[parents] > 1)).tolist()
     margins = {-1: ""}  # By the last token of a stretch: what stands left of its children.
-    for start, stop in zip(starts, [*starts[1:], size], strict=True):
+    for start, stop in list(itertools.pairwise([*starts, size]))[:_SAMPLE_STRETCHES]:
         parent, margin = int(parents[start]), margins[int(parents[start])]
         is_last = parent < 0 or item.mask[start] == item.mask[parent]
         stem, below = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
         if parent < 0:
             stem = below = ""
         margins[stop - 1] = margin + below
-        text.append(f"  {margin}{stem}{depths[start]}-{depths[stop - 1]}  ")
-        trained = item.weights[start:stop] > 0
-        for run in np.split(np.arange(start, stop), np.flatnonzero(np.diff(trained)) + 1):
-            ids, half = item.tokens[run], _SAMPLE_TOKENS // 2
-            parts = [ids[:half], ids[-half:]] if len(ids) > _SAMPLE_TOKENS else [ids]
-            shown = " ... ".join(_shown(tokenizer, part) for part in parts)
-            text.append(*((f"[[{shown}]]", "green") if item.weights[run[0]] else (shown, "dim")))
-        text.append("\n")
+        positions = f"{depths[start]}-{depths[stop - 1]}  "
+        fork = "│" if children[stop - 1] else " "
+        lefts = f"  {margin}{stem}{positions}", f"  {margin}{below}{fork:{len(positions)}}"
+        path = TokenPath(item.tokens[start:stop], item.weights[start:stop])
+        _append_lines(
+            text, tokenizer, lefts, path, [] if parent < 0 else [int(item.tokens[parent])]
+        )
+    if len(starts) > _SAMPLE_STRETCHES:
+        text.append(f"  and {len(starts) - _SAMPLE_STRETCHES:,} more stretches\n")

@@ -8,6 +8,7 @@ import re
 import sysconfig
 from collections.abc import Sequence
 
+from maxtext.data import saved_datasets
 from maxtext.errors import UserError
 from maxtext.io import hub, storage
 
@@ -31,25 +32,26 @@ class Source:
     weight: float = 1.0
 
 
-def from_patterns(key: str, value: str, folder: str = "") -> list[Source]:
+def from_patterns(key: str, value: str, folder: str = "", split: str = "train") -> list[Source]:
     """Returns the sources that the value of a files key names.
 
     The value is `PATTERN`, several as `PATTERN;PATTERN`, or a mixture as
     `PATTERN,WEIGHT;PATTERN,WEIGHT`, where a colon may stand for the comma. Patterns are relative to
-    `folder`, and `key` is for messages.
+    `folder`, and `key` is for messages. Of a saved data set with several splits, `split` is taken.
     """
     whole = ";" not in value and not re.search(r"[,:][\d.]+$", value)
     if whole or storage.exists(storage.absolute(value)):
-        return [Source(value, _find(key, [value], folder))]
+        return [Source(value, _find(key, [value], folder, split))]
     parts = [part.strip() for part in value.split(";") if part.strip()]
     matches = [re.fullmatch(r"(.*?)\s*[,:]\s*(-?\d*\.?\d+(?:e-?\d+)?)", part) for part in parts]
     if not any(matches):
-        return [Source(value, _find(key, parts, folder))]
+        return [Source(value, _find(key, parts, folder, split))]
     sources = []
     for part, match in zip(parts, matches, strict=True):
         if not match or not 0 < float(match[2]) < math.inf:
             raise UserError(f"{key}: {part!r} needs a positive weight, as in 'a*,0.3;b*,0.7'")
-        sources.append(Source(match[1], _find(key, [match[1]], folder), float(match[2])))
+        files = _find(key, [match[1]], folder, split)
+        sources.append(Source(match[1], files, float(match[2])))
     return sources
 
 
@@ -58,10 +60,13 @@ def from_folder(key: str, folder: str, split: str) -> list[Source]:
 
     Those are the files with the split in their name, or all of them if none has it.
     """
-    files, root = _find(key, [folder]), storage.absolute(folder)
-    word = rf"[\W_\d]{re.escape(split)}[\W_\d]"
-    named = tuple(file for file in files if re.search(word, file.path.removeprefix(root)))
+    files, root = _find(key, [folder], split=split), storage.absolute(folder)
+    named = tuple(file for file in files if _names_split(file.path.removeprefix(root), split))
     return [Source(folder, named or files)]
+
+
+def _names_split(path: str, *splits: str) -> bool:
+    return bool(re.search(rf"[\W_\d]({'|'.join(map(re.escape, splits))})[\W_\d]", path))
 
 
 def joined(sources: Sequence[Source]) -> Source:
@@ -113,7 +118,19 @@ def from_hub(
     return [Source(f"{path} ({split})", tuple(files))]
 
 
-def _find(key: str, patterns: Sequence[str], folder: str = "") -> tuple[storage.File, ...]:
+def held_out_files(source: Source) -> list[str]:
+    """Returns the paths that are named as a split for evaluation, beside ones named "train"."""
+    paths = [file.path for file in source.files]
+    start = max(0, os.path.commonprefix(paths).rfind("/"))  # noqa: RUF071
+    if not any(_names_split(path[start:], "train") for path in paths):
+        return []
+    others = [path for path in paths if not _names_split(path[start:], "train")]
+    return [path for path in others if _names_split(path[start:], *saved_datasets.HELD_OUT)]
+
+
+def _find(
+    key: str, patterns: Sequence[str], folder: str = "", split: str = "train"
+) -> tuple[storage.File, ...]:
     files = []
     for pattern in patterns:
         pattern = os.path.join(folder, pattern).replace(
@@ -121,6 +138,7 @@ def _find(key: str, patterns: Sequence[str], folder: str = "") -> tuple[storage.
         )
         found = storage.find(pattern)
         if len(found) > 1:
+            found = saved_datasets.select(key, found, split)
             found = [file for file in found if not file.path.endswith(_NOT_DATA)]
         if not found:
             raise UserError(f"{key}: no file matches {storage.absolute(pattern)}; check the path")

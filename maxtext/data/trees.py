@@ -74,8 +74,13 @@ def forest(
     return Forest(tokens, parents, mask, counted)
 
 
-def checked_forest(tokens: Any, parents: Any, weights: Any = None) -> Forest:
-    """Returns the forest of a user's lists, or raises ValueError to say what is wrong with them."""
+def checked_forest(
+    tokens: Any, parents: Any, weights: Any = None, column: str = "tokens"
+) -> Forest:
+    """Returns the forest of a user's lists, or raises ValueError to say what is wrong with them.
+
+    `column` is the name that the row has for its tokens.
+    """
 
     def checked(name: str, values: Any, least: int, bound: int, dtype: type) -> np.ndarray:
         kinds, what = ({int}, "index") if dtype is np.int32 else ({int, float, bool}, "number")
@@ -94,7 +99,7 @@ def checked_forest(tokens: Any, parents: Any, weights: Any = None) -> Forest:
     if len(tokens) > MAX_TOKENS:
         raise ValueError(f"a row may have up to {MAX_TOKENS:,} tokens")
     return forest(
-        checked("tokens", tokens, 0, 2**31, np.int32),
+        checked(column, tokens, 0, 2**31, np.int32),
         None if parents is None else checked("parents", parents, -1, MAX_TOKENS, np.int32),
         None if weights is None else np.abs(checked("weights", weights, 0, 2**31, np.float32)),
     )
@@ -108,20 +113,49 @@ class _TrieNode:
     weights: np.ndarray
     children: dict[int, "_TrieNode"] = dataclasses.field(default_factory=dict)  # By first token.
 
-    def add(self, tokens: np.ndarray, weights: np.ndarray) -> None:
-        """Inserts a path below this node, and splits the node in which it forks."""
-        node = self
-        while len(tokens) and int(tokens[0]) in node.children:
-            node = node.children[int(tokens[0])]
-            size = min(len(tokens), len(node.tokens))
-            same = int(np.argmin(np.append(tokens[:size] == node.tokens[:size], False)))
-            if same < len(node.tokens):
-                rest = _TrieNode(node.tokens[same:], node.weights[same:], node.children)
-                node.tokens, node.children = node.tokens[:same], {int(rest.tokens[0]): rest}
-            node.weights = np.maximum(node.weights[:same], weights[:same])
-            tokens, weights = tokens[same:], weights[same:]
-        if len(tokens):
-            node.children[int(tokens[0])] = _TrieNode(tokens, weights)
+    def split(self, at: int) -> None:
+        """Moves the tokens from `at` on to a new child, which takes over the children."""
+        rest = _TrieNode(self.tokens[at:], self.weights[at:], self.children)
+        self.tokens, self.weights = self.tokens[:at], self.weights[:at]
+        self.children = {int(rest.tokens[0]): rest}
+
+
+class _Trie:
+    """A radix trie of paths.
+
+    A conversation's paths each share nearly all of the one before. So the nodes of the last path
+    are kept, and the next one starts among them, not at the root.
+    """
+
+    def __init__(self) -> None:
+        self.root = _TrieNode(np.zeros(0, np.int32), np.zeros(0, np.float32))
+        self._last_tokens = self.root.tokens
+        self._last_nodes = [(self.root, 0)]  # Each with the depth just below it.
+
+    def add(self, path: TokenPath) -> None:
+        """Inserts a path, and splits the node in which it forks."""
+        tokens, weights = path
+        # Shared tokens can be passed over only as far as the path adds no weight to them.
+        unweighted = int(np.argmax(np.append(weights != 0, True)))
+        passed = min(unweighted, _shared_length(tokens, self._last_tokens))
+        while self._last_nodes[-1][1] > passed:
+            self._last_nodes.pop()
+        (node, depth), self._last_tokens = self._last_nodes[-1], tokens
+        while depth < len(tokens):
+            if (first := int(tokens[depth])) not in node.children:
+                # Copies, so that a short branch does not keep all of its path in memory.
+                node.children[first] = _TrieNode(tokens[depth:].copy(), weights[depth:].copy())
+            node = node.children[first]
+            if (same := _shared_length(tokens[depth:], node.tokens)) < len(node.tokens):
+                node.split(same)
+            node.weights = np.maximum(node.weights, weights[depth : depth + same])
+            depth += same
+            self._last_nodes.append((node, depth))
+
+
+def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    size = min(len(a), len(b))
+    return int(np.argmin(np.append(a[:size] == b[:size], False)))
 
 
 def merge(paths: Iterable[TokenPath]) -> Forest:
@@ -129,19 +163,22 @@ def merge(paths: Iterable[TokenPath]) -> Forest:
 
     A shared token gets the greatest of its weights. Siblings keep their order.
     """
-    root = _TrieNode(np.zeros(0, np.int32), np.zeros(0, np.float32))
+    trie = _Trie()
     for path in paths:
-        root.add(*path)
-    nodes, parents, waiting = [], list[int](), [(root, -1)]
+        trie.add(path)
+    nodes, forks, size, waiting = [], {}, 0, [(trie.root, -1)]
     while waiting:
         node, parent = waiting.pop()
         nodes.append(node)
-        start = len(parents)
-        parents += [parent, *range(start, start + len(node.tokens) - 1)][: len(node.tokens)]
-        waiting += [(child, len(parents) - 1) for child in reversed(node.children.values())]
+        if parent != size - 1:
+            forks[size] = parent
+        size += len(node.tokens)
+        waiting += [(child, size - 1) for child in reversed(node.children.values())]
     tokens = np.concatenate([node.tokens for node in nodes])
     weights = np.concatenate([node.weights for node in nodes])
-    return forest(tokens, np.array(parents, np.int32), weights)
+    parents = np.arange(-1, size - 1, dtype=np.int32)
+    parents[list(forks)] = list(forks.values())
+    return forest(tokens, parents if forks else None, weights)
 
 
 def fill_rows(forests: Iterable[Forest], length: int) -> Iterator[list[Forest]]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxtext.data.text.chat import Chat
+from maxtext.data.conversations.chat import Chat
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import Overflow
 from maxtext.inference.decode import Decoding

@@ -9,6 +9,7 @@ from maxtext.errors import UserError
 from maxtext.io import buckets, storage
 
 _TOKEN_ADVICE = "If it is gated or private, accept its terms and set hf_access_token or HF_TOKEN"
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +22,13 @@ class _HubFile(storage.File):
         return buckets.buffered(self.client.open(self.path, "rb"))
 
 
-def download(repository: str, names: Sequence[str], token: str) -> dict[str, str]:
+def download(
+    repository: str, names: Sequence[str], token: str, rare: Sequence[str] = ()
+) -> dict[str, str]:
     """Downloads the named files of a model repository, and returns their local paths by name.
 
-    The first file must exist. Others that the repository lacks are left out.
+    The first file must exist. Others that the repository lacks are left out. Offline, so are the
+    `rare` ones that the hub's cache knows nothing about, with a warning.
     """
     import huggingface_hub
     from huggingface_hub import errors
@@ -40,7 +44,11 @@ def download(repository: str, names: Sequence[str], token: str) -> dict[str, str
                 or huggingface_hub.try_to_load_from_cache(repository, name) is not None
             )
             absent |= _status(error.__cause__) == 404  # A mirror may not say what is missing.
-            if not (absent and paths):
+            if not absent and name in rare and isinstance(error, errors.LocalEntryNotFoundError):
+                log.warning(
+                    "The hub is out of reach, so %s is taken to have no %s", repository, name
+                )
+            elif not (absent and paths):
                 raise _refusal(f"{name} of {repository}", error) from None
     return paths
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from maxtext.configs import loader, schema
-from maxtext.data import trees
+from maxtext.data import sources, trees
 from maxtext.data.batch import Batch, pack_chains
 from maxtext.data.cache import prepare
 from maxtext.data.cache.token_cache import TokenCache
 from maxtext.data.dataset import Dataset
-from maxtext.data.datasets import examples
+from maxtext.data.datasets import examples, notes
 from maxtext.data.datasets.mixture import Mixture
 from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.synthetic import Synthetic
@@ -73,14 +73,25 @@ class Corpus(abc.ABC, Generic[Rows]):
             paths = {file.path for file in source.files}
             if self.split == "train":
                 self.setup.training_files |= paths
+                if held_out := sources.held_out_files(source):
+                    log.warning(
+                        f"{len(held_out):,} of the training files are named as held-out data, such "
+                        f"as {held_out[0]}. If that is not meant, name only the others"
+                    )
             elif both := paths & self.setup.training_files:
                 log.warning("%s is both training and evaluation data", min(both))
             rows = self.open_rows(source, self._cache(source, timeout_seconds), epochs)
             notes = "".join(f"; {count:,} {what}" for what, count in rows.counts.items() if count)
             message = f"{self.split} data: {rows.describe()}, from {source.name}{notes}"
             log.log(logging.WARNING if self.loses_data(rows) else logging.INFO, message)
+            for warning in self.warnings(rows):
+                log.warning("%s data: %s", self.split, warning)
             opened.append((source, rows))
         return opened
+
+    def warnings(self, rows: Rows) -> list[str]:
+        """Returns what else the user should know about how the data reaches the model."""
+        return []
 
     def loses_data(self, rows: Rows) -> bool:
         """Returns whether what these rows leave out deserves a warning."""
@@ -102,8 +113,8 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     @functools.cached_property
     def _rows(self) -> Dataset:
-        sources, parts = zip(*self.open(PREPARE_TIMEOUT_SECONDS), strict=True)
-        return parts[0] if len(parts) == 1 else Mixture(parts, [own.weight for own in sources])
+        found, parts = zip(*self.open(PREPARE_TIMEOUT_SECONDS), strict=True)
+        return parts[0] if len(parts) == 1 else Mixture(parts, [own.weight for own in found])
 
     def _recipe_arguments(self, source: Source) -> tuple[Any, ...]:
         tokenizer = self.setup.tokenizer
@@ -153,6 +164,20 @@ class Documents(Corpus[TokenStream]):
     def pack(self, rows: Sequence[Any], length: int, /) -> Batch:
         return pack_chains(rows, length, is_causal=not self.config.packing)
 
+    def warnings(self, rows: TokenStream) -> list[str]:
+        tokenizer, cache = self.setup.tokenizer, rows.cache
+        if tokenizer is None:
+            return []
+        first, size = cache.read_tokens(0, 2), int(cache.read_lengths(0, 1)[0])
+        ends = {"starts": (first, tokenizer.prefix)}
+        ends["ends"] = cache.read_tokens(size - 2, size), tokenizer.suffix
+        return [
+            f"the first document {where} with two {tokenizer.name(int(token[0]))}. If the files "
+            f"hold text, an earlier release made {cache.folder}: delete it to have one"
+            for where, (ids, token) in ends.items()
+            if size > 2 and ids.tolist() == token.tolist() * 2
+        ]
+
 
 class Examples(Corpus[PackedExamples]):
     """Whole conversations, traces or trees of tokens, packed into rows."""
@@ -169,11 +194,12 @@ class Examples(Corpus[PackedExamples]):
 
     def open_rows(self, source: Source, cache: TokenCache, epochs: int) -> PackedExamples:
         if cache.documents == 0:
-            counts = "; ".join(f"{count:,} {what}" for what, count in cache.counts.items())
+            counts, noted = notes.separate(cache.counts)
+            causes = [*(f"{count:,} {what}" for what, count in counts.items()), *map(str, noted)]
             raise UserError(
-                f"{source.name} has no example to train on ({counts or 'it is empty'}). Each needs "
-                "an assistant's turn that starts within max_target_length="
-                f"{self.config.max_target_length}"
+                f"{source.name} has no example to train on ({'; '.join(causes) or 'it is empty'}). "
+                "Each needs an assistant's turn that is not blank, and starts within "
+                f"max_target_length={self.config.max_target_length}"
             )
         return PackedExamples(cache, data.layout(self.config, self.split), epochs)
 
@@ -182,3 +208,6 @@ class Examples(Corpus[PackedExamples]):
 
     def loses_data(self, rows: PackedExamples) -> bool:
         return any(rows.counts.get(label) for label in examples.LOSSES)
+
+    def warnings(self, rows: PackedExamples) -> list[str]:
+        return list(map(str, rows.notes))

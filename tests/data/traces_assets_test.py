@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from maxtext.data import trees
+from maxtext.data.conversations.chat import Chat
 from maxtext.data.text import parallel_traces
-from maxtext.data.text.chat import Chat
 from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from tests import huggingface as hf
 

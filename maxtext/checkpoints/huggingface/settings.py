@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from maxtext.checkpoints.huggingface.folder import Folder
+from maxtext.data.text.tokenizer_folder import SIDE_FILES
 from maxtext.errors import UserError
 from maxtext.models import families
 
@@ -38,8 +39,11 @@ def architecture(folder: Folder) -> tuple["HuggingFaceFormat", Keys]:
 def tokenizer(folder: Folder) -> Keys:
     """Returns the keys of the folder's tokenizer. They are empty if it has none."""
     if not (model := folder.read_json("tokenizer.json")):
-        path = folder.find("tokenizer.model")
-        return {"tokenizer_type": "sentencepiece", "tokenizer_path": path} if path else {}
+        if not (path := folder.find("tokenizer.model")):
+            return {}
+        for name in SIDE_FILES:  # From the hub, they are downloaded to where the model lies.
+            folder.find(name)
+        return {"tokenizer_type": "sentencepiece", "tokenizer_path": path}
     # As transformers does: a beginning token is added only if the tokenizer itself adds one.
     adds_first = "'single': [{'SpecialToken'" in str(model.get("post_processor"))
     return {"tokenizer_type": "huggingface", "tokenizer_path": folder.name, "add_bos": adds_first}

@@ -10,41 +10,56 @@ from typing import Any
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from maxtext.data.text.tokenizers import TIKTOKEN_PATTERN, Tokenizer
+from maxtext.data.text.added_tokens import AddedToken
+from maxtext.data.text.tokenizer_folder import TOOL_TEMPLATE_FILE
+from maxtext.data.text.tokenizers import Tokenizer
+from maxtext.data.text.vocabularies import TIKTOKEN_PATTERN
 
 log = logging.getLogger(__name__)
 _SPACE = "▁"  # As SentencePiece spells it.
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE_FILE}
 _PROBES = ["The cat's 1024 naïve ﬁsh, 猫 😀.", "  a   b\n\n\tc ", "if x:\n        y()"]
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     """Returns the content, by file name, of a folder that `AutoTokenizer` can load."""
     kind, vocabulary = tokenizer.config.kind, tokenizer.vocabulary
-    settings = json.loads(tokenizer.files.get("tokenizer_config.json", "{}"))
+    settings = tokenizer.settings.config | tokenizer.template_tokens
     settings |= {
         "bos_token": tokenizer.name(vocabulary.bos) or None,
         "eos_token": tokenizer.name(vocabulary.eos) or None,
+        "added_tokens_decoder": {str(t.id): t.settings() for t in _added_tokens(tokenizer)},
     }
     settings.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
-    added = settings.setdefault("added_tokens_decoder", {})
-    added |= {str(i): {"content": text, "special": True} for text, i in tokenizer.new.items()}
     files = {}
-    if template := tokenizer.template_source:
-        settings["chat_template"], files["chat_template.jinja"] = template, template.encode()
+    if sources := tokenizer.template_sources:
+        named = [{"name": name, "template": source} for name, source in sources.items()]
+        settings["chat_template"] = sources["default"] if list(sources) == ["default"] else named
+        files = {_TEMPLATE_FILES[n]: sources[n].encode() for n in _TEMPLATE_FILES if n in sources}
     if kind == "sentencepiece":
         files["tokenizer.model"] = tokenizer.files["tokenizer.model"]
     if kind == "huggingface":
         model = tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"].decode("utf-8-sig"))
+        _add_tokens(model, tokenizer)
     else:
         model = _converted(tokenizer)
-    model.add_special_tokens(list(tokenizer.new))
     files["tokenizer.json"] = model.to_str().encode()
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+
+
+def _added_tokens(tokenizer: Tokenizer) -> list[AddedToken]:
+    return sorted(tokenizer.added_tokens.values(), key=lambda token: token.id or 0)
+
+
+def _add_tokens(model: Any, tokenizer: Tokenizer) -> None:
+    """Adds the tokens in the order of their ids, as the library numbers new ones itself."""
+    model.add_tokens([tokenizers.AddedToken(**t.settings()) for t in _added_tokens(tokenizer)])
 
 
 def _converted(tokenizer: Tokenizer) -> Any:
     """Returns a `tokenizers.Tokenizer` that gives the same ids, or warns that it does not."""
     model = (_pieces if tokenizer.config.kind == "sentencepiece" else _byte_level)(tokenizer)
+    _add_tokens(model, tokenizer)
     for first in tokenizer.prefix.tolist():
         name = tokenizer.name(first)
         model.post_processor = tokenizers.processors.TemplateProcessing(
@@ -101,15 +116,18 @@ def _pieces(tokenizer: Tokenizer) -> Any:
         steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
-    if rules.add_dummy_prefix:
+    splits = list[Any]()
+    if scheme := tokenizer.prepend_scheme:
+        splits.append(pre_tokenizers.Metaspace(_SPACE, scheme, split=False))
+    elif rules.add_dummy_prefix:
         steps.append(normalizers.Prepend(_SPACE))
     model.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     if whole := sorted((x.piece for x in pieces if x.type == x.USER_DEFINED), key=len)[::-1]:
         pattern = Regex("|".join(map(re.escape, whole)))
-        model.pre_tokenizer = pre_tokenizers.Split(pattern, "isolated")
+        splits.append(pre_tokenizers.Split(pattern, "isolated"))
+    model.pre_tokenizer = pre_tokenizers.Sequence(splits)
     back = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     model.decoder = decoders.Sequence([*back, decoders.Strip(" ", int(rules.add_dummy_prefix), 0)])
-    model.add_special_tokens(list(tokenizer.vocabulary.special))
     return model
 
 

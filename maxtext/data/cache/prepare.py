@@ -75,7 +75,7 @@ class Recipe:
                 for file in self.files
             ],
             dataclasses.astuple(self.reading),
-            self.tokenizer and self.tokenizer.fingerprint,
+            self.tokenizer and self.tokenizer.cache_key,
             self.max_documents,
         ]
 

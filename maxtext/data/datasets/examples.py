@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import functools
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,21 +11,23 @@ import numpy as np
 
 from maxtext.data import trees
 from maxtext.data.cache import prepare
+from maxtext.data.conversations import layouts
+from maxtext.data.conversations.chat import Chat
+from maxtext.data.conversations.conversation import Conversation
+from maxtext.data.datasets import notes, token_rows
 from maxtext.data.readers import records
-from maxtext.data.readers.stream import Stream, find_column
-from maxtext.data.text import chat, parallel_traces
+from maxtext.data.readers.stream import Stream
+from maxtext.data.text import parallel_traces
 from maxtext.data.text.tokenizers import CORES
-from maxtext.data.trees import Forest
-from maxtext.errors import UserError, shorten
+from maxtext.data.trees import Forest, TokenPath
+from maxtext.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The labels, in a cache's counts, of the examples that are lost in whole or in part.
 _TOO_LONG, _CUT = "too long, and skipped", "too long, and cut"
 _UNTRAINED = "with nothing to learn, and skipped"
 LOSSES = _TOO_LONG, _CUT, _UNTRAINED
 FIELDS = 4  # An example of n tokens is stored as a document of 4n numbers.
-# Unless other columns are named, a row may have any of these.
-_USUAL_COLUMNS = [["messages"], ["prompt", "completion"], ["tokens"], ["conversations"], ["text"]]
 
 
 def to_document(item: Forest) -> np.ndarray:
@@ -77,15 +78,17 @@ class ExampleRecipe(prepare.Recipe):
 
     def read(self, stream: Stream) -> Iterator[_Record]:
         """Yields the records of one file, each with its place in that file."""
-        for place, fields in records.read(stream, self.reading, self.config.columns):
+        columns = [names[0] for names in layouts.candidates(self.config.columns)]
+        for place, fields in records.read(stream, self.reading, columns):
             yield _Record(f"{stream.path}, {stream.unit} {place}", fields)
 
     def encode(self, items: Sequence[_Record], counts: collections.Counter) -> list[np.ndarray]:
-        """Returns the stored form of each usable record, and counts those skipped or cut."""
+        """Returns the stored form of each usable record, and counts what is skipped or changed."""
         kept, length = [], self.config.length
         with ThreadPoolExecutor(CORES) as workers:
-            forests = list(workers.map(self._checked_forest, items))
-        for item in forests:
+            results = list(workers.map(self._checked_forest, items))
+        for record, (item, noted) in zip(items, results, strict=True):
+            notes.add(counts, noted, record.place)
             if (excess := len(item.tokens) - length) > 0 and not self.config.truncate:
                 counts[_TOO_LONG] += 1
                 continue
@@ -99,67 +102,47 @@ class ExampleRecipe(prepare.Recipe):
         return kept
 
     @functools.cached_property
-    def _chat(self) -> chat.Chat:
+    def _chat(self) -> Chat:
         if self.tokenizer is None:
             raise ValueError("text needs a tokenizer: set tokenizer_type and tokenizer_path")
-        return chat.Chat(self.tokenizer, self.config.completion_only)
+        return Chat(self.tokenizer, self.config.completion_only)
 
-    def _checked_forest(self, record: _Record) -> Forest:
-        """Returns a record's forest, or raises a UserError that names the record."""
+    def _checked_forest(self, record: _Record) -> tuple[Forest, collections.Counter]:
+        """Returns a record's forest and the notes on it, or raises a UserError that names it."""
+        noted = collections.Counter[str]()
         try:
-            item = self._forest(record.fields)
+            item = self._forest(layouts.Row(record.fields), noted)
             if (greatest := item.tokens.max(initial=0)) >= self.config.vocab_size:
                 raise ValueError(f"token {greatest} is outside vocab_size={self.config.vocab_size}")
-            return item.within_window(self.config.window)
+            return item.within_window(self.config.window), noted
         except ValueError as error:
             raise UserError(f"{record.place}: {error}") from None
 
-    def _forest(self, fields: Any) -> Forest:
-        c, values = self.config, self._values(fields)
-        (first, *_), tools = values, _parsed(fields.get("tools"))
-        if len(values) == 1 and isinstance(first, list) and first and isinstance(first[0], int):
-            return trees.checked_forest(first, fields.get("parents"), fields.get("weights"))
-        try:
-            json.dumps(values, ensure_ascii=False, default=str).encode()
-        except UnicodeEncodeError:
-            raise ValueError("this is not valid text; save the file as UTF-8") from None
-        if len(values) == 2:
-            paths = self._chat.from_pair(first, values[1], tools)
-        elif not first:
-            paths = []
-        elif isinstance(first := _parsed(first), str):
-            paths = self._chat.from_text(first)
+    def _forest(self, row: layouts.Row, noted: collections.Counter) -> Forest:
+        c = self.config
+        columns = layouts.choose(row, c.columns, self._is_usable_text)
+        content = layouts.read(row, columns, columns == list(c.columns), noted)
+        if isinstance(content, layouts.TokenIds):
+            item = token_rows.read(row, content, c.completion_only)
         else:
-            paths = self._chat.from_messages(chat.as_messages(first), tools)
-        if c.parallel_threads:
-            tags, joined = self._chat.tokenizer.added, c.train_on_joined_threads
-            paths = [new for path in paths for new in parallel_traces.branch(path, tags, joined)]
-        return trees.merge(paths)
+            paths = self._paths(content, noted)
+            if c.parallel_threads:
+                tags, joined = self._chat.tokenizer.added, c.train_on_joined_threads
+                paths = (new for old in paths for new in parallel_traces.branch(old, tags, joined))
+            item = trees.merge(paths)
+        layouts.note_unread_columns(row, content, noted)
+        return item
 
-    def _values(self, fields: Any) -> list[Any]:
-        """Returns the values of the wanted columns, or else of the first usual ones present."""
-        if not isinstance(fields, Mapping):
-            raise ValueError(f"expected an object, not {shorten(fields)}")
-        wanted = list(self.config.columns)
-        choices = _USUAL_COLUMNS if wanted in (["messages"], ["text"]) else []
-        found = [
-            [find_column(name, list(fields)) for name in names] for names in [wanted, *choices]
-        ]
-        present = [[fields[name] for name in names] for names in found if None not in names]
-        if not present:
-            raise ValueError(
-                f"there is no column {' and '.join(map(repr, wanted))}, only "
-                f"{shorten(list(fields), 300)}; name the right ones in train_data_columns"
-            )
-        return next((values for values in present if None not in values), [None])
+    def _paths(
+        self, content: Conversation | layouts.TextPair | str, noted: collections.Counter
+    ) -> Iterable[TokenPath]:
+        if isinstance(content, str):
+            return self._chat.from_text(content)
+        if isinstance(content, layouts.TextPair):
+            return self._chat.from_pair(content, noted)
+        return self._chat.from_conversation(content, noted) if content.messages else []
 
-
-def _parsed(value: Any) -> Any:
-    """Returns the value, decoded if it is a JSON list of objects.
-
-    Messages and tools are often stored as JSON in a column of text.
-    """
-    try:
-        return json.loads(value) if isinstance(value, str) and value.startswith("[{") else value
-    except (ValueError, RecursionError):
-        return value
+    def _is_usable_text(self, text: str) -> bool:
+        if self.tokenizer is None:
+            return False
+        return not self.config.completion_only or bool(self._chat.assistant_spans(text))

@@ -10,7 +10,7 @@ import numpy as np
 
 from maxtext.data import shuffle, trees
 from maxtext.data.cache.token_cache import TokenCache
-from maxtext.data.datasets import examples
+from maxtext.data.datasets import examples, notes
 from maxtext.data.datasets.layout import RowLayout
 
 _OPEN_ROWS = 1024
@@ -40,7 +40,8 @@ class PackedExamples:
     pack = staticmethod(trees.pack_forests)
 
     def __init__(self, cache: TokenCache, layout: RowLayout, epochs: int) -> None:
-        self.cache, self.layout, self.counts = cache, layout, dict(sorted(cache.counts.items()))
+        self.cache, self.layout = cache, layout
+        self.counts, self.notes = notes.separate(cache.counts)
         sizes = cache.read_lengths(0, cache.documents).astype(np.int64)
         self._starts, order = np.concatenate([[0], np.cumsum(sizes)]), np.arange(len(sizes))
         if layout.shuffle_seed is not None:

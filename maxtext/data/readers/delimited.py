@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from maxtext.data.readers.stream import MAX_RECORD_SIZE, Records, Stream, find_column
@@ -70,16 +71,42 @@ def starts_with_header(stream: Stream, column: str) -> bool:
 
 def read(stream: Stream, column: str) -> Records:
     """Yields one column of a table: text, or token ids where a cell is a list of them."""
+    stream.unit = "line"
+    header = _header(stream, column) or _first_line(stream)
+    index = header.names.index(
+        stream.column(header.line + 1, column, header.names, or_tokens=False)
+    )
+    for line, cells in _rows(stream, header):
+        cell = cells[index]
+        is_ids = column != "text" and re.fullmatch(r"\[\d{1,10}(, ?\d{1,10})*\]", cell)
+        yield line, list(map(int, cell[1:-1].split(","))) if is_ids else cell
+
+
+def read_rows(stream: Stream, columns: Sequence[str]) -> Records:
+    """Yields each row as a dict of texts. The header is the first line with one of `columns`."""
+    found = filter(None, (_header(stream, column) for column in columns))
+    header = min(
+        found, key=lambda own: (len(own.names) == 1, own.line), default=_first_line(stream)
+    )
+    # Of columns with one name, the first counts.
+    places = {name: header.names.index(name) for name in header.names if name.strip()}
+    for line, cells in _rows(stream, header):
+        yield line, {name: cells[index] for name, index in places.items()}
+
+
+def _first_line(stream: Stream) -> Header:
+    return min(_candidates(stream), key=lambda header: header.line)
+
+
+def _rows(stream: Stream, header: Header) -> Records:
+    """Yields the cells of each row below the header that is not blank."""
     # The csv module has one limit for the whole process, so it is raised only once a table is read.
     csv.field_size_limit(MAX_RECORD_SIZE)
     lines = stream.lines()
     stream.unit = "line"
-    header = _header(stream, column) or min(_candidates(stream), key=lambda header: header.line)
-    name = stream.column(header.line + 1, column, header.names, or_tokens=False)
-    index = header.names.index(name)
     # Nothing separates the cells of a single column, so there a comma is part of the text.
     delimiter = header.delimiter if len(header.names) > 1 else "\x1f"
-    width = max(i + 1 for i, name in enumerate(header.names) if name.strip())
+    width = max((i + 1 for i, name in enumerate(header.names) if name.strip()), default=0)
     # A header typed as "id, text" shows that the space belongs to the delimiter.
     spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
     body = itertools.islice(lines, header.line + 1, None)
@@ -100,6 +127,4 @@ def read(stream: Stream, column: str) -> Records:
                 f"this row has {len(cells)} cells and the header {len(header.names)}; "
                 f"a cell that holds {delimiter!r} or a line break needs quotes",
             )
-        cell = cells[index]
-        is_ids = column != "text" and re.fullmatch(r"\[\d{1,10}(, ?\d{1,10})*\]", cell)
-        yield line, list(map(int, cell[1:-1].split(","))) if is_ids else cell
+        yield line, cells

@@ -1,34 +1,30 @@
 """Reads any data file as a sequence of records with several columns."""
 
+import dataclasses
 from collections.abc import Sequence
 
-from maxtext.data.readers import documents, json_text
+from maxtext.data.readers import delimited, documents, json_text, plain, tf_example
 from maxtext.data.readers.documents import Reading
-from maxtext.data.readers.stream import Records, Stream, open_stream
+from maxtext.data.readers.stream import Records, Stream
 
 
 def read(stream: Stream, reading: Reading, columns: Sequence[str]) -> Records:
-    """Yields each record as a dict.
+    """Yields each record as a dict of all its columns.
 
-    JSON, Parquet and Arrow give all columns. Other formats give only the named ones, at most two.
+    A table's header is the line that has one of `columns`. Plain text goes under the first of them.
     """
-    kind = documents.find_format(stream, reading)
-    if kind == "json":
-        yield from json_text.values(stream)
-    elif kind in ("parquet", "arrow"):
+    kinds = (documents.find_format(stream, dataclasses.replace(reading, column=c)) for c in columns)
+    kind = next((kind for kind in kinds if kind != "plain"), "plain")
+    if kind in ("parquet", "arrow"):
         from maxtext.data.readers import columnar  # Loads PyArrow.
 
-        yield from (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(
-            stream, None
-        )
-    else:
-        with open_stream(stream.file) as again:
-            streams = zip((stream, again), columns, strict=False)
-            values = [documents.records(s, reading, name) for s, name in streams]
-            for cells in zip(*values, strict=True):
-                named = zip(columns, cells, strict=True)
-                yield cells[0][0], {name: _text(value) for name, (_, value) in named}
-
-
-def _text(value: object) -> object:
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+        return (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(stream, None)
+    if kind == "json":
+        return json_text.values(stream)
+    if kind == "delimited":
+        return delimited.read_rows(stream, columns)
+    if kind == "plain":
+        texts = plain.read(stream, reading.text_documents)
+        return ((line, {columns[0]: text}) for line, text in texts)
+    reader = tf_example.read_tfrecord if kind == "tfrecord" else tf_example.read_array_record
+    return reader(stream, None)

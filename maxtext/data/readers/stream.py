@@ -153,8 +153,12 @@ def find_column(wanted: str, present: list[str]) -> str | None:
     """Returns the name in `present` that matches, ignoring case and outer spaces; else None."""
     if wanted in present:
         return wanted
-    loose = {name.strip().casefold(): name for name in reversed(present)}
-    return loose.get(wanted.casefold())
+    return {loose_name(name): name for name in reversed(present)}.get(wanted.casefold())
+
+
+def loose_name(name: str) -> str:
+    """Returns a column's name without its case and outer spaces."""
+    return name.strip().casefold()
 
 
 @contextlib.contextmanager

@@ -58,8 +58,8 @@ def is_tfrecord(head: bytes) -> bool:
     return _checksum(head[:8]) == head[8:12]
 
 
-def read_tfrecord(stream: Stream, column: str) -> Records:
-    """Yields one feature of each record of a TFRecord file, verifying the checksums."""
+def read_tfrecord(stream: Stream, column: str | None) -> Records:
+    """Yields one feature of each record of a TFRecord file, or all. It verifies the checksums."""
     file = stream.binary()
     for number in itertools.count(1):
         if not (header := file.read(12)):
@@ -75,8 +75,8 @@ def read_tfrecord(stream: Stream, column: str) -> Records:
         yield number, _feature(stream, number, record, column)
 
 
-def read_array_record(stream: Stream, column: str) -> Records:
-    """Yields one feature of each record of an ArrayRecord file."""
+def read_array_record(stream: Stream, column: str | None) -> Records:
+    """Yields one feature of each record of an ArrayRecord file, or all of them as a dict."""
     from array_record.python.array_record_module import ArrayRecordReader
 
     reader, start = ArrayRecordReader(stream.local_path()), 0
@@ -93,13 +93,24 @@ def read_array_record(stream: Stream, column: str) -> Records:
         raise stream.error(start + 1, f"the file is damaged from about here: {error}") from None
 
 
-def _feature(stream: Stream, number: int, record: bytes, column: str) -> Any:
+def _feature(stream: Stream, number: int, record: bytes, column: str | None) -> Any:
     try:
         entries = example_class().FromString(record).features.feature
     except message.DecodeError:
         raise stream.error(number, "it is not a tf.Example message") from None
     features = {entry.key: entry.value for entry in entries}
-    feature = features[stream.column(number, column, features)]
+    if column is None:
+        return {name: _as_text(_value(feature)) for name, feature in features.items()}
+    return _value(features[stream.column(number, column, features)])
+
+
+def _value(feature: Any) -> Any:
     if len(feature.bytes_list.value) == 1:
         return feature.bytes_list.value[0]
     return [*feature.int64_list.value, *feature.float_list.value, *feature.bytes_list.value]
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

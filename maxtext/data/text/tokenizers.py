@@ -1,42 +1,27 @@
-"""Tokenizers: bytes, SentencePiece, tiktoken and Hugging Face."""
+"""A tokenizer: a library's vocabulary, with the added tokens and chat templates of its folder."""
 
-import base64
 import dataclasses
 import functools
 import hashlib
 import itertools
 import json
-import os
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import logging
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maxtext.data.readers.documents import LFS_POINTER
-from maxtext.errors import UserError
-from maxtext.io import hub, storage
+from maxtext.data.text import splicing, tokenizer_folder, vocabularies
+from maxtext.data.text.added_tokens import AddedToken, Splitter
+from maxtext.data.text.vocabularies import CORES as CORES
+from maxtext.data.text.vocabularies import Vocabulary
+from maxtext.errors import UserError, shorten
 
 if TYPE_CHECKING:
     from maxtext.data.text.templates import Template
 
-_TEMPLATE_FILE = "chat_template.jinja"
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# A tiktoken file holds only merges. As in MaxText, the special tokens and pattern are Llama 3's.
-_TIKTOKEN_SPECIAL_TOKENS = 256
-_TIKTOKEN_NAMES = {
-    "begin_of_text": 0,
-    "end_of_text": 1,
-    "start_header_id": 6,
-    "end_header_id": 7,
-    "eom_id": 8,
-    "eot_id": 9,
-    "python_tag": 10,
-}
-TIKTOKEN_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,86 +33,194 @@ class TokenizerConfig:
     add_bos: bool = True
     add_eos: bool = True
     hub_token: str = dataclasses.field(default="", repr=False)
-    chat_template: str = ""  # If set, it replaces the tokenizer's own.
+    chat_template: str = ""  # If set, it replaces the tokenizer's own. See `find_templates`.
     added: tuple[str, ...] = ()  # Special tokens, which get new ids unless it has them.
 
 
-@dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    """A loaded tokenizer of any library, behind one interface."""
-
-    size: int
-    bos: int | None
-    eos: int | None
-    encode: Callable[[list[str]], Sequence[Any]]  # Uses all cores, and adds no BOS or EOS.
-    decode: Callable[[list[int]], str]
-    # The ids of special tokens, by their text.
-    special: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    # Registers more special tokens, if `encode` itself recognises special tokens. Otherwise it is
-    # None, and `Tokenizer` splits the text at them, which may change the token that follows.
-    add: Callable[[list[str]], Any] | None = None
-
-
 class Tokenizer:
-    """Encodes and decodes text, with BOS, EOS, added special tokens and a chat template.
+    """Encodes and decodes text, with BOS, EOS, added tokens and chat templates.
 
-    `prefix` and `suffix` are the ids put around each document, [0] or [1] each. `size` includes the
-    added tokens that are `new`. `special` and `added` map a token's text to its id.
+    Attributes:
+      files: the content of each file that was read. A folder of them loads the same tokenizer.
+      vocabulary: the model file's tokens, and those that only the files beside it list.
+      added_tokens: every token that is found whole in a text, by its text.
+      special: the id of each of those.
+      added: the id of each token in `config.added`.
+      new: those of them that the files lack. `size` includes them.
+      prefix, suffix: the ids put around each document, [0] or [1] each.
+      fingerprint: a hash of the model file, BOS, EOS and `new`, which checkpoints record.
     """
 
-    def __init__(self, config: TokenizerConfig) -> None:
-        self.config, self.files = config, _read_files(config)
-        files = [content for name, content in self.files.items() if name != _TEMPLATE_FILE]
-        try:
-            self.vocabulary = vocabulary = _LOADERS[config.kind](*files)
-        except Exception as error:  # Each library has errors of its own, some of them bare.
-            raise UserError(
-                f"tokenizer_path={config.path} is not a {config.kind} tokenizer "
-                f"({str(error)[:100]}); tokenizer_type may be {', '.join(_LOADERS)}"
-            ) from None
-        first = [vocabulary.bos] if config.add_bos and vocabulary.bos is not None else []
-        last = [vocabulary.eos] if config.add_eos and vocabulary.eos is not None else []
-        self.prefix, self.suffix = np.array(first, np.int32), np.array(last, np.int32)
-        new = [text for text in config.added if text not in vocabulary.special]
-        self.new = {text: vocabulary.size + index for index, text in enumerate(new)}
-        self.size, self.special = vocabulary.size + len(new), {**vocabulary.special, **self.new}
-        if vocabulary.add:
-            vocabulary.add(new)
+    def __init__(self, config: TokenizerConfig, vocab_size: float = math.inf) -> None:
+        self.config = config
+        self.files = tokenizer_folder.read_files(config.kind, config.path, config.hub_token)
+        self.settings = tokenizer_folder.read_settings(self.files, config.path)
+        model = self.files.get(tokenizer_folder.model_file(config.kind), b"")
+        self._base = base = _load(config, model)
+        # The vocabulary grows for `config.added`, so then there is room for all.
+        listed = self._listed_tokens(math.inf if config.added else vocab_size)
+        known = {token.content: token for token in (*base.control, *base.special, *listed)}
+        size = max([base.size, *(1 + (token.id or 0) for token in listed)])
+        new = [text for text in config.added if text not in known]
+        self.new = {text: size + index for index, text in enumerate(new)}
+        tags = [AddedToken(*token) for token in self.new.items()]
+        self.size, self.added_tokens = size + len(new), known | {tag.content: tag for tag in tags}
+        self.special = {text: token.id or 0 for text, token in self.added_tokens.items()}
         self.added = {text: self.special[text] for text in config.added}
         self._names = {number: text for text, number in self.special.items()}
-        # Equal fingerprints mean equal tokens, wherever the file lies.
-        content = f"{config.kind} {first} {last}{''.join(new)}".encode() + b"".join(files[:1])
-        self.fingerprint = _digest(content)
+        bos, eos = self._named("bos_token", base.bos), self._named("eos_token", base.eos)
+        self.vocabulary = dataclasses.replace(base, size=size, bos=bos, eos=eos)
+        first = [bos] if config.add_bos and bos is not None else []
+        last = [eos] if config.add_eos and eos is not None else []
+        self.prefix, self.suffix = np.array(first, np.int32), np.array(last, np.int32)
+        if base.add:
+            base.add([*listed, *tags])
+        # As in MaxText, SentencePiece and tiktoken take "</s>" in a document for ordinary text.
+        found = [token for token in listed if base.add or (token.id or 0) >= base.size]
+        self._in_documents = [*found, *tags]
+        self._changes = [dataclasses.astuple(token) for token in found]
+        identity = f"{config.kind} {first} {last}{''.join(new)}"
+        self.fingerprint = _digest(identity.encode() + model)
+
+    def _listed_tokens(self, vocab_size: float) -> list[AddedToken]:
+        """Returns the added tokens that only the files beside the model list, with their ids.
+
+        As in transformers, those that the model lacks are numbered on from its last token.
+        """
+        base, path = self._base, self.config.path
+        seen = {token.content for token in base.special} | {""}
+        listed, next_id = [], base.size
+        for token in self.settings.listed:
+            if token.content in seen:
+                continue
+            seen.add(token.content)
+            number = token.id if token.id in base.reserved else base.find(token.content)
+            if number is None:
+                number, next_id = next_id, next_id + 1
+            if token.id not in (None, number):
+                log.warning(
+                    f"{path} lists {token.content!r} as token {token.id}, but its id is {number}, "
+                    "as it is in transformers"
+                )
+            listed.append(dataclasses.replace(token, id=number))
+        room = max(vocab_size, base.size)
+        if beyond := [token.content for token in listed if (token.id or 0) >= room]:
+            log.warning(
+                f"vocab_size={vocab_size} has no room for the added tokens {shorten(beyond, 200)} "
+                f"of {path}, so they are spelled out in pieces. They need vocab_size={next_id}"
+            )
+        return [token for token in listed if token.content not in beyond]
+
+    def _named(self, name: str, default: int | None) -> int | None:
+        """Returns the id of "bos_token" or "eos_token", or None if there is none."""
+        if name not in self.settings.named:
+            return self.settings.named_ids.get(name, default)
+        text = self.settings.named[name]
+        return self.special.get(text, default) if text else None
+
+    @property
+    def cache_key(self) -> str:
+        """A hash that is equal only where documents get equal tokens, wherever the files lie."""
+        if not self._changes:
+            return self.fingerprint
+        return _digest(f"{self.fingerprint} {self._changes}".encode())
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """Returns the ids of each text between `prefix` and `suffix`: int32 [tokens]."""
-        first, last = self.prefix, self.suffix
-        encoded = (
-            self._split(texts, self.new)
-            if self.new and not self.vocabulary.add
-            else self.vocabulary.encode(texts)
-        )
+        """Returns the ids of each document between `prefix` and `suffix`: int32 [tokens]."""
+        bare = [self.without_eos(self.without_bos(text)) for text in texts]
         return [
-            np.concatenate([first, ids, last], dtype=np.int32, casting="unsafe") for ids in encoded
+            np.concatenate([self.prefix, *pieces, self.suffix], dtype=np.int32, casting="unsafe")
+            for pieces in splicing.encode_any_length(self._encode_documents, bare)
         ]
+
+    def without_bos(self, text: str) -> str:
+        """Returns the text without a BOS at its start, if `prefix` would double it."""
+        bos = self.name(self.vocabulary.bos) if len(self.prefix) else ""
+        start = 0
+        while bos and text.startswith(bos, start):
+            start += len(bos)
+        return text[start:]
+
+    def without_eos(self, text: str) -> str:
+        """Returns the text without an EOS at its end, if `suffix` would double it."""
+        return without_ending(text, self.name(self.vocabulary.eos) if len(self.suffix) else "")
 
     def encode_marked(self, texts: list[str]) -> list[list[int]]:
         """Returns the ids of each text, with special tokens recognised and no BOS or EOS added."""
-        return self._split(texts, {} if self.vocabulary.add else self.special)
+        return [ids.tolist() for ids in self.marked_ids(texts)]
 
-    def _split(self, texts: list[str], special: Mapping[str, int]) -> list[list[int]]:
-        """Returns the ids of each text, encoding separately the pieces between `special` tokens."""
-        pattern = f"({'|'.join(map(re.escape, special)) or '(?!)'})"
-        splits = [re.split(pattern, text) for text in texts]
-        encoded = iter(self.vocabulary.encode([part for parts in splits for part in parts[::2]]))
-        return [
-            [
-                int(token)
-                for index, part in enumerate(parts)
-                for token in ([special[part]] if index % 2 else next(encoded))
-            ]
-            for parts in splits
-        ]
+    def marked_ids(self, texts: list[str]) -> list[np.ndarray]:
+        """Returns the ids of `encode_marked` as arrays: int32 [tokens]."""
+        encoded = splicing.encode_any_length(self._encode_marked, texts)
+        return [np.concatenate(pieces, dtype=np.int32, casting="unsafe") for pieces in encoded]
+
+    def encode_rest(self, text: str) -> np.ndarray:
+        """Returns the `marked_ids` of text that continues another, so no space is put before it."""
+        cut = self._marked_splitter.first(text)
+        (pieces,) = splicing.encode_any_length(
+            lambda texts: _arrays(self._base.encode_rest(texts)), [text[:cut]]
+        )
+        parts = [*pieces, *self.marked_ids([text[cut:]])]
+        return np.concatenate(parts, dtype=np.int32, casting="unsafe")
+
+    def _encode_documents(self, texts: list[str]) -> list[np.ndarray]:
+        if self._base.add or not self._in_documents:
+            return _arrays(self._base.encode(texts))
+        return self._encode_split(texts, self._document_splitter, None)
+
+    def _encode_marked(self, texts: list[str]) -> list[np.ndarray]:
+        if self._base.add and not self.prepend_scheme:
+            return _arrays(self._base.encode(texts))
+        return self._encode_split(texts, self._marked_splitter, self.prepend_scheme)
+
+    @functools.cached_property
+    def _document_splitter(self) -> Splitter:
+        return Splitter(self._in_documents)
+
+    @functools.cached_property
+    def _marked_splitter(self) -> Splitter:
+        return Splitter(self.added_tokens.values())
+
+    @functools.cached_property
+    def prepend_scheme(self) -> str | None:
+        """Which stretches between special tokens get a space before them in a conversation.
+
+        It is "first", "always" or "never", or None to leave that to the library. SentencePiece and
+        older tokenizer.json files put one before every stretch. transformers, which will serve the
+        model, overrules them for Llama's kind of tokenizer, by the key `legacy`.
+        """
+        config, base = self.settings.config, self._base
+        is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+        if not (is_llama or (self.config.kind == "sentencepiece" and self.template_sources)):
+            return None
+        if list(base.encode(["a"])[0]) == list(base.encode_rest(["a"])[0]):
+            return None
+        if config.get("add_prefix_space") is False:
+            return "never"
+        return "always" if config.get("legacy") else "first"
+
+    def _encode_split(
+        self, texts: list[str], splitter: Splitter, scheme: str | None
+    ) -> list[np.ndarray]:
+        """Returns the ids of each text, encoding separately the stretches between added tokens."""
+
+        def gets_space(index: int, stretch: str) -> bool:
+            wanted = scheme == "always" or (scheme == "first" and index == 0)
+            return scheme is None or (wanted and not stretch.startswith(" "))
+
+        splits = [splitter.split(text) for text in texts]
+        stretches = [(gets_space(*pair), pair[1]) for own, _ in splits for pair in enumerate(own)]
+        spaced = iter(self._base.encode([text for space, text in stretches if space]))
+        others = [text for space, text in stretches if not space]
+        unspaced = iter(self._base.encode_rest(others) if others else [])
+        encoded = (next(spaced if space else unspaced) for space, _ in stretches)
+        results = []
+        for _, tokens in splits:
+            parts = [next(encoded)]
+            for token in tokens:
+                parts += [[token.id], next(encoded)]
+            results.append(np.concatenate(parts, dtype=np.int32, casting="unsafe"))
+        return results
 
     def name(self, token: int | None) -> str:
         """Returns a special token's text, "<ID>" for an id beyond the vocabulary, and else ""."""
@@ -135,7 +228,10 @@ class Tokenizer:
             return ""
         if name := self._names.get(token):
             return name
-        return f"<{token}>" if token >= self.size else ""
+        if token >= self.size:
+            return f"<{token}>"
+        is_end = token in (self.vocabulary.bos, self.vocabulary.eos)
+        return self._base.decode([token]) if is_end else ""
 
     def show(self, ids: list[int]) -> str:
         """Returns the decoded text, with the special tokens spelled out."""
@@ -144,67 +240,90 @@ class Tokenizer:
             for name, run in itertools.groupby(ids, self.name)
         )
 
-    @functools.cached_property
-    def template_source(self) -> str:
-        """The chat template's Jinja source: the config's, else the tokenizer's own, else ""."""
-        own = self.files.get(_TEMPLATE_FILE) or self.files.get("tokenizer_config.json")
-        return self.config.chat_template or (find_template(own.decode("utf-8-sig")) if own else "")
+    def piece(self, token: int) -> str:
+        """Returns one token's text, with the space at its start that decoding it alone may hide."""
+        before = self._ordinary_ids
+        return self.name(token) or self.show([*before, token]).removeprefix(self.show(before))
 
     @functools.cached_property
-    def template(self) -> "Template | None":
-        """The compiled chat template, or None if there is none."""
+    def _ordinary_ids(self) -> list[int]:
+        return self.encode_marked(["a"])[0]
+
+    @functools.cached_property
+    def template_sources(self) -> dict[str, str]:
+        """The chat templates' Jinja sources by name: the config's, else the tokenizer's own."""
+        return tokenizer_folder.find_templates(self.config.chat_template) or self.settings.templates
+
+    @property
+    def template_source(self) -> str:
+        """The chat templates as one text, which `TokenizerConfig.chat_template` takes; or ""."""
+        if set(sources := self.template_sources) <= {"default"}:
+            return sources.get("default", "")
+        named = [{"name": name, "template": source} for name, source in sources.items()]
+        return json.dumps({"chat_template": named})
+
+    @functools.cached_property
+    def templates(self) -> dict[str, "Template"]:
+        """The compiled templates named "default" and "tool_use", where there are such."""
         from maxtext.data.text.templates import Template  # Loads Jinja.
 
-        bos, eos = self.name(self.vocabulary.bos), self.name(self.vocabulary.eos)
-        return Template(self.template_source, bos, eos) if self.template_source else None
+        sources, tokens = self.template_sources, self.template_tokens
+        used = [name for name in ("default", "tool_use") if name in sources]
+        return {name: Template(sources[name], tokens) for name in used}
 
-    @functools.cached_property
-    def vocabulary_digest(self) -> str:
-        """A hash of every id's text. Where it is equal, two models' logits can be compared."""
-        texts = [self.name(token) or self.vocabulary.decode([token]) for token in range(self.size)]
-        # Tokens that are parts of characters all decode alike, so sample characters are encoded.
-        characters = map(chr, [*range(128, 2048), *range(2048, 0xD800, 61), 0xFF21, 0x1F600])
-        spellings = [list(map(int, ids)) for ids in self.vocabulary.encode(list(characters))]
-        return _digest(json.dumps([texts, spellings]).encode())
+    @property
+    def template(self) -> "Template | None":
+        """The default chat template, or None if there is none."""
+        return self.templates.get("default") if self.template_sources else None
+
+    @property
+    def template_tokens(self) -> dict[str, str]:
+        """The special tokens that a template may write, by names such as "eos_token"."""
+        named = {name: text for name, text in self.settings.named.items() if text}
+        bos, eos = self.name(self.vocabulary.bos), self.name(self.vocabulary.eos)
+        return named | {"bos_token": bos, "eos_token": eos}
 
     @property
     def template_fingerprint(self) -> str:
-        """A hash of the chat template and of the BOS and EOS that it may write."""
-        return _digest(
-            f"{self.template_source} {self.vocabulary.bos} {self.vocabulary.eos}".encode()
-        )
+        """A hash of what decides a conversation's tokens, beside `cache_key`."""
+        tokens = [dataclasses.astuple(token) for token in self.added_tokens.values()]
+        parts = self.template_source, self.template_tokens, tokens, self.prepend_scheme
+        return _digest(json.dumps(parts).encode())
+
+    @functools.cached_property
+    def vocabulary_digest(self) -> str:
+        """A hash of every id's text. Where it is equal, two models' logits can be compared.
+
+        Teacher logits store it, so the model file's own tokens are spelled as that file has them.
+        """
+        base = self._base
+        own = {token.id: token.content for token in base.special}
+        texts = [own.get(token) or base.decode([token]) for token in range(base.size)]
+        texts += map(self.name, range(base.size, self.size))
+        # Tokens that are parts of characters all decode alike, so sample characters are encoded.
+        characters = map(chr, [*range(128, 2048), *range(2048, 0xD800, 61), 0xFF21, 0x1F600])
+        spellings = [list(map(int, ids)) for ids in base.encode(list(characters))]
+        return _digest(json.dumps([texts, spellings]).encode())
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-def find_template(content: str) -> str:
-    """Returns the chat template in a file's content, or "" if it has none.
-
-    The file is either Jinja, or JSON with one template or a list of named ones.
-    """
-    try:
-        found = json.loads(content).get("chat_template") or ""
-        return (
-            found
-            if isinstance(found, str)
-            else {t["name"]: t["template"] for t in found}["default"]
-        )
-    except (ValueError, AttributeError, RecursionError):
-        return content
-    except (KeyError, TypeError):
-        return ""
+def without_ending(text: str, ending: str) -> str:
+    """Returns the text without the copies of `ending` at its end, or white space after them."""
+    end = len(text)
+    while ending and (found := text.rfind(ending, max(0, end - len(ending) - 8), end)) >= 0:
+        if text[found + len(ending) : end].strip():
+            break
+        end = found
+    return text[:end]
 
 
 def load_tokenizer(config: TokenizerConfig, vocab_size: int) -> Tokenizer | None:
     """Returns the config's tokenizer, or None if it names none, as for data of token ids.
 
-    Raises UserError if the tokenizer has more than `vocab_size` tokens.
+    Raises UserError if the tokenizer's model has more than `vocab_size` tokens.
     """
     if config.kind != "bytes" and not config.path:
         return None
-    tokenizer = Tokenizer(config)
+    tokenizer = Tokenizer(config, vocab_size)
     if (size := tokenizer.vocabulary.size) > vocab_size:
         raise UserError(
             f"vocab_size={vocab_size} is smaller than the tokenizer's {size} tokens; "
@@ -213,116 +332,19 @@ def load_tokenizer(config: TokenizerConfig, vocab_size: int) -> Tokenizer | None
     return tokenizer
 
 
-def _read_files(config: TokenizerConfig) -> dict[str, bytes]:
-    """Returns the contents of the tokenizer's files, by their names in a Hugging Face folder."""
-    if config.kind == "bytes":
-        return {}
-    path = storage.absolute(config.path)
-    names = ["tokenizer.json", "tokenizer_config.json", "config.json", _TEMPLATE_FILE]
-    if config.kind != "huggingface":
-        names = ["tokenizer.model"]
-        paths = [f"{path}/tokenizer.model" if storage.is_folder(path) else path]
-    elif storage.is_folder(path):
-        paths = [f"{path}/{name}" for name in names]
-    elif storage.exists(path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.path):
-        paths = [path] + [f"{os.path.dirname(path)}/{name}" for name in names[1:]]
-    else:
-        found = hub.download(config.path, names, config.hub_token)
-        names, paths = list(found), list(found.values())
-    if not storage.exists(paths[0]):
+def _load(config: TokenizerConfig, model: bytes) -> Vocabulary:
+    try:
+        return vocabularies.LOADERS[config.kind](model)
+    except Exception as error:  # Each library has errors of its own, some of them bare.
         raise UserError(
-            f"tokenizer_path: there is no file {paths[0]}. No tokenizer is bundled: "
-            "give the path of yours, or set tokenizer_type=bytes"
-        )
-    files = {n: storage.read(p) for n, p in zip(names, paths, strict=True) if storage.exists(p)}
-    if files[names[0]].startswith(LFS_POINTER):
-        raise UserError(f"tokenizer_path: {paths[0]} is a Git LFS pointer; run `git lfs pull`")
-    return files
+            f"tokenizer_path={config.path} is not a {config.kind} tokenizer "
+            f"({str(error)[:100]}); tokenizer_type may be {', '.join(vocabularies.LOADERS)}"
+        ) from None
 
 
-def _bytes() -> Vocabulary:
-    # UTF-8 never uses its last two values, so they can mark the ends of a document.
-    return Vocabulary(
-        size=256,
-        bos=254,
-        eos=255,
-        encode=lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
-        decode=lambda ids: bytes(i for i in ids if i < 254).decode(errors="replace"),
-        special={"<bos>": 254, "<eos>": 255},
-    )
+def _arrays(encoded: Sequence[Sequence[int]]) -> list[np.ndarray]:
+    return [ids if isinstance(ids, np.ndarray) else np.array(ids, np.int32) for ids in encoded]
 
 
-def _sentencepiece(model: bytes) -> Vocabulary:
-    import sentencepiece
-
-    processor = sentencepiece.SentencePieceProcessor()
-    processor.LoadFromSerializedProto(model)
-    bos, eos = (i if i >= 0 else None for i in (processor.bos_id(), processor.eos_id()))
-    return Vocabulary(
-        processor.vocab_size(),
-        bos,
-        eos,
-        encode=lambda texts: processor.encode(texts, num_threads=CORES, return_type="numpy"),
-        decode=processor.decode,
-        special={processor.id_to_piece(i): i for i in (bos, eos) if i is not None},
-    )
-
-
-def _tiktoken(model: bytes) -> Vocabulary:
-    import tiktoken
-
-    pairs = (line.split() for line in model.splitlines() if line)
-    ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
-    if any(bytes([byte]) not in ranks for byte in range(256)):
-        raise ValueError("it lacks a token for some byte")
-    encoding = tiktoken.Encoding(
-        "file", pat_str=TIKTOKEN_PATTERN, mergeable_ranks=ranks, special_tokens={}
-    )
-    return Vocabulary(
-        size=len(ranks) + _TIKTOKEN_SPECIAL_TOKENS,
-        bos=len(ranks),
-        eos=len(ranks) + 1,
-        encode=lambda texts: encoding.encode_ordinary_batch(texts, num_threads=CORES),
-        decode=lambda ids: encoding.decode([i for i in ids if i < len(ranks)]),
-        special={f"<|{name}|>": len(ranks) + i for name, i in _TIKTOKEN_NAMES.items()},
-    )
-
-
-def _huggingface(model: bytes, *settings: bytes) -> Vocabulary:
-    import tokenizers
-
-    tokenizer = tokenizers.Tokenizer.from_str(model.decode("utf-8-sig"))
-    # The file may ask for either, and would then cut or pad documents unseen.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-
-    def special(name: str) -> int | None:
-        """Returns the id of "bos_token" or "eos_token", or None.
-
-        tokenizer_config.json gives its text, where null means none. Failing that, config.json gives
-        its id.
-        """
-        for keys in map(json.loads, settings):
-            if name in keys:
-                token = keys[name]["content"] if isinstance(keys[name], dict) else keys[name]
-                return tokenizer.token_to_id(token) if token else None
-            if keys.get(f"{name}_id") is not None:
-                return int(np.ravel(keys[f"{name}_id"])[0])
-        return None
-
-    def encode(texts: list[str]) -> list[list[int]]:
-        return [text.ids for text in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-
-    size = max(tokenizer.get_vocab().values()) + 1
-    bos, eos = special("bos_token"), special("eos_token")
-    named = [i for i in (*tokenizer.get_added_tokens_decoder(), bos, eos) if i is not None]
-    texts = {text: i for i in named if (text := tokenizer.id_to_token(i))}
-    return Vocabulary(size, bos, eos, encode, tokenizer.decode, texts, tokenizer.add_special_tokens)
-
-
-_LOADERS: dict[str, Callable[..., Vocabulary]] = {
-    "bytes": _bytes,
-    "sentencepiece": _sentencepiece,
-    "tiktoken": _tiktoken,
-    "huggingface": _huggingface,
-}
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -9,7 +9,8 @@ from maxtext.data.datasets.examples import ExampleConfig
 from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.readers.documents import Reading
 from maxtext.data.text import parallel_traces
-from maxtext.data.text.tokenizers import TokenizerConfig, find_template
+from maxtext.data.text.tokenizer_folder import find_templates
+from maxtext.data.text.tokenizers import TokenizerConfig
 from maxtext.errors import UserError
 from maxtext.io import storage
 
@@ -95,7 +96,8 @@ def find_sources(c: Config, split: Split) -> list[sources.Source]:
     folder = c.hf_data_dir if c.dataset_type == "hf" else ""
     if not getattr(c, key):
         return sources.from_folder("hf_data_dir", folder, c.train_split)
-    found = sources.from_patterns(key, getattr(c, key), folder)
+    part = c.train_split if split == "train" else c.hf_eval_split or "eval"
+    found = sources.from_patterns(key, getattr(c, key), folder, part)
     return found if split == "train" else [sources.joined(found)]  # Each row counts once.
 
 
@@ -111,7 +113,7 @@ def tokenizer_config(c: Config) -> TokenizerConfig:
         path = storage.absolute(c.chat_template_path)
         if not storage.exists(path) or storage.is_folder(path):
             raise UserError(f"chat_template_path: there is no file {path}")
-        if not (template := find_template(storage.read(path).decode("utf-8-sig", "replace"))):
+        if not find_templates(template := storage.read(path).decode("utf-8-sig", "replace")):
             raise UserError(f'chat_template_path: {path} has no "chat_template"')
     elif c.chat_template_path:
         raise UserError("chat_template and chat_template_path are both set; choose one")
@@ -141,7 +143,7 @@ def reading(c: Config, split: Split, has_tokenizer: bool) -> Reading:
     """Returns how a split's files are read."""
     column, *others = getattr(c, f"{split}_data_columns")
     if others and not c.use_sft:
-        raise UserError(f"{split}_data_columns takes one column; two are for `maxtext sft`")
+        raise UserError(f"{split}_data_columns takes one column; more are for `maxtext sft`")
     builder = c.hf_path if c.dataset_type == "hf" and not _from_hub(c) else ""
     # To `datasets`, each line of plain text is a document.
     by_line = c.dataset_type == "hf" and c.text_documents == "file"

@@ -63,6 +63,8 @@ def _prompt(c: Config, tokenizer: Tokenizer) -> list[int]:
             if not tokenizer.template:
                 raise ValueError("use_chat_template needs a template; set chat_template_path")
             text, first = tokenizer.template.render([{"role": "user", "content": text}], True), []
+        else:
+            text = tokenizer.without_bos(text)
     except ValueError as error:
         raise UserError(f"prompt: {error}") from None
     if tokens := first + tokenizer.encode_marked([text])[0]:

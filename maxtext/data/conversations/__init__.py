@@ -1,0 +1,1 @@
+"""Conversations: from the layouts that other tools write, through a template, to tokens."""
