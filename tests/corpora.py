@@ -14,6 +14,13 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from maxtext.data.readers.tf_example import example_class, frame
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat,", "and;", '"then"', "naïve", "猫", "ran", "home."]
+# The settings of `write_sentencepiece` for a model like Llama 2's.
+AS_LLAMA = {
+    "size": 320,
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
 
 
 def texts(count, longest=40, seed=0):

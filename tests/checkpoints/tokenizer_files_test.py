@@ -10,11 +10,10 @@ from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from tests import corpora
 
 PARTS = [*corpora.WORDS, " ", "     ", "\n", "\t", "12", "ﬁ", "😀", "<Thread>", "<sep>"]
-AS_LLAMA = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 SENTENCEPIECE = {
     "bpe": {},
     "unigram": {"model_type": "unigram", "hard_vocab_limit": False},
-    "as Llama's": {"size": 320, "byte_fallback": True, **AS_LLAMA},
+    "as Llama's": corpora.AS_LLAMA,
     "own symbols": {"user_defined_symbols": ["<sep>", "at"], "add_dummy_prefix": False},
 }
 

@@ -1,5 +1,18 @@
 load("//tests:defs.bzl", "pytest_test")
 
+py_library(
+    name = "reading",
+    testonly = True,
+    srcs = [
+        "conftest.py",
+        "reading.py",
+    ],
+    deps = [
+        "//tests:huggingface",
+        "//tests/kernels:forests",
+    ],
+)
+
 pytest_test(
     name = "data_test",
     srcs = glob(
@@ -7,10 +20,7 @@ pytest_test(
         exclude = ["*_assets_test.py"],
     ),
     data = ["//tests:fixtures"],
-    deps = [
-        "//tests:huggingface",
-        "//tests/kernels:forests",
-    ],
+    deps = [":reading"],
 )
 
 pytest_test(

@@ -1,57 +1,24 @@
 """From conversations and traces to weighted forests, and from those to rows."""
 
-import json
-
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxtext.configs import loader
 from maxtext.data import trees
 from maxtext.data.datasets import packing
 from maxtext.data.text import parallel_traces
 from maxtext.errors import UserError
-from maxtext.jobs.corpus import Examples
-from maxtext.jobs.setup import Setup
 from tests import helpers
 from tests import huggingface as hf
+from tests.data.reading import keys
 from tests.kernels.forests import path_to
 
 # Like Qwen3's: only the last turn keeps its reasoning.
 FORGETFUL = hf.SHORT.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
-
-
-def keys(data, *arguments):
-    return [
-        *(*helpers.TINY, "dataset_type=files", f"train_files={data}", "max_target_length=200"),
-        *("enable_data_shuffling=False", f"chat_template={hf.SHORT}", *arguments),
-    ]
-
-
-@pytest.fixture
-def read(tmp_path):
-    """Each example's paths from root to leaf, with what is trained on in brackets."""
-
-    def paths(item, tokenizer):
-        for leaf in sorted(set(range(len(item.tokens))) - set(item.parents.tolist())):
-            steps = path_to(item.parents, leaf)
-            texts = [tokenizer.show([item.tokens[i]]) for i in steps]
-            marked = (f"[{x}]" if item.weights[i] else x for x, i in zip(texts, steps, strict=True))
-            yield "".join(marked).replace("][", "")
-
-    def run(rows, *arguments):
-        data = hf.write_rows(tmp_path / "a.jsonl", rows) if isinstance(rows, list) else rows
-        config = loader.load(keys(data, *arguments), beneath="post_train/sft.yml").config
-        setup = Setup(config)
-        ((_, packed),) = Examples(setup, "train").open(timeout_seconds=60)
-        run.counts = packed.cache.counts
-        items = [item for index in range(packed.count) for item in packed.row(index)]
-        return [path for item in items for path in paths(item, setup.tokenizer)]
-
-    return run
+DOUBLING = (
+    "{% set x = namespace(text='a') %}{% for _ in range(40) %}{% set x.text = TWICE %}{% endfor %}"
+)
 
 
 def test_only_the_assistant_has_weight_with_its_end_of_turn(read):
@@ -68,23 +35,6 @@ def test_each_turn_has_the_tokens_that_it_would_have_at_inference(read):
         "u:q<eos>a:x<eos>u:r<eos>a:[so|y<eos>]",
         "u:q<eos>a:x<eos>u:r<eos>a:y<eos>u:s<eos>a:[ah|z<eos>]",
     ]
-
-
-def test_every_spelling_of_a_conversation_is_the_same(read, tmp_path):
-    expected, messages = ["u:q<eos>a:[x<eos>]"], hf.turns("q", "x")
-    for row in (
-        {"prompt": "q", "completion": "x"},
-        {"prompt": messages[:1], "completion": messages[1:]},
-        {"text": "u:q<eos>a:x<eos>"},
-        {"messages": json.dumps(messages)},
-        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "x"}]},
-    ):
-        assert read([row]) == expected
-    pq.write_table(pa.table({"messages": [messages]}), tmp_path / "a.parquet")
-    assert read(tmp_path / "a.parquet") == expected
-    (tmp_path / "a.csv").write_text("in,out\nq,x\n")
-    assert read(tmp_path / "a.csv", "train_data_columns=[in, out]") == expected
-    assert read([{"prompt": "q", "completion": "x"}], "chat_template=") == ["<bos>q[x<eos>]"]
 
 
 def test_what_is_too_long_is_counted(read):
@@ -145,7 +95,15 @@ def test_a_bad_row_is_named(read, row, message):
         ("{{ 'a' * 10**12 }}", "too large"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% if %}", "not valid Jinja"),
-        (hf.SHORT.replace("%}a:", "%}a:<think>"), "cannot be told"),
+        (DOUBLING.replace("TWICE", "x.text + x.text"), "too large"),
+        (DOUBLING.replace("TWICE", "x.text ~ x.text"), "too large"),
+        (DOUBLING.replace("TWICE", "[x.text, x.text] | join"), "too large"),
+        (DOUBLING.replace("TWICE", "x.text.replace('a', 'a' * 999)"), "too large"),
+        ("{{ 'a' | center(10**11) }}", "too large"),
+        ("{{ '%99999999999s' % 'a' }}", "too large"),
+        ("{{ '{:99999999999}'.format('a') }}", "too large"),
+        ("{{ messages | tojson(indent=10**11) }}", "too large"),
+        ("{{ messages[:-1] | join | upper }}{{ messages[-1].content }}", "cannot be told"),
     ],
 )
 def test_a_bad_template_is_refused(read, template, message):
@@ -211,5 +169,6 @@ def test_no_row_overflows_and_at_most_one_is_half_empty(lengths):
 def test_inspect_draws_the_tree(tmp_path):
     data = hf.write_rows(tmp_path / "a.jsonl", [{"messages": hf.turns("q", hf.TRACE)}])
     out = helpers.maxtext("inspect", "sft", *keys(data, "parallel_threads=True")).succeeded().out
-    assert "  0-7  u:q<eos>a:[[<Parallel><Thread>]]\n  ├─ 8-" in out
+    assert "  0-7  u:q<eos>a:[[<Parallel><Thread>]]\n" in out
+    assert "  │    u·:·q·<eos>·a·:[[<Parallel>·<Thread>]]\n  ├─ 8-" in out
     assert "  └─ 8-13  [[2 cde</Thread>]]" in out

@@ -72,7 +72,8 @@ def test_inspect_shows_the_data(tmp_path):
     assert "documents 2 tokens 114 rows 4 of 32 tokens, 87.5% full steps an epoch 1 at 8" in shown
     assert "skipped 1 empty documents" in shown
     assert "8 - 15 1 #" in shown
-    assert "12 <bos>[[[bold]\\x1b[31m<eos>]] 20 <bos>[[xxx" in shown
+    assert "12 <bos>[[[bold]\\x1b[31m<eos>]] <bos>[[[·b·o·l·d·]·" in shown
+    assert "·m·<eos>]] 20 <bos>[[xxx" in shown
 
 
 @pytest.mark.parametrize(
