@@ -280,6 +280,13 @@ def test_the_keyboard_reaches_every_step(browser, run, tmp_path):
         assert seen == [f"{1000 + step} at step {step}" for step in (0, 1, 2, 500, 499, 448, 0)]
 
 
+def test_an_axis_writes_all_its_thousands_alike(browser, run, tmp_path):
+    folder = with_losses(run, tmp_path / "run", [3000, 12_000])
+    with opened(browser, report(tmp_path / "page.html", folder)) as page:
+        labels = chart(page, TRAINING).locator("text.y").all_text_contents()
+        assert labels == ["4k", "6k", "8k", "10k", "12k"]
+
+
 def test_a_log_axis_has_labels_in_each_third_whatever_its_range(browser, run, tmp_path):
     folder = with_losses(run, tmp_path / "run", np.geomspace(50, 0.6, 1001))
     with opened(browser, report(tmp_path / "page.html", folder)) as page:

@@ -91,6 +91,13 @@ def test_losses_under_other_tokenizers_are_kept_apart_and_other_data_is_noted(tm
         run = helpers.Run(tmp_path, name).train(*files, "enable_checkpointing=False")
         runs.append(history.read(name, str(run.folder), []))
     assert groups(*runs) == {(TRAINING, "on different data"): [0, 1]}
+    first, second = (run.starts[0] for run in runs)
+    second.facts["config"] = dict(first.facts["config"])  # As if one file had been edited.
+    tokens = ["digest of the training tokens"]
+    assert list(settings.differences([[first], [second]])) == tokens
+    assert [change.name for change in settings.changes(first, second)] == tokens
+    del first.facts["data"]  # As in version 1.
+    assert settings.changes(first, second) == []
     runs[1].facts["vocabulary"] = "another"
     runs[1].facts["config"]["tokenizer_type"] = "tiktoken"
     assert groups(*runs) == {

@@ -73,6 +73,7 @@ def test_the_command_repeats_a_failure_that_a_variable_caused(browser, tmp_path,
     assert not [p for p in path.parent.glob("*.*") if "notForAnyPage" in p.read_text()]
     with opened(browser, path) as page:
         fault, command = page.inner_text(".fault"), page.inner_text(".command pre")
+        assert page.inner_text("h1 + .cause") == f"NNX 02_synthetic: {fault}"
     assert re.match(r"it ended with status 1: \w+ is (nan|inf) at step", fault)
     assert f" XLA_FLAGS={os.environ['XLA_FLAGS']}" in command.replace("'", "")
     # This shell lacks one of the variables, and still has the other.

@@ -20,11 +20,12 @@ const whole = (step) => step.toLocaleString("en");
 const style = (run) => `c${run % 8} d${Math.floor(run / 8)}`;
 const isFaded = (run) => picked.size > 0 && !picked.has(run);
 
-function short(value) {
+// An axis that reaches 10k has its thousands written so too.
+function short(value, axis) {
   const size = Math.abs(value), digits = (x) => +x.toPrecision(8);
   if (size >= 1e12 || (size && size < 1e-3)) return digits(value).toExponential();
   for (const [unit, from] of [["B", 1e9], ["M", 1e6], ["k", 1e3]]) {
-    if (size >= from * (unit === "k" ? 10 : 1)) return digits(value / from) + unit;
+    if (size >= from && Math.max(...axis.map(Math.abs)) >= 1e4) return digits(value / from) + unit;
   }
   return String(digits(value));
 }
@@ -72,13 +73,14 @@ function verticalScale(values, isLog, fromZero) {
 // Draws the labels and rules, as wide as the labels need. Returns the scale of steps.
 function drawAxes(svg, marks, y, lastStep, labelsAt) {
   const width = svg.getBoundingClientRect().width, right = width - RIGHT_MARGIN;
-  const labels = marks.map((value) => add(svg, "text", { class: "y", y: y(value) + 4, "text-anchor": "end" }, short(value)));
+  const labels = marks.map((value) => add(svg, "text", { class: "y", y: y(value) + 4, "text-anchor": "end" }, short(value, marks)));
   const left = Math.ceil(Math.max(41, ...labels.map((label) => label.getComputedTextLength() + 1))) + 7;
   for (const label of labels) label.setAttribute("x", left - 7);
   for (const at of [...marks.map(y), BOTTOM]) add(svg, "line", { class: "rule", x1: left, x2: right, y1: at, y2: at });
   const x = (step) => left + (step / lastStep) * (right - left);
-  for (const step of ticks(0, lastStep, (right - left) / 58, 1)) {
-    const label = add(svg, "text", { class: "x", y: labelsAt, "text-anchor": "middle" }, step ? short(step) : "step 0");
+  const steps = ticks(0, lastStep, (right - left) / 58, 1);
+  for (const step of steps) {
+    const label = add(svg, "text", { class: "x", y: labelsAt, "text-anchor": "middle" }, step ? short(step, steps) : "step 0");
     label.setAttribute("x", Math.min(x(step), width - label.getComputedTextLength() / 2 - 1));
   }
   return x;

@@ -1,6 +1,7 @@
 """The settings of a start, and how they differ between starts and between runs.
 
-A setting is a config key, the devices or a library's version. Its value is text, ready to show.
+A setting is a config key, the devices, the training tokens or a library's version. Its value is
+text, ready to show.
 """
 
 import itertools
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from maxtext.reporting.journal import Attempt
 
 ABSENT = "not set"
+_TOKENS = "digest of the training tokens"  # A file can change while its key stays the same.
 
 
 class Change(NamedTuple):
@@ -43,6 +45,8 @@ def of_start(start: Attempt) -> dict[str, str]:
         return {}
     found = {key: value for key, value in keys(start).items() if key != "run_name"}
     found["devices"] = "{count} x {kind}".format(**start.facts["devices"])
+    if digest := start.facts.get("data", {}).get("train"):
+        found[_TOKENS] = str(digest)
     return found | {f"{name} version": x for name, x in start.facts["versions"].items()}
 
 
@@ -55,6 +59,8 @@ def changes(before: Attempt, after: Attempt) -> list[Change]:
         return []
     old, new = of_start(before), of_start(after)
     in_one_release = before.facts["config"].keys() ^ after.facts["config"].keys()
+    if "data" in before.facts.keys() ^ after.facts.keys():
+        in_one_release.add(_TOKENS)
     return [
         Change(name, after.first_step, old.get(name, ABSENT), new.get(name, ABSENT))
         for name in sorted(old.keys() | new.keys())
