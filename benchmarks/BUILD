@@ -52,8 +52,11 @@ py_binary(
     "trees",
 ]]
 
-py_binary(
-    name = "soak",
-    srcs = ["soak.py"],
+[py_binary(
+    name = name,
+    srcs = [name + ".py"],
     deps = ["//maxtext:main"],
-)
+) for name in [
+    "checks",
+    "soak",
+]]
