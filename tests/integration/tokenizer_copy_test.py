@@ -106,6 +106,36 @@ def test_a_run_resumes_without_the_keys_of_its_tokenizer(stopped, unbroken, home
     assert stopped.values() == unbroken.values()[2:]
 
 
+@pytest.mark.parametrize("place", ["beside the tokenizer", helpers.slow("in chat_template_path")])
+def test_named_templates_are_all_kept(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_originals(tmp_path)
+    for_tools, file = (
+        "{{ tools[0].name }}" + OTHER_TEMPLATE,
+        "additional_chat_templates/tool_use.jinja",
+    )
+    if place == "beside the tokenizer":
+        (tmp_path / "tok" / file).parent.mkdir()
+        (tmp_path / "tok" / file).write_text(for_tools)
+        (tmp_path / "tok/chat_template.jinja").write_text(hf.SHORT)
+    else:
+        named = {"default": hf.SHORT, "tool_use": for_tools}
+        (tmp_path / "chat.jinja").write_text(json.dumps({"chat_template": named}))
+    rows = [{"messages": hf.turns("a cat", x)} for x in corpora.texts(40, longest=4)]
+    with_tools = [row | {"tools": [{"name": "cat"}]} for row in rows]
+    hf.write_rows(tmp_path / "rows.jsonl", rows + with_tools)
+    unused = ("chat_template",) if place == "beside the tokenizer" else ()
+    whole, broken = helpers.Run(tmp_path, "whole"), helpers.Run(tmp_path, "broken")
+    sft(whole, *keys(), without=unused).succeeded()
+    shutil.copytree(whole.items(1).parent, broken.items(1).parent)
+    delete(tmp_path)
+    sft(broken, *keys(), without=unused).succeeded()
+    assert broken.values() == whole.values()[2:]
+    exported = hf.export(broken.items(3), tmp_path / "model")
+    assert (exported / "chat_template.jinja").read_text() == hf.SHORT
+    assert (exported / file).read_text() == for_tools
+
+
 def test_restart_data_takes_a_changed_template(stopped, home):
     (home / "chat.jinja").write_text(OTHER_TEMPLATE)
     log = sft(stopped, *keys("restart_data=True")).succeeded().log
