@@ -151,7 +151,7 @@ class Checkpoint:
         except Exception as error:  # Orbax wraps the errors of a read in a bare Exception.
             if hardware.is_out_of_memory(error):
                 raise MemoryError(str(error)) from None
-            failure = error
+            failure = error.__cause__ or error
         if (failed := cluster.gather(failure is not None)).any():
             raise self._damaged(failure or f"process {failed.argmax()} failed to read its part")
         return {_in_items(name): x for name, x in restored.items() if _in_items(name) in wanted}
@@ -193,4 +193,6 @@ class Checkpoint:
             )
 
     def _damaged(self, error: object) -> UserError:
-        return Damaged(f"{self.origin}: {self.items} cannot be read: {str(error)[:500]}")
+        # TensorStore ends its messages with its own source lines and settings.
+        cause = " ".join(str(error).partition(" [source locations=")[0].split())
+        return Damaged(f"{self.origin}: {self.items} cannot be read: {cause[:500]}")

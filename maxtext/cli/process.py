@@ -25,14 +25,17 @@ def hide_echoes_of_failures() -> None:
     """Keeps Orbax and TensorStore from repeating, with tracebacks, a failure that they also raise.
 
     Each of Orbax's threads logs a failed read or write. TensorStore then prints an error for every
-    other request that ends after Orbax has stopped waiting for it.
+    other request that ends after Orbax has stopped waiting for it, and so does Python for each read
+    that Orbax has abandoned, whenever that is collected.
     """
     logging.getLogger("absl").addFilter(lambda record: "/orbax/" not in record.pathname)
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     print_traceback = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
+        code = getattr(unraisable.object, "cr_code", None)  # A coroutine has one.
+        is_abandoned = code is not None and "/orbax/" in code.co_filename
+        if not is_abandoned and str(unraisable.exc_value) != "Event loop is closed":
             print_traceback(unraisable)
 
     sys.unraisablehook = hook

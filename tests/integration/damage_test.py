@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -73,18 +75,43 @@ DAMAGE = {
     "a misspelt record": edit_record("maxtext_forest", "maxtext_fovest"),
     "no record": lambda step: (step / "_CHECKPOINT_METADATA").unlink(),
 }
+REPEATS = "another sum", "an earlier version", "a misspelt record", "no record"
 
 
-@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+@pytest.mark.parametrize("damage", [helpers.slow(x) if x in REPEATS else x for x in DAMAGE])
 def test_a_damaged_newest_is_set_aside_and_the_one_before_is_used(damage, unbroken, tmp_path):
     run = with_steps(unbroken, tmp_path, 1, 2)
-    damage(run.items(2).parent)
+    DAMAGE[damage](run.items(2).parent)
     before = content(run.items(2).parent)
     run.train(*JOB, "steps=5", "max_num_checkpoints_to_keep=1")
     assert "The checkpoint of step 2 cannot be used" in run.log
     assert content(run.folder / "set_aside/2") == before
     assert run.values() == unbroken.values()[2:]
     assert run.saved_steps() == [4]
+
+
+# Reads that Orbax has abandoned raise their errors only when they are collected.
+COLLECTING = """
+import atexit, gc
+from maxtext.cli.main import run
+
+atexit.register(gc.collect)
+run()
+"""
+
+
+@pytest.mark.slow
+def test_a_read_that_fails_gives_one_line_with_its_cause(unbroken, tmp_path):
+    run = with_steps(unbroken, tmp_path, 1, 2)
+    DAMAGE["cut short"](run.items(2).parent)
+    command = sys.executable, "-c", COLLECTING, "train", *run.arguments(*JOB, "steps=5")
+    result = subprocess.run(
+        command, env=helpers.environment(), capture_output=True, text=True, check=True
+    )
+    assert "Traceback" not in result.stderr
+    (line,) = [line for line in result.stderr.splitlines() if "step 2 cannot be used" in line]
+    assert "OUT_OF_RANGE" in line
+    assert line.endswith("set_aside/2")
 
 
 @pytest.fixture(scope="module")
@@ -103,10 +130,10 @@ SWAPS = {
 }
 
 
-@pytest.mark.parametrize("names", SWAPS.values(), ids=SWAPS)
-def test_a_checkpoint_with_swapped_tensors_is_set_aside(names, in_folders, tmp_path):
+@pytest.mark.parametrize("swapped", [x if x == "arrays" else helpers.slow(x) for x in SWAPS])
+def test_a_checkpoint_with_swapped_tensors_is_set_aside(swapped, in_folders, tmp_path):
     run = with_steps(in_folders, tmp_path, 2, 3)
-    swap(*(run.items(3) / name for name in names))
+    swap(*(run.items(3) / name for name in SWAPS[swapped]))
     assert "The checkpoint of step 3 cannot be used" in run.train(*JOB, "steps=5").log
     assert run.values() == in_folders.values()[3:]
 
@@ -161,6 +188,7 @@ def test_a_line_of_metrics_that_a_crash_cut_short_stays_apart(unbroken, tmp_path
     ] == [3, 4]
 
 
+@pytest.mark.slow
 def test_a_run_saves_before_it_stops_at_tokens_that_cannot_be_mended(tmp_path):
     source = corpora.write(tmp_path / "ids.jsonl", [[1, 2, 3, 4] * 8] * 1000)
     data = "dataset_type=files", f"train_files={source}", f"data_cache_dir={tmp_path}/cache"

@@ -84,7 +84,11 @@ def stopped(unbroken, home, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("fate", "message"),
-    [(delete, "not there any more"), (change, "keeps that copy"), (spoil, "is not a huggingface")],
+    [
+        (delete, "not there any more"),
+        helpers.slow(change, "keeps that copy"),
+        helpers.slow(spoil, "is not a huggingface"),
+    ],
 )
 def test_a_run_resumes_twice_whatever_becomes_of_the_originals(
     fate, message, stopped, unbroken, home
@@ -100,13 +104,15 @@ def test_a_run_resumes_twice_whatever_becomes_of_the_originals(
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_run_resumes_without_the_keys_of_its_tokenizer(stopped, unbroken, home):
     delete(home)
     sft(stopped, *keys(), without=("tokenizer_", "chat_template")).succeeded()
     assert stopped.values() == unbroken.values()[2:]
 
 
-@pytest.mark.parametrize("place", ["beside the tokenizer", helpers.slow("in chat_template_path")])
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["beside the tokenizer", "in chat_template_path"])
 def test_named_templates_are_all_kept(place, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_originals(tmp_path)
@@ -136,6 +142,7 @@ def test_named_templates_are_all_kept(place, tmp_path, monkeypatch):
     assert (exported / file).read_text() == for_tools
 
 
+@pytest.mark.slow
 def test_restart_data_takes_a_changed_template(stopped, home):
     (home / "chat.jinja").write_text(OTHER_TEMPLATE)
     log = sft(stopped, *keys("restart_data=True")).succeeded().log
@@ -182,6 +189,7 @@ def test_a_key_that_names_changed_files_is_obeyed_outside_a_resumed_run(stopped,
     assert (tmp_path / "model/chat_template.jinja").read_text() == OTHER_TEMPLATE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exported", [False, True], ids=["a checkpoint", "a Hugging Face folder"])
 def test_a_new_run_outlives_the_weights_that_it_started_from(exported, stopped, home, tmp_path):
     delete(home)
