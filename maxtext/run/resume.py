@@ -162,6 +162,8 @@ def _data_position(saved: Record | None, now: Record, items: str, may_restart: b
         cause = "the rows have changed: " + "; ".join(changes.values())  # Only settings differ.
     else:
         cause = "the data has changed"
+        if not saved.arrays:  # Written before version 3.
+            cause += " (or this release corrects its tokens: see Upgrading in docs/data.md)"
     if not may_restart:
         raise UserError(
             f"{cause} since {items} was saved, so its place in the data no longer holds. Undo the "

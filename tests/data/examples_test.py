@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from maxtext.data import trees
 from maxtext.data.datasets import packing
-from maxtext.data.text import parallel_traces
+from maxtext.data.text import parallel_traces, sandbox
 from maxtext.errors import UserError
 from tests import helpers
 from tests import huggingface as hf
@@ -92,6 +92,8 @@ def test_a_bad_row_is_named(read, row, message):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "steps"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}", "steps"),
+        ("{% for a in [0] * 999 if a == 0 recursive %}{{ loop([1] * 9999) }}{% endfor %}", "steps"),
         ("{{ 'a' * 10**12 }}", "too large"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% if %}", "not valid Jinja"),
@@ -106,7 +108,8 @@ def test_a_bad_row_is_named(read, row, message):
         ("{{ messages[:-1] | join | upper }}{{ messages[-1].content }}", "cannot be told"),
     ],
 )
-def test_a_bad_template_is_refused(read, template, message):
+def test_a_bad_template_is_refused(read, template, message, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_STEPS", 50_000)
     with pytest.raises(UserError, match=message):
         read([{"messages": hf.turns("q", "x")}], f"chat_template={template}")
 

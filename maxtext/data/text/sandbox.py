@@ -1,12 +1,8 @@
-"""Runs Jinja that came with a model: in Jinja's sandbox, and within limits of steps and size.
-
-Steps are counted with `sys.settrace`. While a template renders, that displaces any debugger or
-coverage tracer on the same thread, so breakpoints do not fire. The tracer is put back afterwards.
-"""
+"""Runs Jinja that came with a model: in Jinja's sandbox, and within limits of steps and size."""
 
 import functools
 import re
-import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
@@ -14,15 +10,28 @@ import jinja2
 from jinja2 import compiler, nodes, runtime, sandbox
 
 MAX_CHARACTERS = 2**26
-MAX_STEPS = 2_000_000  # Lines of the compiled template, for one rendering.
+MAX_STEPS = 2_000_000  # Turns of loops, and calls, in one rendering.
 # Filters and methods of text whose one call can make a result far larger than its arguments.
 _PADDING = "center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice"
 _GROWING = (*_PADDING, "replace", "join", "format")
+_rendering = threading.local()  # Its `steps` are those of this thread's current rendering.
 
 
 def refuse(message: str) -> NoReturn:
     """Ends the rendering with this message."""
     raise jinja2.TemplateError(message)
+
+
+def _step() -> None:
+    _rendering.steps += 1
+    if _rendering.steps > MAX_STEPS:
+        refuse(f"it takes over {MAX_STEPS:,} steps")
+
+
+def _counted(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _step()
+        yield item
 
 
 def _require_room(size: float) -> None:
@@ -83,6 +92,12 @@ class _CodeGenerator(compiler.CodeGenerator):
             self.write(", ")
         self.write(")))")
 
+    def visit_For(self, node: nodes.For, frame: compiler.Frame) -> None:
+        """Compiles a loop that counts its turns."""
+        node.iter = nodes.Call(nodes.EnvironmentAttribute("counted"), [node.iter], [], None, None)
+        node.iter.set_lineno(node.lineno).set_environment(self.environment)
+        super().visit_For(node, frame)
+
 
 class Sandbox(sandbox.ImmutableSandboxedEnvironment):
     """A sandbox that also refuses an operation whose result would fill the memory."""
@@ -90,6 +105,7 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
     code_generator_class = _CodeGenerator
     concat = staticmethod(_joined)
+    counted = staticmethod(_counted)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -111,6 +127,9 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
     def call(
         self, context: runtime.Context, function: Any, /, *arguments: Any, **options: Any
     ) -> Any:
+        _step()
+        if isinstance(function, runtime.LoopContext):  # A recursive loop.
+            arguments = tuple(map(_counted, arguments))
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`.
         name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
         if isinstance(subject, str) and name in _GROWING:
@@ -122,19 +141,5 @@ class Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
 def render(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
     """Returns what a template of a `Sandbox` writes. Raises whatever the template raises."""
-    steps = 0
-
-    def count(frame: Any, event: str, argument: Any) -> Any:
-        nonlocal steps
-        if frame.f_code.co_filename != "<template>":
-            return None
-        if (steps := steps + 1) > MAX_STEPS:
-            refuse(f"it takes over {MAX_STEPS:,} steps")
-        return count
-
-    before = sys.gettrace()
-    sys.settrace(count)
-    try:
-        return template.render(variables)
-    finally:
-        sys.settrace(before)
+    _rendering.steps = 0
+    return template.render(variables)
