@@ -177,7 +177,7 @@ class Data(Keys):
     eval_dataset_name: str
     """For tfds: the data set to evaluate on."""
     train_split: str
-    """For tfds and hub data sets: the split to train on."""
+    """For tfds, hub and saved data sets: the split to train on."""
     eval_split: str
     """For tfds: the split to evaluate on."""
     grain_train_files: str
@@ -197,7 +197,7 @@ class Data(Keys):
     hf_eval_files: str
     """For hf: as eval_files."""
     hf_eval_split: str
-    """For hub data sets: the split to evaluate on."""
+    """For hub and saved data sets: the split to evaluate on."""
     hf_access_token: str
     """For gated tokenizers and data sets; else HF_TOKEN. It is never logged or saved."""
     train_data_columns: Columns

@@ -1,12 +1,17 @@
 """From conversations and traces to weighted forests, and from those to rows."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from maxtext.data import trees
+from maxtext.data.cache.token_cache import TokenCache
 from maxtext.data.datasets import packing
+from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.text import parallel_traces, sandbox
 from maxtext.errors import UserError
 from tests import helpers
@@ -14,6 +19,7 @@ from tests import huggingface as hf
 from tests.data.reading import keys
 from tests.kernels.forests import path_to
 
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 # Like Qwen3's: only the last turn keeps its reasoning.
 FORGETFUL = hf.SHORT.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
 DOUBLING = (
@@ -35,6 +41,16 @@ def test_each_turn_has_the_tokens_that_it_would_have_at_inference(read):
         "u:q<eos>a:x<eos>u:r<eos>a:[so|y<eos>]",
         "u:q<eos>a:x<eos>u:r<eos>a:y<eos>u:s<eos>a:[ah|z<eos>]",
     ]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_examples_open_and_equal_new_ones(read, tmp_path, version):
+    cache = TokenCache(str(shutil.copytree(FIXTURES / f"examples_v{version}", tmp_path / "old")))
+    stored = packing.PackedExamples(cache, RowLayout(64), epochs=1)
+    row = {"messages": hf.turns("q", "hm|x", "r", "y"), "label": True}
+    assert len(read([row], f"chat_template={FORGETFUL}")) == 2
+    np.testing.assert_array_equal(stored.row(0), read.forests)
+    assert [note.label for note in stored.notes] == (list(read.notes) if version > 1 else [])
 
 
 def test_what_is_too_long_is_counted(read):

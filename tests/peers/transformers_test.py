@@ -1,5 +1,7 @@
 """transformers loads what we export. PyTorch is in no lock: `.ci/run pip` installs it for this."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -55,3 +57,15 @@ def test_a_sentencepiece_tokenizer_that_is_unlike_llamas(tmp_path):
     ours, texts = Tokenizer(TokenizerConfig("sentencepiece", str(path))), corpora.texts(9, seed=1)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
     assert theirs == [ids[:-1].tolist() for ids in ours.encode(texts)]
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_folder_s_added_tokens_and_spaces_are_read_alike(legacy, tmp_path):
+    corpora.write_sentencepiece(tmp_path / "tokenizer.model", **corpora.AS_LLAMA)
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": hf.CHAT_ML}
+    config["additional_special_tokens"] = ["<|im_end|>", "<|im_start|>"]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours, messages = Tokenizer(TokenizerConfig("sentencepiece", str(tmp_path))), hf.turns("a", "on")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ids = theirs.apply_chat_template(messages, return_dict=True)["input_ids"]
+    assert [ids] == ours.encode_marked([ours.template.render(messages, False)])
