@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -166,7 +167,7 @@ def test_tool_use_is_the_same_in_every_layout_and_format(read, tmp_path):
     assert not read.notes
 
 
-@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "jsonl", "python.csv"])
 def test_a_struct_s_missing_keys_do_not_become_nulls(read, tmp_path, kind):
     rows = [
         {
@@ -178,9 +179,34 @@ def test_a_struct_s_missing_keys_do_not_become_nulls(read, tmp_path, kind):
         }
         for own in ({"port": "Oban"}, {"hour": 6})
     ]
-    paths = read(write(tmp_path / f"a.{kind}", rows), TOOLS)
+    filled = pa.Table.from_pylist(rows).to_pylist()
+    paths = read(write(tmp_path / f"filled.{kind}", filled), TOOLS)
     assert paths == read(rows, TOOLS)
     assert "null" not in "".join(paths)
+
+
+def test_a_null_argument_that_arrow_did_not_add_stays(read):
+    turn = message("assistant", "", tool_calls=[call("f", {"at": None})])
+    assert read([{"messages": [message("user", "q"), turn]}], TOOLS) == [
+        'u:q<eos>a:[f{"at": null}<eos>]'
+    ]
+
+
+def test_lists_as_numpy_spells_them_in_a_table(read):
+    def array(items):
+        return np.array(items, object)
+
+    question, calls = message("user", "it's \"q\" '"), [call("f", {"at": [1]})]
+    turn = message("assistant", "] [", tool_calls=calls)
+    expected = read([{"messages": [question, turn]}], TOOLS)
+    for items in [question, turn | {"tool_calls": array(calls)}], map(json.dumps, [question, turn]):
+        assert read([{"messages": str(array(list(items)))}], TOOLS) == expected
+    assert read([{"input_ids": str(np.arange(97, 100))}]) == ["a[bc]"]
+
+
+def test_a_tool_s_parameters_may_be_json_text(read):
+    row = {"messages": hf.turns("q", "x"), "tools": [{"function": {"parameters": '{"a":1}'}}]}
+    assert read([row], TOOLS) == ['{"function": {"parameters": {"a": 1}}}u:q<eos>a:[x<eos>]']
 
 
 def test_a_json_column_is_decoded(read, tmp_path):
@@ -293,6 +319,7 @@ def test_examples_packed_into_a_tokenised_row_do_not_see_each_other(read):
     ("row", "cause"),
     [
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not be shifted"),
+        ({"input_ids": str(np.arange(2000))}, "NumPy shortened"),
         ({"input_ids": [1, 2, 3], "labels": [1, 2]}, "for each of 3 tokens"),
         ({"messages": [message("user", [{"type": "image_url"}])]}, "only text can be trained on"),
         ({"messages": [message("assistant", "x", weight=-1)]}, '"weight" must be'),

@@ -11,7 +11,12 @@ from maxtext.errors import shorten
 
 MAX_PYTHON_CHARACTERS = 2**22  # Python's parser takes about 100 bytes for each.
 _OPENS = re.compile(r"\s*[\[{]")
-_PYTHON_OPENS = re.compile(r"""[\s\[{(]+(['"]|True|False)""")
+_PYTHON_OPENS = re.compile(r"""[\s\[{(]+(['"]|True|False|array\()""")
+# A quoted text or a closing bracket, and then any white space before a further item. A text need
+# not be closed, or each of its escaped quotes would be tried as a start, in quadratic time.
+_ITEM_END = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]})])(\s+(?=['"\[{]|array\())?"""
+)
 _PARSER = threading.Lock()  # In some releases of Python, `ast` fails on several threads.
 _NUMPY_LIST = re.compile(r"\s*\[[-\d\s]+\]\s*")
 
@@ -45,12 +50,28 @@ def _python_literal(text: str) -> Any:
             return list(map(int, text.strip()[1:-1].split()))
         if not _PYTHON_OPENS.match(text):
             return text
+        # NumPy puts no commas between an array's items, and Python would join two such texts.
+        listed = _ITEM_END.sub(lambda end: end[1] + ("," if end[2] else ""), text.strip())
         with _PARSER:
-            # NumPy parts an array's objects with line breaks. Inside a text those are escaped.
-            value = ast.literal_eval(re.sub(r"\}\n +\{", "}, {", text.strip()))
+            value = ast.literal_eval(_ArraysAsLists().visit(ast.parse(listed, mode="eval")))
         return json.loads(json.dumps(value))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
+
+
+class _ArraysAsLists(ast.NodeTransformer):
+    """Replaces NumPy's `array([...], dtype=object)` with its list."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+
+def without_nulls(value: Any) -> Any:
+    """Returns a value without the null fields of its objects, at any depth."""
+    if isinstance(value, dict):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def as_list(name: str, value: Any) -> list[Any]:

@@ -29,6 +29,7 @@ _TEXT_COLUMNS = [
     *("completion", "response", "output", *messages.REASONING_FIELDS),
 ]
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SHORTENED_IDS = re.compile(r"\[[\d\s]+\.\.\.[\d\s]+\]")
 
 
 class Row:
@@ -55,6 +56,12 @@ class Row:
         """Returns a column's value, or None, and marks it as read."""
         self._read.add(self._find(column))
         return self.peek(column)
+
+    def drop_nulls(self, columns: Sequence[str]) -> None:
+        """Removes the null fields from the objects in these columns."""
+        found = {self._find(name): cells.decoded(self.peek(name)) for name in columns}
+        lists = {name: value for name, value in found.items() if isinstance(value, list)}
+        self._fields = {**self._fields, **cells.without_nulls(lists)}
 
     def unread(self, columns: Sequence[str]) -> dict[str, Any]:
         """Returns those of the columns that have a value and were not read."""
@@ -111,6 +118,8 @@ def read(row: Row, columns: Sequence[str], is_named: bool, notes: collections.Co
 
     `is_named` says that the user named them, so that Alpaca's "input" is not added to them.
     """
+    if filled := [name for name in columns if messages.is_null_filled(row.peek(name))]:
+        row.drop_nulls([*filled, "tools"])
     *prompts, last = values = list(map(row.take, columns))
     if not prompts:
         content = _one_column(row, columns[0], last, notes)
@@ -131,6 +140,8 @@ def _one_column(row: Row, column: str, value: Any, notes: collections.Counter) -
         return TokenIds(column, decoded)
     if cells.is_missing(decoded):
         return Conversation([])
+    if isinstance(decoded, str) and _SHORTENED_IDS.fullmatch(decoded):
+        raise ValueError(f'NumPy shortened "{column}" to {shorten(value)}; save it as Parquet')
     if isinstance(value, str) and not _STARTS_AS_MESSAGES.match(value):
         holds_objects = isinstance(decoded, list) and isinstance(decoded[0], dict)
         is_chat_column = column in ("messages", "conversations") and decoded is not value
@@ -211,7 +222,15 @@ def _conversation(row: Row, system: Any, turns: list[Message]) -> Conversation:
     variables = dict(options) if isinstance(options, dict) else {}
     if isinstance(documents := cells.decoded(row.take("documents")), list) and documents:
         variables["documents"] = documents
-    return Conversation(turns, tools or None, variables)
+    return Conversation(turns, list(map(_decoded_tool, tools)) or None, variables)
+
+
+def _decoded_tool(tool: Any) -> Any:
+    """Returns a tool whose function and parameters are objects, where a file has them as text."""
+    if not isinstance(tool, dict):
+        return tool
+    nested = (name for name in ("function", "parameters") if name in tool)
+    return tool | {name: _decoded_tool(cells.decoded(tool[name])) for name in nested}
 
 
 def _require_unicode(value: Any) -> None:
@@ -222,8 +241,6 @@ def _require_unicode(value: Any) -> None:
         json.dumps(value, ensure_ascii=False, default=fields).encode()
     except UnicodeEncodeError:
         raise ValueError("this is not valid text; save the file as UTF-8") from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
 
 
 def note_unread_columns(row: Row, content: Content, notes: collections.Counter) -> None:

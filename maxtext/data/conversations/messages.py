@@ -36,6 +36,18 @@ def looks_like_messages(value: Any) -> bool:
     )
 
 
+def is_null_filled(value: Any) -> bool:
+    """Returns whether these are messages that went through Arrow before they became JSON or CSV.
+
+    Arrow gives each object every key that any has, so even a user's turn has null "tool_calls".
+    """
+    items = cells.decoded(value)
+    return isinstance(items, list) and any(
+        isinstance(item, dict) and item.get("role") == "user" and item.get("tool_calls", 0) is None
+        for item in items
+    )
+
+
 def read_all(name: str, value: Any, notes: collections.Counter) -> list[Message]:
     """Returns the messages of the column `name`, or raises ValueError."""
     items = cells.as_list(name, value)

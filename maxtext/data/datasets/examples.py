@@ -117,6 +117,8 @@ class ExampleRecipe(prepare.Recipe):
             return item.within_window(self.config.window), noted
         except ValueError as error:
             raise UserError(f"{record.place}: {error}") from None
+        except RecursionError:
+            raise UserError(f"{record.place}: it is nested too deeply") from None
 
     def _forest(self, row: layouts.Row, noted: collections.Counter) -> Forest:
         c = self.config
