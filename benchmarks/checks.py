@@ -18,6 +18,7 @@ CHECKS = {
         "checkpoints.restore:ordered_checksums",
         "checkpoints.tokenizer_copy:TokenizerCopy.check",
         "checkpoints.adapt:require_finite",
+        "checkpoints.huggingface.read:_is_finite",
         "jobs.start:checksum",
     ],
 }

@@ -52,7 +52,8 @@ def load_parameters(source: WeightSource, model: Model, mesh: Mesh, additions: A
         params.select(stored_model.abstract_params(mesh), stored),
         model.stacking,
     )
-    require_finite(loaded, source.name)
+    if not source.reads_only_finite:
+        require_finite(loaded, source.name)
     log.info("Loaded the weights of %s", source.name)
     adapters = params.select(model.weights, new)
     made = init.initialize(adapters, model.stacking, additions.seed, config.weight_dtype, mesh)

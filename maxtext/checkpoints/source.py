@@ -20,6 +20,7 @@ class WeightSource(abc.ABC):
     """Stored weights, and all that they say about themselves. Only `read` touches the arrays."""
 
     name: str  # For messages.
+    reads_only_finite = False  # Whether `read` refuses NaN and infinity itself.
 
     @property
     @abc.abstractmethod
@@ -133,6 +134,8 @@ class OrbaxSource(WeightSource):
 
 class HuggingFaceSource(WeightSource):
     """A model of transformers, in a folder or on the hub."""
+
+    reads_only_finite = True
 
     def __init__(self, found: folder.Folder) -> None:
         self.name, self._folder = found.name, found

@@ -158,6 +158,17 @@ def test_weights_that_are_not_finite_are_refused(command, value, base, tmp_path)
     assert f"{HEAD} holds NaN or infinite values" in helpers.maxtext(name, *keys).refusal()
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_weights_that_are_not_finite_are_refused(dtype, value, tmp_path):
+    def change(tensors):
+        tensors[HEAD] = tensors[HEAD].astype(dtype)
+        tensors[HEAD][-1, -1] = value
+
+    with pytest.raises(UserError, match=f"{HEAD} holds NaN or infinite"):
+        hf.on_weights(hf.with_tensors(hf.LLAMA, tmp_path / "in", change), lambda *_: None)
+
+
 def test_any_shard_of_a_checkpoint_s_array_may_be_the_one_that_is_not_finite():
     sharding = jax.NamedSharding(helpers.mesh(fsdp=8), jax.P("fsdp"))
     fine, broken = (jax.device_put(np.float32([0] * 7 + [x]), sharding) for x in (1, np.inf))

@@ -130,7 +130,13 @@ def _shard(
             after += [slice(None), *(slice(wanted[a].start, wanted[a].stop) for a in others)]
         values = stored[theirs.name][tuple(in_file)].reshape(sizes)[tuple(after)]
         # Here a tensor still has the name that it is stored by.
-        if not np.isfinite(values).all():
+        if not _is_finite(values):
             raise not_finite(folder.name, theirs.name)
         layer.transpose(theirs.order)[...] = values
     return shard
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    if values.dtype.name == "bfloat16":  # NumPy would look at these one by one.
+        return int((values.view(np.uint16) & 0x7FFF).max(initial=0)) < 0x7F80  # Infinity's bits.
+    return bool(np.isfinite(values).all())
