@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ from tests.data.reading import WITH_TOOLS, keys, template
 
 FORMATS = "jsonl", "json", "csv", "python.csv", "parquet", "arrow", "tfrecord", "array_record"
 TOOLS = template(WITH_TOOLS)
+PART = {"type": "text", "text": "x"}
 BLANK = "blank answers, which are not trained on"
 
 
@@ -201,7 +203,11 @@ def test_lists_as_numpy_spells_them_in_a_table(read):
     expected = read([{"messages": [question, turn]}], TOOLS)
     for items in [question, turn | {"tool_calls": array(calls)}], map(json.dumps, [question, turn]):
         assert read([{"messages": str(array(list(items)))}], TOOLS) == expected
-    assert read([{"input_ids": str(np.arange(97, 100))}]) == ["a[bc]"]
+    ids, mask = str(np.arange(97, 100)), np.array([False, False, True])
+    assert read([{"input_ids": ids, "assistant_tokens_mask": str(mask)}]) == ["ab[c]"]
+    assert read([{"tokens": ids, "weights": str(mask / 2)}]) == ["ab[c]"]
+    parts = message("assistant", [json.dumps(PART)] * 2)
+    assert read([{"messages": [message("user", "q"), parts]}]) == ["u:q<eos>a:[xx<eos>]"]
 
 
 def test_a_tool_s_parameters_may_be_json_text(read):
@@ -232,6 +238,36 @@ def test_a_message_s_weight_scales_or_removes_its_loss(read):
     assert weights[weights > 0].tolist() == [0.5, 0.5, 1, 1]
 
 
+@pytest.mark.parametrize(
+    "fields", [{"masked": True}, {"trainable": False}, {"content": [PART | {"train": False}]}]
+)
+def test_other_trainers_ways_to_mask_a_turn(read, fields):
+    messages = hf.turns("q", "x", "r", "y")
+    messages[1] |= fields
+    assert read([{"messages": messages}]) == ["u:q<eos>a:x<eos>u:r<eos>a:[y<eos>]"]
+    assert not read.notes
+
+
+def test_calls_in_messages_of_their_own_are_one_turn(read):
+    calls = json.dumps({"name": "f", "args": {"at": 1}}), json.dumps({"name": "g", "input": {}})
+    tagged = "x" + "".join(f"\n<tool_call>{own}</tool_call>" for own in calls)
+    for turns in (
+        [message("assistant", "x"), *(message("tool_call", own) for own in calls)],
+        [message("function_call", tagged)],
+    ):
+        paths = read([{"messages": [message("user", "q"), *turns]}], TOOLS)
+        assert paths == ['u:q<eos>a:[xf{"at": 1}g{}<eos>]']
+
+
+def test_columns_beside_alpaca_s_do_not_stand_in_for_them(read):
+    row = {"instruction": "q", "output": "x", "tokens": 57}
+    assert read([row | {"text": "### q ### x"}]) == ["u:q<eos>a:[x<eos>]"]
+    assert not read.notes
+    paths = read([row | {"text": "a poem"}], "sft_train_on_completion_only=False")
+    assert paths == ["u[:q<eos>a:x<eos>]"]
+    assert read.notes == {'rows with a column "text", which is left out': 1}
+
+
 def test_answers_in_a_prompt_are_context(read):
     messages = hf.turns("q", "x", "r", "y")
     rows = [{"prompt": messages[:3], "completion": messages[3:]}]
@@ -258,15 +294,26 @@ def test_blank_answers_are_skipped_and_counted(read, tmp_path):
     assert read.counts["with nothing to learn, and skipped"] == 2
     assert read(tmp_path / "a.csv", "chat_template=") == ["<bos>q[x<eos>]"]
     assert read.notes == {BLANK: 2}
-    rows = [{"messages": hf.turns("q", "", "r", "y")}]
-    assert read(rows) == ["u:q<eos>a:<eos>u:r<eos>a:[y<eos>]"]
-    assert read.notes == {BLANK: 1}
+    for blank in "", "<think> </think>":
+        text = f"u:q<eos>a:{blank}<eos>u:r<eos>a:[y<eos>]"
+        for row in (
+            {"messages": hf.turns("q", blank, "r", "y")},
+            {"text": re.sub(r"[][]", "", text)},
+        ):
+            assert read([row]) == [text]
+            assert read.notes == {BLANK: 1}
 
 
 @pytest.mark.parametrize(
     ("change", "note"),
     [
         ({"label": False}, 'a column "label", which is left out'),
+        ({"target_mask": [1]}, 'a column "target_mask", which is left out'),
+        ({"text": "a document"}, 'a column "text", which is left out'),
+        (
+            {"messages": [message("user", "q"), message("assistant", "x", train_detail=[1])]},
+            'a field "train_detail", which is not read',
+        ),
         ({"images": ["a.png"]}, 'a column "images", which is left out'),
         ({"context": "more"}, 'a column "context", which is left out'),
         ({"tools": [{"name": "tide"}]}, '"tools" the chat template leaves out'),
@@ -319,6 +366,8 @@ def test_examples_packed_into_a_tokenised_row_do_not_see_each_other(read):
     ("row", "cause"),
     [
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not be shifted"),
+        ({"messages": [message("assistant", [PART, PART | {"train": False}])]}, "differ in weight"),
+        ({"instruction": "q", "input": 2.5, "output": "x"}, '"input" must hold text'),
         ({"input_ids": str(np.arange(2000))}, "NumPy shortened"),
         ({"input_ids": [1, 2, 3], "labels": [1, 2]}, "for each of 3 tokens"),
         ({"messages": [message("user", [{"type": "image_url"}])]}, "only text can be trained on"),

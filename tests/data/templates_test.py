@@ -113,6 +113,67 @@ def test_no_beginning_or_end_is_doubled(read):
     assert read([{"text": "<bos>qx<eos>"}], *whole) == ["<bos>[qx<eos>]"]
 
 
+TAGGED = (
+    "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+# Templates that frame the last turn unlike the others, each with a text that it writes.
+RENDERED = {
+    "an end after the last turn": (
+        TAGGED.replace("{% endif %}", "{% else %}<fin>{% endif %}"),
+        "<u>q<end><a>[x<end>]<u>r<end><a>[y<end><fin>]",
+    ),
+    "another end for the last turn": (
+        TAGGED.replace("<end>", "{{ '<fin>' if loop.last and m.role != 'user' else '<end>' }}"),
+        "<u>q<end><a>[x<end>]<u>r<end><a>[y<fin>]",
+    ),
+    "always a prompt": (
+        TAGGED.replace("add_generation_prompt", "true"),
+        "<u>q<end><a>[x<end>]<u>r<end><a>[y<end>]<a>",
+    ),
+    "reasoning in the last turn": (
+        TAGGED.replace("%}<a>", "%}<a><think>").replace(
+            "{{ m.content", "{{ '<think></think>' if loop.last and m.role != 'user' }}{{ m.content"
+        ),
+        "<u>q<end><a>[x<end>]<u>r<end><a><think>[hm</think>y<end>]",
+    ),
+    "results inside the turn": (
+        "{% for m in messages %}{% if m.role == 'tool' %}{{ m.content }}</result>{% else %}"
+        "{{ '<' ~ m.role[0] ~ '>' if loop.first or loop.previtem.role != 'tool' }}{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.name }}<result>{% else %}<end>{% endfor %}"
+        "{% endif %}{% endfor %}{% if add_generation_prompt %}<a>{% endif %}",
+        "<u>q<end><a>[f<result>]3</result>[x<end>]",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "marked"), RENDERED.values(), ids=RENDERED)
+def test_rendered_text_trains_on_every_answer_and_nothing_else(read, source, marked):
+    text = marked.replace("[", "").replace("]", "")
+    assert read([{"text": text}], template(source)) == [marked]
+    assert not read.notes
+
+
+def test_the_ends_of_rendered_text(read):
+    assert read([{"text": "<bos><bos>u:q<eos>a:x"}]) == ["<bos>u:q<eos>a:[x]"]
+    assert read.notes == {"last turns that lack their end-of-turn token": 1}
+
+
+@pytest.mark.parametrize("cut", [9, 10, 12, 19, 27])
+def test_a_rendered_prompt_is_not_wrapped_again_wherever_it_ends(read, cut):
+    text = "<u>q<end><a><think></think>x<eos>"
+    rows = [{"prompt": text[:cut], "completion": text[cut:]}]
+    source = TAGGED.replace("<end>", "{{ '<end>' if m.role == 'user' else eos_token }}")
+    assert read(rows, template(source)) == [f"{text[:cut]}[{text[cut:]}]"]
+
+
+def test_a_prompt_that_only_quotes_the_markers_is_a_question(read):
+    assert read([{"prompt": "is <a> a tag?", "completion": "x"}], template(TAGGED)) == [
+        "<u>is <a> a tag?<end><a>[x<end>]"
+    ]
+    assert ["go through it again" in label for label in read.notes] == [True]
+
+
 WINDOWED = {
     "plain": hf.SHORT,
     "system last": SYSTEM_LAST,

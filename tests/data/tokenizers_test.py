@@ -65,6 +65,13 @@ def test_added_tokens_count_wherever_the_folder_lists_them(read, folder_keys, na
     assert SIZE + 1 in document
 
 
+def test_a_template_may_write_a_token_by_its_own_name(read, folder_keys):
+    files = {"tokenizer_config.json": {"extra_special_tokens": {"turn_token": END}}}
+    source = template(hf.SHORT.replace("eos_token", "turn_token"))
+    read([{"messages": hf.turns("the", "cat")}], *folder_keys(files), source)
+    assert read.forests[0].tokens[-1] == SIZE
+
+
 def test_added_tokens_without_room_in_the_model_draw_a_warning(read, folder_keys, caplog):
     arguments = *folder_keys(dict([LISTS["config"]])), f"vocab_size={SIZE}", template(hf.CHAT_ML)
     read([{"messages": hf.turns("the", "cat")}], *arguments)

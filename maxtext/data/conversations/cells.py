@@ -18,7 +18,7 @@ _ITEM_END = re.compile(
     r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]})])(\s+(?=['"\[{]|array\())?"""
 )
 _PARSER = threading.Lock()  # In some releases of Python, `ast` fails on several threads.
-_NUMPY_LIST = re.compile(r"\s*\[[-\d\s]+\]\s*")
+_NUMPY_LIST = re.compile(r"\s*\[(?:[-+.e\d\s]|True|False)++\]\s*")
 
 
 def is_missing(value: Any) -> bool:
@@ -47,7 +47,7 @@ def _python_literal(text: str) -> Any:
         return text
     try:
         if _NUMPY_LIST.fullmatch(text):
-            return list(map(int, text.strip()[1:-1].split()))
+            return list(map(_numpy_number, text.strip()[1:-1].split()))
         if not _PYTHON_OPENS.match(text):
             return text
         # NumPy puts no commas between an array's items, and Python would join two such texts.
@@ -57,6 +57,12 @@ def _python_literal(text: str) -> Any:
         return json.loads(json.dumps(value))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
+
+
+def _numpy_number(text: str) -> float:
+    if text in ("True", "False"):
+        return text == "True"
+    return int(text) if text.lstrip("-").isdigit() else float(text)
 
 
 class _ArraysAsLists(ast.NodeTransformer):

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from maxtext.data.conversations import coverage, prefixes, replies
+from maxtext.data.conversations import coverage, markers, prefixes, replies
 from maxtext.data.conversations.conversation import Conversation, Message
 from maxtext.data.conversations.dialects import Dialect
 from maxtext.data.conversations.layouts import TextPair
@@ -22,7 +22,6 @@ from maxtext.data.text import splicing
 from maxtext.data.text.tokenizers import Tokenizer, without_ending
 from maxtext.data.trees import TokenPath
 
-_CHAT_ML = "<|im_start|>assistant\n", "<|im_end|>\n"
 _BLANK = "blank answers, which are not trained on"
 
 
@@ -87,7 +86,9 @@ class Chat:
         """
         prompt, completion, conversation = pair.prompt, pair.completion, pair.conversation
         has_template = bool(self.tokenizer.template_sources)
-        if has_template and not self._is_rendered(prompt):
+        if has_template and not self._is_rendered(prompt, completion):
+            if self._frame and "<" in self._frame.opening and self._frame.opening in prompt:
+                notes["prompts that hold the chat template's markers, and go through it again"] += 1
             yield from self.from_conversation(conversation, notes)
             return
         if len(conversation.messages) > 2 or conversation.tools or conversation.variables:
@@ -97,35 +98,37 @@ class Chat:
         if not (answer := without_end(completion)).strip():
             notes[_BLANK] += 1
         elif has_template:
-            yield self._path(prompt + answer + self._markers[0][1], [start])
+            yield self._path(prompt + answer + self._markers[0].closings[0], [start])
         else:
             yield self._plain(prompt + answer, start)
 
-    def from_text(self, text: str) -> list[TokenPath]:
+    def from_text(self, text: str, notes: collections.Counter) -> list[TokenPath]:
         """Returns the one path of a conversation that is already rendered as text."""
-        if spans := self.assistant_spans(text):
-            return [
-                self._path(text, list(itertools.chain(*spans)) if self.completion_only else [0])
-            ]
+        bos = self.tokenizer.name(self.tokenizer.vocabulary.bos)
+        text = re.sub(f"^({re.escape(bos)})+", r"\1", text) if bos else text
+        if turns := self.assistant_turns(text):
+            notes["last turns that lack their end-of-turn token"] += not turns[-1].is_closed
+            spoken = [turn for turn in turns if not turn.is_blank]
+            if self.completion_only or not spoken:
+                notes[_BLANK] += len(turns) - len(spoken)
+                cuts = [cut for turn in spoken for cut in (turn.start, turn.end)]
+                return [self._path(text, cuts)]
+            return [self._path(text, [0])]
         if not self.completion_only:
             return [self._plain(text, 0)]
         raise ValueError(
-            f"no assistant's turn opens with {self._markers[0][0]!r}; mend the row, or set "
-            "sft_train_on_completion_only=False to train on all of the text"
+            f"no assistant's turn opens with {self._markers[0].openings[0]!r}; mend the row, or "
+            "set sft_train_on_completion_only=False to train on all of the text"
         )
 
-    def assistant_spans(self, text: str) -> list[tuple[int, int]]:
-        """Returns where each of the assistant's turns starts and ends in rendered text."""
-        for opening, closing in self._markers:
-            end = f"{re.escape(closing)}|{re.escape(closing.rstrip())}|\\Z"
-            if turns := list(re.finditer(f"{re.escape(opening)}(.*?(?:{end}))", text, re.DOTALL)):
-                return [turn.span(1) for turn in turns]
-        return []
+    def assistant_turns(self, text: str) -> list[markers.Turn]:
+        """Returns where the assistant's turns lie in rendered text."""
+        return next(filter(None, (own.turns(text) for own in self._markers)), [])
 
     @property
     def end_of_turn(self) -> int | None:
         """The id of the special token that closes an assistant turn, or None."""
-        closing = self._markers[0][1].strip()
+        closing = self._markers[0].closings[0].strip()
         found = [text for text in self.tokenizer.special if closing.startswith(text)]
         return self.tokenizer.special[max(found, key=len)] if found else None
 
@@ -152,18 +155,24 @@ class Chat:
         return None
 
     @functools.cached_property
-    def _markers(self) -> list[tuple[str, str]]:
-        """The texts that open and close an assistant turn: the template's, then ChatML's."""
-        if (frame := self._frame) and frame.opening and frame.closing.strip():
-            return [(frame.opening, frame.closing), _CHAT_ML]
-        return [_CHAT_ML]
+    def _markers(self) -> list[markers.Markers]:
+        """The texts around an assistant's turn: the template's, then ChatML's."""
+        if (frame := self._frame) and frame.opening.strip() and frame.closing.strip():
+            return [markers.find(self._dialect(has_tools=False), frame), markers.CHAT_ML]
+        return [markers.CHAT_ML]
 
-    def _is_rendered(self, prompt: str) -> bool:
-        """Returns whether a prompt ends as the template's own do, special tokens included."""
-        if not (frame := self._frame) or not frame.closing.strip():
+    def _is_rendered(self, prompt: str, completion: str) -> bool:
+        """Returns whether a prompt has already been through the template.
+
+        Markers of ordinary words, such as "Answer:", count only if it also starts as they would.
+        """
+        if not (frame := self._frame) or len(self._markers) == 1:
             return False
-        endings = frame.header, frame.header + frame.forced
-        return prompt.endswith(endings) and any(x in frame.header for x in self.tokenizer.special)
+        bos, text = self.tokenizer.name(self.tokenizer.vocabulary.bos), prompt + completion
+        start = frame.start.removeprefix(bos).strip()
+        is_marked = any(x in frame.header and x in text for x in self.tokenizer.special)
+        starts_alike = bool(start) and prompt.removeprefix(bos).lstrip().startswith(start)
+        return (is_marked or starts_alike) and self._markers[0].opens_between(prompt, completion)
 
     def _without_end_of_turn(self, text: str) -> str:
         return without_ending(text, self._end_of_turn_text)

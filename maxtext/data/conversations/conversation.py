@@ -43,7 +43,7 @@ class Message:
     @property
     def is_blank(self) -> bool:
         """Whether it says nothing and calls nothing."""
-        return not (self.content.strip() or self.reasoning.strip() or self.tool_calls)
+        return not (self.answer or self.any_reasoning or self.tool_calls)
 
     @property
     def inline_reasoning(self) -> re.Match[str] | None:

@@ -10,8 +10,10 @@ import dataclasses
 import functools
 import itertools
 import json
+import re
 from typing import Any, NamedTuple
 
+from maxtext.data.conversations import cells
 from maxtext.data.conversations.conversation import (
     END_THINK,
     THINK,
@@ -25,6 +27,8 @@ from maxtext.data.text.templates import Template
 _USUAL_ROLES = "system", "user", "assistant", "tool"
 _RESULT_ROLES = "tool", "ipython", "observation", "environment"
 _THINKING_SWITCHES = "enable_thinking", "thinking"
+# A message's field with such a name would change the loss or the text in some other trainer.
+_BEARING_FIELD = re.compile("mask|train|loss|weight|label|calls|function|image|audio|video")
 _NAME, _ARGUMENT = "trial_tool", "trial_argument"
 _TOOL = {
     "name": _NAME,
@@ -56,11 +60,19 @@ class Dialect:
                 notes[
                     f'messages with the unknown role "{role[:40]}", which are not trained on'
                 ] += 1
+        for name, value in (field for message in messages for field in message.fields.items()):
+            is_unread = not (self.template.mentions(name) or cells.is_missing(value))
+            if is_unread and _BEARING_FIELD.search(name):
+                notes[f'messages with a field "{name[:40]}", which is not read'] += 1
         has_calls = any(message.tool_calls for message in messages)
         style = self._call_style if has_calls else _CallStyle()
         if any(message.inline_reasoning for message in messages) and self._doubles_reasoning_tags:
             messages = list(map(_with_reasoning_apart, messages))
         return [self._message(message, style) for message in messages]
+
+    def render(self, messages: list[Message]) -> str:
+        """Returns a trial conversation as text. Raises ValueError if the template refuses it."""
+        return self.template.render(self.messages(messages, collections.Counter()), False)
 
     def variables(self, conversation: Conversation, notes: collections.Counter) -> dict[str, Any]:
         """Returns what the template gets beside the messages, and counts what it does not read."""

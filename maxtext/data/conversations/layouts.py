@@ -18,15 +18,13 @@ USUAL_COLUMNS = [
     *(["input_ids"], ["instruction", "output"], ["instruction", "response"]),
 ]
 # Columns that other trainers let decide the loss, or give to the model beside the text.
-_BEARING_COLUMNS = [
-    *("weight", "weights", "sample_weight", "loss_weight", "loss_scale", "label", "labels", "mask"),
-    *("loss_mask", "completion_mask", "assistant_masks", "kto_tag", "chosen", "rejected"),
-    *("image", "images", "video", "videos", "audio", "audios"),
-]
+_BEARING_COLUMN = re.compile(
+    r"(?!attention_mask).*(weight|mask|loss).*|labels?|kto_tag|chosen|rejected|(image|video|audio)s?"
+)
 # Columns whose text is meant for the model, unless the row's messages already hold it.
 _TEXT_COLUMNS = [
     *("system", "system_prompt", "system_message", "instruction", "input", "context", "history"),
-    *("completion", "response", "output", *messages.REASONING_FIELDS),
+    *("completion", "response", "output", "text", *messages.REASONING_FIELDS),
 ]
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SHORTENED_IDS = re.compile(r"\[[\d\s]+\.\.\.[\d\s]+\]")
@@ -98,19 +96,29 @@ def candidates(wanted: Sequence[str]) -> list[list[str]]:
 def choose(row: Row, wanted: Sequence[str], is_usable_text: Callable[[str], bool]) -> list[str]:
     """Returns the columns that hold the row's content, or raises ValueError.
 
-    A "text" column that is not usable gives way, as it often lies beside Alpaca's columns.
+    A "tokens" or "text" column gives way to a later layout if it holds something else, such as a
+    count, or a document for the instruction.
     """
     present = [names for names in candidates(wanted) if all(map(row.has, names))]
     if not present:
         raise ValueError(
             f"there is no column {' and '.join(map(repr, wanted))}, only "
-            f"{shorten(row.names, 300)}; name the right ones in train_data_columns"
+            f"{shorten(row.names, 300)}; name the right ones in train_data_columns, and for "
+            "evaluation in eval_data_columns"
         )
     filled = [names for names in present if not cells.is_missing(row.peek(names[-1]))]
-    if len(filled) > 1 and filled[0] == ["text"] and isinstance(text := row.peek("text"), str):
-        others = [names for names in filled if names != ["text"]]
-        return others[0] if others and not is_usable_text(text) else ["text"]
+    if filled[:1] == [["tokens"]] and not _is_ids(cells.decoded(row.peek("tokens"))):
+        filled = filled[1:]
+    others = [names for names in filled if names != ["text"]]
+    if others and filled[0] == ["text"] and isinstance(text := row.peek("text"), str):
+        is_beside_alpaca = others[0][0] == "instruction" and list(wanted) != ["text"]
+        lacks_answer = is_beside_alpaca and str(row.peek(others[0][-1])).strip() not in text
+        return others[0] if lacks_answer or not is_usable_text(text) else ["text"]
     return (filled or present)[0]
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
 def read(row: Row, columns: Sequence[str], is_named: bool, notes: collections.Counter) -> Content:
@@ -135,8 +143,7 @@ def read(row: Row, columns: Sequence[str], is_named: bool, notes: collections.Co
 
 def _one_column(row: Row, column: str, value: Any, notes: collections.Counter) -> Content:
     decoded = cells.decoded(value)
-    is_numbers = isinstance(decoded, list) and decoded and isinstance(decoded[0], int)
-    if is_numbers and (column != "text" or decoded is value):
+    if _is_ids(decoded) and (column != "text" or decoded is value):
         return TokenIds(column, decoded)
     if cells.is_missing(decoded):
         return Conversation([])
@@ -163,7 +170,8 @@ def _pair(
     if is_chat:
         before = messages.read_all(columns[0], prompts[0], notes)
     else:
-        texts = (_as_text(columns[0], part) for part in prompts)
+        names = [*columns[:-1], "input"][system is not None :]
+        texts = (_as_text(name, part) for name, part in zip(names, prompts, strict=False))
         before = [Message("user", "\n".join(text for text in texts if text))]
     # After a prompt of text, a completion that looks like messages is an answer in JSON.
     if isinstance(completion, list | dict) or (is_chat and _holds_messages(completion)):
@@ -245,11 +253,18 @@ def _require_unicode(value: Any) -> None:
 
 def note_unread_columns(row: Row, content: Content, notes: collections.Counter) -> None:
     """Counts the columns that were not read, although they seem meant to change the training."""
-    unread = row.unread(_BEARING_COLUMNS)
+    unread = row.unread(list(filter(_BEARING_COLUMN.fullmatch, map(loose_name, row.names))))
     conversation = content.conversation if isinstance(content, TextPair) else content
     if isinstance(conversation, Conversation):
         texts = [text for m in conversation.messages for text in (m.content, m.reasoning)]
         for name, value in row.unread(_TEXT_COLUMNS).items():
-            if not (isinstance(value, str) and any(value.strip() in text for text in texts)):
+            is_held = isinstance(value, str) and any(value.strip() in text for text in texts)
+            if not (is_held or (name == "text" and _is_rendering(value, conversation))):
                 unread[name] = value
-    notes.update(f'rows with a column "{name}", which is left out' for name in unread)
+    notes.update(f'rows with a column "{name[:40]}", which is left out' for name in unread)
+
+
+def _is_rendering(text: Any, conversation: Conversation) -> bool:
+    """Returns whether a text only repeats a conversation, as that beside Alpaca's columns does."""
+    ends = [message.answer for message in conversation.messages[-1:]]
+    return isinstance(text, str) and all(end in text for end in ends)

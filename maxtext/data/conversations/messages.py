@@ -1,6 +1,7 @@
 """Reads one message, as OpenAI, transformers and ShareGPT write them."""
 
 import collections
+import dataclasses
 import json
 import math
 import re
@@ -20,8 +21,8 @@ _OTHER_SPELLINGS = {
 _ROLES = {name: role for role, names in _OTHER_SPELLINGS.items() for name in (role, *names)}
 _ROLES |= {"system": "system", "developer": "developer", "tool_call": "assistant"}
 _CALLING_ROLES = "function_call", "tool_call"  # Their content is the call.
-_WEIGHT_FIELDS = "weight", "loss_weight", "train", "training", "loss"
-_UNREAD_FIELDS = "train_detail", "loss_scale", "loss_mask", "label", "mask", "images", "audio"
+_WEIGHT_FIELDS = "weight", "loss_weight", "train", "training", "trainable", "loss", "step_loss_mask"
+_ARGUMENT_FIELDS = "arguments", "parameters", "args", "input"
 _TEXT_PARTS = "text", "input_text", "output_text", "refusal"
 
 
@@ -57,7 +58,31 @@ def read_all(name: str, value: Any, notes: collections.Counter) -> list[Message]
         raise ValueError(
             f"a conversation may have up to {MAX_MESSAGES:,} messages, not {len(items):,}; split it"
         )
-    return [_read(item, notes) for item in items]
+    read: list[Message] = []
+    for item in items:
+        message = _read(item, notes)
+        if read and read[-1].role == "assistant" and _spelling(item) in _CALLING_ROLES:
+            message = _joined(read.pop(), message)
+        read.append(message)
+    return read
+
+
+def _spelling(message: dict[str, Any]) -> str:
+    """Returns a message's role as it is written, in lower case; or "" if it has none."""
+    written = message.get("role") or message.get("from")
+    return written.strip().lower() if isinstance(written, str) else ""
+
+
+def _joined(turn: Message, calls: Message) -> Message:
+    """Returns one turn of two messages, as ms-swift gives each call a message of its own."""
+    return dataclasses.replace(
+        turn,
+        content=turn.content + calls.content,
+        tool_calls=turn.tool_calls + calls.tool_calls,
+        reasoning=turn.reasoning + calls.reasoning,
+        weight=min(turn.weight, calls.weight),
+        fields=turn.fields | calls.fields,
+    )
 
 
 def _transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
@@ -72,9 +97,8 @@ def _transposed(columns: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _read(value: Any, notes: collections.Counter) -> Message:
     fields = {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
-    written = fields.pop("role" if "role" in fields else "from", None)
-    spelling = written.strip().lower() if isinstance(written, str) else ""
-    role = _ROLES.get(spelling, written)
+    spelling = _spelling(fields)
+    role = _ROLES.get(spelling, fields.pop("role" if "role" in fields else "from", None))
     content = fields.pop("content" if "content" in fields else "value", None)
     if content is None and role == "assistant" and _has_a_message_s_fields(value):
         content = fields.pop("refusal", "")
@@ -84,13 +108,14 @@ def _read(value: Any, notes: collections.Counter) -> Message:
     calls += cells.as_list("function_call", fields.pop("function_call", None))
     if spelling in _CALLING_ROLES:
         content, calls = _calls_in_content(content)
+    if isinstance(content, list):
+        content = list(map(_decoded_part, content))
     text, thoughts = _text(role, content)
     given = [_plain(name, fields.pop(name)) for name in REASONING_FIELDS if name in fields]
     reasoning = "".join(dict.fromkeys([*given, thoughts]))
     weight = _weight(role, fields, notes)
-    for name in _UNREAD_FIELDS:
-        if not cells.is_missing(fields.get(name)):
-            notes[f'messages with a field "{name}", which is not read'] += 1
+    if role == "assistant" and isinstance(content, list):
+        weight *= _weight_of_parts(content, notes)
     tool_calls = tuple(_call(call, notes) for call in calls)
     return Message(role, text, tool_calls, reasoning, weight, fields)
 
@@ -122,7 +147,7 @@ def _text(role: str, content: Any) -> tuple[str, str]:
         if isinstance(part, str):
             texts.append(part)
         elif kind in _TEXT_PARTS:
-            texts.append(_plain("text", part.get("text", part.get("refusal"))))
+            texts.append(_plain("text", part.get("text", part.get("value", part.get("refusal")))))
         elif kind in REASONING_FIELDS:
             thoughts.append(_plain(kind, part.get(kind, part.get("text"))))
         else:
@@ -131,6 +156,11 @@ def _text(role: str, content: Any) -> tuple[str, str]:
                 'it, or give tool calls in "tool_calls"'
             )
     return "".join(texts), "".join(thoughts)
+
+
+def _decoded_part(part: Any) -> Any:
+    """Returns a part of a message's content, which `datasets` writes into a CSV as JSON text."""
+    return decoded if _kind(decoded := cells.decoded(part)) else part
 
 
 def _kind(part: Any) -> Any:
@@ -142,6 +172,9 @@ def _kind(part: Any) -> Any:
 def _weight(role: str, fields: dict[str, Any], notes: collections.Counter) -> float:
     """Takes the message's weight out of its fields, under any name that a tool has for it."""
     given = {name: fields.pop(name) for name in _WEIGHT_FIELDS if name in fields}
+    if "masked" in fields:  # torchtune's.
+        masked = fields.pop("masked")
+        given["masked"] = not masked if isinstance(masked, int) else masked
     for name, value in given.items():
         if not isinstance(value, int | float) or not 0 <= value < 2**31:
             raise ValueError(
@@ -155,16 +188,27 @@ def _weight(role: str, fields: dict[str, Any], notes: collections.Counter) -> fl
     return 1.0
 
 
+def _weight_of_parts(parts: list[Any], notes: collections.Counter) -> float:
+    """Returns the weight that all parts of an answer have. Axolotl lets each have its own."""
+    objects = [cells.without_nulls(part) for part in parts if isinstance(part, dict)]
+    weights = {_weight("assistant", fields, notes) for fields in objects}
+    if len(weights) > 1:
+        raise ValueError(
+            'the parts of one answer differ in weight; give such a row as "tokens" and "weights"'
+        )
+    return max(weights, default=1.0)
+
+
 def _calls_in_content(content: Any) -> tuple[str, list[Any]]:
-    """Returns the reasoning and the calls in ShareGPT's "function_call" turn."""
+    """Returns the text and the calls in ShareGPT's "function_call" turn."""
     if not isinstance(content, str):
         return "", cells.as_list("function_call", content)
+    if content.lstrip().startswith(("{", "[")):  # Then any tag is part of an argument.
+        return "", cells.as_list("function_call", content)
     reasoning, end, rest = content.rpartition(END_THINK)
-    if content.lstrip().startswith(("{", "[")):  # Then the tag is part of an argument.
-        reasoning, end, rest = "", "", content
-    tagged = re.split("</?tool_call>", rest) if rest.lstrip().startswith("<") else [rest]
-    calls = [call for text in tagged for call in cells.as_list("function_call", text)]
-    return reasoning + end, calls
+    text, *tagged = re.split("</?tool_call>", rest) if "<tool_call>" in rest else ("", rest)
+    calls = [call for listed in tagged for call in cells.as_list("function_call", listed)]
+    return reasoning + end + text.rstrip(), calls
 
 
 def _call(value: Any, notes: collections.Counter) -> ToolCall:
@@ -174,7 +218,9 @@ def _call(value: Any, notes: collections.Counter) -> ToolCall:
         raise ValueError(f'a tool call needs a "name" and its "arguments": {shorten(value)}')
     function = fields if function is fields else dict(function)
     name = function.pop("name")
-    arguments = function.pop("arguments" if "arguments" in function else "parameters", None)
+    arguments = next((function.pop(key) for key in _ARGUMENT_FIELDS if key in function), None)
+    if arguments is None and function.keys() - {"id", "type", "index"}:
+        notes['tool calls without "arguments", whose other fields may be left out'] += 1
     if isinstance(once := _json_text(arguments), str):  # Some data sets encode them twice.
         arguments = once
     arguments = cells.decoded(arguments)

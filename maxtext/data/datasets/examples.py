@@ -139,7 +139,7 @@ class ExampleRecipe(prepare.Recipe):
         self, content: Conversation | layouts.TextPair | str, noted: collections.Counter
     ) -> Iterable[TokenPath]:
         if isinstance(content, str):
-            return self._chat.from_text(content)
+            return self._chat.from_text(content, noted)
         if isinstance(content, layouts.TextPair):
             return self._chat.from_pair(content, noted)
         return self._chat.from_conversation(content, noted) if content.messages else []
@@ -147,4 +147,4 @@ class ExampleRecipe(prepare.Recipe):
     def _is_usable_text(self, text: str) -> bool:
         if self.tokenizer is None:
             return False
-        return not self.config.completion_only or bool(self._chat.assistant_spans(text))
+        return not self.config.completion_only or bool(self._chat.assistant_turns(text))

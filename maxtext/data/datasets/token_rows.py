@@ -9,7 +9,10 @@ from maxtext.data.conversations import cells
 from maxtext.data.conversations.layouts import Row, TokenIds
 from maxtext.errors import shorten
 
-_COMPLETION_MASKS = "completion_mask", "assistant_masks", "loss_mask"
+_COMPLETION_MASKS = (
+    *("completion_mask", "loss_mask"),
+    *("assistant_masks", "assistant_mask", "assistant_tokens_mask"),
+)
 
 
 def read(row: Row, content: TokenIds, completion_only: bool) -> trees.Forest:

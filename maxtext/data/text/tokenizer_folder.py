@@ -94,6 +94,8 @@ def read_settings(files: Mapping[str, bytes], path: str) -> Settings:
         ]
         listed = [*sorted(numbered, key=lambda token: token.id or 0), *filter(None, named.values())]
         listed += _extra_tokens(names)
+        if isinstance(own_names := names.get("extra_special_tokens"), dict):
+            named |= {key: _token(entry) for key, entry in own_names.items()}
         ids = {key: objects["config.json"].get(f"{key}_id") for key in ("bos_token", "eos_token")}
         named_ids = {key: int(np.ravel(i)[0]) for key, i in ids.items() if i not in (None, [])}
     except (ValueError, TypeError, AttributeError) as error:
