@@ -1,6 +1,7 @@
 """Some of MaxText's smoke cases, on generated data. smoke_assets_test.py runs all, on C4."""
 
 import json
+import re
 import resource
 import shutil
 import signal
@@ -101,7 +102,8 @@ def test_a_full_disk_is_one_message_before_any_case_runs(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (result.status, result.log.count("\n")) == (1, 1)
-    assert "index.html: File too large" in result.log
+    # The results hold the commands, so long paths can make them the first to be too large.
+    assert re.search(r"(index\.html|results\.json): File too large", result.log)
     assert not list(tmp_path.rglob("*.log"))
 
 
