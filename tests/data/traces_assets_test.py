@@ -1,5 +1,7 @@
 """The reference traces, from their text, with the tokenizer that the hub has."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,7 @@ def tokenizer():
 @pytest.mark.parametrize("case", hf.tree_cases(), ids=lambda case: case["name"])
 def test_the_same_tokens_and_labels(tokenizer, case):
     assert tokenizer.added == case["tag_ids"]
-    (path,) = Chat(tokenizer, completion_only=True).from_text(case["text"])
+    (path,) = Chat(tokenizer, completion_only=True).from_text(case["text"], collections.Counter())
     assert path.tokens.tolist() == case["text_ids"]
     path = trees.TokenPath(
         *(np.delete(x, case["deviations"]["dropped_text_indices"]) for x in path)
