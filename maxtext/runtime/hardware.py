@@ -21,35 +21,52 @@ _H100_BYTES = 84_942_979_072
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    """The peak speed and the memory of one kind of accelerator."""
+    """The peak speed and the memory of one kind of accelerator, for one device as JAX counts it."""
 
-    peak_tflops: float  # Dense bfloat16.
+    peak_tflops: float  # Dense bfloat16, with float32 sums.
     memory: int  # Bytes: what XLA may use of a TPU's memory, or all of a GPU's.
+    bandwidth: float  # Bytes a second, to and from that memory.
 
 
-# By a pattern of JAX's device kind. The first match is used.
+# By a pattern of whole words in JAX's device kind. The first match is used.
 _CHIPS = {
-    "TPU v4": Chip(275, int(30.75 * GIB)),
-    "TPU v5 lite|TPU v5e": Chip(197, int(15.75 * GIB)),
-    "TPU v5": Chip(459, 95 * GIB),
-    "TPU v6": Chip(918, int(31.25 * GIB)),
-    "H100 PCIe": Chip(756, _H100_BYTES),
-    "H100 NVL|H200 NVL": Chip(835, 93 * GIB),
-    "H100": Chip(989, _H100_BYTES),
-    "H200": Chip(989, 140 * GIB),
-    "A100": Chip(312, 40 * GIB),
+    "TPU v4$": Chip(275, int(30.75 * GIB), 1.23e12),
+    "TPU v5 lite|TPU v5e": Chip(197, int(15.75 * GIB), 0.82e12),
+    "TPU v5p?": Chip(459, 95 * GIB, 2.77e12),
+    "TPU v6e?": Chip(918, int(31.25 * GIB), 1.64e12),
+    "TPU7x": Chip(1153, int(94.75 * GIB), 3.7e12),  # A device is one of a chip's two cores.
+    "GB200": Chip(2500, 184 * GIB, 8e12),
+    "B200": Chip(2250, 179 * GIB, 7.7e12),
+    "GH200 144G": Chip(989, 142 * GIB, 4.9e12),
+    "GH200": Chip(989, 95 * GIB, 4e12),
+    "H200 NVL": Chip(835, 140 * GIB, 4.8e12),
+    "H200": Chip(989, 140 * GIB, 4.8e12),
+    "H100 PCIe": Chip(756, _H100_BYTES, 2e12),
+    "H100 NVL": Chip(835, 93 * GIB, 3.9e12),
+    "H100": Chip(989, _H100_BYTES, 3.35e12),
+    "A100 80GB PCIe": Chip(312, 80 * GIB, 1.935e12),
+    "A100.*80GB": Chip(312, 80 * GIB, 2.039e12),
+    "A100": Chip(312, 40 * GIB, 1.555e12),
+    "A10": Chip(125, 22 * GIB, 0.6e12),
+    "L40S": Chip(362, 45 * GIB, 0.864e12),
+    "L4": Chip(121, 22 * GIB, 0.3e12),
+    "RTX 5090$": Chip(209.5, 32 * GIB, 1.792e12),  # The laptops' and the Ti models differ.
+    "RTX 4090$": Chip(165.2, 24 * GIB, 1.008e12),
+    "RTX 3090$": Chip(71, 24 * GIB, 0.936e12),
 }
 
 
-def _chip(device: jax.Device) -> Chip | None:
-    return next(
-        (chip for kind, chip in _CHIPS.items() if re.search(kind, device.device_kind)), None
-    )
+def chip(device_kind: str) -> Chip | None:
+    """Returns the published figures for one of JAX's device kinds, or None for an unknown one."""
+    if "MIG" in device_kind.split():  # A part of a GPU, which carries the whole one's name.
+        return None
+    matches = (found for kind, found in _CHIPS.items() if re.search(rf"\b({kind})\b", device_kind))
+    return next(matches, None)
 
 
 def peak_tflops(device: jax.Device) -> float | None:
     """Returns the device's peak dense bfloat16 TFLOP/s, or None for an unknown kind."""
-    return chip.peak_tflops if (chip := _chip(device)) else None
+    return found.peak_tflops if (found := chip(device.device_kind)) else None
 
 
 def memory_limit(devices: Sequence[jax.Device]) -> int | None:
@@ -61,7 +78,7 @@ def memory_limit(devices: Sequence[jax.Device]) -> int | None:
     if device.platform == jax.default_backend():
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     share = gpu_share() if device.platform == "gpu" else 1
-    return int(chip.memory * share) if (chip := _chip(device)) else None
+    return int(found.memory * share) if (found := chip(device.device_kind)) else None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -319,7 +319,7 @@ def test_a_million_steps_of_a_running_job_keep_their_spike(browser, run, tmp_pat
 
 def test_a_run_with_mfu(browser, run, tmp_path, monkeypatch):
     peak = 0.002
-    monkeypatch.setitem(hardware._CHIPS, "cpu", hardware.Chip(peak, 0))
+    monkeypatch.setitem(hardware._CHIPS, "cpu", hardware.Chip(peak, 0, 1e9))
     known = helpers.Run(run.root, "known").train(SCHEDULE)
     mfu = 100 * np.array(known.values("perf/per_device_tflops_per_sec")) / peak
     with opened(browser, report(tmp_path / "page.html", known)) as page:

@@ -1,6 +1,7 @@
 load("//tests:defs.bzl", "pytest_test")
 
 pytest_test(
-    name = "rendezvous_test",
+    name = "runtime_test",
+    srcs = glob(["*_test.py"]),
     deps = ["//tests:helpers"],
 )
