@@ -15,7 +15,7 @@ CHECKS = {
     "reading the token cache": ["data.cache.part:PartReader.read"],
     "checksums for saving": ["checkpoints.save:Saver._with_checksums"],
     "checks on loading": [
-        "checkpoints.restore:ordered_checksums",
+        "checkpoints.restore:checksums",
         "checkpoints.tokenizer_copy:TokenizerCopy.check",
         "checkpoints.adapt:require_finite",
         "checkpoints.huggingface.read:_is_finite",

@@ -1,57 +1,97 @@
 """Checksums of arrays. Orbax's files have none, so a flipped bit would load unseen.
 
-None of them depends on the mesh. Every process must call these functions.
+An accelerator takes them itself, so that a save does not wait for a second copy of the state on the
+host. On a CPU, NumPy reads the arrays where they lie, five times as fast as XLA does. No checksum
+depends on that, or on the mesh. Every process must call these functions.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from maxtext.runtime import cluster
 
 
-def checksum(tree: Any) -> int:
-    """Returns the sum of every element's bits, modulo 2^32.
+class Checksums(NamedTuple):
+    """Two sums of an array's bits, modulo 2^32.
 
-    It ignores order, so it is the same for any stacking of layers, and blind to swapped arrays.
+    Attributes:
+      plain: ignores order, so it is the same for any stacking of layers, and blind to swaps.
+      ordered: weights every element by its place, so it also changes if rows, layers or shards
+        are swapped. docs/formats.md has the formula.
     """
-    shards = (bits for leaf in jax.tree.leaves(tree) for _, bits in _own_shards(leaf))
-    total = sum(int(bits.sum(dtype=np.uint32)) for bits in shards)
-    return int(cluster.gather(total % 2**32).sum(dtype=np.uint32))
+
+    plain: int
+    ordered: int
 
 
-def ordered_checksums(arrays: Mapping[str, jax.Array]) -> dict[str, int]:
-    """Returns a checksum of each array, in which every element is weighted by its place.
-
-    So it also changes if rows, layers or shards are swapped. docs/formats.md has the formula.
-    """
+def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, Checksums]:
+    """Returns the checksums of each array."""
     names = sorted(arrays)
-    own = [sum(_weighted_sum(*shard) for shard in _own_shards(arrays[name])) for name in names]
-    totals = cluster.gather(*(total % 2**32 for total in own)).sum(0, dtype=np.uint32)
-    return dict(zip(names, totals.tolist(), strict=True))
+    take = _with_numpy if all(map(_is_on_cpus, arrays.values())) else _on_devices
+    sums = take([arrays[name] for name in names])
+    return {name: Checksums(*pair.tolist()) for name, pair in zip(names, sums, strict=True)}
 
 
-def _own_shards(array: jax.Array) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Yields where each shard starts on every axis, and its bits. Replicas are left out."""
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
-            values = np.asarray(shard.data)
-            yield [part.start or 0 for part in shard.index], values.view(f"u{values.itemsize}")
+def checksum(tree: Any) -> int:
+    """Returns the sum of the plain checksums of a tree's arrays, modulo 2^32."""
+    leaves = {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(tree))}
+    return sum(own.plain for own in checksums(leaves).values()) % 2**32
 
 
-def _weighted_sum(starts: list[int], bits: np.ndarray) -> int:
-    """Returns the sum of the elements, each times the weights of its indices, modulo 2^32."""
+def _is_on_cpus(array: jax.Array) -> bool:
+    return next(iter(array.sharding.device_set)).platform == "cpu"
+
+
+def _on_devices(arrays: Sequence[jax.Array]) -> np.ndarray:
+    """Returns uint32 [arrays, 2]. Only those numbers leave the devices."""
+    sums = []
+    with jax.set_mesh(None):  # Each array brings its own.
+        for array in arrays:
+            sums.append(device_sums(array))
+            if array.sharding.memory_kind == "pinned_host":
+                sums[-1].block_until_ready()  # So that only one such array is on a device.
+    return np.array(jax.device_get(sums))
+
+
+@jax.jit
+def device_sums(array: jax.Array) -> jax.Array:
+    """Returns the fields of `Checksums` as uint32 [2]. It compiles once for each kind of array."""
+    array = jax.device_put(array, jax.memory.Space.Device)
+    if array.dtype != jnp.bool:
+        array = jax.lax.bitcast_convert_type(array, np.dtype(f"u{array.dtype.itemsize}"))
+    weighted = bits = array.astype(jnp.uint32)
+    for axis, length in enumerate(bits.shape):
+        weights = _weights(axis, jnp.arange(length, dtype=jnp.uint32))
+        weighted *= jax.lax.broadcast_in_dim(weights, bits.shape, [axis])
+    return jnp.stack([bits.sum(), weighted.sum()])
+
+
+def _with_numpy(arrays: Sequence[jax.Array]) -> np.ndarray:
+    """Returns uint32 [arrays, 2]. Each process sums its own shards, without their replicas."""
+    sums = np.zeros((len(arrays), 2), np.uint32)
+    for own, array in zip(sums, arrays, strict=True):
+        for shard in array.addressable_shards:
+            if shard.replica_id == 0:
+                own += _shard_sums(np.asarray(shard.data), shard.index)
+    return cluster.gather(*sums.ravel()).sum(0, dtype=np.uint32).reshape(sums.shape)
+
+
+def _shard_sums(values: np.ndarray, index: Sequence[slice]) -> np.ndarray:
+    weighted = bits = values.view(f"u{values.itemsize}")
     for axis in reversed(range(bits.ndim)):
-        weights = _weights(axis, starts[axis], bits.shape[axis])
-        bits = np.einsum("...i,i->...", bits, weights, dtype=np.uint32, casting="unsafe")
-    return int(bits)
+        start = index[axis].start or 0
+        weights = _weights(axis, np.arange(start, start + bits.shape[axis], dtype=np.uint32))
+        weighted = np.einsum("...i,i->...", weighted, weights, dtype=np.uint32, casting="unsafe")
+    return np.array([bits.sum(dtype=np.uint32), weighted], np.uint32)
 
 
-def _weights(axis: int, start: int, count: int) -> np.ndarray:
+def _weights(axis: int, indices: Any) -> Any:
     """Returns a pseudo-random number for each index. They are odd, so no flipped bit is lost."""
-    numbers = np.arange(start, start + count, dtype=np.uint32) + np.uint32((axis + 1) << 24)
+    numbers = indices + np.uint32((axis + 1) << 24)
     for multiplier in 0x85EBCA6B, 0xC2B2AE35:
         numbers = (numbers ^ (numbers >> 16)) * np.uint32(multiplier)
     return (numbers ^ (numbers >> 16)) | 1

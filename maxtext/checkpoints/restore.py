@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax import traverse_util
 
-from maxtext.checkpoints.checksum import checksum, ordered_checksums
+from maxtext.checkpoints.checksum import checksum, checksums
 from maxtext.checkpoints.record import Damaged, Record, require_arrays
 from maxtext.errors import UserError
 from maxtext.io import orbax_s3
@@ -165,8 +165,8 @@ class Checkpoint:
                 raise self._damaged(f"{name} is not the array that was saved")
 
     def _require_checksums(self, arrays: Leaves, described: Leaves) -> None:
-        for name, found in ordered_checksums(arrays).items():
-            if found != described[name]["checksum"]:
+        for name, found in checksums(arrays).items():
+            if found.ordered != described[name]["checksum"]:
                 raise self._damaged(f"the values of {name} are not those that were saved")
 
     def _stored(self) -> Leaves:

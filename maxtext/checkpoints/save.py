@@ -13,7 +13,7 @@ from etils import epath
 
 from maxtext import errors
 from maxtext.checkpoints import tokenizer_copy
-from maxtext.checkpoints.checksum import checksum, ordered_checksums
+from maxtext.checkpoints.checksum import checksums
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.record import TOKENIZER_FOLDER, Record
 from maxtext.io import orbax_s3, storage
@@ -77,15 +77,16 @@ class Saver:
             self._manager.close()
 
     def _with_checksums(self, record: Record, state: Any) -> Record:
-        leaves, weights = leaves_by_path(state), checksum(state["params"])
-        ordered = ordered_checksums(leaves)
+        leaves = leaves_by_path(state)
+        sums = checksums(leaves)
+        weights = [own for path, own in sums.items() if path.startswith("params/")]
         return dataclasses.replace(
             record,
-            checksum=(weights + checksum(state | {"params": None})) % 2**32,
-            weights_checksum=weights,
+            checksum=sum(own.plain for own in sums.values()) % 2**32,
+            weights_checksum=sum(own.plain for own in weights) % 2**32,
             arrays={
-                path: {"dtype": str(leaf.dtype), "shape": leaf.shape, "checksum": ordered[path]}
-                for path, leaf in leaves.items()
+                path: {"dtype": str(x.dtype), "shape": x.shape, "checksum": sums[path].ordered}
+                for path, x in leaves.items()
             },
             tokenizer_files=self._tokenizer_digests,
         )
