@@ -15,7 +15,10 @@ py_library(
 py_library(
     name = "helpers",
     testonly = True,
-    srcs = ["helpers.py"],
+    srcs = [
+        "helpers.py",
+        "programs.py",
+    ],
     deps = [
         "//maxtext:main",
         "@pypi//:pytest",

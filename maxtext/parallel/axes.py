@@ -1,7 +1,8 @@
 """Layers name logical axes; this table puts them on the mesh that `jax.set_mesh` made current."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec
@@ -21,6 +22,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
 }
 
 Axes = Sequence[str | None]
+_REPLICA = "replica"  # The name of the axis that `for_each_replica` maps over.
 
 
 def size(*mesh_axes: str) -> int:
@@ -30,8 +32,29 @@ def size(*mesh_axes: str) -> int:
 
 
 def split(*mesh_axes: str) -> tuple[str, ...]:
-    """Returns the axes that have several devices. A collective over the others would only copy."""
-    return tuple(axis for axis in mesh_axes if size(axis) > 1)
+    """Returns those of the axes that an array can be split over here.
+
+    They have several devices, as a collective over the others would only copy. Inside
+    `for_each_replica`, `data` is not among them.
+    """
+    taken = "data" if _is_in_a_replica() else None
+    return tuple(axis for axis in mesh_axes if size(axis) > 1 and axis != taken)
+
+
+def for_each_replica(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function mapped over a leading axis, with one entry for each index of `data`.
+
+    Each replica of the model runs it on its own devices and exchanges nothing with the others.
+    """
+    return jax.vmap(function, axis_name=_REPLICA, spmd_axis_name="data")
+
+
+def _is_in_a_replica() -> bool:
+    try:
+        jax.lax.axis_size(_REPLICA)
+    except NameError:  # JAX has no other public way to ask whether an axis is bound.
+        return False
+    return True
 
 
 def spec(shape: Sequence[int], axes: Axes) -> PartitionSpec:

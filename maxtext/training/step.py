@@ -13,6 +13,7 @@ from maxtext.data.batch import Batch
 from maxtext.models import hash_rng
 from maxtext.models.params import merge
 from maxtext.models.weights import Tree
+from maxtext.parallel import axes
 from maxtext.training import offload, rounding
 from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
 from maxtext.training.state import State, model_params, trained_part
@@ -55,9 +56,13 @@ def make_step(
 
     `frozen` holds the parameters of the job's frozen models, by name.
     """
+    specs = jax.tree.map(
+        lambda x: x.sharding.spec, trained_part(model_params(abstract), config.trained)
+    )
 
     def train_step(state: State, batch: Batch, frozen: Mapping[str, Tree]) -> tuple[State, Metrics]:
-        sums, grads = accumulate_gradients(config, objective, state, batch, frozen)
+        parts, grads = accumulate_gradients(config, objective, specs, state, batch, frozen)
+        sums = jax.tree.map(jnp.sum, parts)
         scale = 1 / (sums.weight + EPSILON)
         raw_norm = _norm(grads) * scale
         clip = jnp.minimum(1, config.clip_norm / raw_norm) if config.clip_norm else 1.0
@@ -71,7 +76,9 @@ def make_step(
         trained, opt_state = update(grads, state["opt_state"], trained)
         params = merge(state["params"], trained)
 
-        metrics = {name: value * scale for name, value in sums.metrics.items()} | sums.totals
+        metrics = {name: value * scale for name, value in sums.metrics.items()}
+        for name, values in parts.microbatch_means.items():
+            metrics[name] = (values / (parts.weight + EPSILON)).sum()
         metrics |= {
             "loss": sums.loss * scale,
             "total_weights": sums.weight,
@@ -87,9 +94,19 @@ def make_step(
 
 
 def accumulate_gradients(
-    config: StepConfig, objective: Objective, state: State, batch: Batch, frozen: Mapping[str, Tree]
+    config: StepConfig,
+    objective: Objective,
+    specs: Tree,
+    state: State,
+    batch: Batch,
+    frozen: Mapping[str, Tree],
 ) -> tuple[LossSums, Tree]:
-    """Returns the objective's sums over all microbatches, and the float32 gradient of its loss."""
+    """Returns the objective's sums, each [microbatches], and the float32 gradient of all its loss.
+
+    Each replica of the model adds up the gradients of its own rows, and the replicas' totals are
+    added once, at the end. The `data` axis is the one that crosses the slow links between nodes.
+    `specs` has the partition spec of each parameter that is trained.
+    """
     params, step = model_params(state), state["step"]
 
     def loss(trained: Tree, batch: Batch, rows: jax.Array) -> tuple[jax.Array, LossSums]:
@@ -98,28 +115,38 @@ def accumulate_gradients(
         sums = objective(merge(params, trained["params"]), batch, context)
         return sums.loss, sums
 
-    def gradients(microbatch: tuple[Batch, jax.Array]) -> tuple[LossSums, Tree]:
-        grads, sums = jax.grad(loss, has_aux=True)(
-            trained_part(params, config.trained), *microbatch
-        )
-        return sums, optax.tree.cast(grads, jnp.float32)
+    def gradients(microbatch: tuple[Batch, jax.Array]) -> tuple[Tree, LossSums]:
+        grads, sums = jax.grad(loss, has_aux=True)(trained, *microbatch)
+        return optax.tree.cast(grads, jnp.float32), sums
 
-    whole = batch, jnp.arange(len(batch.tokens))
-    if config.microbatches == 1:
-        return gradients(whole)
-    # Microbatch j is rows j, j + G, ..., so each device keeps the rows that it holds.
-    parts = jax.tree.map(
-        lambda x: x.reshape(-1, config.microbatches, *x.shape[1:]).swapaxes(0, 1), whole
-    )
-    gradients = jax.jit(gradients)  # Traced once for both of its uses.
-    shapes = jax.eval_shape(gradients, jax.tree.map(lambda x: x[0], parts))
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-
-    def add(sums: Any, microbatch: tuple[Batch, jax.Array]) -> tuple[Any, None]:
+    def add(total: Tree, microbatch: tuple[Batch, jax.Array]) -> tuple[Tree, LossSums]:
         # Without the barrier, the TPU compiler tries to move reductions out of the loop, and fails.
-        return optax.tree.add(sums, jax.lax.optimization_barrier(gradients(microbatch))), None
+        grads, sums = jax.lax.optimization_barrier(gradients(microbatch))
+        return sharded_as_weights(optax.tree.add(total, grads)), sums
 
-    return jax.lax.scan(add, zeros, parts)[0]
+    def sharded_as_weights(grads: Tree) -> Tree:
+        return jax.lax.with_sharding_constraint(grads, specs)
+
+    def accumulate(rows: tuple[Batch, jax.Array]) -> tuple[Tree, LossSums]:
+        # Microbatch j is rows j, j + G, ..., so each device keeps the rows that it holds.
+        parts = jax.tree.map(lambda x: _split_rows(x, -1, config.microbatches).swapaxes(0, 1), rows)
+        return jax.lax.scan(add, optax.tree.zeros_like(trained, jnp.float32), parts)
+
+    trained, whole = trained_part(params, config.trained), (batch, jnp.arange(len(batch.tokens)))
+    if config.microbatches == 1:
+        grads, sums = gradients(whole)
+        sums = jax.tree.map(lambda x: x[None], sums)
+    elif axes.size("data") == 1:
+        grads, sums = accumulate(whole)
+    else:
+        by_replica = jax.tree.map(lambda x: _split_rows(x, axes.size("data"), -1), whole)
+        totals = axes.for_each_replica(accumulate)(by_replica)
+        grads, sums = jax.tree.map(lambda x: x.sum(0), totals)
+    return sums, grads
+
+
+def _split_rows(x: jax.Array, outer: int, inner: int) -> jax.Array:
+    return x.reshape(outer, inner, *x.shape[1:])
 
 
 def apply_update(

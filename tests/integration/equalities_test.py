@@ -6,6 +6,8 @@ import pytest
 from tests import corpora, helpers
 from tests.helpers import slow
 
+ACCUMULATING = "per_device_batch_size=1 gradient_accumulation_steps=2"
+
 
 @pytest.fixture(scope="module")
 def common(tmp_path_factory):
@@ -32,6 +34,10 @@ def baseline(common, tmp_path_factory):
         "attention=dot_product use_iota_embed=True",
         slow("per_device_batch_size=1 gradient_accumulation_steps=2"),
         "ici_data_parallelism=8 ici_fsdp_parallelism=1 opt_type=adam_pax",
+        f"{ACCUMULATING} dcn_data_parallelism=2 ici_tensor_parallelism=2",
+        slow(f"{ACCUMULATING} dcn_data_parallelism=2 ici_context_parallelism=2 enable_nnx=False"),
+        slow(f"{ACCUMULATING} ici_data_parallelism=8 ici_fsdp_parallelism=1 scan_layers=False"),
+        slow(f"{ACCUMULATING} dcn_data_parallelism=4 shardy=False use_iota_embed=True"),
         slow("dcn_data_parallelism=2 ici_tensor_parallelism=2 grain_worker_count=3"),
         "ici_tensor_parallelism=4 per_device_batch_size=0.25 gradient_accumulation_steps=8",
         "ici_context_parallelism=2 ici_tensor_parallelism=2",
@@ -92,3 +98,10 @@ def test_a_window_under_context_parallelism(tmp_path):
     )
     for key in "learning/loss", "learning/raw_grad_norm":
         np.testing.assert_allclose(split.values(key), whole.values(key), rtol=2e-5, err_msg=key)
+
+
+def test_the_z_loss_is_the_sum_of_the_microbatches_means_on_any_mesh(common, tmp_path):
+    keys = *common, *ACCUMULATING.split()
+    meshes = {"one": [], "two": ["dcn_data_parallelism=2", "ici_tensor_parallelism=2"]}
+    one, two = (helpers.Run(tmp_path, name).train(*keys, *own) for name, own in meshes.items())
+    np.testing.assert_allclose(*(run.values("learning/z_loss") for run in (one, two)), rtol=2e-5)

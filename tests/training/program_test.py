@@ -6,7 +6,7 @@ import re
 import jax
 import pytest
 
-from tests import helpers
+from tests import helpers, programs
 
 every_api = pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
 
@@ -86,3 +86,17 @@ def test_the_kernel_runs_on_each_shard_with_no_gather_of_its_operands():
     assert len(calls) == 2
     assert all("f32[2,48,2,8]" in call and "f32[2,48,1,8]" in call for call in calls)
     assert not re.search(r"f32\[\d+,48,\d+,8\]\S* all-gather", compiled)
+
+
+@pytest.mark.parametrize(
+    "change", ["ici_tensor_parallelism=2", helpers.slow("enable_nnx=False scan_layers=False")]
+)
+def test_accumulated_gradients_cross_nodes_once_a_step(change):
+    keys = "dcn_data_parallelism=2", "gradient_accumulation_steps=4", *change.split()
+    with helpers.job(*keys) as job:
+        found = programs.collectives(job.lower(job.abstract_state()).compile().as_text())
+        share = job.model.parameter_count / 4
+    assert any(x.is_in_a_loop for x in found)  # Those within a node.
+    across = [x for x in found if x.crosses(devices_in_a_node=4)]
+    assert not any(x.is_in_a_loop for x in across)
+    assert sum(x.elements for x in across) == pytest.approx(share, rel=0.01)

@@ -21,7 +21,6 @@ from maxtext.parallel.matmul import contract
 from maxtext.training.losses.vocabulary import ShardedVocabulary
 
 TILE_LOGITS = 2**26  # The most that one device holds at a time, of all models together: 256 MB.
-_TOKENS = PartitionSpec(axes.ROWS, "context")
 
 Values = dict[str, jax.Array]
 
@@ -131,11 +130,12 @@ def _run(
 ) -> tuple[Values, Output | None]:
     """Returns the values and, if there are weights, the gradient of the weighted loss."""
     layouts = list(map(_HeadSharding.of, outputs))
-    specs = [Output(_TOKENS, at.spec, x.tied) for x, at in zip(outputs, layouts, strict=True)]
+    by_token = PartitionSpec(axes.split(*axes.ROWS), "context")
+    specs = [Output(by_token, at.spec, x.tied) for x, at in zip(outputs, layouts, strict=True)]
     return jax.shard_map(
         functools.partial(_on_device, function, layouts),
-        in_specs=(specs, _TOKENS, PartitionSpec(), _TOKENS),
-        out_specs=(_TOKENS, None if weights is None else specs[0]),
+        in_specs=(specs, by_token, PartitionSpec(), by_token),
+        out_specs=(by_token, None if weights is None else specs[0]),
         check_vma=False,
     )(outputs, tokens, settings, weights)
 

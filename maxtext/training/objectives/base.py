@@ -43,13 +43,14 @@ class LossSums:
       weight: what it is divided by, such as the number of tokens or of pairs. Never negative.
       metrics: other sums, which are reported after the same division. The name "x" is reported
         as "learning/x"; a name with a slash stays as it is.
-      totals: other sums, which training reports undivided.
+      microbatch_means: other sums. Training divides each by its own microbatch's weight, and
+        reports the total over the microbatches, as MaxText does with its z-loss.
     """
 
     loss: jax.Array
     weight: jax.Array
     metrics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
-    totals: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    microbatch_means: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
 
     def with_row_losses(self, losses: RowLosses, row_weights: jax.Array) -> "LossSums":
         """Returns these sums with the model's auxiliary losses added, and reported by name.

@@ -16,7 +16,7 @@ from maxtext.reporting.losses import Loss, of_distillation
 from maxtext.reporting.reporter import perplexity
 from maxtext.training.losses import divergence
 from maxtext.training.objectives.base import LossSums, Objective, StepContext
-from maxtext.training.objectives.next_token import NextToken, z_loss_total
+from maxtext.training.objectives.next_token import NextToken
 
 _LOGGED = (
     *("total_loss", "hard_loss", "soft_loss", "kl_div_T1"),
@@ -86,7 +86,7 @@ class Distillation(Objective):
         sums |= {name: value * weight for name, value in settings.items()}
         metrics = {f"distill/{name}": value for name, value in sums.items()}
         metrics["lm_loss"] = sums["hard_loss"]
-        result = LossSums(loss, weight, metrics, z_loss_total(z_loss, weight))
+        result = LossSums(loss, weight, metrics, {"z_loss": z_loss})
         return result.with_row_losses(student.row_losses, batch.row_weights)
 
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:

@@ -2,14 +2,12 @@
 
 import dataclasses
 
-import jax
-
 from maxtext.data.batch import Batch
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.reporting.losses import Loss, of_next_token
 from maxtext.training.losses import cross_entropy
-from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
+from maxtext.training.objectives.base import LossSums, Objective, StepContext
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +21,7 @@ class NextToken(Objective):
         output, row_losses, _ = self.model.forward(params, batch, context.dropout_keys)
         sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
         loss, weight = sums["loss"], batch.row_weights.sum()
-        result = LossSums(loss, weight, {"lm_loss": loss}, z_loss_total(sums["z_loss"], weight))
+        result = LossSums(loss, weight, {"lm_loss": loss}, {"z_loss": sums["z_loss"]})
         return result.with_row_losses(row_losses, batch.row_weights)
 
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
@@ -36,8 +34,3 @@ class NextToken(Objective):
 
     def losses(self) -> list[Loss]:
         return of_next_token(has_z_loss=bool(self.z_multiplier))
-
-
-def z_loss_total(z_loss: jax.Array, weight: jax.Array) -> dict[str, jax.Array]:
-    """Returns "z_loss" for `LossSums.totals`. MaxText logs the sum of the microbatches' means."""
-    return {"z_loss": z_loss / (weight + EPSILON)}
