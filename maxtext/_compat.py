@@ -32,11 +32,22 @@ def pytree_registry() -> Iterator[None]:
         del vars(tree_util)["_registry"]
 
 
-def has_tpu_chips() -> bool:
-    """Returns whether this machine has TPUs. JAX's public way to ask would start its backend."""
+def tpu_chips() -> tuple[int, str]:
+    """Returns the number of this machine's TPU chips, and their kind, as in v6e.
+
+    JAX's public way to ask would start its backend.
+    """
     from jax._src import hardware_utils
 
-    return bool(hardware_utils.num_available_tpu_chips_and_device_id()[0])
+    count, kind = hardware_utils.num_available_tpu_chips_and_device_id()
+    return count, kind.name if kind is not None else ""
+
+
+def has_started_backend() -> bool:
+    """Returns whether JAX has started a backend, and so has read XLA's flags."""
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
 
 
 def detect_cluster(

@@ -30,7 +30,8 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
     else:
         loaded = loader.load(arguments)
     config = loaded.config
-    console.start_logging(config.skip_jax_distributed_system or cluster.place().index == 0)
+    alone = bool(config.skip_jax_distributed_system or config.compile_topology)
+    console.start_logging(alone or cluster.place().index == 0)
     _refuse_keys_of_others(command, named, loaded)
     _log_keys(command, loaded)
 
@@ -43,7 +44,7 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
     if named is None or command.names_job:
         named = [trainer for trainer in trainers.values() if trainer.is_meant_by(config)][-1]
     invocation = Invocation(config, pkgutil.resolve_name(named.definition)(), command_line, began)
-    with cluster.supervised():
+    with cluster.supervised(alone):
         pkgutil.resolve_name(command.function)(invocation)
 
 

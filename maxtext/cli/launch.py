@@ -20,12 +20,14 @@ from maxtext import errors
 from maxtext.cli import commands
 from maxtext.errors import RunError, Stopped, UserError
 from maxtext.reporting import console
-from maxtext.runtime.watchdog import BECAUSE_OF_ANOTHER
+from maxtext.runtime import launchers
+from maxtext.runtime.watchdog import BECAUSE_OF_ANOTHER, RESTART_UNDER_XPK
 
 MAX_PROCESSES = 1024
 _GRACE_SECONDS = 10  # For the others to end by themselves once one has failed.
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+_BLAMELESS = BECAUSE_OF_ANOTHER, RESTART_UNDER_XPK, -signal.SIGABRT
 log = logging.getLogger(__name__)
 
 
@@ -64,6 +66,7 @@ def main(arguments: Sequence[str]) -> None:
     """Starts the processes, passes signals on to them, and restarts them after a failure."""
     options, received, processes = _parse(arguments), [], list[subprocess.Popen]()
     console.start_logging(is_leader=True)
+    launchers.require_single_node("`maxtext launch` joins only the processes of one")
 
     def forward(number: int, frame: Any) -> None:
         received.append(number)
@@ -134,7 +137,7 @@ def _wait(processes: Sequence[subprocess.Popen], folder: str) -> tuple[int, str]
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     if not failed:
         return 0, ""
-    rank = min(failed, key=lambda rank: failed[rank] in (BECAUSE_OF_ANOTHER, -signal.SIGABRT))
+    rank = min(failed, key=lambda rank: failed[rank] in _BLAMELESS)
     status, said = failed[rank], Path(folder, str(rank))
     if said.exists() and (message := said.read_text()):  # On a full disk it stays empty.
         return status, message

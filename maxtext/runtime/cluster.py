@@ -1,7 +1,6 @@
 """This process's place among those of the job, and its ties to the others."""
 
 import contextlib
-import dataclasses
 import os
 import re
 import sys
@@ -10,74 +9,60 @@ from typing import Any
 
 import numpy as np
 
-from maxtext import _compat
-from maxtext.errors import Stopped, UserError
+from maxtext import _compat, errors
+from maxtext.errors import RunError, Stopped, UserError
 from maxtext.io import streams
-from maxtext.runtime import rendezvous
-from maxtext.runtime.watchdog import SILENCE_SECONDS, Watchdog
+from maxtext.runtime import launchers, rendezvous
+from maxtext.runtime.gpu_sharing import local_device_ids
+from maxtext.runtime.launchers import Place
+from maxtext.runtime.watchdog import RESTART_UNDER_XPK, SILENCE_SECONDS, Watchdog
 
-MAX_PROCESSES = 2**16
-# JAX's name for a launcher, and the variables with a process's index and their number.
-_LAUNCHERS = (
-    ("", "JAX_PROCESS_ID", "JAX_NUM_PROCESSES"),
-    ("ompi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
-_LOCAL_RANKS = {"ompi": "OMPI_COMM_WORLD_LOCAL_RANK", "slurm": "SLURM_LOCALID"}
 _JOB_NAMES = "MAXTEXT_JOB_ID", "SLURM_JOB_ID"
 _STALL_SECONDS = 1800
 
 _watchdog: Watchdog | None = None  # One for the process, as JAX's own connection is.
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """A process's index, the number of processes, and JAX's name for what launched them."""
-
-    index: int = 0
-    count: int = 1
-    launcher: str = dataclasses.field(default="", compare=False)
+_is_alone = False
 
 
 def place() -> Place:
     """Returns this process's place, from the environment alone: nothing is contacted."""
-    for launcher, index_name, count_name in _LAUNCHERS:
-        if count_name not in os.environ:
-            continue
-        if not launcher and index_name not in os.environ and "JOB_COMPLETION_INDEX" in os.environ:
-            index_name = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in each pod of a JobSet's job.
-        index, count = os.environ.get(index_name, ""), os.environ[count_name]
-        if not (
-            index.isdecimal() and count.isdecimal() and int(index) < int(count) <= MAX_PROCESSES
-        ):
-            raise UserError(
-                f"{index_name}={index} and {count_name}={count} do not place this process: both "
-                f"must be whole numbers up to {MAX_PROCESSES:,}, the first less than the second"
-            )
-        return Place(int(index), int(count), launcher)
-    hosts = os.environ.get("TPU_WORKER_HOSTNAMES", "").count(",") + 1
-    return Place(int(os.environ.get("TPU_WORKER_ID", "0")), hosts, "tpu") if hosts > 1 else Place()
+    return Place() if _is_alone else launchers.place()
 
 
 def _locate(timeout_seconds: int) -> tuple[Place, str]:
     """Returns this process's place and the coordinator's address, from the variables or JAX."""
-    here, address = place(), os.environ.get("JAX_COORDINATOR_ADDRESS", "")
-    # The hosts of a TPU pod learn of each other from its metadata, not from variables.
-    on_tpu = here.launcher == "tpu" or (here.count == 1 and _compat.has_tpu_chips())
-    if on_tpu or (here.count > 1 and here.launcher and not address):
-        launcher = None if on_tpu else here.launcher
-        try:
-            found, count, index = _compat.detect_cluster(address or None, launcher, timeout_seconds)
-            address = found or ""
-            here = Place(index, count, here.launcher) if count and index is not None else here
-        except (ImportError, KeyError, RuntimeError):  # Open MPI 5 tells it only to mpi4py.
-            address = ""
+    here = place()
+    address = launchers.coordinator(here)
+    if here.count == 1 and here.launcher != "tpu" and _may_be_in_a_pod():
+        here, address = _ask_metadata_server(address, timeout_seconds)
+    elif here.count > 1 and here.launcher in ("ompi", "slurm") and not address:
+        # Open MPI 5 tells it only to mpi4py.
+        with contextlib.suppress(ImportError, KeyError, RuntimeError):
+            address = _compat.detect_cluster(None, here.launcher, timeout_seconds)[0] or ""
     if here.count > 1 and not re.fullmatch(r".+:([1-5]?\d{1,4}|6[0-5]\d{3})", address):
         raise UserError(
             f"these {here.count} processes need JAX_COORDINATOR_ADDRESS=HOST:PORT of process 0"
             + (f", not {address!r}" if address else "")
+            + ". JAX_COORDINATOR_IP and JAX_COORDINATOR_PORT may give its two parts"
         )
     return here, address
+
+
+def _may_be_in_a_pod() -> bool:
+    """Returns whether this is a TPU host that only the cloud's metadata server can place."""
+    return "TPU_SKIP_MDS_QUERY" not in os.environ and _compat.tpu_chips()[0] > 0
+
+
+def _ask_metadata_server(address: str, timeout_seconds: int) -> tuple[Place, str]:
+    try:
+        found, count, index = _compat.detect_cluster(address or None, None, timeout_seconds)
+    except (OSError, RuntimeError, ValueError) as error:  # The errors of `requests` are OSErrors.
+        raise UserError(
+            "the cloud's metadata server did not say whether this TPU host is part of a pod "
+            f"({type(error).__name__}). If it is alone, set TPU_SKIP_MDS_QUERY=1; otherwise set "
+            "TPU_WORKER_HOSTNAMES and TPU_WORKER_ID on every host"
+        ) from None
+    return (Place(index, count, "tpu") if count and index is not None else Place()), found or ""
 
 
 def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alone: bool) -> None:
@@ -89,20 +74,26 @@ def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alo
     if here.count == 1:
         _watchdog = Watchdog(0, {}, max(0, stall_seconds))
         return
+    gpus = None if jax.config.jax_platforms == "cpu" else local_device_ids()
     host, _, port = address.rpartition(":")
     job = next(filter(None, map(os.environ.get, _JOB_NAMES)), "")
     me = rendezvous.Member(here.index, here.count, job, facts, timeout_seconds)
-    connections = rendezvous.join(me, host.strip("[]"), int(port))
+    try:
+        connections = rendezvous.join(me, host.strip("[]"), int(port))
+    except RunError as missing:  # Another host is late or gone, which a restart may mend.
+        if not launchers.is_xpk():
+            raise
+        errors.say(str(missing))
+        sys.exit(RESTART_UNDER_XPK)
     _watchdog = Watchdog(
         here.index, connections, _STALL_SECONDS if stall_seconds < 0 else stall_seconds
     )
-    local = os.environ.get(_LOCAL_RANKS.get(here.launcher, ""))
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         address,
         here.count,
         here.index,
-        local_device_ids=int(local) if local and "JAX_LOCAL_DEVICE_IDS" not in os.environ else None,
+        local_device_ids=gpus,
         cluster_detection_method="deactivate",
         initialization_timeout=max(60, timeout_seconds),
         heartbeat_timeout_seconds=2 * SILENCE_SECONDS,  # Ours must come first, as it has the name.
@@ -120,9 +111,13 @@ def _silence_gloo() -> None:
 
 
 @contextlib.contextmanager
-def supervised() -> Iterator[None]:
-    """Wraps a whole command. If it fails after `connect`, the other processes are told."""
-    global _watchdog
+def supervised(alone: bool = False) -> Iterator[None]:
+    """Wraps a whole command. If it fails after `connect`, the other processes are told.
+
+    With `alone`, it is the only process, whatever the environment says.
+    """
+    global _watchdog, _is_alone
+    _is_alone = alone
     try:
         yield
     except BaseException as error:
@@ -132,7 +127,7 @@ def supervised() -> Iterator[None]:
     finally:
         if _watchdog:
             _watchdog.finish()
-        _watchdog = None
+        _watchdog, _is_alone = None, False
 
 
 def heartbeat(doing: str) -> None:

@@ -12,6 +12,7 @@ import jax
 from jax.experimental import topologies
 
 from maxtext.errors import UserError, shorten
+from maxtext.runtime import accelerators
 
 GIB = 2**30
 MAX_DEVICES = 8192
@@ -94,11 +95,8 @@ def gpu_share() -> float:
     return float(next(filter(None, map(os.environ.get, names)), 0.75))
 
 
-def compile_only_devices(name: str, slices: int) -> list[jax.Device]:
-    """Returns the devices of a topology such as v6e-256 or h100-8, to compile for.
-
-    They cannot run anything, and no hardware or service is contacted.
-    """
+def parse_topology(name: str, slices: int = 1) -> tuple[str, int]:
+    """Returns the family and the number in a name such as v6e-256. Raises UserError for others."""
     match = re.fullmatch(
         r"(v4|v5e|v5p|v6e|h100)-([1-9]\d{0,3})", "h100-8" if name == "a3" else name
     )
@@ -107,12 +105,27 @@ def compile_only_devices(name: str, slices: int) -> list[jax.Device]:
             f"compile_topology={shorten(name)} is not known; give v4-N, v5e-N, v5p-N, v6e-N or "
             f"h100-N, of up to {MAX_DEVICES:,} devices, or leave it empty for this machine"
         )
-    family, count = match[1], int(match[2])
+    return match[1], int(match[2])
+
+
+def compile_only_devices(name: str, slices: int) -> list[jax.Device]:
+    """Returns the devices of a topology such as v6e-256 or h100-8, to compile for.
+
+    They cannot run anything, and no hardware or service is contacted.
+    """
+    family, count = parse_topology(name, slices)
     return _gpus(count, slices) if family == "h100" else _tpus(family, count, slices)
 
 
-def _require(module: str, extra: str) -> None:
-    if not importlib.util.find_spec(module):
+def has_compiler(family: str) -> bool:
+    """Returns whether JAX's plugin for a family such as v6e or h100 is installed."""
+    if family == "h100":
+        return bool(accelerators.cuda_plugins())
+    return bool(importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH"))
+
+
+def _require_compiler(family: str, extra: str) -> None:
+    if not has_compiler(family):
         raise UserError(
             f"compile_topology needs that hardware's compiler: run `pip install '.[{extra}]'` in "
             "the project's folder, or give `bazel run` the flag --config=compile"
@@ -122,8 +135,9 @@ def _require(module: str, extra: str) -> None:
 def _gpus(count: int, slices: int) -> list[jax.Device]:
     if count > _GPUS_IN_A_HOST and count % _GPUS_IN_A_HOST:
         raise UserError(f"compile_topology=h100-{count}: hosts have {_GPUS_IN_A_HOST} GPUs each")
-    _require("jax_cuda13_plugin", "cuda")
-    shape = f"{slices}x{-(-count // _GPUS_IN_A_HOST)}x{min(count, _GPUS_IN_A_HOST)}"
+    _require_compiler("h100", "cuda")
+    # Slices, hosts in each, and GPUs in each of those. XLA makes every host a slice of its own.
+    shape = f"{slices * -(-count // _GPUS_IN_A_HOST)}x1x{min(count, _GPUS_IN_A_HOST)}"
     limits = Path(__file__).with_name("h100.txtpb").read_text()
     return topologies.get_topology_desc(
         "h100", "cuda", target_config=limits, topology=shape
@@ -139,7 +153,7 @@ def _tpus(family: str, count: int, slices: int) -> list[jax.Device]:
         raise UserError(f"compile_topology={family}-{count}: give a power of two, from {sizes}")
     while math.prod(sides) < chips:
         sides = sorted([2 * min(sides), *sorted(sides)[1:]])
-    _require("libtpu", "tpu")
+    _require_compiler(family, "tpu")
     # Without these, libtpu asks the cloud's metadata server, and locks out other processes.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
     os.environ.update(TPU_ACCELERATOR_TYPE=f"{family}-8", TPU_WORKER_HOSTNAMES="localhost")

@@ -14,9 +14,11 @@ import time
 from typing import Any, NoReturn
 
 from maxtext import errors
+from maxtext.runtime import launchers
 from maxtext.runtime.connection import Connection, listed
 
 BECAUSE_OF_ANOTHER = 75  # The exit status of a process that did nothing wrong itself.
+RESTART_UNDER_XPK = 42  # In its place: XPK ends the whole job on any other status below 127.
 SILENCE_SECONDS = 120
 _HEARTBEAT_SECONDS = 1
 
@@ -84,6 +86,8 @@ class Watchdog:
         own = BECAUSE_OF_ANOTHER if self.has_others else 1
         if status == 2:  # An error in the input is the same error in every process.
             own = 2
+        elif launchers.is_xpk():
+            own = RESTART_UNDER_XPK
         self._exit(own, cause, status, stacks)
 
     def _run(self) -> None:

@@ -1,0 +1,46 @@
+"""Shares the GPUs of a node among its tasks, so that each GPU is used exactly once."""
+
+import os
+import re
+
+from maxtext.errors import UserError, shorten
+from maxtext.runtime import accelerators, launchers
+
+
+def local_device_ids() -> list[int] | None:
+    """Returns the ordinals of the GPUs that this process should take, or None for all it sees.
+
+    Under Slurm or Open MPI, tasks that see the same GPUs take equal parts of them. Raises UserError
+    if those do not divide. It does not start JAX's backend.
+    """
+    if given := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        if not re.fullmatch(r" *\d+ *(, *\d+ *)*", given):
+            raise UserError(f"JAX_LOCAL_DEVICE_IDS={shorten(given)} must be a list such as 0,1")
+        return list(map(int, given.split(",")))
+    task = launchers.task_on_node()
+    if not task or task.count == 1 or launchers.place().count == 1:
+        return None
+    found = accelerators.visible()
+    if not found.gpus:  # They are not NVIDIA's, and cannot be counted. Without GPUs it is ignored.
+        return [task.index]
+    if _has_its_own(found, task.count):
+        return None
+    if found.gpus % task.count:
+        raise UserError(
+            f"the {task.count} tasks on this node cannot take equal parts of its {found.gpus} "
+            "GPUs. Start one task on each node, or one for each GPU; or name each task's GPUs in "
+            "JAX_LOCAL_DEVICE_IDS"
+        )
+    each = found.gpus // task.count
+    return list(range(task.index * each, (task.index + 1) * each))
+
+
+def _has_its_own(found: accelerators.Accelerators, tasks: int) -> bool:
+    """Returns whether the launcher shows each task only GPUs that no other task sees."""
+    is_partitioned = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+    if 0 < found.gpus_on_bus < found.gpus * tasks and not is_partitioned:
+        return False  # The machine has too few for that.
+    binding = os.environ.get("SLURM_TRES_BIND") or os.environ.get("SLURM_GPU_BIND", "")
+    for_a_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # As in h100:2.
+    is_bound = for_a_task == str(found.gpus) or bool(re.search("per_task|_gpu:|single:", binding))
+    return is_bound or found.gpus < tasks
