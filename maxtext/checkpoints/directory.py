@@ -44,7 +44,11 @@ class CheckpointDirectory:
         names = (
             name for name in storage.children(self.folder) if re.fullmatch(r"0|[1-9]\d*", name)
         )
-        return sorted(map(int, names), reverse=True)
+        steps = sorted(map(int, names), reverse=True)
+        if not storage.is_remote(self.folder):
+            return steps
+        # A bucket with a hierarchical namespace keeps the folders of a checkpoint that is deleted.
+        return [s for s in steps if self.is_marked(s) or storage.holds_files(f"{self.folder}/{s}")]
 
     def is_marked(self, step: int) -> bool:
         """Returns whether Orbax has marked the step's checkpoint as complete."""

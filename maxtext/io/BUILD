@@ -4,6 +4,7 @@ py_library(
     visibility = ["//maxtext:io_and_above"],
     deps = [
         "//maxtext:base",
+        "@pypi//:aiohttp",
         "@pypi//:datasets",
         "@pypi//:etils",
         "@pypi//:fsspec",

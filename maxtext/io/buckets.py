@@ -6,13 +6,18 @@ import errno
 import functools
 import importlib.util
 import io
+import logging
 import tempfile
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from maxtext.errors import UserError, as_os_error
 
 BUFFER_BYTES = 2**22
+_CONNECTIONS = 2**14  # As good as no limit: the callers decide how many requests are open.
+_REQUESTS_FOR_RANGES = 256
+log = logging.getLogger(__name__)
 
 
 def buffered(file: Any) -> IO[bytes]:
@@ -28,19 +33,53 @@ def _transferring(path: str) -> Iterator[None]:
     except (UserError, OSError, MemoryError):
         raise
     except Exception as error:  # The clients' errors share no base class.
-        raise as_os_error(error, path) from None
+        raise _as_os_error(error, path) from None
+
+
+def _as_os_error(error: Exception, path: str) -> OSError:
+    if isinstance(error, OSError):
+        return error
+    if str(getattr(error, "code", "")) == "429":  # gcsfs's HttpError, after its own retries.
+        cause = (
+            "the bucket keeps answering 429, Too Many Requests. Google Cloud Storage takes one "
+            "write a second to a name: stop any other job that writes there, and try again"
+        )
+        return OSError(errno.EBUSY, cause, path)
+    return as_os_error(error, path)
+
+
+def _adjust_gcsfs(client: Any) -> None:
+    """Lifts aiohttp's limit of 100 connections, and keeps gcsfs from logging what it raises."""
+    import aiohttp
+    import fsspec.asyn
+
+    async def connector() -> aiohttp.TCPConnector:  # It must be made on the client's event loop.
+        return aiohttp.TCPConnector(limit=_CONNECTIONS)
+
+    logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
+    # For mutual TLS, gcsfs must make the connector itself.
+    if not getattr(client, "_use_client_cert", False):
+        ours = {"connector": fsspec.asyn.sync(client.loop, connector)}
+        client.session_kwargs = ours | client.session_kwargs
+
+
+def _adjust_s3fs(client: Any) -> None:
+    """Lifts botocore's limit of 10 connections."""
+    client.config_kwargs = {"max_pool_connections": _CONNECTIONS} | client.config_kwargs
 
 
 @dataclasses.dataclass(frozen=True)
 class ObjectStore:
     """The buckets of one URL scheme, with the same methods as `local.LocalDisk`.
 
-    A folder is a prefix that some object's name has, and an upload is either whole or absent.
+    An upload is either whole or absent. A folder is a prefix that some object's name has, except
+    in a Google bucket with a hierarchical namespace, where it stays when its objects are gone.
     """
 
     prefix: str  # The scheme, as in "gs://".
     provider: str  # Whose credentials it needs, for messages.
     version_field: str  # The entry of fsspec's `info` that changes with an object's content.
+    adjust: Callable[[Any], None]  # Changes a new client's settings, below the user's own.
     moves_folders: bool = True  # Whether the client's recursive `mv` works.
     extra: tuple[str, str] | None = None  # Our optional extra, and the module that it installs.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the client.
@@ -57,7 +96,10 @@ class ObjectStore:
 
         # Other hosts write while we read, so a cached listing would be wrong. Only the scheme is
         # given, as fsspec would take a "::" in a name for a chain of file systems.
-        return fsspec.url_to_fs(self.prefix, use_listings_cache=False, **self.options)[0]
+        options = {"use_listings_cache": False, "skip_instance_cache": True, **self.options}
+        client = fsspec.url_to_fs(self.prefix, **options)[0]
+        self.adjust(client)
+        return client
 
     def exists(self, path: str) -> bool:
         """Returns whether there is an object or a folder at the path."""
@@ -65,9 +107,14 @@ class ObjectStore:
             return self.client.exists(path)
 
     def is_folder(self, path: str) -> bool:
-        """Returns whether any object lies under the path."""
+        """Returns whether the path is a folder."""
         with self._reaching(path):
             return self.client.isdir(path)
+
+    def holds_files(self, folder: str) -> bool:
+        """Returns whether any object lies under the path, but for the markers of folders."""
+        with self._reaching(folder):
+            return any(not path.endswith("/") for path in self.client.find(folder))
 
     def children(self, folder: str) -> list[str]:
         """Returns the names in a folder that exists."""
@@ -88,17 +135,22 @@ class ObjectStore:
         ]
 
     def move(self, folder: str, to: str) -> None:
-        """Moves every object of a folder. It is not atomic."""
-        if self.moves_folders:
-            self.client.mv(folder, to, recursive=True)
-            return
-        paths = [self.prefix + path for path in self.client.find(folder) if not path.endswith("/")]
-        if paths:  # All are copied before any is deleted.
-            self.client.mv(paths, [to + path.removeprefix(folder) for path in paths])
+        """Moves every object of a folder. It is atomic only in a hierarchical namespace."""
+        with _transferring(folder):
+            if self.moves_folders:
+                # A hierarchical namespace renames only into a folder that exists. An upload makes
+                # its folders, and unlike `makedirs` it needs no rights on the bucket's root.
+                self.remove(self._write_probe(to.rpartition("/")[0]))
+                self.client.mv(folder, to, recursive=True)
+                return
+            found = self.client.find(folder)
+            paths = [self.prefix + path for path in found if not path.endswith("/")]
+            if paths:  # All are copied before any is deleted.
+                self.client.mv(paths, [to + path.removeprefix(folder) for path in paths])
 
     def remove(self, path: str) -> None:
         """Deletes an object, if it is there."""
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError), _transferring(path):
             self.client.rm_file(path)
 
     def open(self, path: str) -> IO[bytes]:
@@ -117,6 +169,16 @@ class ObjectStore:
             if error.errno == errno.EINVAL and self.client.size(path) <= (start or 0):
                 return b""
             raise
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
+        """Returns the bytes of each (path, start, stop), or why they cannot be read."""
+        paths, starts, stops = map(list, zip(*ranges, strict=True))
+        with _transferring(paths[0]):
+            found = self.client.cat_ranges(paths, starts, stops, batch_size=_REQUESTS_FOR_RANGES)
+        return [
+            _as_os_error(content, path) if isinstance(content, Exception) else content
+            for path, content in zip(paths, found, strict=True)
+        ]
 
     @contextlib.contextmanager
     def local_copy(self, path: str) -> Iterator[str]:
@@ -140,10 +202,29 @@ class ObjectStore:
             self.client.pipe_file(path, content)
 
     def require_writable(self, folder: str, key: str) -> None:
-        """Raises UserError unless the folder's bucket can be listed. A folder needs no making."""
-        bucket = self.prefix + folder.removeprefix(self.prefix).split("/")[0] + "/"
-        with self._reaching(bucket):
-            self.client.ls(bucket)
+        """Writes an object into the folder and deletes it. Raises UserError if it cannot write."""
+        try:
+            probe = self._write_probe(folder)
+        except FileNotFoundError:
+            raise UserError(
+                f"{key}: cannot reach the bucket of {folder}, which does not exist; check its name "
+                f"and your {self.provider} credentials"
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"{key}: cannot write to {folder} ({_cause(error)}); your {self.provider} "
+                "credentials must allow creating objects there"
+            ) from None
+        try:
+            self.remove(probe)
+        except OSError as error:
+            cause = _cause(error)
+            log.warning(f"{key}: nothing in {folder} can be deleted or written again ({cause})")
+
+    def _write_probe(self, folder: str) -> str:
+        """Writes an empty object under a name that no other process takes, and returns its path."""
+        self.write(path := f"{folder}/.write_check_{uuid.uuid4().hex}", b"")
+        return path
 
     @contextlib.contextmanager
     def _reaching(self, path: str) -> Iterator[None]:
@@ -159,11 +240,16 @@ class ObjectStore:
             ) from None
 
 
-GCS = ObjectStore("gs://", "Google Cloud", "generation")
+def _cause(error: OSError) -> str:
+    return " ".join(str(error.strerror or error).split())[:400]
+
+
+GCS = ObjectStore("gs://", "Google Cloud", "generation", _adjust_gcsfs)
 S3 = ObjectStore(
     "s3://",
     "AWS",
     "ETag",
+    _adjust_s3fs,
     moves_folders=False,  # s3fs tries to copy each subfolder as an object, and fails.
     extra=("s3", "s3fs"),
     options={"default_block_size": 2**23},  # Else it reads 50 MB for a file's first bytes.

@@ -9,7 +9,7 @@ import glob
 import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -28,6 +28,10 @@ class LocalDisk:
     def is_folder(self, path: str) -> bool:
         """Returns whether the path is a folder."""
         return os.path.isdir(path)
+
+    def holds_files(self, folder: str) -> bool:
+        """Returns whether any file lies under the path."""
+        return any(files for _, _, files in os.walk(folder))
 
     def children(self, folder: str) -> list[str]:
         """Returns the names in a folder that exists."""
@@ -63,6 +67,16 @@ class LocalDisk:
         with open(path, "rb") as file:
             file.seek(start or 0)
             return file.read(-1 if stop is None else stop - (start or 0))
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
+        """Returns the bytes of each (path, start, stop), or why they cannot be read."""
+        found: list[bytes | OSError] = []
+        for path, start, stop in ranges:
+            try:
+                found.append(self.read(path, start, stop))
+            except OSError as error:
+                found.append(error)
+        return found
 
     @contextlib.contextmanager
     def local_copy(self, path: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import os
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import IO
 
@@ -55,8 +56,13 @@ def exists(path: str) -> bool:
 
 
 def is_folder(path: str) -> bool:
-    """Returns whether the path is a folder. In a bucket, a folder is never empty."""
+    """Returns whether the path is a folder. In most buckets, a folder is never empty."""
     return _store(path).is_folder(path)
+
+
+def holds_files(folder: str) -> bool:
+    """Returns whether there is any file under a folder, at any depth."""
+    return _store(folder).holds_files(folder)
 
 
 def children(folder: str) -> list[str]:
@@ -102,6 +108,15 @@ def read(path: str, start: int | None = None, stop: int | None = None) -> bytes:
     return _store(path).read(path, start, stop)
 
 
+def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
+    """Returns the bytes of each (path, start, stop), or the error that `read` would raise.
+
+    The paths must have one scheme, and no range may be empty. A bucket gets hundreds of requests at
+    once, from one thread.
+    """
+    return _store(ranges[0][0]).read_ranges(ranges) if ranges else []
+
+
 def local_copy(path: str) -> AbstractContextManager[str]:
     """Yields a local path with the file's content, for libraries that read only local files.
 
@@ -124,9 +139,9 @@ def write(path: str, content: bytes) -> None:
 
 
 def require_writable(folder: str, key: str) -> None:
-    """Makes a local folder, or checks that a bucket can be reached. Raises UserError if it fails.
+    """Makes a local folder, or tries a write in a bucket's. Raises UserError if that fails.
 
-    `key` is the config key that named the folder, for the message.
+    Any number of processes may call it at once. `key` is the config key that named the folder.
     """
     _store(folder).require_writable(folder, key)
 

@@ -6,15 +6,23 @@ py_library(
     srcs = [
         "conftest.py",
         "gcs_emulator.py",
+        "hierarchical.py",
         "s3_server.py",
         "servers.py",
+        "strict_gcs.py",
     ],
-    visibility = ["//tests:__subpackages__"],
+    visibility = [
+        "//benchmarks:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = [
+        "@pypi//:aiohttp",
         "@pypi//:flask",
         "@pypi//:flask_cors",
         "@pypi//:fsspec",
         "@pypi//:gcp_storage_emulator",
+        "@pypi//:gcsfs",
+        "@pypi//:google_crc32c",
         "@pypi//:moto",
         "@pypi//:pytest",
     ],
@@ -22,8 +30,13 @@ py_library(
 
 pytest_test(
     name = "storage_test",
+    srcs = [
+        "gcs_limits_test.py",
+        "storage_test.py",
+    ],
     deps = [
         ":servers",
+        "//maxtext/checkpoints",
         "//maxtext/io",
     ],
 )

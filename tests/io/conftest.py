@@ -29,3 +29,17 @@ def new_bucket():
 
         fsspec.config.set_conf_env(fsspec.config.conf)  # It reads the environment on import only.
         yield lambda scheme: servers.Bucket(started(scheme))
+
+
+@pytest.fixture(scope="session")
+def strict_server(new_bucket):
+    with servers.StrictGcs().running() as server:
+        yield server
+
+
+@pytest.fixture
+def strict_bucket(strict_server, monkeypatch):
+    """A bucket with the real service's limits. In this process, Orbax cannot be sent to it."""
+    for name, value in strict_server.variables.items():
+        monkeypatch.setenv(name, value)
+    return servers.StrictBucket(strict_server)

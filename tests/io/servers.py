@@ -1,5 +1,6 @@
 """Storage servers on loopback, which tests inspect over plain HTTP and not with the product."""
 
+import collections
 import contextlib
 import json
 import os
@@ -86,6 +87,22 @@ class Gcs(Server):
         self.request(f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={name}", content)
 
 
+class StrictGcs(Gcs):
+    """See `strict_gcs.py`."""
+
+    def __init__(self):
+        super().__init__()
+        self.command = "tests.io.strict_gcs", str(self.port)
+
+    def variables_of(self, client):
+        """Returns the variables of a process whose requests the log is to show under that name."""
+        names = "STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"
+        return dict.fromkeys(names, f"{self.url}/as/{client}")
+
+    def make_bucket(self, bucket, **rules):
+        self.request(f"/storage/v1/b/{bucket}/rules", json.dumps(rules).encode())
+
+
 class S3(Server):
     scheme = "s3"
     SECRET = "dummy-secret-of-the-tests"
@@ -155,3 +172,26 @@ class Bucket:
         for path in folder.rglob("*"):
             if path.is_file():
                 self.put(str(path.relative_to(folder)), path.read_bytes())
+
+
+Request = collections.namedtuple("Request", "client method name status size time")
+
+
+class StrictBucket(Bucket):
+    """A new, empty bucket of a `StrictGcs`."""
+
+    def set_rules(self, **rules):
+        """Changes fields of `strict_gcs.Rules`."""
+        self.server.make_bucket(self.name, **rules)
+
+    def log(self):
+        """Returns the requests since the last call, and the most that were open at once."""
+        log = json.loads(self.server.request(f"/storage/v1/b/{self.name}/log"))
+        return [Request(*entry) for entry in log["requests"]], log["most_open"]
+
+    def folders(self):
+        return json.loads(self.server.request(f"/storage/v1/b/{self.name}/folders"))["items"]
+
+    def delete(self, name):
+        name = urllib.parse.quote(name, "")
+        self.server.request(f"/storage/v1/b/{self.name}/o/{name}", method="DELETE")

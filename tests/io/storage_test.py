@@ -171,7 +171,7 @@ def test_the_marker_of_a_folder_is_not_a_file(new_bucket):
 def test_a_missing_bucket_is_refused(bucket):
     storage.require_writable(f"{bucket.root}/new", "key")
     provider = {"gs": "Google Cloud", "s3": "AWS"}[bucket.server.scheme]
-    with pytest.raises(UserError, match=f"cannot reach the bucket of .*-absent/ .*{provider}"):
+    with pytest.raises(UserError, match=f"cannot reach the bucket of .*-absent/new.*{provider}"):
         storage.require_writable(f"{bucket.root}-absent/new", "key")
 
 
