@@ -3,6 +3,7 @@ py_library(
     srcs = glob(["**/*.py"]),
     visibility = ["//maxtext:training_and_above"],
     deps = [
+        "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/data",
         "//maxtext/models",

@@ -7,7 +7,7 @@ import pytest
 
 from maxtext.data.batch import pack_chains
 from maxtext.models.model import Output
-from maxtext.training.losses import cross_entropy, tiled_logits
+from maxtext.training.losses import cross_entropy, tile_size
 from maxtext.training.losses.logprobs import token_logprobs
 from maxtext.training.objectives.base import StepContext
 from maxtext.training.objectives.next_token import NextToken
@@ -41,7 +41,7 @@ def with_gradients(loss):
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiled_logits, "TILE_LOGITS", 2000)
+    monkeypatch.setattr(tile_size, "TILE_LOGITS", 2000)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -13,7 +13,7 @@ from maxtext.jobs.distill import KnowledgeDistillation
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Output
 from maxtext.run.job import Frozen
-from maxtext.training.losses import divergence, tiled_logits
+from maxtext.training.losses import divergence, tile_size
 from maxtext.training.losses.divergence import Blend
 from maxtext.training.objectives.base import StepContext
 from tests import helpers
@@ -29,7 +29,7 @@ MESHES = [(1, 1, 1, 1), (1, 2, 2, 2)]
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiled_logits, "TILE_LOGITS", 2000)
+    monkeypatch.setattr(tile_size, "TILE_LOGITS", 2000)
 
 
 def kl(teacher, student):

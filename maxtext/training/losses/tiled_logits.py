@@ -18,9 +18,8 @@ from jax.sharding import PartitionSpec
 from maxtext.models.model import Output, head_logits
 from maxtext.parallel import axes
 from maxtext.parallel.matmul import contract
+from maxtext.training.losses.tile_size import tiling
 from maxtext.training.losses.vocabulary import ShardedVocabulary
-
-TILE_LOGITS = 2**26  # The most that one device holds at a time, of all models together: 256 MB.
 
 Values = dict[str, jax.Array]
 
@@ -154,12 +153,12 @@ def _on_device(
         layout.shards(layout.vocab_axis), kernel.shape[layout.vocab_axis]
     )
     rows, length = first.hidden.shape[:2]
-    tiles = -(-rows * length // max(1, TILE_LOGITS // (len(outputs) * vocabulary.size)))
+    tiles, size = tiling(rows * length, len(outputs) * vocabulary.size)
 
     def tile(x: jax.Array) -> jax.Array:
         x = x.reshape(-1, *x.shape[2:])
-        x = jnp.pad(x, [(0, -len(x) % tiles)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(tiles, -1, *x.shape[1:])
+        x = jnp.pad(x, [(0, tiles * size - len(x))] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(tiles, size, *x.shape[1:])
 
     def untile(x: jax.Array) -> jax.Array:
         return x.reshape(-1, x.shape[-1])[: rows * length].reshape(rows, length, -1)
