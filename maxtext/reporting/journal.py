@@ -6,7 +6,7 @@ import dataclasses
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from maxtext.errors import Stopped
 from maxtext.io import storage
@@ -25,7 +25,6 @@ ACTIVITIES = {
     "other": "Logging and the rest",
 }
 _MAX_SECONDS_UNWRITTEN = 60
-T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -116,19 +115,14 @@ class Journal:
         finally:
             self._seconds[activity] += time.monotonic() - started
 
-    def awaited(self, batches: Iterator[T]) -> Iterator[T]:
-        """Yields the batches, and counts the wait for each as waiting for data."""
-        while True:
-            with self.doing("data"):
-                batch = next(batches, None)
-            if batch is None:
-                return
-            yield batch
+    def made_step(self, step: int, seconds: float, data_seconds: float) -> None:
+        """Counts the seconds of a finished step, of which it waited `data_seconds` for its batch.
 
-    def made_step(self, step: int, seconds: float) -> None:
-        """Counts the seconds of a finished step, and now and then writes a "time" event."""
+        Now and then it writes a "time" event.
+        """
         self.step = step
-        self._seconds["steps"] += seconds
+        self._seconds["steps"] += seconds - data_seconds
+        self._seconds["data"] += data_seconds
         # Often enough that a kill loses little of the account, however short or long the run.
         period = min(_MAX_SECONDS_UNWRITTEN, self._seconds["steps"] / 20)
         if time.monotonic() - self._written_at > period:

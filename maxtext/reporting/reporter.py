@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from maxtext.reporting.background import Background
+from maxtext.reporting.data_waits import DataWaits
 from maxtext.reporting.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -51,12 +52,22 @@ class Reporter:
     goodput_seconds: float  # Between two reports of goodput; 0 for none.
     show_progress: Callable[[float, str], None]
     _goodput_at: float = dataclasses.field(default_factory=time.monotonic)
+    _data_waits: DataWaits = dataclasses.field(default_factory=DataWaits)
 
-    def step(self, step: int, metrics: Mapping[str, float], seconds: float, is_last: bool) -> None:
-        """Reports a training step that took so many seconds."""
-        self.journal.made_step(step, seconds)
+    def step(
+        self,
+        step: int,
+        metrics: Mapping[str, float],
+        seconds: float,
+        data_seconds: float,
+        is_last: bool,
+    ) -> None:
+        """Reports a training step that took `seconds`, with a wait of `data_seconds` for data."""
+        self.journal.made_step(step, seconds, data_seconds)
+        self._data_waits.add(step, seconds, data_seconds)
         metrics = {**metrics, **self.describer.step_metrics(metrics)}
         values = _step_values(metrics, seconds, self.size)
+        values["perf/data_wait_seconds"] = data_seconds
         self._write(step, values)
         if step % self.flush_period == 0:
             for tracker in self.trackers:
@@ -65,6 +76,7 @@ class Reporter:
             _log_step(step, values)
             if line := self.describer.log_line(metrics):
                 log.info("%s", line)
+            self._data_waits.report()
         if 0 < self.goodput_seconds < time.monotonic() - self._goodput_at:
             self.goodput()
         speed = self.size.tokens * self.size.devices / seconds

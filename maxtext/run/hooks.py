@@ -32,16 +32,17 @@ def make_hooks(config: RunConfig, run: RunContext) -> list[Hook]:
     if config.profiling:
         hooks.append(_profiling(config.profiling, f"{config.folder}/tensorboard", run))
     if config.checkpointing:
-        hooks.append(_Saving(config.checkpointing, run))
+        saving = _Saving(config.checkpointing, run)
+        hooks.append(Hook(saving.after_step, saving.is_periodic))
     return hooks + [make_hook(run) for make_hook in config.hooks]
 
 
 def _reporting(run: RunContext) -> Hook:
     def hook(done: CompletedStep) -> None:
         is_last = done.is_last or done.stop_requested
-        run.reporter.step(done.step, done.metrics, done.seconds, is_last)
+        run.reporter.step(done.step, done.metrics, done.seconds, done.data_seconds, is_last)
 
-    return hook
+    return Hook(hook)
 
 
 def _evaluation(config: EvalConfig, run: RunContext) -> Hook:
@@ -58,25 +59,30 @@ def _evaluation(config: EvalConfig, run: RunContext) -> Hook:
         with journal.doing("compiling"):
             return eval_step.lower(params, job.abstract_frozen(), loader.abstract_batch()).compile()
 
+    def is_due(step: int) -> bool:
+        return step >= config.first_step and (step - config.first_step) % config.interval == 0
+
     def hook(done: CompletedStep) -> None:
-        since = done.step - config.first_step
-        if since < 0 or since % config.interval:
+        if not is_due(done.step):
             return
         step = functools.partial(compiled(), model_params(done.state), run.frozen)
         with journal.doing("evaluating"), closing(loader.batches(0, count)) as batches:
             run.reporter.evaluation(done.step, running_totals(step, batches, cluster.heartbeat))
 
-    return hook
+    return Hook(hook, is_due)
 
 
 def _profiling(config: ProfileConfig, folder: str, run: RunContext) -> Hook:
     traced = run.steps[config.skipped :][: config.steps]
     if not traced:  # Not refused: a run that resumes near its end must still finish.
         log.warning("skip_first_n_steps_for_profiler leaves no step to profile")
-        return lambda done: None
+        return Hook(lambda done: None)
     profiler = run.cleanup.enter_context(closing(Profiler(folder, traced)))
     profiler.before_step(run.steps.start)
-    return lambda done: profiler.before_step(done.step + 1)
+    return Hook(
+        lambda done: profiler.before_step(done.step + 1),
+        needs_state=lambda step: step + 1 in (traced.start, traced.stop),
+    )
 
 
 class _Saving:
@@ -88,12 +94,17 @@ class _Saving:
         self._unsaved: CompletedStep | None = None
         run.cleanup.push(self._close)
 
-    def __call__(self, done: CompletedStep) -> None:
-        config, self._unsaved = self._config, None
+    def is_periodic(self, step: int) -> bool:
+        """Returns whether checkpoint_period asks for a save after this step."""
+        return step % self._config.period == 0 and (step > 0 or self._config.on_start)
+
+    def after_step(self, done: CompletedStep) -> None:
+        """Saves the step if that is due, and raises if a background save has failed."""
+        self._unsaved = None
         if self._saver:
             self._saver.check()
-        is_periodic = done.step % config.period == 0 and (done.step > 0 or config.on_start)
-        if is_periodic or done.must_save or (done.is_last and config.on_completion):
+        is_final = done.is_last and self._config.on_completion
+        if self.is_periodic(done.step) or done.must_save or is_final:
             self._save(done)
         else:
             self._unsaved = done

@@ -1,5 +1,6 @@
 """Trains a job, from wherever its run has got to."""
 
+import itertools
 import logging
 import math
 import os
@@ -66,15 +67,18 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
                 compiling = compiler.submit(job.lower(abstract).compile)
                 state = _first_state(job, config, start, abstract)  # Made meanwhile.
             step = compiling.result()
+            with reporter.journal.doing("data"):  # Later waits are part of their steps' times.
+                first_batch = next(batches)
             handlers.enter_context(signals.installed())
             last, signal = loop.train(
                 state,
                 lambda state, batch: step(state, batch, frozen),
-                reporter.journal.awaited(batches),
+                itertools.chain([first_batch], batches),
                 steps,
                 attached,
                 signals,
                 cluster.heartbeat,
+                _keeps_a_step_in_flight(job),
             )
         if signal:
             fate = "saved; the same command goes on" if config.checkpointing else "not saved"
@@ -82,6 +86,11 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     if steps.stop < job.step.steps:
         log.warning("The data ran out after step %d; raise num_epoch to go on", steps[-1])
     log.info("Finished at step %d. The run is in %s", steps[-1], config.folder)
+
+
+def _keeps_a_step_in_flight(job: Job) -> bool:
+    """A CPU gains nothing by it: the cores that would log are those that make the step."""
+    return job.mesh.devices.flat[0].platform != "cpu"
 
 
 def _require_an_end(evaluation: EvalConfig) -> None:

@@ -27,6 +27,7 @@ class StopSignals:
         """A save is due every `save_seconds`; with 0, never."""
         self._save_seconds, self._saved_at = save_seconds, time.monotonic()
         self._signal = self._steps_until_poll = 0
+        self._steps_are_long = True
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -40,22 +41,35 @@ class StopSignals:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def after_step(self, seconds: float) -> tuple[int, bool]:
+    def may_act(self) -> bool:
+        """Returns whether the step in hand may be one to stop or to save after, in all processes.
+
+        A step of over a second always may, so that a signal never waits for two of them.
+        """
+        if jax.process_count() > 1:
+            return not self._steps_until_poll
+        return bool(self._signal) or self._save_is_due() or self._steps_are_long
+
+    def after_step(self, seconds: float, has_state: bool) -> tuple[int, bool]:
         """Returns the signal that ends the run here, or 0; and whether a save is due.
 
-        Every process must call it after every step, with the time that the step took.
+        Every process must call it after every step, with the time that the step took. The state
+        must be at hand if `may_act` said so. Without it, both wait for the next step.
         """
-        if self._steps_until_poll:
-            self._steps_until_poll -= 1
+        self._steps_are_long = seconds > 1
+        if self._steps_until_poll or not has_state:
+            self._steps_until_poll = max(0, self._steps_until_poll - 1)
             return 0, False
-        is_due = 0 < self._save_seconds <= time.monotonic() - self._saved_at
         steps_in_a_second = min(_MAX_STEPS_BETWEEN_POLLS, int(1 / seconds))
         wait = steps_in_a_second if jax.process_count() > 1 else 0
-        signals, due, waits = cluster.gather(self._signal, is_due, wait).T
+        signals, due, waits = cluster.gather(self._signal, self._save_is_due(), wait).T
         self._steps_until_poll = int(waits.min())
         if due[0]:  # Process 0's clock decides.
             self._saved_at = time.monotonic()
         return int(signals.max()), bool(due[0])
+
+    def _save_is_due(self) -> bool:
+        return 0 < self._save_seconds <= time.monotonic() - self._saved_at
 
     def _handle(self, number: int, frame: Any) -> None:
         self._signal = self._signal or number

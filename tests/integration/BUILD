@@ -48,7 +48,10 @@ pytest_test(
 
 pytest_test(
     name = "hosts_test",
-    data = ["faulty.py"],
+    data = [
+        "faulty.py",
+        "in_flight.py",
+    ],
     has_slow = True,
     deps = ["//tests:huggingface"],
 )

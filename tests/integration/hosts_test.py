@@ -42,9 +42,11 @@ def assert_is_the_unbroken_run(run, tmp_path):
     np.testing.assert_allclose(list(losses.values()), unbroken.values(), rtol=5e-4)
 
 
-def test_a_signal_to_one_process_makes_all_save_the_same_step(tmp_path):
+@pytest.mark.parametrize("module", ["maxtext", helpers.slow("tests.integration.in_flight")])
+def test_a_signal_to_one_process_makes_all_save_the_same_step(module, tmp_path):
     run = helpers.Run(tmp_path)
-    processes = helpers.start_ranks([1, 0], 2, "train", *run.arguments(*JOB, "steps=9999"))
+    arguments = run.arguments(*JOB, "steps=9999")
+    processes = helpers.start_ranks([1, 0], 2, "train", *arguments, module=module)
     wait_for_steps(run, 3, processes[1])
     processes[0].send_signal(signal.SIGTERM)
     worker, leader = helpers.finish_all(processes)

@@ -52,7 +52,7 @@ def test_the_metrics_file_keeps_every_record(run):
     learning = "loss lm_loss perplexity z_loss moe_lb_loss indexer_loss mtp_loss total_weights "
     learning += "grad_norm raw_grad_norm param_norm current_learning_rate"
     perf = "step_time_seconds per_device_tflops per_device_tflops_per_sec per_device_tokens "
-    perf += "per_device_tokens_per_sec"
+    perf += "per_device_tokens_per_sec data_wait_seconds"
     names = {f"learning/{n}" for n in learning.split()} | {f"perf/{n}" for n in perf.split()}
     assert steps[0].keys() == names | {"step", "run_name"}
     assert steps[0]["perf/per_device_tokens"] == 32

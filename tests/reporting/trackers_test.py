@@ -59,7 +59,8 @@ def test_the_folder_records_every_start_and_step_but_no_secret(run):
 
 
 def test_goodput_counts_the_steps_that_were_redone(run):
-    seconds, last = run.values("perf/step_time_seconds"), run.records()[-1]
+    times = (run.values(f"perf/{name}_seconds") for name in ("step_time", "data_wait"))
+    seconds, last = [whole - wait for whole, wait in zip(*times, strict=True)], run.records()[-1]
     assert last["goodput/redone_seconds"] == pytest.approx(sum(seconds[1:5]))
     assert last["goodput/steps_seconds"] == pytest.approx(seconds[0] + sum(seconds[5:]))
     spent = [last[f"goodput/{name}_seconds"] for name in journal.ACTIVITIES]

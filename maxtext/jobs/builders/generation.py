@@ -50,7 +50,7 @@ def sampling_hooks(setup: Setup) -> list[MakeHook]:
                 log.info("A sample from the model:")
                 request.print_answer(run.job.model, model_params(done.state), stops)
 
-        return hook
+        return Hook(hook)
 
     return [make_hook]
 
