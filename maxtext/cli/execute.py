@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from maxtext.cli import commands, process
 from maxtext.cli.commands import Command, Trainer
-from maxtext.configs import loader, overrides, schema
+from maxtext.configs import loader, overrides, schema, unsupported_keys
 from maxtext.errors import UserError
 from maxtext.reporting import console
 from maxtext.runtime import cluster
@@ -69,10 +69,10 @@ def _refuse_keys_of_others(command: Command, job: Trainer | None, loaded: loader
 
 def _log_keys(command: Command, loaded: loader.Loaded) -> None:
     config, trains = loaded.config, isinstance(command, Trainer)
-    unused = list(loaded.unused)
+    reasons = {key: unsupported_keys.why_unused(key) for key in loaded.unused}
     if trains and not config.sample_after_training:
-        unused += loaded.given(schema.Generating)
-    if unused:
-        log.info("Unused, as they concern only inference: %s", ", ".join(unused))
+        reasons |= dict.fromkeys(loaded.given(schema.Generating), unsupported_keys.FOR_INFERENCE)
+    for reason in dict.fromkeys(reasons.values()):
+        log.info("Unused, as %s: %s", reason, ", ".join(k for k in reasons if reasons[k] == reason))
     if trains and config.log_config:
         log.info("config: %s", " ".join(loader.changed_keys(config)))

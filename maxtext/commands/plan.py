@@ -12,6 +12,7 @@ from maxtext.jobs.builders import devices, training
 from maxtext.jobs.builders.model import describe_mesh
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
+from maxtext.parallel.mesh import split
 from maxtext.runtime import hardware
 
 _CHANGES_SHOWN = 4
@@ -55,8 +56,12 @@ def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
     assert f.limit
     if mesh.devices.flat[0].platform == "gpu" and f.total < 0.95 * f.limit / hardware.gpu_share():
         yield "the variable XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, to let JAX use more of each GPU"
-    if mesh.shape["data"] > 1:
-        yield "ici_data_parallelism=1 dcn_data_parallelism=1, with fsdp at -1, to shard the weights"
+    chips = list(mesh.devices.flat)
+    within, across = (sizes["data"] for sizes in split(devices.mesh_config(c, chips), chips))
+    if within > 1:
+        yield "ici_data_parallelism=1 ici_fsdp_parallelism=-1, to shard the weights"
+    if across > 1:
+        yield _sharding_across_slices(c, f, across)
     if f.weights + f.optimizer < f.limit:
         if c.remat_policy != "full":
             yield "remat_policy=full"
@@ -69,7 +74,25 @@ def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
         yield f"optimizer_memory_host_offload=True, for up to {footprint.size(f.optimizer)}"
     if f.activations > f.total / 2 and c.per_device_batch_size <= 1 < mesh.shape["fsdp"]:
         yield f"ici_context_parallelism={2 * mesh.shape['context']} {_smaller_microbatch(c, 2)}"
-    yield f"more devices: {2 * mesh.size} would halve the weights and the optimizer on each"
+    yield (
+        f"more devices: {2 * mesh.size}, with twice the fsdp shards, would halve the weights and "
+        "the optimizer on each"
+    )
+
+
+def _sharding_across_slices(c: Config, f: Footprint, copies: int) -> str:
+    """Returns the keys that shard the weights over the fewest slices that should be enough."""
+    assert f.limit
+    gradients = min(f.weights, f.optimizer // 2, f.activations)
+    shardable, rest = f.weights + f.optimizer + gradients, f.activations - gradients
+    enough = (n for n in range(2, copies) if copies % n == 0 and shardable / n + rest < f.limit)
+    parts = next(enough, copies)
+    shards = parts * c.dcn_fsdp_parallelism if c.dcn_fsdp_parallelism > 0 else "-1"
+    keys = f"dcn_data_parallelism={copies // parts} " if c.dcn_data_parallelism > 0 else ""
+    return (
+        f"{keys}dcn_fsdp_parallelism={shards}, as each GPU host or TPU slice now has its own copy "
+        "of the weights"
+    )
 
 
 def _smaller_microbatch(c: Config, parts: int) -> str:

@@ -110,6 +110,7 @@ enable_nnx: true
 pure_nnx: true
 pure_nnx_decoder: true
 jax_cache_dir: "~/jax_cache"
+deterministic: false
 
 # Optimizer
 opt_type: "adamw"

@@ -16,6 +16,7 @@ from maxtext.configs.overrides import IDLE_OVERRIDES, MAPS, packaged, read, take
 from maxtext.configs.resumed_keys import resumed_keys
 from maxtext.configs.schema import Config
 from maxtext.configs.validation import validate
+from maxtext.configs.values import Setting, is_null
 from maxtext.keys import Keys
 
 
@@ -24,7 +25,7 @@ class Loaded:
     """A config, and what it no longer shows of the command line."""
 
     config: Config
-    unused: list[str]  # Keys that were given, and concern only MaxText's inference server.
+    unused: list[str]  # Keys that were given, and that cannot change results here.
     maps: list[str]  # Those of student_overrides and teacher_overrides that were given.
 
     def given(self, group: type[Keys]) -> list[str]:
@@ -58,12 +59,15 @@ def load(
     for key, setting in all_given:
         if key not in Config.model_fields:
             unsupported_keys.require_harmless(key, setting)
-    unused = list(dict.fromkeys(key for key, _ in all_given if unsupported_keys.is_unused(key)))
+    unused = list(dict.fromkeys(key for key, _ in all_given if unsupported_keys.why_unused(key)))
 
     below = packaged("base.yml") | (packaged(beneath) if beneath else {})
     own = given | students
     if not is_distilling and "load_parameters_path" in given:  # As when exporting the result.
         own["load_parameters_path"] = given["load_parameters_path"]
+    is_nameless = resumes and is_null((below | own)["run_name"].value)
+    if is_nameless and (jobset := environment.get("JOBSET_NAME")):  # A restart has the same one.
+        own["run_name"] = Setting(jobset, "JOBSET_NAME")
     theirs = teacher.resolve(below, given, teachers) if teachers else None
     below |= as_settings(teacher.vocabulary_keys(theirs, own), own, "the teacher")
     brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)

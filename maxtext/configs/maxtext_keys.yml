@@ -41,6 +41,27 @@ unused:
   - vllm_hf_overrides
   - vllm_additional_config
 
+# They tune its TPU attention kernel, and ours is tuned for the chip: treated in the same way.
+kernel_tuning:
+  - sa_block_q
+  - sa_block_kv
+  - sa_block_kv_compute
+  - sa_block_q_dkv
+  - sa_block_kv_dkv
+  - sa_block_kv_dkv_compute
+  - sa_block_q_dq
+  - sa_block_kv_dq
+  - sa_use_fused_bwd_kernel
+  - local_sa_block_q
+  - local_sa_block_kv
+  - local_sa_block_kv_compute
+  - local_sa_block_q_dkv
+  - local_sa_block_kv_dkv
+  - local_sa_block_kv_dkv_compute
+  - local_sa_block_q_dq
+  - local_sa_block_kv_dq
+  - local_sa_use_fused_bwd_kernel
+
 # Cloud services that are on by default there: also accepted when switched off.
 cloud:
   - managed_mldiagnostics_on_demand_profiling
@@ -490,15 +511,6 @@ defaults:
   allow_split_physical_axes: false
   optimize_mesh_for_tpu_v6e: false
   remove_size_one_mesh_axis_from_type: true
-  sa_block_q: 512
-  sa_block_kv: 512
-  sa_block_kv_compute: 512
-  sa_block_q_dkv: 512
-  sa_block_kv_dkv: 512
-  sa_block_kv_dkv_compute: 512
-  sa_block_q_dq: 512
-  sa_block_kv_dq: 512
-  sa_use_fused_bwd_kernel: false
   sa_bwd_dkv_megacore: false
   sa_q_layout: "HEAD_DIM_MINOR"
   sa_k_layout: "HEAD_DIM_MINOR"
@@ -507,15 +519,6 @@ defaults:
   ring_scan_unroll: 1
   sa_fuse_reciprocal: true
   sa_use_base2_exp: true
-  local_sa_block_q: null
-  local_sa_block_kv: null
-  local_sa_block_kv_compute: null
-  local_sa_block_q_dkv: null
-  local_sa_block_kv_dkv: null
-  local_sa_block_kv_dkv_compute: null
-  local_sa_block_q_dq: null
-  local_sa_block_kv_dq: null
-  local_sa_use_fused_bwd_kernel: null
   local_sa_q_layout: null
   local_sa_k_layout: null
   local_sa_v_layout: null

@@ -31,7 +31,7 @@ class Run(Keys):
     """The run"""
 
     run_name: str
-    """Names the run's folder; the same name resumes it. `{data}` stands for the data's name."""
+    """The run's folder, which it resumes. `{data}` is the data's name. Empty takes JOBSET_NAME."""
     base_output_directory: str
     """Holds the runs' folders, locally or in a bucket. Empty means ./maxtext_output."""
     steps: SizeOrAuto
@@ -121,7 +121,9 @@ class Computation(Keys):
     pure_nnx_decoder: bool
     """False selects Linen, as enable_nnx=False does."""
     jax_cache_dir: str
-    """Keeps compiled programs between runs. Empty switches that off."""
+    """Keeps compiled programs between runs; empty for none. A GPU job's hosts must share it."""
+    deterministic: bool
+    """Make a GPU's results the same in every run, at some cost in speed. Others' always are."""
 
 
 class Optimizer(Keys):
@@ -359,7 +361,7 @@ class Devices(Keys):
     dcn_tensor_parallelism: Shards
     """As ici_tensor_parallelism, across slices."""
     num_slices: Shards
-    """The number of slices. -1 asks the devices."""
+    """The number of slices. -1 asks the devices: on GPUs, each host is one."""
     sharding_tolerance: Amount
     """Refuse a model if a device holds this much more than its even share of the parameters."""
     shardy: bool

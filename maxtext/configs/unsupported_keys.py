@@ -11,6 +11,13 @@ from maxtext.configs.schema import Config
 from maxtext.configs.values import Setting
 from maxtext.errors import shorten
 
+FOR_INFERENCE = "they concern only inference"
+# By the group in maxtext_keys.yml.
+_REASONS = {
+    "unused": FOR_INFERENCE,
+    "kernel_tuning": "they only tune MaxText's attention kernel, and ours is tuned for the chip",
+}
+
 
 @functools.cache
 def _table() -> dict[str, Any]:
@@ -19,19 +26,24 @@ def _table() -> dict[str, Any]:
     return {key: setting.value for key, setting in settings.items()}
 
 
-def is_unused(key: str) -> bool:
-    """Returns whether the key is one of MaxText's that concern only its inference server."""
-    return key.partition(".")[0] in _table()["unused"]
+def why_unused(key: str) -> str | None:
+    """Returns why a key of MaxText's cannot change results here, or None if it could."""
+    name = key.partition(".")[0]
+    return next((reason for group, reason in _REASONS.items() if name in _table()[group]), None)
 
 
 def require_harmless(key: str, setting: Setting) -> None:
     """Raises UserError for a key outside our schema, unless leaving it out would mean the same."""
     table = _table()
-    if is_unused(key):
+    if why_unused(key):
         return
     if f"defaults.{key}" not in table:
         theirs = [name.removeprefix("defaults.") for name in table if "." in name]
-        known = [*Config.model_fields, *theirs, *table["unused"]]
+        known = [
+            *Config.model_fields,
+            *theirs,
+            *(name for group in _REASONS for name in table[group]),
+        ]
         nearest = difflib.get_close_matches(key[:100].lower(), known, n=1)
         advice = f"did you mean {nearest[0]}?" if nearest else "`maxtext train --help` lists them"
         shown = re.sub("(?<=hf_access_token).+", "...", key)  # A slip may have joined the two.

@@ -33,7 +33,7 @@ def _locate(timeout_seconds: int) -> tuple[Place, str]:
     """Returns this process's place and the coordinator's address, from the variables or JAX."""
     here = place()
     address = launchers.coordinator(here)
-    if here.count == 1 and here.launcher != "tpu" and _may_be_in_a_pod():
+    if _needs_metadata(here):
         here, address = _ask_metadata_server(address, timeout_seconds)
     elif here.count > 1 and here.launcher in ("ompi", "slurm") and not address:
         # Open MPI 5 tells it only to mpi4py.
@@ -48,9 +48,13 @@ def _locate(timeout_seconds: int) -> tuple[Place, str]:
     return here, address
 
 
-def _may_be_in_a_pod() -> bool:
+def _needs_metadata(here: Place) -> bool:
     """Returns whether this is a TPU host that only the cloud's metadata server can place."""
-    return "TPU_SKIP_MDS_QUERY" not in os.environ and _compat.tpu_chips()[0] > 0
+    if here.launcher == "tpu":  # The variables name its slice's hosts, and maybe no other slice.
+        is_placed = here.count == 1 or "MEGASCALE_NUM_SLICES" in os.environ
+    else:
+        is_placed = here.count > 1
+    return not (is_placed or "TPU_SKIP_MDS_QUERY" in os.environ) and _compat.tpu_chips()[0] > 0
 
 
 def _ask_metadata_server(address: str, timeout_seconds: int) -> tuple[Place, str]:
@@ -59,8 +63,8 @@ def _ask_metadata_server(address: str, timeout_seconds: int) -> tuple[Place, str
     except (OSError, RuntimeError, ValueError) as error:  # The errors of `requests` are OSErrors.
         raise UserError(
             "the cloud's metadata server did not say whether this TPU host is part of a pod "
-            f"({type(error).__name__}). If it is alone, set TPU_SKIP_MDS_QUERY=1; otherwise set "
-            "TPU_WORKER_HOSTNAMES and TPU_WORKER_ID on every host"
+            f"({type(error).__name__}). Set TPU_SKIP_MDS_QUERY=1; and in a pod, also "
+            "TPU_WORKER_HOSTNAMES and TPU_WORKER_ID"
         ) from None
     return (Place(index, count, "tpu") if count and index is not None else Place()), found or ""
 

@@ -67,7 +67,7 @@ def test_each_key_that_does_not_act_is_refused_by_name_or_listed():
             listed += 1
         except UserError as error:
             assert str(error).startswith(f"{key}='7777' is a MaxText option")
-    assert listed < 50
+    assert listed < 60
 
 
 def test_what_a_student_and_its_teacher_each_get(tmp_path):

@@ -9,7 +9,7 @@ from tests import helpers
 
 
 def device_ids(keys):
-    mesh = make_mesh(mesh_config(helpers.config(*keys.split())), jax.devices())
+    mesh = make_mesh(mesh_config(helpers.config(*keys.split()), jax.devices()), jax.devices())
     return np.vectorize(lambda device: device.id)(mesh.devices)
 
 

@@ -4,21 +4,23 @@ import contextlib
 import logging
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 from jax.sharding import Mesh
 
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, UserError, shorten
-from maxtext.io import storage
-from maxtext.parallel.mesh import AXES, MeshConfig, make_mesh
+from maxtext.parallel.mesh import AXES, MeshConfig, make_mesh, split
 from maxtext.reporting import console, environment
-from maxtext.runtime import cluster, hardware
+from maxtext.runtime import cluster, compile_cache, cpu_fallback, hardware, xla_flags
 
 _TO_SAVE_MEMORY = (
     "Lower per_device_batch_size and raise gradient_accumulation_steps, lower max_target_length, "
     "or set remat_policy=full. `maxtext plan`, with a job's arguments, says what takes it"
+)
+_TO_SHARD_ACROSS_SLICES = (
+    "Each GPU host or TPU slice holds all of the weights, unless dcn_fsdp_parallelism shards them. "
 )
 # The keys that may differ between the hosts of one job.
 _OWN_TO_A_HOST = (
@@ -38,7 +40,9 @@ def on_mesh(c: Config, compile_only: bool = False) -> Iterator[Mesh]:
         raise UserError("compile_topology is for `maxtext plan`; remove it to run here")
     if c.hardware == "cpu" or c.compile_topology:
         jax.config.update("jax_platforms", "cpu")
-    connect(c)
+    flags = xla_flags.set_defaults(deterministic=c.deterministic, topology=c.compile_topology)
+    with cpu_fallback.refused():
+        connect(c, flags)
     console.set_leader(jax.process_index() == 0)
     devices = jax.devices()
     if c.compile_topology:
@@ -50,12 +54,10 @@ def on_mesh(c: Config, compile_only: bool = False) -> Iterator[Mesh]:
             "install JAX's plugin for that hardware, or remove the key"
         )
     # A program for absent devices could not be loaded from the cache here.
-    has_cache = c.jax_cache_dir and not c.compile_topology
-    cache = storage.absolute(c.jax_cache_dir) if has_cache else None
-    jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    compile_cache.use("" if c.compile_topology else c.jax_cache_dir, devices[0].platform)
     _choose_partitioner(c.shardy)
-    mesh = make_mesh(mesh_config(c), devices)
+    sizes = mesh_config(c, devices)
+    mesh = make_mesh(sizes, devices)
     with jax.set_mesh(mesh), jax.default_matmul_precision(c.matmul_precision):
         try:
             yield mesh
@@ -63,18 +65,23 @@ def on_mesh(c: Config, compile_only: bool = False) -> Iterator[Mesh]:
             if not hardware.is_out_of_memory(error):
                 raise
             cause = str(error).partition("\n")[0][:200]
-            raise RunError(f"out of memory ({cause}). {_TO_SAVE_MEMORY}") from None
+            copies = _TO_SHARD_ACROSS_SLICES if split(sizes, devices)[1]["data"] > 1 else ""
+            raise RunError(f"out of memory ({cause}). {copies}{_TO_SAVE_MEMORY}") from None
 
 
-def mesh_config(c: Config) -> MeshConfig:
+def mesh_config(c: Config, devices: Sequence[jax.Device]) -> MeshConfig:
     """Returns the sizes that the *_parallelism keys give the mesh's axes."""
     ici, dcn = ({a: getattr(c, f"{kind}_{a}_parallelism") for a in AXES} for kind in ("ici", "dcn"))
+    if c.compile_topology and devices[0].platform == "gpu" and c.num_slices < 0:
+        # Real GPUs report each host as a slice. Absent ones report only their hosts.
+        return MeshConfig(ici, dcn, len({device.process_index for device in devices}))
     return MeshConfig(ici, dcn, c.num_slices)
 
 
-def connect(c: Config) -> None:
-    """Joins the job's other processes, which must have the same keys and versions."""
+def connect(c: Config, flags: Sequence[str] = ()) -> None:
+    """Joins the job's other processes, which must have the same keys, versions and added flags."""
     facts = environment.versions() | {"python": "{}.{}".format(*sys.version_info)}
+    facts |= {flag.partition("=")[0]: "set" for flag in flags}
     for key, value in c.public().items():
         if key in _OWN_TO_A_HOST:
             continue
