@@ -59,8 +59,9 @@ def attention(
       mask: int32 [B, S]. The query at position i sees key j exactly when j <= i < mask[j], and
         j < mask[j] <= S. Causal if None. See `masks` for builders.
       scale: 1 / sqrt(D) if None.
-      backend: "auto" for the best on this device; "cpu" (C++); "gpu" or "tpu" (Pallas, which a CPU
-        interprets); "cudnn" (plain causal rows only); "xla" (portable); or "reference" (dense).
+      backend: "auto" for the best on this device; "cpu" (C++); "gpu" (Hopper), "triton" (any NVIDIA
+        GPU from Ampere on) or "tpu", in Pallas, which a CPU interprets; "cudnn" (plain causal rows
+        only); "xla" (portable); or "reference" (dense).
       offset: the position of the first query, as a scalar or [B]; it may be traced. If None, the
         queries are the last T positions.
       return_logsumexp: whether to return the log-sum-exp too.

@@ -5,6 +5,7 @@ In a process of their own, behind a callback, they work under any transformation
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
 import math
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -31,20 +32,38 @@ _MESSAGE_LIMIT = 20_000
 _one_at_a_time = threading.Lock()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    """A kernel with its static arguments. Unlike a `partial`, it equals its pickled copy."""
+
+    kernel: Kernel
+    params: Any
+    settings: tuple[tuple[str, Hashable], ...]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.kernel(self.params, *arguments, **dict(self.settings))
+
+
 def on_this_target(
-    forward: Kernel, backward: Kernel, params: Any, log_base: float = math.e
+    forward: Kernel, backward: Kernel, params: Any, log_base: float = math.e, **settings: Hashable
 ) -> tiled.Passes:
-    """Returns the passes compiled for an accelerator, or on a CPU interpreted with `params`."""
-    if current_target().platform != "cpu":
-        return tiled.Passes(
-            functools.partial(forward, None), functools.partial(backward, None), log_base
-        )
+    """Returns the passes compiled for an accelerator, or on a CPU interpreted with `params`.
+
+    Both kernels are given `settings` as keyword arguments.
+    """
+    is_interpreted = current_target().platform == "cpu"
+    bound_forward, bound_backward = (
+        _Bound(kernel, params if is_interpreted else None, tuple(settings.items()))
+        for kernel in (forward, backward)
+    )
+    if not is_interpreted:
+        return tiled.Passes(bound_forward, bound_backward, log_base)
 
     def interpreted_forward(
         q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
     ) -> Results:
         templates = Results(q, tiled.logsumexp_template(q))
-        return _call(forward, params, templates, (q, k, v, masking, options))
+        return _call(bound_forward, templates, (q, k, v, masking, options))
 
     def interpreted_backward(
         q: jax.Array,
@@ -56,15 +75,15 @@ def on_this_target(
         cotangents: Results,
     ) -> Gradients:
         arguments = q, k, v, masking, options, results, cotangents
-        return _call(backward, params, Gradients(q, k, v), arguments)
+        return _call(bound_backward, Gradients(q, k, v), arguments)
 
     return tiled.Passes(interpreted_forward, interpreted_backward, log_base)
 
 
-def _call(kernel: Kernel, params: Any, templates: Tree, arguments: tuple[Any, ...]) -> Tree:
+def _call(bound: _Bound, templates: Tree, arguments: tuple[Any, ...]) -> Tree:
     """Calls the kernel in the other process. Its results are shaped like `templates`."""
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), templates)
-    request = functools.partial(_request, kernel, params)
+    request = functools.partial(_request, bound)
     return jax.pure_callback(request, types, arguments, vmap_method="sequential")
 
 
@@ -79,8 +98,8 @@ def _process() -> Any:
     )
 
 
-def _request(kernel: Kernel, params: Any, arguments: tuple[Any, ...]) -> Any:
-    request = kernel, params, jax.tree.map(np.asarray, arguments)
+def _request(bound: _Bound, arguments: tuple[Any, ...]) -> Any:
+    request = bound, jax.tree.map(np.asarray, arguments)
     with _one_at_a_time:
         process = _process()
         pickle.dump(request, process.stdin)
@@ -90,14 +109,14 @@ def _request(kernel: Kernel, params: Any, arguments: tuple[Any, ...]) -> Any:
             _process.cache_clear()
             process.communicate()
             raise RuntimeError(
-                f"interpreting {kernel.__module__}.{kernel.__name__} failed:\n{answer}"
+                f"interpreting {bound.kernel.__module__}.{bound.kernel.__name__} failed:\n{answer}"
             )
     return answer
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _interpret(kernel: Kernel, params: Any, arguments: tuple[Any, ...]) -> Any:
-    return kernel(params, *arguments)
+@functools.partial(jax.jit, static_argnums=0)
+def _interpret(bound: _Bound, arguments: tuple[Any, ...]) -> Any:
+    return bound(*arguments)
 
 
 def serve() -> None:

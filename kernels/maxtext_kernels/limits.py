@@ -11,7 +11,8 @@ from maxtext_kernels.target import Target
 TPU_LANES, TPU_MAX_TILE = 128, 512
 _TPU_MAX_TILES = 2**17  # Their list takes half of the scalar memory.
 _MOSAIC_GPU_JAX = (0, 11, 2)
-_HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
+_FIRST_JAX_WITHOUT_TRITON = (0, 12, 2)
+AMPERE, HOPPER = (8, 0), (9, 0)  # Compute capabilities.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
     """
     p, platform = problem, target.platform
     sized = f"takes head sizes up to {cpu.MAX_HEAD_SIZE}, not {p.head_size}"
+    needs_ampere = f"needs an NVIDIA GPU of compute capability 8.0 or more, not {target.kind}"
     tiles = p.batch * -(-p.queries // TPU_MAX_TILE) * -(-p.keys // TPU_MAX_TILE)
     needs = {  # For each backend: {the reason to give: whether the requirement is met}.
         "cpu": {
@@ -47,12 +49,18 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
         },
         "gpu": {
             f"needs a Hopper GPU, not {target.kind}": platform == "cpu"
-            or _HOPPER.search(target.kind),
+            or target.capability == HOPPER,
             f"needs JAX 0.11.2 or later, not {jax.__version__}": (
                 jax.__version_info__ >= _MOSAIC_GPU_JAX
             ),
             f"takes bfloat16, not {p.dtype}": p.dtype == "bfloat16",
             f"takes head sizes 64 and 128, not {p.head_size}": p.head_size in (64, 128),
+        },
+        "triton": {
+            needs_ampere: platform == "cpu" or target.capability >= AMPERE,
+            f"needs Pallas Triton, which JAX {jax.__version__} no longer has "
+            "(pip install 'jax<0.12.2')": jax.__version_info__ < _FIRST_JAX_WITHOUT_TRITON,
+            sized: p.head_size <= cpu.MAX_HEAD_SIZE,
         },
         "tpu": {
             f"needs a TPU v5e or later, not {target.kind}": platform == "cpu"
@@ -63,6 +71,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
         },
         "cudnn": {
             "needs an NVIDIA GPU in this machine": "NVIDIA" in target.kind and target.is_present,
+            needs_ampere: target.capability >= AMPERE,
             "takes only plain causal rows": p.is_causal and p.queries == p.keys,
             f"takes bfloat16, not {p.dtype}": p.dtype == "bfloat16",
             f"takes head sizes 8, 16, ... 128, not {p.head_size}": p.head_size in range(8, 129, 8),

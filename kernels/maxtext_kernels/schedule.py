@@ -29,6 +29,16 @@ def visits(needed: jax.Array) -> tuple[jax.Array, jax.Array]:
     return indices.astype(jnp.int32), needed.sum(dtype=jnp.int32)
 
 
+def full_then_partial(kinds: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Lists the tiles along the last axis of `kinds`: the full ones, then the partial ones.
+
+    Returns their indices, shaped like `kinds`, and [..., 2] counts: of the full tiles, and of all
+    that are not empty.
+    """
+    order = jnp.argsort(kinds, axis=-1, stable=True).astype(jnp.int32)
+    return order, jnp.stack([kinds == FULL, kinds != EMPTY], -2).sum(-1, jnp.int32)
+
+
 def visible(position: jax.Array, key: jax.Array, end: jax.Array) -> jax.Array:
     """Returns whether the query at `position` sees `key`, whose mask value is `end`. Broadcasts."""
     return (key <= position) & (position < end)

@@ -7,8 +7,9 @@ of a run chooses alike.
 import functools
 import importlib
 import logging
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,13 @@ from maxtext_kernels.limits import Problem
 from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import Target
 
-BACKENDS = ("cpu", "gpu", "tpu", "cudnn", "xla", "reference")  # Each is a module beside this one.
+# Each is a module beside this one.
+BACKENDS = ("cpu", "gpu", "triton", "tpu", "cudnn", "xla", "reference")
 # cuDNN's backward pass does five matmuls a tile, where ours, which is deterministic, does seven.
-_PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu"], "tpu": ["tpu"]}
+_PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu", "triton"], "tpu": ["tpu"]}
 _TRIAL_LENGTH, _TRIAL_TOLERANCE = 1100, 0.03
+_TRIAL_SECONDS = 300  # It takes a few, most of them in the compiler.
+_AFTER_A_HANG = {"cudnn": "triton", "gpu": "triton"}
 log = logging.getLogger(__name__)
 
 # (q, k, v, masking, options) -> (out, logsumexp), as in `operands.Results` and in base e. The
@@ -45,7 +49,7 @@ def choose(problem: Problem, target: Target) -> str:
     """
     for backend in _PREFERRED[target.platform]:
         cause = limits.obstacle(backend, problem, target)
-        if cause and backend == "cudnn":  # Most rows are not for it, and ours come next.
+        if cause and not _is_expected_to_run(backend, target):
             continue
         if not cause and target.platform != "cpu" and target.is_present:
             cause = trial(backend, problem.head_size, problem.dtype)
@@ -57,17 +61,45 @@ def choose(problem: Problem, target: Target) -> str:
     return "xla"
 
 
+def _is_expected_to_run(backend: str, target: Target) -> bool:
+    """Returns whether passing over the backend deserves a warning.
+
+    Most rows are not for cuDNN, and most GPUs are not for the Hopper kernel.
+    """
+    return backend != "cudnn" and (backend != "gpu" or target.capability == limits.HOPPER)
+
+
 @functools.cache
 def trial(backend: str, head_size: int, dtype: str) -> str:
     """Compares the backend with the reference on a small input, forward and backward.
 
     Returns what went wrong, as the rest of a sentence, or "" if nothing did.
+
+    Raises:
+      TimeoutError: if it hangs. A kernel that hangs keeps the device, so no other can be tried.
     """
-    try:
-        with ThreadPoolExecutor(1) as thread:  # There, nothing is being traced and no mesh is set.
-            error = thread.submit(_greatest_error, backend, head_size, dtype).result()
-    except Exception as failure:  # Whatever a compiler or a driver may raise.
+    outcome: Future[float] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(_greatest_error(backend, head_size, dtype))
+        except Exception as failure:  # Whatever a compiler or a driver may raise.
+            outcome.set_exception(failure)
+
+    # In a thread, nothing is being traced and no mesh is set. A daemon cannot delay the exit.
+    thread = threading.Thread(target=run, name="attention trial", daemon=True)
+    thread.start()
+    thread.join(_TRIAL_SECONDS)
+    if not outcome.done():
+        other = _AFTER_A_HANG.get(backend, "xla")
+        raise TimeoutError(
+            f"the {backend} attention backend has not finished its start-up trial in "
+            f"{_TRIAL_SECONDS} s, and may have hung the device. Set attention={other} to go "
+            "without it, and run `maxtext doctor` to see which backends work on this machine"
+        )
+    if failure := outcome.exception():
         return f"failed its trial ({type(failure).__name__}: {str(failure)[:300]})"
+    error = outcome.result()
     return "" if error < _TRIAL_TOLERANCE else f"is off by {error:.1%} in its trial"
 
 

@@ -83,7 +83,15 @@ class Computation(Keys):
     """Computation"""
 
     attention: Literal[
-        "autoselected", "flash", "cudnn_flash_te", "dot_product", "cpu", "gpu", "tpu", "xla"
+        "autoselected",
+        "flash",
+        "cudnn_flash_te",
+        "dot_product",
+        "cpu",
+        "gpu",
+        "triton",
+        "tpu",
+        "xla",
     ]
     """The first three take the device's best kernel. dot_product is dense; the rest name ours."""
     dtype: Dtype

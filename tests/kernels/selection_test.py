@@ -2,6 +2,11 @@
 
 import dataclasses
 import functools
+import os
+import re
+import subprocess
+import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +22,8 @@ from maxtext_kernels.target import Target
 from tests.kernels.forests import random_parents, visible
 
 H100 = Target("gpu", "NVIDIA H100 80GB HBM3")
+OTHER_GPUS = "NVIDIA A100-SXM4-40GB", "NVIDIA L4", "NVIDIA GeForce RTX 4090", "NVIDIA B200"
+UNFIT_GPUS = "Tesla T4", "Tesla V100-SXM2-16GB", "AMD Instinct MI300X"
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +39,14 @@ def forget_choices():
     ("target", "length", "size", "dtype", "backend", "warning"),
     [
         (H100, 4096, 128, "bfloat16", "gpu", ""),
-        (H100, 4096, 128, "float32", "xla", "takes bfloat16, not float32"),
-        (H100, 4096, 80, "bfloat16", "xla", "64 and 128, not 80"),
-        (Target("gpu", "NVIDIA A100"), 4096, 128, "bfloat16", "xla", "needs a Hopper GPU"),
+        (H100, 4096, 128, "float32", "triton", "takes bfloat16, not float32"),
+        (H100, 4096, 80, "bfloat16", "triton", "not 80"),
+        *((Target("gpu", name), 4096, 256, "bfloat16", "triton", "") for name in OTHER_GPUS),
+        (Target("gpu", "NVIDIA A100"), 4096, 257, "bfloat16", "xla", "up to 256"),
+        *(
+            (Target("gpu", name), 4096, 128, "bfloat16", "xla", "8.0 or more")
+            for name in UNFIT_GPUS
+        ),
         (Target("tpu", "TPU v6 lite"), 4096, 80, "float32", "tpu", ""),
         (Target("tpu", "TPU v6 lite"), 2**20, 128, "bfloat16", "xla", "up to 131,072 tiles"),
         (Target("tpu", "TPU v3"), 4096, 128, "bfloat16", "xla", "v5e or later"),
@@ -49,15 +61,65 @@ def test_the_choice_and_its_reason(target, length, size, dtype, backend, warning
 
 def test_an_old_jax_is_named(monkeypatch, caplog):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert selection.choose(Problem(1, 9, 9, 64, "bfloat16", False), H100) == "xla"
+    assert selection.choose(Problem(1, 9, 9, 64, "bfloat16", False), H100) == "triton"
     assert "needs JAX 0.11.2" in caplog.text
+
+
+def test_a_jax_without_triton_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 2))
+    assert selection.choose(Problem(1, 9, 9, 64, "bfloat16", False), Target("gpu", "L4")) == "xla"
+    assert "pip install 'jax<0.12.2'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "reported", "backend"),
+    [
+        ("NVIDIA Graphics Device", "9.0", "gpu"),
+        ("NVIDIA RTX A6000", "8.6", "triton"),
+        ("NVIDIA GB10", "12.1", "triton"),
+        ("NVIDIA T400", "7.5", "xla"),
+        ("AMD Instinct MI300X", "gfx942", "xla"),
+    ],
+)
+def test_a_gpu_that_is_present_is_asked_for_its_capability(name, reported, backend, monkeypatch):
+    device = types.SimpleNamespace(device_kind=name, compute_capability=reported)
+    monkeypatch.setattr(jax, "devices", lambda: [device])
+    monkeypatch.setattr(selection, "_greatest_error", lambda *_: 0.0)
+    assert selection.choose(Problem(1, 9, 9, 64, "bfloat16", False), Target("gpu", name)) == backend
+
+
+def test_triton_follows_a_hopper_kernel_that_fails_its_trial(monkeypatch, caplog):
+    """Triton's trial is real, and interpreted."""
+    monkeypatch.setattr(Target, "is_present", True)
+    monkeypatch.setattr("maxtext_kernels.gpu.attention", ignoring_the_mask)
+    assert selection.choose(Problem(1, 9, 9, 64, "bfloat16", False), H100) == "triton"
+    assert "the gpu backend is off by" in caplog.text
+
+
+HANGING_TRIAL = """
+import threading
+from maxtext_kernels import selection
+selection._TRIAL_SECONDS = 0.1
+selection.load = lambda name: threading.Event().wait()
+selection.trial("gpu", 64, "bfloat16")
+"""
+
+
+def test_a_trial_that_hangs_ends_the_process_with_advice():
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", HANGING_TRIAL]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert re.search(
+        "the gpu attention backend .* attention=triton .*maxtext doctor", result.stderr
+    )
 
 
 def test_a_kernel_that_cannot_run_is_reported_and_passed_over(monkeypatch, caplog):
     """cuDNN really fails here, as there is no GPU."""
     monkeypatch.setattr(Target, "is_present", True)
     problem = Problem(1, 4096, 4096, 32, "bfloat16", True)
-    assert selection.choose(problem, H100) == "xla"
+    assert selection.choose(problem, H100) == "triton"
     assert "the cudnn backend failed its trial" in caplog.text
 
 
@@ -85,7 +147,7 @@ def test_the_trial_fails_a_wrong_backend(wrong, monkeypatch):
 
 @pytest.fixture
 def cudnn_calls(monkeypatch):
-    """Pretends to be an A100, whose next backend is xla. JAX's own attention stands in for cuDNN.
+    """Pretends to be an A100, whose next backend is triton. JAX's attention stands in for cuDNN.
 
     Returns the lengths that cuDNN is called with.
     """

@@ -5,6 +5,7 @@ py_library(
     testonly = True,
     srcs = [
         "compiling.py",
+        "gpus.py",
         "platforms.py",
     ],
     deps = [

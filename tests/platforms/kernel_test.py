@@ -14,13 +14,13 @@ import pytest
 from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import attention, limits, masks, selection
 from maxtext_kernels.operands import Masking, Options
-from maxtext_kernels.target import current_target
+from maxtext_kernels.target import Target, current_target
 from tests import helpers
-from tests.platforms.platforms import PLATFORM, every_backend, slow_if_interpreted
+from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend, slow_if_interpreted
 
 # Lengths are in tiles, so that each backend meets full, partial and empty ones.
 # xla fits its tiles to the length: one short of a multiple of 500 gives it 500, and some padding.
-TILES = {"gpu": 128, "tpu": 512, "xla": 500}
+TILES = {"gpu": 128, "triton": 128, "tpu": 512, "xla": 500}
 
 
 def operands(backend, batch, queries, keys, heads, kv_heads, size):
@@ -188,6 +188,27 @@ def test_under_vmap_remat_and_shard_map_with_a_negative_scale(backend):
     assert_close(results, expected(arrays, None, scale=-0.1))
 
 
+@pytest.mark.skipif("triton" not in BACKENDS, reason="it takes a GPU or a CPU, and Pallas Triton")
+@pytest.mark.parametrize(
+    ("capability", "size"),
+    [
+        ((8, 0), 80),  # In two parts.
+        ((8, 9), 200),  # Padded.
+        *(helpers.slow(x, size) for x in ((8, 0), (9, 0), (10, 0)) for size in (64, 192, 256)),
+    ],
+    ids=str,
+)
+def test_triton_with_each_gpu_s_tiles(capability, size, monkeypatch):
+    if PLATFORM == "cpu":
+        monkeypatch.setattr(Target, "capability", capability)
+    arrays = operands("triton", 2, 300, 380, 4, 2, size)
+    arrays[:4] = (x.astype(jnp.bfloat16) for x in arrays[:4])
+    mask, offset = np.stack([branching(380, 130), branching(380, 50)]), np.int32([80, 3])
+    # A new function, as `both_passes` would keep the tiles that it was first traced with.
+    results = jax.jit(lambda *xs: both_passes.__wrapped__(*xs, "triton"))(arrays, mask, offset)
+    assert_close(results, expected(arrays, mask, offset))
+
+
 @pytest.mark.parametrize("scale", [None, 0.0])
 def test_the_portable_backend_takes_any_head_size_and_scale(scale):
     check("xla", operands("xla", 2, 1, 33, 3, 1, 257), masks.causal(2, 33), scale=scale)
@@ -196,7 +217,9 @@ def test_the_portable_backend_takes_any_head_size_and_scale(scale):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_auto_takes_this_device_s_kernel(is_causal):
     problem = limits.Problem(1, 4096, 4096, 128, "bfloat16", is_causal)
-    expected = "cudnn" if is_causal and PLATFORM == "gpu" else PLATFORM
+    on_a_gpu = "cudnn" if is_causal else BACKENDS[0]
+    expected = on_a_gpu if PLATFORM == "gpu" else PLATFORM
+    assert expected != "xla"
     assert selection.choose(problem, current_target()) == expected
 
 

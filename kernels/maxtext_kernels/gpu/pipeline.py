@@ -198,8 +198,7 @@ def run(name: str, plan: Plan, compute: Callable[[ThreadBlock], None]) -> tuple[
         ]
 
     kinds = plan.kinds
-    order = jnp.argsort(kinds, axis=-1, stable=True).astype(jnp.int32)
-    counts = jnp.stack([kinds == schedule.FULL, kinds != schedule.EMPTY], 2).sum(-1, jnp.int32)
+    order, counts = schedule.full_then_partial(kinds)
     kernel = plgpu.kernel(
         body,
         out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.results],

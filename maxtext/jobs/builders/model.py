@@ -25,6 +25,7 @@ _ALIASES["dot_product"] = "reference"
 _DESCRIPTIONS = {
     "cpu": f"cpu (C++ kernel, {cpu.INSTRUCTION_SETS[0]})",
     "gpu": "gpu (Pallas Mosaic GPU)",
+    "triton": "triton (Pallas Triton)",
     "tpu": "tpu (Pallas TPU)",
     "cudnn": "cudnn",
     "xla": "xla (portable, blockwise)",
@@ -90,7 +91,7 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
     if (backend := model.config.options.attention_backend) == "auto":
         backend = selection.choose(_attention_problem(c, is_causal), current_target())
     attention = _DESCRIPTIONS[backend]
-    if backend in ("gpu", "tpu") and device.platform == "cpu":
+    if backend in ("gpu", "triton", "tpu") and device.platform == "cpu":
         attention += ", interpreted"
     log.info(
         "devices: %d x %s in %d process(es); mesh: %s",
