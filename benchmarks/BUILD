@@ -60,3 +60,14 @@ py_binary(
     "checks",
     "soak",
 ]]
+
+py_binary(
+    name = "bucket",
+    testonly = True,
+    srcs = ["bucket.py"],
+    deps = [
+        ":measure",
+        "//maxtext:main",
+        "//tests/io:servers",
+    ],
+)

@@ -19,7 +19,10 @@ class Dataset(Protocol):
         ...
 
     def row(self, index: int) -> list[Any]:
-        """Returns the documents or trees of one row. It is called from several threads."""
+        """Returns the documents or trees of one row. It is called from several threads.
+
+        It should make any requests to a bucket through `io.concurrency.each`.
+        """
         ...
 
     def pack(self, rows: Sequence[Any], length: int, /) -> Batch:

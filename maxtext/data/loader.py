@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import functools
+import itertools
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtext.data.batch import Batch
 from maxtext.data.dataset import Dataset
+from maxtext.io import concurrency
 from maxtext.parallel.axes import ROWS
 
 
@@ -30,6 +33,12 @@ def rows_by_process(size: int, mesh: Mesh) -> dict[int, list[int]]:
     return dict(held)
 
 
+def _own_rows(size: int, mesh: Mesh) -> list[range]:
+    """Returns each range of a batch's rows that this host's devices hold, once and in order."""
+    places: Any = _sharding(mesh).addressable_devices_indices_map((size,)).values()
+    return sorted({range(size)[index[0]] for index in places}, key=min)
+
+
 def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
     """Returns a batch of global arrays, [size, ...], sharded by rows over the mesh.
 
@@ -41,8 +50,7 @@ def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
     def rows_of(index: Any) -> range:
         return range(size)[index[0]]
 
-    held = set(map(rows_of, sharding.addressable_devices_indices_map((size,)).values()))
-    parts = {rows: read(rows) for rows in held}
+    parts = {rows: read(rows) for rows in _own_rows(size, mesh)}
 
     def assemble(*fields: jax.Array) -> jax.Array:
         by_rows = dict(zip(parts, fields, strict=True))
@@ -61,7 +69,7 @@ class Loader:
     length: int
     mesh: Mesh
     workers: int = 1  # Batches that are prepared concurrently.
-    requests: int = 1  # Rows that each worker reads concurrently; above 1 only for buckets.
+    requests: int = 1  # Those that each worker keeps open to a bucket. 1 for local data.
 
     def abstract_batch(self) -> Batch:
         """Returns the shapes, dtypes and shardings of a batch."""
@@ -82,27 +90,35 @@ class Loader:
 
     def batches(self, position: int, count: int) -> Generator[Batch, None, None]:
         """Yields `count` batches from row `position` on. Closing it stops its threads."""
-        with ThreadPoolExecutor(self.workers * self.requests, "rows") as readers:
-            workers = ThreadPoolExecutor(self.workers, "batches")
-            read_all = readers.map if self.requests > 1 else map
+        workers = ThreadPoolExecutor(self.workers, "batches")
+        # A row's thread hands the row's requests to a pool that all rows share, and waits.
+        limit = self.workers * self.requests
+        requests = ThreadPoolExecutor(limit, "requests")
+        readers = ThreadPoolExecutor(limit, "rows", concurrency.send_requests_to, (requests,))
+        own = list(itertools.chain(*_own_rows(self.batch_size, self.mesh)))
 
-            def load(first: int) -> Batch:
-                def read(rows: Sequence[int]) -> Batch:
-                    contents = read_all(self._row, [first + row for row in rows])
-                    return self.rows.pack(list(contents), self.length)
+        def begin(first: int) -> Future[Batch]:
+            # A bucket's rows are asked for now, so its requests do not pause between batches.
+            rows: dict[int, Callable[[], list[Any]]] = {}
+            for row in own:
+                read = functools.partial(self._row, first + row)
+                rows[row] = readers.submit(read).result if self.requests > 1 else read
 
-                return to_devices(read, self.batch_size, self.mesh)
+            def pack(wanted: range) -> Batch:
+                return self.rows.pack([rows[row]() for row in wanted], self.length)
 
-            try:
-                pending: collections.deque = collections.deque()
-                for index in range(count):
-                    pending.append(workers.submit(load, position + index * self.batch_size))
-                    if len(pending) > self.workers + 1:
-                        yield pending.popleft().result()
-                while pending:
-                    yield pending.popleft().result()
-            finally:
-                workers.shutdown(cancel_futures=True)
+            return workers.submit(to_devices, pack, self.batch_size, self.mesh)
+
+        later = (begin(position + index * self.batch_size) for index in range(count))
+        try:
+            pending = collections.deque(itertools.islice(later, 1))  # The first has no rival.
+            while pending:
+                batch = pending.popleft().result()
+                pending.extend(itertools.islice(later, self.workers + 1 - len(pending)))
+                yield batch
+        finally:
+            for wait, pool in itertools.product((False, True), (workers, readers, requests)):
+                pool.shutdown(wait, cancel_futures=True)
 
     def _row(self, index: int) -> list[Any]:
         return self.rows.row(index) if index < self.rows.count else []

@@ -7,12 +7,14 @@ import functools
 import importlib.util
 import io
 import logging
+import resource
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from maxtext.errors import UserError, as_os_error
+from maxtext.io import gcs
 
 BUFFER_BYTES = 2**22
 _CONNECTIONS = 2**14  # As good as no limit: the callers decide how many requests are open.
@@ -39,7 +41,10 @@ def _transferring(path: str) -> Iterator[None]:
 def _as_os_error(error: Exception, path: str) -> OSError:
     if isinstance(error, OSError):
         return error
-    if str(getattr(error, "code", "")) == "429":  # gcsfs's HttpError, after its own retries.
+    status = str(getattr(error, "code", ""))  # Of gcsfs's HttpError, after its own retries.
+    if status == "416":
+        return OSError(errno.EINVAL, "the range is beyond the object's end", path)  # As s3fs does.
+    if status == "429":
         cause = (
             "the bucket keeps answering 429, Too Many Requests. Google Cloud Storage takes one "
             "write a second to a name: stop any other job that writes there, and try again"
@@ -48,24 +53,9 @@ def _as_os_error(error: Exception, path: str) -> OSError:
     return as_os_error(error, path)
 
 
-def _adjust_gcsfs(client: Any) -> None:
-    """Lifts aiohttp's limit of 100 connections, and keeps gcsfs from logging what it raises."""
-    import aiohttp
-    import fsspec.asyn
-
-    async def connector() -> aiohttp.TCPConnector:  # It must be made on the client's event loop.
-        return aiohttp.TCPConnector(limit=_CONNECTIONS)
-
-    logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
-    # For mutual TLS, gcsfs must make the connector itself.
-    if not getattr(client, "_use_client_cert", False):
-        ours = {"connector": fsspec.asyn.sync(client.loop, connector)}
-        client.session_kwargs = ours | client.session_kwargs
-
-
-def _adjust_s3fs(client: Any) -> None:
+def _adjust_s3fs(client: Any, connections: int) -> None:
     """Lifts botocore's limit of 10 connections."""
-    client.config_kwargs = {"max_pool_connections": _CONNECTIONS} | client.config_kwargs
+    client.config_kwargs = {"max_pool_connections": connections} | client.config_kwargs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +69,8 @@ class ObjectStore:
     prefix: str  # The scheme, as in "gs://".
     provider: str  # Whose credentials it needs, for messages.
     version_field: str  # The entry of fsspec's `info` that changes with an object's content.
-    adjust: Callable[[Any], None]  # Changes a new client's settings, below the user's own.
+    adjust: Callable[[Any, int], None]  # Lets a new client open so many connections.
+    try_ranges: Callable[..., list[bytes | None]] | None = None  # A quicker way than the client's.
     moves_folders: bool = True  # Whether the client's recursive `mv` works.
     extra: tuple[str, str] | None = None  # Our optional extra, and the module that it installs.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the client.
@@ -98,7 +89,7 @@ class ObjectStore:
         # given, as fsspec would take a "::" in a name for a chain of file systems.
         options = {"use_listings_cache": False, "skip_instance_cache": True, **self.options}
         client = fsspec.url_to_fs(self.prefix, **options)[0]
-        self.adjust(client)
+        self.adjust(client, _CONNECTIONS)
         return client
 
     def exists(self, path: str) -> bool:
@@ -165,20 +156,28 @@ class ObjectStore:
             with _transferring(path):
                 return self.client.cat_file(path, start=start, end=stop)
         except OSError as error:
-            # S3 refuses a range that starts at the end, as every range of an empty object does.
+            # A range that starts at the end is refused, as is every range of an empty object.
             if error.errno == errno.EINVAL and self.client.size(path) <= (start or 0):
                 return b""
             raise
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
         """Returns the bytes of each (path, start, stop), or why they cannot be read."""
-        paths, starts, stops = map(list, zip(*ranges, strict=True))
-        with _transferring(paths[0]):
-            found = self.client.cat_ranges(paths, starts, stops, batch_size=_REQUESTS_FOR_RANGES)
-        return [
-            _as_os_error(content, path) if isinstance(content, Exception) else content
-            for path, content in zip(paths, found, strict=True)
-        ]
+        found: list[Any] = [None] * len(ranges)
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # A connection is an open file.
+        requests = min(_REQUESTS_FOR_RANGES, files // 4) if files > 0 else _REQUESTS_FOR_RANGES
+        with _transferring(ranges[0][0]):
+            if self.try_ranges:
+                found = self.try_ranges(self.client, ranges, requests)
+            if left := [index for index, content in enumerate(found) if content is None]:
+                columns = map(list, zip(*(ranges[index] for index in left), strict=True))
+                answers = self.client.cat_ranges(*columns, batch_size=requests)
+                for index, answer in zip(left, answers, strict=True):
+                    if isinstance(answer, Exception):
+                        answer = _as_os_error(answer, ranges[index][0])
+                        answer = b"" if answer.errno == errno.EINVAL else answer  # See `read`.
+                    found[index] = answer
+        return found
 
     @contextlib.contextmanager
     def local_copy(self, path: str) -> Iterator[str]:
@@ -244,7 +243,7 @@ def _cause(error: OSError) -> str:
     return " ".join(str(error.strerror or error).split())[:400]
 
 
-GCS = ObjectStore("gs://", "Google Cloud", "generation", _adjust_gcsfs)
+GCS = ObjectStore("gs://", "Google Cloud", "generation", gcs.adjust, gcs.try_ranges)
 S3 = ObjectStore(
     "s3://",
     "AWS",

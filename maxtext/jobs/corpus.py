@@ -7,10 +7,12 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
+import jax
+
 from maxtext.configs import loader, schema
 from maxtext.data import sources, trees
 from maxtext.data.batch import Batch, pack_chains
-from maxtext.data.cache import prepare
+from maxtext.data.cache import prepare, token_cache
 from maxtext.data.cache.token_cache import TokenCache
 from maxtext.data.dataset import Dataset
 from maxtext.data.datasets import examples, notes
@@ -31,6 +33,16 @@ PREPARE_TIMEOUT_SECONDS = 600  # A job does not hold its accelerators idle for l
 log = logging.getLogger(__name__)
 
 Rows = TypeVar("Rows", TokenStream, PackedExamples)
+
+
+def _place() -> cluster.Place:
+    """Returns this process's place in its job, which the variables alone may not tell.
+
+    A command that connects to no other process, such as `maxtext prepare`, has only those.
+    """
+    if jax.distributed.is_initialized():
+        return cluster.Place(jax.process_index(), jax.process_count())
+    return cluster.place()
 
 
 class Corpus(abc.ABC, Generic[Rows]):
@@ -123,11 +135,11 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     def _cache(self, source: Source, timeout_seconds: float) -> TokenCache:
         recipe, root = self.recipe(source), data.cache_folder(self.config)
-        if not storage.exists(recipe.folder(root)):  # A finished cache may be read-only.
+        if not token_cache.is_complete(recipe.folder(root)):  # A finished cache may be read-only.
             storage.require_writable(root, "data_cache_dir")
         try:
             with console.progress(f"Preparing {source.name}") as show:
-                return prepare.prepare(recipe, root, cluster.place(), show, timeout_seconds)
+                return prepare.prepare(recipe, root, _place(), show, timeout_seconds)
         except prepare.TooSlow as slow:
             command = ["maxtext", "prepare", *loader.changed_keys(self.config, self.cache_keys)]
             raise UserError(

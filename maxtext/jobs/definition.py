@@ -12,7 +12,6 @@ from maxtext.configs.schema import Config
 from maxtext.data.dataset import Dataset
 from maxtext.data.loader import Loader
 from maxtext.errors import UserError
-from maxtext.io import storage
 from maxtext.jobs.builders import batches, data, training
 from maxtext.jobs.builders.data import Split
 from maxtext.jobs.builders.model import build_model, check_sharding
@@ -87,7 +86,7 @@ class Invocation:
 
 def make_loader(c: Config, rows: Dataset, batch_size: int, mesh: Mesh) -> Loader:
     """Returns a loader of these rows, with as many threads as the keys ask for."""
-    requests = c.grain_num_threads if storage.is_remote(data.cache_folder(c)) else 1
+    requests = data.open_requests(c)
     return Loader(
         rows, batch_size, c.max_target_length, mesh, max(1, c.grain_worker_count), requests
     )

@@ -1,18 +1,26 @@
 """The token cache: made once, by any number of processes, and again when its inputs change."""
 
+import contextlib
+import functools
+import itertools
 import os
 import shlex
 import threading
 import time
+import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import pytest
 
 from maxtext.data.cache import prepare, token_cache
+from maxtext.data.cache.team import Team
 from maxtext.data.readers.documents import Reading
 from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from maxtext.errors import UserError
 from maxtext.io import storage
+from maxtext.jobs import corpus
 from maxtext.jobs.corpus import Documents
 from maxtext.jobs.setup import Setup
 from maxtext.runtime.cluster import Place
@@ -39,26 +47,24 @@ def parts_in(root):
     return {path.name: path.stat().st_ino for path in Path(root).glob("*/*-*.json")}
 
 
+def together(recipe, root, places, timeout_seconds=float("inf")):
+    """Prepares on a thread for each place. None gets far before all have begun."""
+    begun = threading.Barrier(len(places))
+
+    def host(place):
+        wait = functools.cache(lambda: begun.wait(30))
+        return prepare.prepare(recipe, root, place, lambda _: wait(), timeout_seconds)
+
+    with ThreadPoolExecutor(len(places)) as hosts:
+        return list(hosts.map(host, places))
+
+
 @pytest.mark.parametrize("unit_bytes", [1, 10**9], ids=["a unit for each file", "one unit"])
 def test_hosts_that_start_together_share_the_work(unit_bytes, recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "UNIT_BYTES", unit_bytes)
     made, write_part = [], prepare.write_part
     monkeypatch.setattr(prepare, "write_part", lambda *a: made.append(a[1].name) or write_part(*a))
-    together, make_unit, results = threading.Barrier(2), prepare._Preparation._make_unit, []
-
-    def in_step(*arguments):  # As hosts of one speed are.
-        together.wait(30)
-        return make_unit(*arguments)
-
-    def host(index):
-        results.append(
-            prepare.prepare(recipe, f"{tmp_path}/cache", Place(index, 2), lambda _: None)
-        )
-
-    monkeypatch.setattr(prepare._Preparation, "_make_unit", in_step)
-    hosts = [threading.Thread(target=host, args=[index]) for index in range(2)]
-    for action in threading.Thread.start, threading.Thread.join:
-        list(map(action, hosts))
+    results = together(recipe, f"{tmp_path}/cache", [Place(index, 2) for index in range(2)])
     assert list(map(content, results)) == ["".join(TEXTS)] * 2
     assert len(made) == len(set(made)) > 10
 
@@ -125,3 +131,48 @@ def test_a_damaged_cache_is_named(recipe, tmp_path):
     os.truncate(f"{folder}/00000-00001.tokens", 5)
     with pytest.raises(UserError, match=r"is damaged \(00000-00001.tokens\)"):
         token_cache.TokenCache(folder)
+
+
+@pytest.mark.parametrize("sharers", [1, 2])
+def test_the_estimate_is_divided_only_among_hosts_that_see_the_folder(
+    sharers, recipe, tmp_path, monkeypatch
+):
+    def estimate(root, place):
+        ticks = itertools.count()
+        monkeypatch.setattr(prepare, "time", types.SimpleNamespace(monotonic=lambda: next(ticks)))
+        with pytest.raises(prepare.TooSlow) as slow:
+            prepare.prepare(recipe, root, place, lambda _: None, timeout_seconds=0)
+        return slow.value.seconds
+
+    alone, root = estimate(f"{tmp_path}/alone", Place()), f"{tmp_path}/cache"
+    with contextlib.ExitStack() as others:
+        for index in range(1, sharers):
+            others.enter_context(Team(f"{recipe.folder(root)}/preparing", Place(index, 64)))
+        assert estimate(root, Place(0, 64)) == pytest.approx(alone / sharers)
+
+
+def test_the_processes_of_one_node_divide_a_cache_that_other_nodes_cannot_see(
+    recipe, tmp_path, monkeypatch
+):
+    made, write_part = [], prepare.write_part
+
+    def noting(folder, part, documents):
+        made.append((threading.get_ident(), part.name))
+        write_part(folder, part, documents)
+
+    monkeypatch.setattr(prepare, "write_part", noting)
+    caches = together(recipe, f"{tmp_path}/cache", [Place(index, 8) for index in (2, 3)])
+    assert list(map(content, caches)) == ["".join(TEXTS)] * 2
+    threads, names = zip(*made, strict=True)
+    assert len(names) == len(set(names)) > 10
+    assert abs(2 * threads.count(threads[0]) - len(threads)) <= 2
+
+
+def test_a_connected_job_takes_its_place_from_jax_and_not_from_the_variables(monkeypatch):
+    monkeypatch.setenv("JAX_PROCESS_ID", "1")
+    monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
+    assert corpus._place() == Place(1, 2)
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_index", lambda: 5)
+    monkeypatch.setattr(jax, "process_count", lambda: 8)
+    assert corpus._place() == Place(5, 8)

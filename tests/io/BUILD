@@ -42,6 +42,17 @@ pytest_test(
 )
 
 pytest_test(
+    name = "bucket_data_test",
+    data = ["//tests:fixtures"],
+    deps = [
+        ":servers",
+        "//tests:corpora",
+        "//tests:helpers",
+        "//tests:huggingface",
+    ],
+)
+
+pytest_test(
     name = "bucket_runs_test",
     tags = ["slow"],
     deps = [

@@ -39,6 +39,7 @@ class Rules:
     hierarchical: bool = False  # Folders are resources of their own, which outlast their objects.
     prefix: str = ""  # The credentials are good only for names that start with it.
     forbidden: tuple[str, ...] = ()  # The HTTP methods that they are not good for.
+    write_seconds: float = 1  # Between two writes to a name.
     write_status: int = 0  # If set, the answer to every upload.
 
 
@@ -129,7 +130,8 @@ class Bucket:
             return web.Response(headers={"Location": str(location)})
         elif query["uploadType"] == "multipart":
             body = _multipart(request, body)[1]
-        if self.rules.write_status or time.monotonic() < self._written.get(name, -1) + 1:
+        is_early = time.monotonic() < self._written.get(name, -1e9) + self.rules.write_seconds
+        if self.rules.write_status or is_early:
             self._uploads[query.get("upload_id")] = bytearray()
             raise Refused(
                 self.rules.write_status or 429,

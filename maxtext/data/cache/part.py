@@ -58,6 +58,15 @@ class Part:
         return self.lengths_at + LENGTH.itemsize * self.documents
 
     @property
+    def crc_size(self) -> int:
+        """The size of the `.crc` file in bytes."""
+        return 4 * (1 + -(-self.size // BLOCK_BYTES))
+
+    def whole_blocks(self, start: int, stop: int) -> tuple[int, int]:
+        """Returns a range of the `.tokens` file, widened to the blocks that have checksums."""
+        return start - start % BLOCK_BYTES, min(stop + -stop % BLOCK_BYTES, self.size)
+
+    @property
     def checksum(self) -> int:
         """A checksum of these fields. It ties a `.crc` file to its part."""
         return google_crc32c.value(json.dumps(vars(self), sort_keys=True).encode())
@@ -149,20 +158,23 @@ class PartReader:
             raise PartDamaged
         self.has_checksums = crc_file is not None
         self._checksums = np.frombuffer(crc_file or b"", "<u4")[1:]
-        self._path, self._size, self._descriptor = f"{folder}/{part.name}.tokens", part.size, None
+        self._path, self._part, self._descriptor = f"{folder}/{part.name}.tokens", part, None
         if not storage.is_remote(folder):
             self._descriptor = os.open(self._path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
 
     def read(self, start: int, stop: int) -> bytes:
         """Returns a range of bytes. Raises PartDamaged unless its blocks match their checksums."""
-        first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
-        offset = first * BLOCK_BYTES
-        content = self.read_unchecked(offset, min(last * BLOCK_BYTES, self._size))
-        found = list(map(google_crc32c.value, _blocks(content)))
-        if not self.has_checksums or found != self._checksums[first:last].tolist():
+        if not self.has_checksums:
             raise PartDamaged
-        return content[start - offset : stop - offset]
+        return self.checked(self.read_unchecked(*self._part.whole_blocks(start, stop)), start, stop)
+
+    def checked(self, blocks: bytes, start: int, stop: int) -> bytes:
+        """Returns a range of bytes, from the content of its `whole_blocks`, as `read` does."""
+        first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
+        if list(map(google_crc32c.value, _blocks(blocks))) != self._checksums[first:last].tolist():
+            raise PartDamaged
+        return blocks[start - first * BLOCK_BYTES : stop - first * BLOCK_BYTES]
 
     def read_unchecked(self, start: int, stop: int) -> bytes:
         """Returns a range of bytes as they are; fewer if the file ends before `stop`."""
@@ -206,5 +218,5 @@ def _crc_file(part: Part, blocks: Iterable[bytes]) -> bytes:
 
 def _fits(crc_file: bytes, part: Part) -> bool:
     """Returns whether the content of a `.crc` file has the size and the start of this part's."""
-    size = 4 * (1 + -(-part.size // BLOCK_BYTES))
-    return len(crc_file) == size and int.from_bytes(crc_file[:4], "little") == part.checksum
+    first = int.from_bytes(crc_file[:4], "little")
+    return len(crc_file) == part.crc_size and first == part.checksum

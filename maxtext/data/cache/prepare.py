@@ -2,10 +2,12 @@
 
 The files are grouped into units and each unit's documents into parts, by sizes alone. So any
 process that makes a part makes the same bytes, and writes them atomically: that is all it takes
-to resume after a kill, to share the work among hosts, and to be safe beside another run.
+to resume after a kill, and to be safe beside another run. The processes of one job also divide the
+work, so that each file has one writer.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -21,7 +23,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from maxtext.data.cache import token_cache
-from maxtext.data.cache.part import Part, describe, read_part, write_part
+from maxtext.data.cache.part import (
+    Part,
+    PartDamaged,
+    compute_crc_file,
+    describe,
+    read_part,
+    write_part,
+)
+from maxtext.data.cache.team import Team
 from maxtext.data.readers import documents
 from maxtext.data.readers.documents import Reading
 from maxtext.data.readers.stream import Stream, open_stream
@@ -35,6 +45,7 @@ PART_SIZE = 2**24  # A part is closed once it has this many characters or token 
 _DOCUMENT_COST = 64  # Added to each document's size, to bound the memory of many tiny ones.
 _SECONDS_TO_ESTIMATE = 3
 _END_BYTES = 2**14
+_REQUESTS = 64  # Open at once, to see which parts are finished.
 # It is hashed into a cache's name, so raise it only if earlier caches must not be used. Version 2
 # of the format only added checksums.
 _CONTENT_VERSION = 1
@@ -126,18 +137,18 @@ def prepare(
 ) -> token_cache.TokenCache:
     """Returns the recipe's token cache under `root`, and first writes whatever it lacks.
 
-    `place` is this host's position among those that share the work, and `on_progress` gets the
+    `place` is this process's among those that may share the work, and `on_progress` gets the
     fraction that is done. Raises TooSlow if the work is estimated to take over `timeout_seconds`.
     """
     folder = recipe.folder(root)
     rebuild = functools.partial(_rebuild, recipe, folder, place)
     if token_cache.is_complete(folder):
         try:
-            return token_cache.TokenCache(folder, rebuild)
+            return token_cache.TokenCache(folder, rebuild, place)
         except token_cache.ManifestDamaged as damage:
             log.warning("%s; listing its parts again", damage)
     _Preparation(recipe, folder, place, on_progress, timeout_seconds).run()
-    return token_cache.TokenCache(folder, rebuild)
+    return token_cache.TokenCache(folder, rebuild, place)
 
 
 def _rebuild(
@@ -153,6 +164,22 @@ def _rebuild(
         level,
         f"the token cache {folder} is damaged ({damaged.name}.tokens); making that part again",
     )
+    if place.count == 1 or not storage.is_remote(folder):
+        _write_again(recipe, folder, damaged, parts)
+        return
+    # All processes may find the damage at once, and only one may write a name in a bucket.
+    with Team(f"{folder}/mending/{damaged.name.partition('-')[0]}", place) as team:
+        if team.await_last_turn(functools.partial(_is_whole, folder, damaged)):
+            _write_again(recipe, folder, damaged, parts)
+
+
+def _is_whole(folder: str, part: Part) -> bool:
+    with contextlib.suppress(PartDamaged, FileNotFoundError):
+        return compute_crc_file(folder, part) == storage.read(f"{folder}/{part.name}.crc")
+    return False
+
+
+def _write_again(recipe: Recipe, folder: str, damaged: Part, parts: Sequence[Part]) -> None:
     unit = int(damaged.name.partition("-")[0])
     present = {os.path.basename(file.path) for file in storage.find(f"{folder}/{unit:05}-*.tokens")}
     wanted = {
@@ -184,10 +211,14 @@ def _batches(items: list[T]) -> list[list[T]]:
     return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
 
 
-def _read_listing(path: str, unit: int) -> list[str]:
+def _listing_path(folder: str, unit: int) -> str:
+    return f"{folder}/{unit:05}.json"
+
+
+def _read_listing(folder: str, unit: int) -> list[str]:
     """Returns the names of a unit's parts; none if their list is not written, or is damaged."""
     try:
-        names = json.loads(storage.read(path))
+        names = json.loads(storage.read(_listing_path(folder, unit)))
         return names if names == [_part_name(unit, i) for i in range(len(names))] else []
     except (FileNotFoundError, ValueError, TypeError, RecursionError):
         return []
@@ -239,43 +270,98 @@ class _Preparation:
     done: float = 0  # The fraction of the source that is in the cache.
     tokenised: float = 0  # The fraction that this process has tokenised.
     seconds: float = 0  # Spent on `tokenised`.
+    team: Team | None = None
 
     def run(self) -> None:
-        units, index, hosts = self.recipe.units(), self.place.index, self.place.count
-        # Each host makes its own share and then whatever is missing, so none waits for another.
-        if len(units) >= hosts > 1:
-            for unit in range(index, len(units), hosts):
-                self._make_unit(unit, units[unit], lambda _: True)
-        elif hosts > 1:
-            for unit, files in enumerate(units):
-                self._make_unit(unit, files, lambda number: number % hosts == index)
+        if self.place.count == 1:
+            self._finish()
+            return
+        index, count = self.place.index, self.place.count
+        is_done = functools.partial(token_cache.has_whole_manifest, self.folder)
+        with Team(f"{self.folder}/preparing", self.place) as self.team:
+            self._make_share(lambda number: number % count == index)
+            self.team.await_arrivals(is_done)
+            if not is_done():
+                self._make_share_of_absent(self.team)
+            if self.team.await_last_turn(is_done):
+                self._finish()
+
+    @functools.cached_property
+    def _units(self) -> list[list[storage.File]]:
+        return self.recipe.units()
+
+    @functools.cached_property
+    def _bytes(self) -> int:
+        return sum(file.size for file in self.recipe.files)
+
+    def _make_share(self, is_mine: Callable[[int], bool]) -> None:
+        """Makes the units whose numbers are this process's; of few units, such parts of each."""
+        units = range(len(self._units))
+        if len(units) >= self.place.count:
+            for unit in filter(is_mine, units):
+                self._make_units([unit], lambda _: True)
+        else:
+            self._make_units(units, is_mine)
+
+    def _make_share_of_absent(self, team: Team) -> None:
+        """Takes turns with the processes that are here to do the work of those that are not."""
+        present, count = team.members(), self.place.count
+        absent = {index: at for at, index in enumerate(sorted({*range(count)} - {*present}))}
+
+        def is_mine(number: int) -> bool:
+            lap, owner = divmod(number, count)
+            if owner not in absent:
+                return False
+            helper = present[(lap * len(absent) + absent[owner]) % len(present)]
+            return helper == self.place.index and owner not in team.members()  # It may be late.
+
+        if absent:
+            self.done = 0
+            self._make_share(is_mine)
+
+    def _finish(self) -> None:
+        """Makes whatever is missing, and writes the manifest."""
         self.done = 0
-        parts = [self._make_unit(unit, files, lambda _: True) for unit, files in enumerate(units)]
-        token_cache.write_manifest(self.folder, [part for unit in parts for part in unit])
+        parts = self._make_units(range(len(self._units)), lambda _: True)
+        token_cache.write_manifest(self.folder, parts)
+
+    def _make_units(self, units: Sequence[int], is_mine: Callable[[int], bool]) -> list[Part]:
+        """Makes this process's missing parts of these units. Returns all that it knows of."""
+        with ThreadPoolExecutor(_REQUESTS if storage.is_remote(self.folder) else 1) as requests:
+            listings = list(requests.map(functools.partial(_read_listing, self.folder), units))
+            names = [name for listing in listings for name in listing]
+            described = requests.map(functools.partial(read_part, self.folder), names)
+            finished = {part.name: part for part in described if part}
+        parts = []
+        for unit, listing in zip(units, listings, strict=True):
+            size = sum(file.size for file in self._units[unit])
+            share = size / self._bytes if self._bytes else 1
+            if listing and all(name in finished for name in listing):
+                self._advance(share)
+                parts += [finished[name] for name in listing]
+            else:
+                parts += self._make_unit(unit, share, is_mine, listing)
+        return parts
 
     def _make_unit(
-        self, unit: int, files: Sequence[storage.File], is_mine: Callable[[int], bool]
+        self, unit: int, share: float, is_mine: Callable[[int], bool], listing: list[str]
     ) -> list[Part]:
-        total = sum(file.size for file in self.recipe.files)
-        share = sum(file.size for file in files) / total if total else 1
-        listing = f"{self.folder}/{unit:05}.json"  # Saves reading a finished unit again.
-        parts = [read_part(self.folder, name) for name in _read_listing(listing, unit)]
-        if parts and all(parts):
-            self._advance(share)
-            return list(filter(None, parts))
-        names, parts, before = [], [], 0.0
-        started = time.monotonic()
-        for index, (items, fraction) in enumerate(_prefetch(_read_parts(self.recipe, files))):
+        names, parts, before, started = [], [], 0.0, time.monotonic()
+        source = _read_parts(self.recipe, self._units[unit])
+        for index, (items, fraction) in enumerate(_prefetch(source)):
             names.append(_part_name(unit, index))
-            part, gain = read_part(self.folder, names[-1]), share * (fraction - before)
-            if part is None and is_mine(unit + index):
-                part = self._make_part(names[-1], items, gain, started)
-            else:
+            gain = share * (fraction - before)
+            if not is_mine(unit + index):
                 self._advance(gain)
-            parts.append(part)
+            elif part := read_part(self.folder, names[-1]):
+                self._advance(gain)
+                parts.append(part)
+            else:
+                parts.append(self._make_part(names[-1], items, gain, started))
             before, started = fraction, time.monotonic()
-        storage.write(listing, json.dumps(names).encode())
-        return list(filter(None, parts))
+        if names != listing and is_mine(unit):  # It saves reading a finished unit again.
+            storage.write(_listing_path(self.folder, unit), json.dumps(names).encode())
+        return parts
 
     def _make_part(self, name: str, items: list[Sized | None], gain: float, started: float) -> Part:
         batches, kept, counts = _batches(items), [], collections.Counter[str]()
@@ -296,7 +382,13 @@ class _Preparation:
     def _check_timeout(self, seconds: float) -> None:
         # The estimate is made once, early, so that a slowdown near the end stops nothing.
         if seconds >= min(_SECONDS_TO_ESTIMATE, self.timeout_seconds) and self.tokenised:
-            left = seconds / self.tokenised * (1 - self.done) / self.place.count
+            left = seconds / self.tokenised * (1 - self.done) / self._sharers()
             if left > self.timeout_seconds:
                 raise TooSlow(left)
             self.timeout_seconds = float("inf")
+
+    def _sharers(self) -> int:
+        """Returns how many processes share the work. Of a local folder, only those that see it."""
+        if self.team and not storage.is_remote(self.folder):
+            return len(self.team.members())
+        return self.place.count

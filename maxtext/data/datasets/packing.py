@@ -12,8 +12,10 @@ from maxtext.data import shuffle, trees
 from maxtext.data.cache.token_cache import TokenCache
 from maxtext.data.datasets import examples, notes
 from maxtext.data.datasets.layout import RowLayout
+from maxtext.io import concurrency
 
 _OPEN_ROWS = 1024
+_LENGTHS_AT_A_TIME = 2**18
 
 
 def best_fit(lengths: list[int], room: int) -> np.ndarray:
@@ -42,7 +44,7 @@ class PackedExamples:
     def __init__(self, cache: TokenCache, layout: RowLayout, epochs: int) -> None:
         self.cache, self.layout = cache, layout
         self.counts, self.notes = notes.separate(cache.counts)
-        sizes = cache.read_lengths(0, cache.documents).astype(np.int64)
+        sizes = np.concatenate([*cache.all_lengths(_LENGTHS_AT_A_TIME)], dtype=np.int64)
         self._starts, order = np.concatenate([[0], np.cumsum(sizes)]), np.arange(len(sizes))
         if layout.shuffle_seed is not None:
             order = shuffle.permutation(len(order), shuffle.make_key(layout.shuffle_seed, 0, 0))
@@ -69,5 +71,8 @@ class PackedExamples:
         """Returns the examples of one row."""
         _, index = self.layout.shuffled(index, self.rows_per_epoch)
         members = self._members[slice(*self._first_member[index : index + 2])]
-        documents = (self.cache.read_tokens(*self._starts[i : i + 2].tolist()) for i in members)
-        return list(map(examples.from_document, documents))
+        return concurrency.each(self._example, members)
+
+    def _example(self, index: int) -> trees.Forest:
+        start, stop = self._starts[index : index + 2].tolist()
+        return examples.from_document(self.cache.read_tokens(start, stop))

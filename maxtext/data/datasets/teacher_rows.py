@@ -1,12 +1,14 @@
 """A data set of stored teacher logits, for offline distillation."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import os
 import threading
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -23,11 +25,13 @@ from maxtext.data.datasets.teacher_logits import (
     find_parts,
     read_manifest,
 )
+from maxtext.data.readers.array_record_ranges import RangeReader
 from maxtext.data.top_k import TEACHER
 from maxtext.errors import UserError
 from maxtext.io import storage
 
 _OPEN_FILES = 4
+_REQUESTS = 64  # Open at once, to count the rows of MaxText's files in a bucket.
 _ADVICE = "delete it, and run `maxtext teacher-logits` again"
 
 
@@ -115,7 +119,9 @@ class TeacherRows:
         path = self._files[file].path
         try:
             with self._lock:
-                (record,) = self._reader(path).read([index])
+                reader = self._reader(self._files[file])
+            with contextlib.nullcontext() if storage.is_remote(path) else self._lock:
+                (record,) = reader.read([index])
             return decode(record, self._length, self._vocab_size)
         except KeyError as error:
             cause = f"it has no feature {error}"
@@ -137,8 +143,8 @@ class TeacherRows:
             )
         sizes = [len(manifest.rows_of(part)) for part in numbers]
         for file, size in zip(self._files, sizes, strict=True):
-            # In a bucket, counting would download every part, and an upload is whole or absent.
-            if not storage.is_remote(file.path) and _open(file.path).num_records() != size:
+            # In a bucket, counting would take a request for each part, and uploads are atomic.
+            if not storage.is_remote(file.path) and _open(file).num_records() != size:
                 raise UserError(f"{file.path} is incomplete: it should have {size} rows; {_ADVICE}")
         return sizes
 
@@ -154,12 +160,14 @@ def _sizes_from_files(parts: dict[tuple[int, int], storage.File]) -> list[int]:
             raise UserError(
                 f"offline_data_dir is incomplete: part {part} of host {host} is missing"
             )
-    return [_open(file.path).num_records() for file in parts.values()]
+    with ThreadPoolExecutor(_REQUESTS) as requests:
+        return list(requests.map(lambda file: _open(file).num_records(), parts.values()))
 
 
-def _open(path: str) -> Any:
-    with storage.local_copy(path) as local:  # The reader keeps a deleted copy open.
-        reader = ArrayRecordReader(local, "readahead_buffer_size:0")
-    if not reader.ok():
-        raise UserError(f"offline_data_dir: {path} is incomplete or damaged; {_ADVICE}")
-    return reader
+def _open(file: storage.File) -> Any:
+    if storage.is_remote(file.path):
+        with contextlib.suppress(RuntimeError):
+            return RangeReader(file)
+    elif (reader := ArrayRecordReader(file.path, "readahead_buffer_size:0")).ok():
+        return reader
+    raise UserError(f"offline_data_dir: {file.path} is incomplete or damaged; {_ADVICE}")

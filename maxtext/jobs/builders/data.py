@@ -162,3 +162,9 @@ def cache_folder(c: Config) -> str:
     """Returns the folder of the token caches."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return storage.absolute(c.data_cache_dir or f"{home}/maxtext/data")
+
+
+def open_requests(c: Config) -> int:
+    """Returns the requests that each of a loader's workers keeps open: 1 unless it has a bucket."""
+    in_bucket = storage.is_remote(cache_folder(c)) or storage.is_remote(c.offline_data_dir)
+    return c.grain_num_threads if in_bucket else 1
