@@ -38,6 +38,7 @@ py_library(
     ],
 ) for command in [
     "distill",
+    "doctor",
     "export",
     "generate",
     "inspect",

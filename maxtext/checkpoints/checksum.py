@@ -43,7 +43,8 @@ def checksum(tree: Any) -> int:
 
 
 def _is_on_cpus(array: jax.Array) -> bool:
-    return next(iter(array.sharding.device_set)).platform == "cpu"
+    device: Any = next(iter(array.devices()))
+    return device.platform == "cpu"
 
 
 def _on_devices(arrays: Sequence[jax.Array]) -> np.ndarray:

@@ -139,6 +139,11 @@ _ROWS: list[Command | Tool] = [
         names_job=True,
     ),
     Tool(
+        "doctor",
+        "Qualify this machine: its kernels, its speed, and a save and a resume.",
+        "maxtext.cli.doctor:main",
+    ),
+    Tool(
         "launch",
         "Run one of those above as several processes on this machine.",
         "maxtext.cli.launch:main",

@@ -53,7 +53,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         metavar="R",
         help="after a failure, from the last checkpoint",
     )
-    parser.add_argument("command", choices=list(commands.with_config()), metavar="COMMAND")
+    parser.add_argument("command", choices=[*commands.with_config(), "doctor"], metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the command's own")
     options = parser.parse_args(arguments)
     sizes = options.processes, options.devices_per_process

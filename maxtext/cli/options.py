@@ -1,9 +1,10 @@
 """For the commands that take options of their own, and no config."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 
-from maxtext.errors import UserError
+from maxtext.errors import UserError, shorten
 from maxtext.io import storage
 
 
@@ -24,6 +25,13 @@ def split(
         else:
             others.append(argument)
     return options, others
+
+
+def seconds(option: str, value: str) -> float:
+    """Returns an option's value as a time. Raises UserError unless it is a positive number."""
+    if not (value.replace(".", "", 1).isdecimal() and 0 < float(value) < math.inf):
+        raise UserError(f"{option}={shorten(value)} is not a positive number")
+    return float(value)
 
 
 def page_path(value: str) -> str:

@@ -14,7 +14,6 @@ Any other key goes to every case, as does an M_<KEY> variable: a model's size, o
 tokenizer. The status is 1 if a case has failed.
 """
 
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -36,11 +35,10 @@ def main(arguments: Sequence[str]) -> None:
         print(__doc__)
         return
     given, keys = options.split(arguments, _DEFAULTS)
-    api, timeout = given["api"].lower(), given["timeout_seconds"]
+    api = given["api"].lower()
     if api not in ("both", *cases.APIS):
         raise UserError(f"api={shorten(given['api'])} is not linen, nnx or both")
-    if not (timeout.replace(".", "", 1).isdecimal() and 0 < float(timeout) < math.inf):
-        raise UserError(f"timeout_seconds={shorten(timeout)} is not a positive number")
+    timeout = options.seconds("timeout_seconds", given["timeout_seconds"])
     root = given["base_output_directory"] or os.environ.get("M_BASE_OUTPUT_DIRECTORY")
     root = storage.absolute(root or "maxtext_output")
     if storage.is_remote(root):
@@ -55,6 +53,6 @@ def main(arguments: Sequence[str]) -> None:
         folder=folder,
         page=page or f"{folder}/index.html",
         previous=given["previous"],
-        timeout_seconds=float(timeout),
+        timeout_seconds=timeout,
     )
     suite.run(config)

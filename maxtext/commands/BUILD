@@ -4,6 +4,7 @@ py_library(
     data = glob(["**/*.json"]),
     visibility = ["//maxtext:commands_and_above"],
     deps = [
+        "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/checkpoints",
         "//maxtext/configs",

@@ -144,6 +144,11 @@ class ObjectStore:
         with contextlib.suppress(FileNotFoundError), _transferring(path):
             self.client.rm_file(path)
 
+    def remove_folder(self, folder: str) -> None:
+        """Deletes every object of a folder."""
+        with _transferring(folder):
+            self.client.rm(folder, recursive=True)
+
     def open(self, path: str) -> IO[bytes]:
         """Opens an object for reading."""
         return buffered(self.client.open(path, "rb"))

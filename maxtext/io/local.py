@@ -8,6 +8,7 @@ import fcntl
 import glob
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -57,6 +58,10 @@ class LocalDisk:
     def remove(self, path: str) -> None:
         """Deletes a file, if it is there."""
         Path(path).unlink(missing_ok=True)
+
+    def remove_folder(self, folder: str) -> None:
+        """Deletes a folder with all that it holds."""
+        shutil.rmtree(folder)
 
     def open(self, path: str) -> IO[bytes]:
         """Opens a file for reading."""

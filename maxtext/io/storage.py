@@ -98,6 +98,11 @@ def remove(path: str) -> None:
     _store(path).remove(path)
 
 
+def remove_folder(folder: str) -> None:
+    """Deletes a folder with all that it holds."""
+    _store(folder).remove_folder(folder)
+
+
 def open_binary(file: File) -> IO[bytes]:
     """Opens a file for reading. It is buffered and seekable."""
     return file.open()

@@ -2,20 +2,35 @@
 
 import importlib.metadata
 import platform
+import re
 import socket
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import maxtext
 
 _PACKAGES = "jax", "jaxlib", "flax", "optax", "orbax-checkpoint"
+_STEERING = re.compile(r"(JAX|XLA|LIBTPU|TPU|CUDA|NCCL|OMP)_")
+_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
 
 
 def versions() -> dict[str, str]:
     """Returns the versions of this package, Python and the main libraries, by name."""
     own = {"maxtext": maxtext.__version__, "python": platform.python_version()}
     return own | {name: importlib.metadata.version(name) for name in _PACKAGES}
+
+
+def is_secret(variable: str) -> bool:
+    """Returns whether an environment variable's name says that its value must not be shown."""
+    return bool(_SECRET.search(variable))
+
+
+def steering(variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables by which users steer JAX, its compiler and the accelerators."""
+    names = (name for name in sorted(variables) if _STEERING.match(name) and not is_secret(name))
+    return {name: variables[name] for name in names}
 
 
 def source() -> dict[str, str]:

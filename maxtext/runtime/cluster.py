@@ -13,6 +13,7 @@ from maxtext import _compat, errors
 from maxtext.errors import RunError, Stopped, UserError
 from maxtext.io import streams
 from maxtext.runtime import launchers, rendezvous
+from maxtext.runtime.connection import Connection
 from maxtext.runtime.gpu_sharing import local_device_ids
 from maxtext.runtime.launchers import Place
 from maxtext.runtime.watchdog import RESTART_UNDER_XPK, SILENCE_SECONDS, Watchdog
@@ -29,7 +30,7 @@ def place() -> Place:
     return Place() if _is_alone else launchers.place()
 
 
-def _locate(timeout_seconds: int) -> tuple[Place, str]:
+def locate(timeout_seconds: int) -> tuple[Place, str]:
     """Returns this process's place and the coordinator's address, from the variables or JAX."""
     here = place()
     address = launchers.coordinator(here)
@@ -69,21 +70,29 @@ def _ask_metadata_server(address: str, timeout_seconds: int) -> tuple[Place, str
     return (Place(index, count, "tpu") if count and index is not None else Place()), found or ""
 
 
+def meet(
+    here: Place, address: str, timeout_seconds: int, facts: dict[str, str]
+) -> dict[int, Connection]:
+    """Returns the connections of the rendezvous, once all have come with the same `facts`."""
+    host, _, port = address.rpartition(":")
+    job = next(filter(None, map(os.environ.get, _JOB_NAMES)), "")
+    me = rendezvous.Member(here.index, here.count, job, facts, timeout_seconds)
+    return rendezvous.join(me, host.strip("[]"), int(port))
+
+
 def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alone: bool) -> None:
     """Joins the other processes, if there are any. All must have the same `facts`."""
     import jax
 
     global _watchdog
-    here, address = (Place(), "") if alone else _locate(timeout_seconds)
+    here, address = (Place(), "") if alone else locate(timeout_seconds)
     if here.count == 1:
         _watchdog = Watchdog(0, {}, max(0, stall_seconds))
         return
     gpus = None if jax.config.jax_platforms == "cpu" else local_device_ids()
-    host, _, port = address.rpartition(":")
-    job = next(filter(None, map(os.environ.get, _JOB_NAMES)), "")
-    me = rendezvous.Member(here.index, here.count, job, facts, timeout_seconds)
+    host = address.rpartition(":")[0]
     try:
-        connections = rendezvous.join(me, host.strip("[]"), int(port))
+        connections = meet(here, address, timeout_seconds, facts)
     except RunError as missing:  # Another host is late or gone, which a restart may mend.
         if not launchers.is_xpk():
             raise

@@ -48,7 +48,7 @@ def test_a_command_that_does_not_train_takes_the_keys_of_any_job(command):
     assert "needs load_parameters_path" in refusal
 
 
-@pytest.mark.parametrize("command", ["report", "smoke", "plan"])
+@pytest.mark.parametrize("command", ["report", "smoke", "plan", "doctor"])
 def test_help(command):
     assert f"usage: maxtext {command} " in helpers.maxtext(command, "-h").succeeded().out
 

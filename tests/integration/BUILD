@@ -57,6 +57,12 @@ pytest_test(
 )
 
 pytest_test(
+    name = "doctor_test",
+    has_slow = True,
+    deps = ["//tests:helpers"],
+)
+
+pytest_test(
     name = "resume_test",
     has_slow = True,
     deps = [

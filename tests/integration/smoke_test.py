@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from maxtext.commands.smoke import cases, child, results
+from maxtext.commands import child
+from maxtext.commands.smoke import cases, results
 from maxtext.configs import loader
 from tests import corpora, helpers, smoke
 

@@ -14,7 +14,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.commands.smoke import cases, child, results, variables
+from maxtext.commands import child
+from maxtext.commands.smoke import cases, results, variables
 from maxtext.commands.smoke.cases import Case
 from maxtext.commands.smoke.results import Result
 from maxtext.configs import loader

@@ -1,16 +1,12 @@
 """The environment variables that bear on a case, and the command that repeats it with them."""
 
 import os
-import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
 
 from maxtext.configs import overrides
-
-# The variables by which users steer JAX, its compiler and the accelerators.
-_STEERING = re.compile(r"(JAX|XLA|LIBTPU|TPU|CUDA|NCCL|OMP)_")
-_SECRET = re.compile("TOKEN|SECRET|PASSWORD|CREDENTIAL|_KEY")
+from maxtext.reporting import environment
 
 
 def _key_variables() -> dict[str, str]:
@@ -35,11 +31,7 @@ def shell_command(lines: Sequence[Sequence[str]], added: Mapping[str, str]) -> s
 
     It does the same in the shell that ran the suite as in a fresh one.
     """
-    variables = {
-        name: value
-        for name, value in sorted(of_a_case(added).items())
-        if _STEERING.match(name) and not _SECRET.search(name)
-    }
+    variables = environment.steering(of_a_case(added))
     # Bazel's program is shorter to name than the search path that it sets.
     stub, _, within = sys.argv[0].partition(".runfiles/")
     is_bazels = within.endswith("maxtext/__main__.py")

@@ -1,4 +1,4 @@
-"""Runs a child process that never outlives the suite, and says why it failed."""
+"""Runs a child process that never outlives this one, and says why it failed."""
 
 import contextlib
 import ctypes

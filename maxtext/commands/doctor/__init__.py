@@ -1,0 +1,1 @@
+"""`maxtext doctor`: qualifies a machine, or all the machines of a job."""

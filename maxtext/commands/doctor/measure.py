@@ -1,0 +1,48 @@
+"""What the probes share: a mesh of this process's devices, and a timer."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+Doing = Callable[[str], None]  # Is told what comes next, so that a hang or a crash can be placed.
+_ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 0.2, 50
+
+
+def local_mesh() -> Mesh:
+    """Returns this process's devices, along the axis "device"."""
+    return Mesh(jax.local_devices(), "device")
+
+
+def by_device(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that gives each device of such a mesh its part of the first axis."""
+    return NamedSharding(mesh, jax.P("device"))
+
+
+def on_each_device(function: Callable[..., Any], mesh: Mesh) -> jax.stages.Wrapped:
+    """Returns the jitted function, which each device runs on its own part of the first axis."""
+    spec = jax.P("device")
+    return jax.jit(
+        jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    )
+
+
+def seconds(call: Callable[[], Any], calls: int | None = None) -> float:
+    """Returns the time of one call: the best of three rounds, after one call that is not counted.
+
+    A round makes several calls before it waits, so that launching them is hidden. A program that
+    spans processes needs their number, `calls`, as all must make the same.
+    """
+
+    def timed(count: int) -> float:
+        started = time.perf_counter()
+        for _ in range(count):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - started) / count
+
+    first = timed(1)
+    calls = calls or max(1, min(_MOST_CALLS, int(_ROUND_SECONDS / first)))
+    return min(timed(calls) for _ in range(_ROUNDS))
