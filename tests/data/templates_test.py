@@ -54,6 +54,20 @@ def test_reasoning_is_trained_on_where_the_template_removes_it(read, turn):
     assert read.notes == {"turns whose reasoning the chat template removed; it is put back": 1}
 
 
+@pytest.mark.parametrize(
+    ("source", "first", "lost"),
+    [
+        (STRIPS, [], "turns whose reasoning"),
+        (OPENS, [], "turns whose reasoning"),
+        (SYSTEM_LAST, [{"role": "system", "content": "rules"}], "system messages whose text"),
+    ],
+)
+def test_what_a_template_drops_from_a_whole_conversation_is_warned_of(read, source, first, lost):
+    rows = [{"messages": [*first, *hf.turns("q", THOUGHT + "x")]}]
+    read(rows, template(source), "sft_train_on_completion_only=False")
+    assert read.notes == {f"{lost} the chat template leaves out": 1}
+
+
 def test_earlier_turns_are_seen_without_their_reasoning(read):
     rows = [{"messages": hf.turns("q", "<think>\nhm</think>x", "r", "<think>\nso</think>y")}]
     assert read(rows, template(OPENS)) == [

@@ -10,6 +10,7 @@ import safetensors.numpy
 from maxtext.checkpoints.huggingface import write
 from maxtext.configs import loader
 from maxtext.data import trees
+from maxtext.errors import UserError
 from maxtext.training.objectives.base import StepContext
 from maxtext.training.objectives.next_token import NextToken
 from tests import helpers
@@ -127,3 +128,25 @@ def test_weights_that_are_cut_short_or_missing(tmp_path):
     assert "Only safetensors" in helpers.maxtext("export", *keys).refusal()
     (source / "model.safetensors").write_bytes(content[:-100])
     assert "model.safetensors is damaged" in helpers.maxtext("export", *keys).refusal()
+
+
+@pytest.mark.parametrize(
+    ("source", "settings"),
+    [
+        (hf.LLAMA, {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}),
+        (hf.QWEN3, {"use_sliding_window": True}),
+    ],
+    ids=["mistral", "qwen3"],
+)
+def test_layer_types_decide_which_layers_have_the_window(source, settings, tmp_path):
+    def window(*kinds):
+        types = [f"{kind}_attention" for kind in kinds]
+        folder = tmp_path / "_".join(kinds)
+        hf.changed(source, folder, **settings, sliding_window=5, layer_types=types)
+        return loader.load([f"load_parameters_path={folder}"]).config.sliding_window_size
+
+    assert (window("sliding", "sliding"), window("full", "full")) == (5, 0)
+    with pytest.raises(UserError, match="on only some of the layers is not supported"):
+        window("full", "sliding")
+    with pytest.raises(UserError, match="layer_types"):
+        window("chunked", "sliding")

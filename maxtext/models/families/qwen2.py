@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from maxtext.errors import shorten
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
 from maxtext.models.families import _standard, llama2
@@ -19,24 +18,19 @@ def decoder(a: Architecture) -> DecoderConfig:
 class QwenFormat(MistralFormat):
     """What transformers' Qwen models share: a window that is off unless a setting asks for it."""
 
+    window_setting = "use_sliding_window"
+
     def window(self, settings: Settings) -> int:
         is_used = settings.get("use_sliding_window") or False
         require_one_of("use_sliding_window", is_used, [False, True])
-        if not is_used:
-            return 0
-        size, layers = super().window(settings), settings["num_hidden_layers"]
-        if full_layers := settings.get("max_window_layers", 28):
+        return super().window(settings) if is_used else 0
+
+    def full_layers(self, settings: Settings) -> int:
+        if count := settings.get("max_window_layers", 28):
             require_sizes(settings, "max_window_layers")
-        full_layers = min(layers, full_layers or 0)
         if "layer_types" in settings:
-            if not isinstance(kinds := settings["layer_types"], list):
-                raise ValueError(f"layer_types={shorten(kinds)} must be a list")
-            for kind in kinds:
-                require_one_of("layer_types", kind, ["full_attention", "sliding_attention"])
-            full_layers = kinds.count("full_attention")
-        if size and 0 < full_layers < layers:
-            raise ValueError("use_sliding_window on only some of the layers is not supported")
-        return 0 if full_layers else size
+            return super().full_layers(settings)
+        return min(settings["num_hidden_layers"], count or 0)
 
     def write_settings(self, architecture: Architecture, positions: int) -> Settings:
         is_used = bool(architecture.sliding_window_size)
