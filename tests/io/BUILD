@@ -43,6 +43,10 @@ pytest_test(
 
 pytest_test(
     name = "bucket_data_test",
+    srcs = [
+        "bucket_data_test.py",
+        "bucket_weights_test.py",
+    ],
     data = ["//tests:fixtures"],
     deps = [
         ":servers",
@@ -54,6 +58,10 @@ pytest_test(
 
 pytest_test(
     name = "bucket_runs_test",
+    srcs = [
+        "bucket_hosts_test.py",
+        "bucket_runs_test.py",
+    ],
     tags = ["slow"],
     deps = [
         ":servers",

@@ -1,13 +1,15 @@
 """Reads safetensors straight into shards.
 
-From a local folder, a host reads only what its devices hold. From a bucket or the hub, every host
-first downloads all of the files.
+A host reads only the rows that its devices hold, a few pieces at a time. A bucket's files are read
+by byte ranges, and never copied. From the hub, every host first downloads all of the files.
 """
 
 import contextlib
 import functools
 import math
 import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,8 +17,9 @@ import numpy as np
 import safetensors
 
 from maxtext.checkpoints.finite import not_finite
+from maxtext.checkpoints.huggingface import ranges
 from maxtext.checkpoints.huggingface.folder import INDEX, Folder
-from maxtext.checkpoints.huggingface.head import DTYPES
+from maxtext.checkpoints.huggingface.ranges import DTYPES
 from maxtext.checkpoints.huggingface.tensors import Tensor, tensor
 from maxtext.errors import UserError, shorten
 from maxtext.io import storage
@@ -24,7 +27,9 @@ from maxtext.models import params
 from maxtext.models.family import HuggingFaceFormat
 from maxtext.models.weights import LAYER_AXIS, Tree, Weight, without_layer_axis
 
-_ROWS_AT_A_TIME = 4096
+_PIECE_ELEMENTS = 2**23
+_REQUESTS = 16  # Open at once to a bucket, each for one piece.
+Block = tuple[range, ...]  # A part of one layer's weight: a range of each of our axes.
 
 
 def read_weights(
@@ -44,9 +49,14 @@ def read_weights(
         stored, arrays = _open(folder, cleanup), {}
         shapes = {theirs.name: theirs.shape for own in tensors.values() for theirs in own}
         _require_fit(folder, layout, stored, shapes)
+        is_remote = storage.is_remote(folder.name)
+        readers = ThreadPoolExecutor(_REQUESTS if is_remote else 1, "weights")
+        cleanup.callback(readers.shutdown, cancel_futures=True)
         for path, like in params.flatten(abstract).items():
-            shard = functools.partial(_shard, folder, stored, tensors[path], declared[path], like)
-            arrays[path] = jax.make_array_from_callback(like.shape, like.sharding, shard)
+            weight, own = declared[path], tensors[path]
+            read = functools.partial(_read_weight, folder, stored, own, weight, readers)
+            by_rows = _sharded_by_rows(like, weight, own[0]) if is_remote else None
+            arrays[path] = _resharded(read(by_rows), like.sharding) if by_rows else read(like)
     return params.unflatten(arrays)
 
 
@@ -66,10 +76,14 @@ def _open(folder: Folder, cleanup: contextlib.ExitStack) -> dict[str, Any]:
                 "are read, as loading pytorch_model.bin can run code"
             )
         try:
-            opened = safetensors.safe_open(cleanup.enter_context(storage.local_copy(path)), "numpy")
-        except (safetensors.SafetensorError, OSError) as error:
+            if storage.is_remote(path):
+                stored |= ranges.read_header(path)
+                continue
+            opened = cleanup.enter_context(safetensors.safe_open(path, "numpy"))
+        except (safetensors.SafetensorError, ValueError, OSError) as error:
+            if isinstance(error, OSError) and storage.is_remote(path):
+                raise  # That is the bucket's failure, and not the file's.
             raise UserError(f"{path} is damaged ({error}); download it again") from None
-        opened = cleanup.enter_context(opened)
         stored |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
     return stored
 
@@ -82,7 +96,7 @@ def _require_fit(
     # Some folders store a tied head as a second copy of the embedding.
     head, table = layout.tensors.get(params.HEAD, ""), layout.tensors[params.EMBEDDING]
     may_be_a_copy = head not in shapes and found.get(head) == found.get(table, "absent")
-    if may_be_a_copy and _are_equal(stored[head], stored[table]):
+    if may_be_a_copy and ranges.are_equal(stored[head], stored[table]):
         del found[head]
     for name in sorted(found | shapes):
         there, here = found.get(name, "absent"), shapes.get(name, "absent")
@@ -97,43 +111,105 @@ def _require_fit(
             )
 
 
-def _are_equal(one: Any, other: Any) -> bool:
-    """Returns whether two stored tensors of one shape have the same values."""
-    rows = one.get_shape()[0]
-    pieces = [slice(i, min(i + _ROWS_AT_A_TIME, rows)) for i in range(0, rows, _ROWS_AT_A_TIME)]
-    return all(
-        np.array_equal(one[piece].astype(np.float32), other[piece].astype(np.float32))
-        for piece in pieces
-    )
+def _sharded_by_rows(like: Any, weight: Weight, theirs: Tensor) -> Any:
+    """Returns `like`, cut along the stored rows instead; None if that would save no reading.
+
+    A request takes whole rows, so processes that hold columns or copies would each fetch the whole
+    tensor. They fetch their own rows instead, and their devices then exchange them.
+    """
+    if jax.process_count() == 1:
+        return None
+    mesh, axis = like.sharding.mesh, theirs.groups[0][0]
+    axis += bool(weight.layers) and axis >= LAYER_AXIS
+    given = [*like.sharding.spec, *[None] * like.ndim][: like.ndim]
+    spec = [[] if x is None else [x] if isinstance(x, str) else list(x) for x in given]
+    before = math.prod(mesh.shape[name] for name in spec[axis])
+    rows = like.shape[axis] // before
+    for name, size in mesh.shape.items():
+        if name not in spec[axis] and size > 1 and rows % size == 0:
+            spec = [[other for other in names if other != name] for names in spec]
+            spec[axis].append(name)
+            rows //= size
+    if rows * before == like.shape[axis]:
+        return None
+    sharding = jax.NamedSharding(mesh, jax.P(*(tuple(names) or None for names in spec)))
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
 
 
-def _shard(
+def _resharded(array: jax.Array, sharding: Any) -> jax.Array:
+    return jax.block_until_ready(jax.jit(_identity, out_shardings=sharding)(array))
+
+
+def _identity(array: jax.Array) -> jax.Array:
+    return array
+
+
+def _read_weight(
     folder: Folder,
     stored: dict[str, Any],
     tensors: list[Tensor],
     weight: Weight,
+    readers: Executor,
     like: Any,
-    index: Any,
-) -> np.ndarray:
-    """Returns the part of a weight at `index`, from its tensor in each layer that it holds."""
-    shape, shard = weight.shape, np.empty(like.sharding.shard_shape(like.shape), like.dtype)
-    layers = np.moveaxis(shard, LAYER_AXIS, 0) if weight.layers else shard[None]
-    index = without_layer_axis(index) if weight.layers else index
-    wanted = [range(n)[at] for n, at in zip(shape, index, strict=True)]
-    for theirs, layer in zip(tensors, layers, strict=True):
-        # Of each flattened group, only the first axis can be cut in the file.
-        in_file, sizes, after = [], list[int](), []
-        for first, *others in theirs.groups:
-            inner = math.prod(shape[axis] for axis in others)
-            in_file.append(slice(wanted[first].start * inner, wanted[first].stop * inner))
-            sizes += [-1 if not sizes else len(wanted[first]), *(shape[axis] for axis in others)]
-            after += [slice(None), *(slice(wanted[a].start, wanted[a].stop) for a in others)]
-        values = stored[theirs.name][tuple(in_file)].reshape(sizes)[tuple(after)]
-        # Here a tensor still has the name that it is stored by.
-        if not _is_finite(values):
-            raise not_finite(folder.name, theirs.name)
-        layer.transpose(theirs.order)[...] = values
-    return shard
+) -> jax.Array:
+    """Returns a weight from its tensor in each layer. Rows that shards share are read once."""
+
+    def block_at(index: Any) -> Block:
+        index = without_layer_axis(index) if weight.layers else index
+        return tuple(range(n)[at] for n, at in zip(weight.shape, index, strict=True))
+
+    blocks = set(map(block_at, like.sharding.addressable_devices_indices_map(like.shape).values()))
+    shards = {
+        block: np.empty(like.sharding.shard_shape(like.shape), like.dtype) for block in blocks
+    }
+
+    def copy(layer: int, piece: Block) -> None:
+        values = _values(stored[tensors[layer].name], tensors[layer], piece)
+        if not _is_finite(values):  # Here a tensor still has the name that it is stored by.
+            raise not_finite(folder.name, tensors[layer].name)
+        for block, shard in shards.items():
+            common = _overlap(block, piece)
+            if all(common):
+                target = np.moveaxis(shard, LAYER_AXIS, 0)[layer] if weight.layers else shard
+                target[_within(common, block)] = values[_within(common, piece)]
+
+    pieces = list(_pieces(list(blocks), tensors[0]))
+    work = [(layer, piece) for layer in range(len(tensors)) for piece in pieces]
+    list(readers.map(copy, *zip(*work, strict=True)))
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda at: shards[block_at(at)])
+
+
+def _pieces(blocks: Sequence[Block], theirs: Tensor) -> Iterator[Block]:
+    """Yields blocks of a bounded size that cover these, and of which no two share a stored row."""
+    axis, shape = theirs.groups[0][0], theirs.our_shape
+    step = max(1, _PIECE_ELEMENTS * shape[axis] // math.prod(shape))
+    for rows in {block[axis] for block in blocks}:
+        columns = zip(*(block for block in blocks if block[axis] == rows), strict=True)
+        box = [range(min(r.start for r in own), max(r.stop for r in own)) for own in columns]
+        for start in rows[::step]:
+            yield *box[:axis], range(start, min(start + step, rows.stop)), *box[axis + 1 :]
+
+
+def _overlap(one: Block, other: Block) -> Block:
+    pairs = zip(one, other, strict=True)
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+
+def _within(inner: Block, outer: Block) -> tuple[slice, ...]:
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+
+def _values(stored: Any, theirs: Tensor, wanted: Block) -> np.ndarray:
+    """Returns a block of a stored tensor, with our axes."""
+    # Of each flattened group, only the first axis can be cut in the file.
+    shape, in_file, sizes, after = theirs.our_shape, [], list[int](), []
+    for first, *others in theirs.groups:
+        inner = math.prod(shape[axis] for axis in others)
+        in_file.append(slice(wanted[first].start * inner, wanted[first].stop * inner))
+        sizes += [len(wanted[first]), *(shape[axis] for axis in others)]
+        after += [slice(None), *(slice(wanted[a].start, wanted[a].stop) for a in others)]
+    return stored[tuple(in_file)].reshape(sizes)[tuple(after)].transpose(np.argsort(theirs.order))
 
 
 def _is_finite(values: np.ndarray) -> bool:
