@@ -1,5 +1,6 @@
 """The kernels and the whole sharded step as programs for hardware that is not here."""
 
+import functools
 import re
 
 import jax
@@ -15,11 +16,12 @@ STEP = [
 ]
 
 
-def traced_passes(mesh, size, dtype):
+def traced_passes(mesh, size, dtype, backend="auto"):
     like_q, like_k = (jax.ShapeDtypeStruct((2, LENGTH, heads, size), dtype) for heads in (8, 2))
 
     def both_passes(q, k, v, mask, offset):
-        out, backward = jax.vjp(lambda *qkv: attention(*qkv, mask, offset=offset), q, k, v)
+        op = functools.partial(attention, mask=mask, offset=offset, backend=backend)
+        out, backward = jax.vjp(op, q, k, v)
         return backward(out)
 
     masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, LENGTH), (2,)))
@@ -31,17 +33,17 @@ def passes(topology, size, dtype):
     with jax.set_mesh(
         mesh := jax.sharding.Mesh(hardware.compile_only_devices(topology, 1)[:1], "one")
     ):
-        return _compiled(traced_passes(mesh, size, dtype).lower())
+        return compiled(traced_passes(mesh, size, dtype).lower())
 
 
 def step(topology, api):
     with helpers.job(*api, *STEP, f"compile_topology={topology}") as job:
-        return _compiled(job.lower(job.abstract_state()))
+        return compiled(job.lower(job.abstract_state()))
 
 
-def _compiled(lowered):
+def compiled(lowered, options=None):
     """The program's text before and after compiling, if it has no length x length buffer."""
-    text = lowered.compile().as_text()
+    text = lowered.compile(options).as_text()
     for shape in set(re.findall(r"\[([\d,]+)\]", text)):
         long = [n for n in map(int, filter(None, shape.split(","))) if n >= LENGTH]
         assert len(long) < 2, shape

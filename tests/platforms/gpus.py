@@ -14,11 +14,11 @@ class Gpu(NamedTuple):
 
 GPUS = {
     "sm_80": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 163),
-    "sm_86": Gpu("NVIDIA A10G", (8, 6), 99),
+    "sm_86": Gpu("NVIDIA A10", (8, 6), 99),
     "sm_89": Gpu("NVIDIA L4", (8, 9), 99),
     "sm_90": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 227),
     "sm_100": Gpu("NVIDIA B200", (10, 0), 227),
-    "sm_120": Gpu("NVIDIA GeForce RTX 5090", (12, 0), 99),
+    "sm_120": Gpu("NVIDIA RTX PRO 6000", (12, 0), 99),
 }
 
 # XLA's GpuTargetConfig. The figures that are not filled in only guide its fusions.
