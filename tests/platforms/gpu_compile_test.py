@@ -12,19 +12,19 @@ from tests.platforms import compiling
 def check(monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
 
-    def three_kernels_and_no_spill(lowered, compiled):
+    def has_kernels_and_no_spill(lowered, compiled, kernels=3):
         # Counted before compiling: XLA may peel a loop's first turn off, with its kernel.
-        assert lowered.count("@mosaic_gpu") == 3
+        assert lowered.count("@mosaic_gpu") == kernels
         spills = re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))
-        assert len(spills) >= 3
+        assert len(spills) >= kernels
         assert set(spills) == {"0"}
 
-    return three_kernels_and_no_spill
+    return has_kernels_and_no_spill
 
 
-@pytest.mark.parametrize("size", [64, 128])
-def test_both_passes(size, check):
-    check(*compiling.passes("h100-1", size, "bfloat16"))
+@pytest.mark.parametrize(("size", "kernels"), [(64, 3), (128, 3), (256, 4)])
+def test_both_passes(size, kernels, check):
+    check(*compiling.passes("h100-1", size, "bfloat16"), kernels)
 
 
 @pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)

@@ -1,4 +1,4 @@
-"""The three GPU kernels: one for the output, one for d_q, and one for d_k and d_v.
+"""The Hopper kernels: one for the output, one for d_q, and one or two for d_k and d_v.
 
 Exponentials are in base 2, the hardware's, and so is the log-sum-exp that goes from the forward
 pass to the backward. `tiled` converts the caller's copy to base e.
@@ -9,7 +9,8 @@ with five matmuls a tile where these do seven, but it would add to d_q in no fix
 
 import functools
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +23,28 @@ from maxtext_kernels.gpu.pipeline import MATRIX, OWN, PER_COLUMN, PER_ROW, TILE,
 from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.tiled import Arrays
 
-# Four matrices of sums must fit in a thread's registers.
-_QUERIES_PAST_KEYS = 64
+
+class _Stream(NamedTuple):
+    """The tokens in a streamed tile, and how many such tiles shared memory holds."""
+
+    tile: int
+    stages: int
+
+
+class _Streams(NamedTuple):
+    """The stream of each kernel, sized for 227 KiB of shared memory and 240 registers a thread."""
+
+    out: _Stream
+    d_queries: _Stream
+    d_keys: Mapping[tuple[str, ...], _Stream]  # By the gradients that one kernel sums.
+
+
+def _streams(head_size: int) -> _Streams:
+    if head_size <= 128:
+        return _Streams(_Stream(128, 2), _Stream(128, 2), {("d_k", "d_v"): _Stream(64, 4)})
+    # One matrix of sums now takes 128 registers, so d_k and d_v get a kernel each.
+    d_keys: dict[tuple[str, ...], _Stream] = {("d_k",): _Stream(32, 3), ("d_v",): _Stream(64, 2)}
+    return _Streams(_Stream(64, 2), _Stream(32, 3), d_keys)
 
 
 def _dots(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
@@ -121,13 +142,16 @@ def _out(interpret: Any, options: Options, block: ThreadBlock) -> None:
 def _d_queries(interpret: Any, options: Options, block: ThreadBlock) -> None:
     """Computes d_q for a block's queries."""
     scale = options.scale
-    q, d_out = block.own()
+    owned = block.own()
+    shape = owned[0].shape
     logsumexp, mean = (
         _load(block.others[name].at[block.row, block.head, block.tokens], 0)
         for name in ("logsumexp", "mean")
     )
 
     def add_tile(step: Any, is_partial: bool, d_q: jax.Array) -> jax.Array:
+        # Only the widest heads have more descriptors than there are registers to keep them in.
+        q, d_out = block.owned(step) if shape[1] > 128 else owned
         k = block.take(0, step)
         masked = functools.partial(_masked, block, step, key_axis=1) if is_partial else None
         scores, d_weights = _both_dots((q, k), (d_out, block.take(1, step)), masked)
@@ -137,29 +161,40 @@ def _d_queries(interpret: Any, options: Options, block: ThreadBlock) -> None:
         block.release(0, step)
         return d_q
 
-    block.store([block.loop(add_tile, _full(q.shape)) * scale], [q])
+    block.store([block.loop(add_tile, _full(shape)) * scale], owned)
 
 
-def _d_keys(interpret: Any, options: Options, block: ThreadBlock) -> None:
-    """Computes d_k and d_v for a block's keys. Scores are [key, query], as both sums need."""
-    scale = options.scale
-    k, v = block.own()
+def _d_keys(interpret: Any, options: Options, wanted: tuple[str, ...], block: ThreadBlock) -> None:
+    """Computes d_k, d_v or both for a block's keys. Scores are [key, query], as both sums need.
+
+    Only d_k needs the block to own v, and `mean` to be streamed.
+    """
+    scale, needs_d_k = options.scale, "d_k" in wanted
+    owned = block.own()
 
     def add_tile(step: Any, is_partial: bool, sums: list[jax.Array]) -> list[jax.Array]:
-        (k, v), q, d_out = block.owned(step), block.take(0, step), block.take(1, step)
+        (k, *v), q, d_out = block.owned(step), block.take(0, step), block.take(1, step)
         masked = functools.partial(_masked, block, step, key_axis=0) if is_partial else None
-        scores, d_weights = _both_dots((k, q), (v, d_out), masked)
+        if needs_d_k:
+            scores, d_weights = _both_dots((k, q), (v[0], d_out), masked)
+        else:
+            (scores,) = _dots((k, q))
+            scores = masked(scores) if masked else scores
         logsumexp = _spread(_load(block.take(2, step), 1), 1, scores)
         weights = jnp.exp2(scores * (scale * math.log2(math.e)) - logsumexp)
-        d_scores = weights * (d_weights - _spread(_load(block.take(3, step), 1), 1, scores))
-        sums = _add_matmuls(interpret, (sums[0], d_scores, q), (sums[1], weights, d_out))
-        plgpu.commit_smem()  # Orders the two plain reads before the copies that overwrite them.
-        for index in range(4):
+        factors = {"d_v": (weights, d_out)}
+        if needs_d_k:
+            mean = _spread(_load(block.take(3, step), 1), 1, scores)
+            factors["d_k"] = weights * (d_weights - mean), q
+        triples = ((total, *factors[name]) for name, total in zip(wanted, sums, strict=True))
+        sums = _add_matmuls(interpret, *triples)
+        plgpu.commit_smem()  # Orders the plain reads before the copies that overwrite them.
+        for index in range(4 if needs_d_k else 3):
             block.release(index, step)
         return sums
 
-    d_k, d_v = block.loop(add_tile, [_full(k.shape), _full(k.shape)])
-    block.store([d_k * scale, d_v], [k, v])
+    sums = block.loop(add_tile, [_full(owned[0].shape) for _ in wanted])
+    block.store([sums[0] * scale, *sums[1:]] if needs_d_k else sums, owned)
 
 
 def _named(masking: Masking) -> dict[str, jax.Array]:
@@ -171,13 +206,14 @@ def forward(
     interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
 ) -> Results:
     """Runs the forward kernel on whole tiles. `interpret` is None or the interpreter's settings."""
+    stream = _streams(q.shape[3]).out
     plan = pipeline.Plan(
         owned=[q],
         streamed=[k, v],
         others=_named(masking),
         results=[q, tiled.logsumexp_template(q)],
-        kinds=schedule.tile_kinds(masking, q.shape[1], TILE, TILE),
-        stages=2,
+        kinds=schedule.tile_kinds(masking, q.shape[1], TILE, stream.tile),
+        stages=stream.stages,
         last_first=True,
         interpret=interpret,
     )
@@ -197,34 +233,38 @@ def backward(
     results: Results,
     cotangents: Results,
 ) -> Gradients:
-    """Runs the two backward kernels on whole tiles: one for d_q, and one for d_k and d_v."""
+    """Runs the backward kernels on whole tiles: one for d_q, and one or two for d_k and d_v."""
     d_out, logsumexp = cotangents.out, results.logsumexp
     mean = tiled.softmax_mean(results, cotangents)
     kinds = functools.partial(schedule.tile_kinds, masking, q.shape[1])
+    streams = _streams(q.shape[3])
     by_queries = pipeline.Plan(
         owned=[q, d_out],
         streamed=[k, v],
         others=_named(masking) | {"logsumexp": logsumexp, "mean": mean},
         results=[q],
-        kinds=kinds(TILE, TILE),
-        stages=2,
+        kinds=kinds(TILE, streams.d_queries.tile),
+        stages=streams.d_queries.stages,
         last_first=True,
         interpret=interpret,
     )
-    by_keys = pipeline.Plan(
-        owned=[k, v],
-        streamed=[q, d_out, logsumexp, mean],
-        others=_named(masking),
-        results=[k, v],
-        kinds=kinds(_QUERIES_PAST_KEYS, TILE).swapaxes(1, 2),
-        stages=4,
-        last_first=False,
-        interpret=interpret,
-    )
-    (d_q,) = pipeline.run(
+    gradients = pipeline.run(
         "attention_d_queries", by_queries, functools.partial(_d_queries, interpret, options)
     )
-    d_k, d_v = pipeline.run(
-        "attention_d_keys", by_keys, functools.partial(_d_keys, interpret, options)
-    )
-    return Gradients(d_q, d_k, d_v)
+    for wanted, stream in streams.d_keys.items():
+        needs_d_k = "d_k" in wanted
+        by_keys = pipeline.Plan(
+            owned=[k, v] if needs_d_k else [k],
+            streamed=[q, d_out, logsumexp, mean] if needs_d_k else [q, d_out, logsumexp],
+            others=_named(masking),
+            results=[k] * len(wanted),
+            kinds=kinds(stream.tile, TILE).swapaxes(1, 2),
+            stages=stream.stages,
+            last_first=False,
+            interpret=interpret,
+        )
+        name = "attention_d_keys" if needs_d_k else "attention_d_values"
+        gradients += pipeline.run(
+            name, by_keys, functools.partial(_d_keys, interpret, options, wanted)
+        )
+    return Gradients(*gradients)

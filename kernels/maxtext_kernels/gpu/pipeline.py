@@ -1,4 +1,4 @@
-"""The pipeline of all three kernels: two warpgroups compute, and a third feeds them through TMA.
+"""The pipeline of all the kernels: two warpgroups compute, and a third feeds them through TMA.
 
 A block owns TILE tokens of one head, half for each computing warpgroup, and keeps them in shared
 memory. Past them it streams the tiles of the other side that are not empty: first the full ones,
@@ -23,7 +23,6 @@ TILE = OWN * WORKERS
 _WORKER_REGISTERS, _FEEDER_REGISTERS = 240, 24
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
-_SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -190,7 +189,11 @@ def run(name: str, plan: Plan, compute: Callable[[ThreadBlock], None]) -> tuple[
     def buffer(array: jax.Array, count: int, tokens: int) -> Any:
         if array.ndim == 3:
             return plgpu.SMEM((count, tokens), array.dtype)
-        return plgpu.SMEM((count, tokens, array.shape[3]), array.dtype, transforms=_SWIZZLED)
+        # A wgmma that sums over a streamed tile's tokens needs at least a swizzle's width of them.
+        width = min(64, plan.streamed_tile)
+        swizzle = plgpu.SwizzleTransform(width * array.dtype.itemsize)
+        transforms = plgpu.TilingTransform((8, width)), swizzle  # type: ignore[abstract]
+        return plgpu.SMEM((count, tokens, array.shape[3]), array.dtype, transforms=transforms)
 
     def barriers(arrivals: int) -> list[plgpu.Barrier]:
         return [
