@@ -1,8 +1,18 @@
 """The cuDNN backend, for plain causal rows. It would turn any other mask into a dense bias."""
 
+from typing import Any
+
 import jax
 
 from maxtext_kernels.operands import Masking, Options
+
+
+def is_forward_pass(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A `jax.checkpoint` policy that keeps cuDNN's output and its softmax statistics.
+
+    The statistics never leave JAX's own custom VJP, so they cannot be given a name to save.
+    """
+    return primitive.name == "dot_product_attention_fwd_wrapper"
 
 
 def attention(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 
+from maxtext_kernels import cudnn
 from maxtext_kernels.tiled import RESIDUALS
 
 # The names are given in layers/. "none" keeps everything, and is not in the table.
@@ -20,4 +21,5 @@ KEPT = {
 def policy(name: str) -> Callable[..., bool]:
     """Returns the `jax.checkpoint` policy for a key of KEPT."""
     # The kernel's output is always kept: it takes linear memory, and quadratic time to make again.
-    return jax.checkpoint_policies.save_only_these_names(RESIDUALS, *KEPT[name])
+    named = jax.checkpoint_policies.save_only_these_names(RESIDUALS, *KEPT[name])
+    return jax.checkpoint_policies.save_from_both_policies(named, cudnn.is_forward_pass)

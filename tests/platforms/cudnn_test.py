@@ -1,4 +1,4 @@
-"""A run with cuDNN, on a pretended GPU. JAX's own attention stands in for the kernel."""
+"""cuDNN on a pretended GPU: lowered for CUDA, and run with JAX's own attention in its place."""
 
 import jax
 import pytest
@@ -10,7 +10,17 @@ from tests import corpora, helpers
 
 
 @pytest.fixture
-def cudnn_calls(monkeypatch):
+def an_a100(monkeypatch):
+    for module in dispatch, model:
+        monkeypatch.setattr(module, "current_target", lambda: Target("gpu", "NVIDIA A100"))
+    monkeypatch.setattr(Target, "is_present", True)
+    monkeypatch.setattr(selection, "trial", lambda *_: "")  # selection_test.py runs it.
+    yield
+    selection.choose.cache_clear()
+
+
+@pytest.fixture
+def cudnn_calls(an_a100, monkeypatch):
     """The numbers of queries and keys that cuDNN is called with."""
     calls, real = [], jax.nn.dot_product_attention
 
@@ -19,12 +29,17 @@ def cudnn_calls(monkeypatch):
         return real(q, k, v, implementation="xla", **keywords)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    for module in dispatch, model:
-        monkeypatch.setattr(module, "current_target", lambda: Target("gpu", "NVIDIA A100"))
-    monkeypatch.setattr(Target, "is_present", True)
-    monkeypatch.setattr(selection, "trial", lambda *_: "")  # selection_test.py runs it.
-    yield calls
-    selection.choose.cache_clear()
+    return calls
+
+
+@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
+def test_remat_runs_the_forward_pass_once(api, an_a100, monkeypatch):
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000
+    )
+    with helpers.job(*api, "dtype=bfloat16", "remat_policy=full", "scan_layers=True") as job:
+        text = job.trace(job.abstract_state()).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 1
 
 
 def test_it_samples_afterwards_without_cudnn(cudnn_calls, tmp_path):
