@@ -5,11 +5,11 @@ import re
 
 import jax
 
-from maxtext_kernels import cpu, tiled
+from maxtext_kernels import cpu
 from maxtext_kernels.target import Target
 
-TPU_LANES, TPU_MAX_TILE = 128, 512
-_TPU_MAX_TILES = 2**17  # Their list takes half of the scalar memory.
+TPU_LANES = 128
+_TPU_MAX_TILES = 2**17  # Their list takes half of the scalar memory, which is 1 MiB from v5e on.
 _MOSAIC_GPU_JAX = (0, 11, 2)
 _FIRST_JAX_WITHOUT_TRITON = (0, 12, 2)
 AMPERE, HOPPER = (8, 0), (9, 0)  # Compute capabilities.
@@ -27,10 +27,13 @@ class Problem:
     is_causal: bool  # `Masking.is_causal` is set, and no offset was given.
 
 
-def tpu_tiles(queries: int, keys: int) -> tuple[int, int]:
-    """Returns the numbers of queries and of keys in a tile of the TPU kernels."""
-    query_tile, key_tile = (tiled.tile_size(n, TPU_LANES, TPU_MAX_TILE) for n in (queries, keys))
-    return query_tile, key_tile
+def tpu_max_tile(target: Target) -> int:
+    """Returns the most tokens along a side of a tile of the TPU kernels.
+
+    From v6e on, the matrix units are 256 wide, and finish a tile of 512 in less time than a step
+    of the grid costs. Tiles larger than 1,024 would skip too little of a packed row.
+    """
+    return 1024 if re.match(r"TPU ?v?[6-9]", target.kind) else 512
 
 
 def obstacle(backend: str, problem: Problem, target: Target) -> str:
@@ -41,7 +44,8 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
     p, platform = problem, target.platform
     sized = f"takes head sizes up to {cpu.MAX_HEAD_SIZE}, not {p.head_size}"
     needs_ampere = f"needs an NVIDIA GPU of compute capability 8.0 or more, not {target.kind}"
-    tiles = p.batch * -(-p.queries // TPU_MAX_TILE) * -(-p.keys // TPU_MAX_TILE)
+    side = tpu_max_tile(target)
+    tiles = p.batch * -(-p.queries // side) * -(-p.keys // side)
     needs = {  # For each backend: {the reason to give: whether the requirement is met}.
         "cpu": {
             f"does not run on {target.kind}": platform == "cpu",
@@ -54,7 +58,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
                 jax.__version_info__ >= _MOSAIC_GPU_JAX
             ),
             f"takes bfloat16, not {p.dtype}": p.dtype == "bfloat16",
-            f"takes head sizes 64 and 128, not {p.head_size}": p.head_size in (64, 128),
+            f"takes head sizes 64, 128 and 256, not {p.head_size}": p.head_size in (64, 128, 256),
         },
         "triton": {
             needs_ampere: platform == "cpu" or target.capability >= AMPERE,
@@ -66,7 +70,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
             f"needs a TPU v5e or later, not {target.kind}": platform == "cpu"
             or re.match(r"TPU ?v?[5-9]", target.kind),
             sized: p.head_size <= cpu.MAX_HEAD_SIZE,
-            f"takes up to {_TPU_MAX_TILES:,} tiles of {TPU_MAX_TILE} x {TPU_MAX_TILE} in all rows, "
+            f"takes up to {_TPU_MAX_TILES:,} tiles of {side} x {side} in all rows, "
             f"not {tiles:,}": tiles <= _TPU_MAX_TILES,
         },
         "cudnn": {

@@ -18,7 +18,7 @@ import numpy as np
 from maxtext_kernels import limits, masks
 from maxtext_kernels.limits import Problem
 from maxtext_kernels.operands import Masking, Options
-from maxtext_kernels.target import Target
+from maxtext_kernels.target import Target, current_target
 
 # Each is a module beside this one.
 BACKENDS = ("cpu", "gpu", "triton", "tpu", "cudnn", "xla", "reference")
@@ -106,13 +106,15 @@ def trial(backend: str, head_size: int, dtype: str) -> str:
 def _greatest_error(backend: str, head_size: int, dtype: str) -> float:
     """Returns the greatest relative error among the results and the three gradients."""
     rng, length = np.random.default_rng(0), _TRIAL_LENGTH
+    if backend == "tpu":  # Nearly three of the chip's largest tiles, which ask for the most VMEM.
+        length = 3 * limits.tpu_max_tile(current_target()) - 60
     q, k, v, d_out = (
         rng.standard_normal((1, length, heads, head_size)).astype(jnp.dtype(dtype))
         for heads in (2, 1, 1, 2)
     )
     parents, is_cudnn = np.arange(length) - 1, backend == "cudnn"
     if not is_cudnn:  # A fork and a second tree make tiles of every kind.
-        parents[[600, 1000]] = 520, -1
+        parents[[length * 6 // 11, length * 10 // 11]] = length * 5 // 11, -1
     masking = Masking(masks.tree(parents[None]), np.zeros(1, np.int32), is_causal=is_cudnn)
     options = Options(scale=head_size**-0.5)
     d_logsumexp = None if is_cudnn else rng.standard_normal((1, 2, length), np.float32)

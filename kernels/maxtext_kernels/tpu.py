@@ -17,19 +17,26 @@ from jax.experimental.pallas import tpu as pltpu
 
 from maxtext_kernels import interpreter, limits, schedule, tiled
 from maxtext_kernels.operands import Gradients, Masking, Options, Results
+from maxtext_kernels.target import current_target
 from maxtext_kernels.tiled import Arrays
 
 Ref = Any
 _FIRST, _LAST, _PARTIAL, _FLAGS = 1, 2, 4, 8  # An entry of the list is index * _FLAGS + flags.
+_TILE_WITHIN_DEFAULT_VMEM = 512
+# A generous count of a kernel's intermediate values that are as large as its scores: those, the
+# weights, the gradients of both, the mask's three operands, and copies in bfloat16.
+_LIVE_TILES = 10
 
 
 def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
 ) -> Results:
     """Returns the output and the log-sum-exp from the TPU kernels, which a CPU interprets."""
-    tiles = limits.tpu_tiles(q.shape[1], k.shape[1])
+    greatest = limits.tpu_max_tile(current_target())
+    query_tile, key_tile = (tiled.tile_size(x.shape[1], limits.TPU_LANES, greatest) for x in (q, k))
+    tiles = query_tile, key_tile
     params = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)  # As on a v5p.
-    passes = interpreter.on_this_target(forward, backward, params)
+    passes = interpreter.on_this_target(forward, backward, params, tiles=tiles)
     return tiled.padded_attention(passes, tiles, q, k, v, masking, options)
 
 
@@ -52,11 +59,8 @@ class _Walk:
     by_keys: bool
     q_shape: tuple[int, ...]  # [B, H, T, D]
     k_shape: tuple[int, ...]
+    tiles: tuple[int, int]  # The queries and the keys in a tile.
     interpret: Any
-
-    @property
-    def tiles(self) -> tuple[int, int]:
-        return limits.tpu_tiles(self.q_shape[2], self.k_shape[2])
 
     @property
     def group(self) -> int:
@@ -95,7 +99,6 @@ class _Walk:
 
     def spec(self, role: str) -> pl.BlockSpec:
         """Returns the block of an array with this role (see `run`); "m" is the mask."""
-        (query_tile, key_tile), size = self.tiles, self.q_shape[3]
 
         def index(head: Any, step: Any, member: Any, entries: Ref, _: Ref) -> tuple[Any, ...]:
             at = self.visit(head, step, member, entries)
@@ -106,13 +109,16 @@ class _Walk:
                 "m": (at.row, 0, 0, at.key_tile),
             }[role]
 
-        block = {
+        return pl.BlockSpec((None, None, *self._block(role)), index)
+
+    def _block(self, role: str) -> tuple[int, int]:
+        (query_tile, key_tile), size = self.tiles, self.q_shape[3]
+        return {
             "q": (query_tile, size),
             "k": (key_tile, size),
             "s": (1, query_tile),
             "m": (1, key_tile),
         }[role]
-        return pl.BlockSpec((None, None, *block), index)
 
     def run(
         self,
@@ -145,11 +151,24 @@ class _Walk:
                 out_specs=[self.spec(role) for role, _ in results],
                 scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
             ),
-            compiler_params=pltpu.CompilerParams(("parallel", "arbitrary", "arbitrary")),
+            compiler_params=pltpu.CompilerParams(
+                ("parallel", "arbitrary", "arbitrary"),
+                vmem_limit_bytes=self._vmem_limit([*operands, *results], scratch),
+            ),
             interpret=self.interpret or False,
             name=f"attention{getattr(kernel, 'func', kernel).__name__}",
         )
         return call(entries, masking.offset, masking.ends[:, None, None], *(x for _, x in operands))
+
+    def _vmem_limit(
+        self, arrays: Sequence[tuple[str, jax.Array]], scratch: Sequence[tuple[int, int]]
+    ) -> int | None:
+        """Returns the bytes of VMEM to allow a kernel, or None for the compiler's default."""
+        if max(self.tiles) <= _TILE_WITHIN_DEFAULT_VMEM:
+            return None
+        # Each block has two buffers, so that the next one can arrive during this step.
+        blocks = sum(2 * _vmem_bytes(self._block(role), x.dtype.itemsize) for role, x in arrays)
+        return blocks + sum(map(_vmem_bytes, [*scratch, *[self.tiles] * _LIVE_TILES])) + 2**20
 
     def _masked(self, at: _Visit, offsets: Ref, ends: Ref, scores: jax.Array) -> jax.Array:
         """Scores are [key, query] when walking by keys, so that no operand needs transposing."""
@@ -159,6 +178,12 @@ class _Walk:
         key = at.key_tile * key_tile + iota(1 - query_axis)
         end = _transposed(ends[...]) if self.by_keys else ends[...]
         return jnp.where(schedule.visible(position, key, end), scores, -jnp.inf)
+
+
+def _vmem_bytes(shape: tuple[int, int], itemsize: int = 4) -> int:
+    """Returns the size of a matrix in VMEM, where it is padded to whole registers of 8 x 128."""
+    rows, columns = shape
+    return (rows + -rows % 8) * (columns + -columns % limits.TPU_LANES) * itemsize
 
 
 def _divide(x: Any, by: int) -> tuple[Any, Any]:
@@ -297,13 +322,20 @@ def _d_keys(
 
 
 def forward(
-    interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
+    interpret: Any,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    masking: Masking,
+    options: Options,
+    *,
+    tiles: tuple[int, int],
 ) -> Results:
     """Runs the forward kernel on whole tiles. `interpret` is None or the interpreter's settings."""
     statistic = tiled.logsumexp_template(q)[:, :, None]
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    walk = _Walk(False, q.shape, k.shape, interpret)
-    query_tile, size = walk.tiles[0], q.shape[3]
+    walk = _Walk(False, q.shape, k.shape, tiles, interpret)
+    query_tile, size = tiles[0], q.shape[3]
     out, logsumexp = walk.run(
         functools.partial(_out, options),
         masking,
@@ -323,14 +355,18 @@ def backward(
     options: Options,
     results: Results,
     cotangents: Results,
+    *,
+    tiles: tuple[int, int],
 ) -> Gradients:
     """Runs the two backward kernels on whole tiles: one for d_q, and one for d_k and d_v."""
     q, k, v, d_out = (x.swapaxes(1, 2) for x in (q, k, v, cotangents.out))
     logsumexp = results.logsumexp[:, :, None]
     mean = tiled.softmax_mean(results, cotangents)[:, :, None]
     operands = [("q", q), ("k", k), ("k", v), ("q", d_out), ("s", logsumexp), ("s", mean)]
-    by_queries, by_keys = (_Walk(by_keys, q.shape, k.shape, interpret) for by_keys in (False, True))
-    (query_tile, key_tile), size = by_keys.tiles, q.shape[3]
+    by_queries, by_keys = (
+        _Walk(by_keys, q.shape, k.shape, tiles, interpret) for by_keys in (False, True)
+    )
+    (query_tile, key_tile), size = tiles, q.shape[3]
     (d_q,) = by_queries.run(
         functools.partial(_d_queries, options),
         masking,

@@ -16,24 +16,24 @@ STEP = [
 ]
 
 
-def traced_passes(mesh, size, dtype, backend="auto"):
-    like_q, like_k = (jax.ShapeDtypeStruct((2, LENGTH, heads, size), dtype) for heads in (8, 2))
+def traced_passes(mesh, size, dtype, backend="auto", length=LENGTH):
+    like_q, like_k = (jax.ShapeDtypeStruct((2, length, heads, size), dtype) for heads in (8, 2))
 
     def both_passes(q, k, v, mask, offset):
         op = functools.partial(attention, mask=mask, offset=offset, backend=backend)
         out, backward = jax.vjp(op, q, k, v)
         return backward(out)
 
-    masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, LENGTH), (2,)))
+    masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, length), (2,)))
     program = jax.jit(both_passes, in_shardings=jax.NamedSharding(mesh, jax.P()))
     return program.trace(like_q, like_k, like_k, *masking)
 
 
-def passes(topology, size, dtype):
+def passes(topology, size, dtype, length=LENGTH):
     with jax.set_mesh(
         mesh := jax.sharding.Mesh(hardware.compile_only_devices(topology, 1)[:1], "one")
     ):
-        return compiled(traced_passes(mesh, size, dtype).lower())
+        return compiled(traced_passes(mesh, size, dtype, length=length).lower())
 
 
 def step(topology, api):

@@ -20,7 +20,7 @@ from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend, slow_if
 
 # Lengths are in tiles, so that each backend meets full, partial and empty ones.
 # xla fits its tiles to the length: one short of a multiple of 500 gives it 500, and some padding.
-TILES = {"gpu": 128, "triton": 128, "tpu": 512, "xla": 500}
+TILES = {"gpu": 128, "triton": 128, "tpu": limits.tpu_max_tile(current_target()), "xla": 500}
 
 
 def operands(backend, batch, queries, keys, heads, kv_heads, size):
@@ -116,6 +116,15 @@ def test_grouped_heads_and_an_offset_for_each_row(backend):
     check(backend, arrays, mask, np.array([keys - tile + 11, 0], np.int32))
 
 
+@slow_if_interpreted
+def test_the_greatest_head_size(backend):
+    tile = TILES[backend]
+    length = 2 * tile - 5
+    check(
+        backend, operands(backend, 1, length, length, 2, 1, 256), branching(length, tile // 2)[None]
+    )
+
+
 def with_scores_near_minus_100(arrays):
     """For head size 64 and the default scale, 1 / 8. Each score is exact."""
     q, k, *others = arrays
@@ -207,6 +216,15 @@ def test_triton_with_each_gpu_s_tiles(capability, size, monkeypatch):
     # A new function, as `both_passes` would keep the tiles that it was first traced with.
     results = jax.jit(lambda *xs: both_passes.__wrapped__(*xs, "triton"))(arrays, mask, offset)
     assert_close(results, expected(arrays, mask, offset))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(PLATFORM != "cpu", reason="a TPU takes its own tiles in the other tests")
+def test_tpu_with_the_tiles_of_a_v6e(monkeypatch):
+    tile = limits.tpu_max_tile(Target("tpu", "TPU v6 lite"))
+    monkeypatch.setattr(limits, "tpu_max_tile", lambda _: tile)
+    length = 3 * tile - 1
+    check("tpu", operands("tpu", 1, length, length, 1, 1, 64), branching(length, tile)[None])
 
 
 @pytest.mark.parametrize("scale", [None, 0.0])

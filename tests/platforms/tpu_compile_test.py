@@ -22,6 +22,10 @@ def test_both_passes(topology, size, dtype):
     assert compiling.passes(topology, size, dtype)[1].count('"tpu_custom_call"') == 3
 
 
+def test_the_largest_tiles_fit_in_the_vmem_that_they_ask_for():
+    assert compiling.passes("v6e-8", 256, "float32", 4096)[1].count('"tpu_custom_call"') == 3
+
+
 @pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
 def test_the_whole_step(api):
     # Counted after compiling: JAX leaves remat's unused copy of the forward kernel to XLA.
