@@ -13,10 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import measure
-from maxtext_kernels import attention, cpu, masks
+from maxtext_kernels import attention, cpu, limits, masks
 from maxtext_kernels.operands import Masking, Options
+from maxtext_kernels.target import current_target
 
 DENSE_LIMIT = 4096  # The peers hold T x T arrays, at least for the mask.
+# Our speed over that of cuDNN on an H100. On packed rows and trees it is given a dense mask.
+TARGETS = {"causal": 0.9, "packed": 3, "tree": 3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,31 +101,47 @@ def cpp_kernel(
     return cpu.attention(q, k, v, masking, Options(q.shape[3] ** -0.5), instruction_set).out
 
 
+def contenders(case: Case, backend: str | None) -> dict[str, Callable[..., jax.Array]]:
+    """Returns each op to time: our kernels for this device, or the one named, and then cuDNN."""
+    target = current_target()
+    problem = limits.Problem(case.batch, case.length, case.length, case.size, "bfloat16", False)
+    candidates = ["gpu", "triton", "xla"] if target.platform == "gpu" else [target.platform, "xla"]
+    usable = [name for name in candidates if not limits.obstacle(name, problem, target)]
+    # The portable backend is slow, and is timed only where it is what a job would get.
+    names = [backend] if backend else usable[:-1] or usable
+    ops: dict[str, Callable[..., jax.Array]] = {
+        name: functools.partial(attention, backend=name) for name in names
+    }
+    if target.platform == "gpu":
+        ops["cuDNN"] = functools.partial(dense, case, implementation="cudnn")
+    return ops
+
+
 def on_accelerator(options: argparse.Namespace) -> None:
-    """Prints the speed of each of this accelerator's backends."""
-    device, rows, results = jax.devices()[0], [], {}
-    print(f"{device.device_kind}, JAX {jax.__version__}, bfloat16")
-    for length, kind in itertools.product(options.lengths, ("causal", "packed", "tree")):
-        case = Case(kind, max(1, 16_384 // length) if length >= 4096 else 1, length, 32, 8, 128)
+    """Prints the speed of each of this accelerator's backends, and on a GPU how they compare."""
+    rows, results = [], {}
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, bfloat16")
+    for length, kind in itertools.product(options.lengths, TARGETS):
+        batch = max(1, 16_384 // length) if length >= 4096 else 1
+        case = Case(kind, batch, length, 32, 8, options.head_size)
         if options.only not in str(case):
             continue
-        ours = functools.partial(attention, backend=options.backend or device.platform)
-        timers = {"ours": both_passes(case, ours, "bfloat16")[0]}
-        if device.platform == "gpu":
+        ops, timers = contenders(case, options.backend), {}
+        for name, op in ops.items():
             try:
-                cudnn = functools.partial(dense, case, implementation="cudnn")
-                (timer := both_passes(case, cudnn, "bfloat16")[0])()
-                timers["cuDNN"] = timer
-            except (RuntimeError, NotImplementedError) as error:  # Its dense bias may not fit.
+                (timer := both_passes(case, op, "bfloat16")[0])()
+                timers[name] = timer
+            except (RuntimeError, NotImplementedError) as error:
+                if name != "cuDNN":  # Its dense mask may not fit.
+                    raise
                 print(f"cuDNN cannot run {case}: {str(error)[:200]}")
         results[str(case)] = seconds = measure.race(timers, options.rounds)
-        row = {
-            name: f"{1000 * value:.2f} ms ({value / seconds['ours']:.2f}x)"
-            for name, value in seconds.items()
-        }
-        rows.append(
-            {"Case": str(case), **row, "TFLOP/s": f"{case.flops() / seconds['ours'] / 1e12:.3g}"}
-        )
+        row = {"Case": str(case)}
+        for name, taken in seconds.items():
+            row[name] = f"{1000 * taken:.2f} ms, {case.flops() / taken / 1e12:.3g} TFLOP/s"
+            if name != "cuDNN" and "cuDNN" in seconds:
+                row[name] += f", {seconds['cuDNN'] / taken:.2f}x cuDNN"
+        rows.append(row | ({"Target": f"{TARGETS[kind]}x cuDNN"} if "cuDNN" in ops else {}))
     measure.print_table(rows)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
@@ -161,6 +180,7 @@ def main() -> None:
     parser.add_argument("--no-dense", action="store_true", help="leave out XLA, which is slow")
     parser.add_argument("--backend", help="time this one on the accelerators' cases, on any device")
     parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 8192, 16_384, 40_960])
+    parser.add_argument("--head-size", type=int, default=128, help="in the accelerators' cases")
     options = parser.parse_args()
     (on_accelerator if options.backend or jax.default_backend() != "cpu" else on_cpu)(options)
 
