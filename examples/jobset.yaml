@@ -1,5 +1,8 @@
-# Sixteen pods with one GPU each. Replace the image, the bucket and the job's keys; the three 16s
-# and the names in the coordinator's address go together.
+# Two nodes with eight GPUs each. A pod takes a whole node, so the mesh does not depend on the
+# scheduler: the weights are sharded within each node, and copied across nodes. If they do not fit,
+# add dcn_fsdp_parallelism=2.
+# Replace the image, the bucket and the job's keys. The three 2s go together, and so do the names in
+# the coordinator's address. Run `maxtext prepare` with the same keys first for a large corpus.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:
@@ -16,13 +19,16 @@ spec:
       template:
         spec:
           completionMode: Indexed  # Gives each pod its rank, as JOB_COMPLETION_INDEX.
-          completions: 16
-          parallelism: 16
+          completions: 2
+          parallelism: 2
           backoffLimit: 0
           template:
             spec:
               restartPolicy: Never
               terminationGracePeriodSeconds: 300  # To finish a step and save it.
+              tolerations:
+                - key: nvidia.com/gpu
+                  operator: Exists
               containers:
                 - name: trainer
                   image: YOUR_IMAGE
@@ -35,10 +41,11 @@ spec:
                     - data_cache_dir=gs://YOUR_BUCKET/cache
                     - base_output_directory=gs://YOUR_BUCKET/runs
                     - run_name=first
+                    - jax_cache_dir=gs://YOUR_BUCKET/compiled
                     - checkpoint_period_seconds=1800
                   env:
                     - name: JAX_NUM_PROCESSES
-                      value: "16"
+                      value: "2"
                     - name: JAX_COORDINATOR_ADDRESS
                       value: maxtext-workers-0-0.maxtext:8476
                     - name: MAXTEXT_JOB_ID
@@ -47,4 +54,11 @@ spec:
                           fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
                   resources:
                     limits:
-                      nvidia.com/gpu: 1
+                      nvidia.com/gpu: 8
+                  volumeMounts:
+                    - name: shared-memory
+                      mountPath: /dev/shm
+              volumes:
+                - name: shared-memory  # NCCL needs more than a container's default of 64 MB.
+                  emptyDir:
+                    medium: Memory

@@ -40,7 +40,7 @@ def _has_its_own(found: accelerators.Accelerators, tasks: int) -> bool:
     is_partitioned = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
     if 0 < found.gpus_on_bus < found.gpus * tasks and not is_partitioned:
         return False  # The machine has too few for that.
-    binding = os.environ.get("SLURM_TRES_BIND") or os.environ.get("SLURM_GPU_BIND", "")
+    # The first counts the GPUs of all the node's tasks. Only sbatch sets the second.
+    is_its_share = os.environ.get("SLURM_GPUS_ON_NODE") == str(found.gpus * tasks)
     for_a_task = os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # As in h100:2.
-    is_bound = for_a_task == str(found.gpus) or bool(re.search("per_task|_gpu:|single:", binding))
-    return is_bound or found.gpus < tasks
+    return is_its_share or for_a_task == str(found.gpus) or found.gpus < tasks

@@ -38,6 +38,7 @@ _GPU_OVERLAP: list[Setting] = [
 _GPU_DETERMINISM: list[Setting] = [
     ["--xla_gpu_exclude_nondeterministic_ops=true"],  # No atomic sums, in cuDNN's attention either.
     ["--xla_gpu_autotune_level=0"],  # Kernels chosen by timing differ from one start to the next.
+    ["--xla_gpu_enable_triton_gemm=false"],  # The first leaves Triton's matmuls without a kernel.
 ]
 
 _ASYNC_GATHERS = (
@@ -73,6 +74,7 @@ _TPU_OVERLAP = {
         "--xla_tpu_assign_all_reduce_scatter_layout=true",
     ),
 }
+_TRIAL = "-m", "maxtext.runtime.flag_trial"
 _TRIAL_SECONDS = 300
 log = logging.getLogger(__name__)
 
@@ -142,7 +144,8 @@ def _require(flag: str, given: dict[str, str], added: list[str]) -> None:
     value = given.get(_name(flag))
     if value is None and flag not in added:
         raise UserError(f"deterministic=True needs {flag}, which the installed XLA did not take")
-    spellings = {"true": ("true", "1", "")}.get(wanted := flag.partition("=")[2], (wanted,))
+    wanted = flag.partition("=")[2]
+    spellings = wanted, *{"true": ("1", ""), "false": ("0",)}.get(wanted, ())
     if value is not None and value.lower() not in spellings:
         raise UserError(
             f"deterministic=True needs {flag}, but XLA_FLAGS gives it {value}; remove one of them"
@@ -179,7 +182,7 @@ def _try(flags: list[str], variable: str, family: str) -> str | None:
     }
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", "maxtext.runtime.flag_trial", family],
+            [sys.executable, "-P", *_TRIAL, family],
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -248,3 +248,11 @@ def test_merge_keys_mean_what_they_do_to_pyyaml():
 def test_an_absurd_size_is_refused_by_its_key(key, value):
     with pytest.raises(UserError, match=f"^{key}='{value}' is not accepted"):
         load(f"{key}={value}")
+
+
+def test_a_run_without_a_name_takes_the_jobsets():
+    def name(*arguments, resumes=True):
+        return loader.load(arguments, {"JOBSET_NAME": "set"}, resumes=resumes).config.run_name
+
+    assert (name(), name("run_name="), name("run_name=mine")) == ("set", "set", "mine")
+    assert name(resumes=False) == ""

@@ -1,7 +1,10 @@
 """Real processes that are signalled, killed, stuck or absent."""
 
 import os
+import shlex
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -53,6 +56,48 @@ def test_a_signal_to_one_process_makes_all_save_the_same_step(module, tmp_path):
     last = int(run.values("step")[-1])
     assert (worker.status, leader.status, run.saved_steps()) == (143, 143, [0, last]), leader.log
     assert f"stopped by SIGTERM: step {last} is saved" in leader.log
+
+
+def test_nodes_started_by_maxtexts_variables_make_one_job(tmp_path):
+    run = helpers.Run(tmp_path)
+    job = {"NNODES": 2, "JAX_COORDINATOR_IP": "127.0.0.1", "JAX_NUM_CPU_DEVICES": 1}
+    job["JAX_COORDINATOR_PORT"] = helpers.free_port()
+    nodes = [helpers.start("train", *run.arguments(*JOB), NODE_RANK=i, **job) for i in (0, 1)]
+    leader, _ = (result.succeeded() for result in helpers.finish_all(nodes))
+    assert "in 2 process(es)" in leader.log
+    assert run.values("step") == [0, 1, 2, 3]
+    assert_is_the_unbroken_run(run, tmp_path)
+
+
+def xpk_node(rank, port, *arguments):
+    """One of two GPU nodes, with the variables that XPK sets, in a script shaped like its own."""
+    command = shlex.join([sys.executable, "-m", "maxtext", "train", *arguments])
+    script = f"echo XPK Start: $(date); ({command}) & PID=$!; wait $PID; exit $?"
+    job = {"NNODES": 2, "JAX_COORDINATOR_ADDRESS": "127.0.0.1", "JAX_COORDINATOR_PORT": port}
+    return subprocess.Popen(
+        ["bash", "-c", script],
+        env=helpers.environment(**job, NODE_RANK=rank, JAX_NUM_CPU_DEVICES=1),
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def test_under_xpk_the_survivor_of_a_lost_node_asks_for_a_restart(tmp_path):
+    run, port = helpers.Run(tmp_path), helpers.free_port()
+    leader, worker = (xpk_node(rank, port, *run.arguments(*JOB, "steps=9999")) for rank in (0, 1))
+    try:
+        wait_for_steps(run, 2, leader)
+    finally:
+        os.killpg(worker.pid, signal.SIGKILL)
+    result, _ = helpers.finish_all([leader, worker])
+    assert "process 1 died while" in result.failure(status=42)
+
+
+def test_under_xpk_a_node_that_never_comes_is_worth_a_restart_too(tmp_path):
+    arguments = helpers.Run(tmp_path).arguments("jax_distributed_initialization_timeout=1")
+    result = helpers.finish(xpk_node(0, helpers.free_port(), *arguments))
+    assert "missing: process 1" in result.failure(status=42)
 
 
 def test_ctrl_c_saves_a_single_process_which_held_its_folder_until_then(tmp_path):

@@ -35,3 +35,17 @@ def test_a_small_one_fits():
 )
 def test_refusals(command, argument, message):
     assert message in helpers.maxtext(command, *helpers.TINY, "run_name=a", argument).refusal()
+
+
+def test_it_advises_sharding_across_slices():
+    keys = "model_name=llama3.1-70b", "num_slices=4", "per_device_batch_size=1"
+    report = helpers.maxtext("plan", *keys, "base_num_decoder_layers=2000").succeeded().out
+    assert "mesh: data=4, fsdp=2" in report
+    assert "\n  dcn_fsdp_parallelism=4, as each" in report
+
+
+def test_maxtexts_attention_tiles_are_listed_as_unused():
+    keys = "sa_block_q=2048", "sa_use_fused_bwd_kernel=True", "max_prefill_predict_length=8"
+    log = helpers.maxtext("plan", *helpers.TINY, *keys).succeeded().log
+    assert "ours is tuned for the chip: sa_block_q, sa_use_fused_bwd_kernel\n" in log
+    assert "concern only inference: max_prefill_predict_length\n" in log

@@ -2,5 +2,8 @@ load("//tests:defs.bzl", "pytest_test")
 
 pytest_test(
     name = "mesh_test",
-    deps = ["//tests:helpers"],
+    deps = [
+        "//tests:helpers",
+        "//tests/runtime:machines",
+    ],
 )

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from maxtext.errors import UserError
 from maxtext.jobs.builders.devices import mesh_config
 from maxtext.parallel.mesh import make_mesh
 from tests import helpers
+from tests.runtime import machines
 
 
 def device_ids(keys):
@@ -38,3 +41,23 @@ def test_an_ici_axis_stays_within_a_slice():
 def test_a_mesh_that_does_not_fit_names_its_keys(keys):
     with pytest.raises(UserError, match="_parallelism"):
         device_ids(keys)
+
+
+def hosts_in_mesh(keys, *on_each_host):
+    gpus = machines.gpus(*on_each_host)
+    mesh = make_mesh(mesh_config(helpers.config(*keys.split()), gpus), gpus)
+    return np.vectorize(lambda gpu: gpu.slice_index)(mesh.devices)[..., 0, 0].tolist()
+
+
+def test_weights_are_sharded_across_gpu_hosts_only_by_the_dcn_key():
+    assert hosts_in_mesh("", 2, 2, 2, 2) == [[0, 0], [1, 1], [2, 2], [3, 3]]
+    assert hosts_in_mesh("dcn_fsdp_parallelism=2", 2, 2, 2, 2) == [[0, 0, 1, 1], [2, 2, 3, 3]]
+    with pytest.raises(UserError, match=r"the 2 GPUs of a host \(the dcn_"):
+        hosts_in_mesh("ici_fsdp_parallelism=8", 2, 2, 2, 2)
+
+
+@pytest.mark.parametrize("sizes", [[8, 5, 3], [8, 4, 2, 2]])
+def test_uneven_hosts_are_named_with_a_way_out(sizes):
+    with pytest.raises(UserError, match=re.escape(f"devices: {sizes}") + ".*num_slices=1"):
+        hosts_in_mesh("", *sizes)
+    assert np.shape(hosts_in_mesh("num_slices=1", *sizes)) == (1, 16)

@@ -41,6 +41,63 @@ def test_a_plan_divides_the_state_among_the_devices():
     assert "it fits" in report
 
 
+def test_a_plan_makes_each_host_a_slice_and_advises_sharding_across_them():
+    keys = *helpers.TINY, "vocab_size=1048576", "base_emb_dim=32768", "compile_topology=h100-64"
+    report = helpers.maxtext("plan", *keys).succeeded().out
+    # The embedding and the head are 128 GiB each.
+    assert "mesh: data=8, fsdp=8" in report
+    assert compiling.gibibytes(report, "weights") == pytest.approx(256 / 8, abs=0.1)
+    assert "it does not fit" in report
+    assert "dcn_fsdp_parallelism=8" in report
+    sharded = helpers.maxtext("plan", *keys, "dcn_fsdp_parallelism=8").succeeded().out
+    assert compiling.gibibytes(sharded, "weights") == pytest.approx(256 / 64, abs=0.1)
+
+
+def planned_program(folder, *keys, flags=""):
+    """The step as `plan` compiles it in a new process: XLA reads its flags only once."""
+    dump = f"--xla_dump_to={folder} --xla_dump_hlo_module_re=train_step {flags}"
+    size = "base_emb_dim=1024", "base_mlp_dim=2048", "base_num_decoder_layers=6", "head_dim=128"
+    rows = "max_target_length=1024", "dtype=bfloat16", "compile_topology=h100-8"
+    arguments = "plan", *helpers.TINY, *size, *rows, *keys
+    log = helpers.finish(helpers.start(*arguments, XLA_FLAGS=dump)).succeeded().log
+    assert log.count("Added to XLA_FLAGS") == 1
+    (program,) = folder.glob("*train_step*after_optimizations.txt")
+    return program.read_text()
+
+
+def hidden_share(program):
+    """The share of the collectives that have a matmul or a kernel between their start and end."""
+    running, hidden = {}, []
+    for name, op, rest in re.findall(r"%(\S+) = .*? ([\w-]+)\((.*)", program):
+        if op in ("all-gather-start", "reduce-scatter-start"):
+            running[name] = False
+        elif op in ("all-gather-done", "reduce-scatter-done"):
+            hidden.append(running.pop(re.search(r"%([\w.-]+)", rest)[1]))
+        elif op == "custom-call" or "gemm" in name:
+            running = dict.fromkeys(running, True)
+    return sum(hidden) / len(hidden)
+
+
+def test_a_plan_has_the_flags_that_overlap_collectives_unless_the_user_turns_them_off(tmp_path):
+    off = [f"--xla_gpu_pipeline_{x}=off" for x in ("all_gather", "reduce_scatter", "all_reduce")]
+    off += ["--xla_gpu_enable_latency_hiding_scheduler=false"]
+    ours = planned_program(tmp_path / "ours")
+    theirs = planned_program(tmp_path / "theirs", flags=" ".join(off))
+    assert '"is_pipelined":true' in ours
+    assert '"is_pipelined":true' not in theirs
+    assert hidden_share(ours) > hidden_share(theirs)
+    # The embedding's gradient is summed by atomic adds, in any order.
+    assert any("unique_indices" not in line for line in re.findall(r" scatter\(.*", ours))
+
+
+def test_a_deterministic_plan_has_no_scatter_that_could_collide(tmp_path):
+    program = planned_program(tmp_path, "deterministic=True")
+    scatters = re.findall(r" scatter\(.*", program)
+    assert scatters
+    assert all("unique_indices=true" in line for line in scatters)
+    assert "__triton_gemm" not in program
+
+
 def test_a_plan_says_that_it_leaves_out_offloading():
     keys = *helpers.TINY, "optimizer_memory_host_offload=True", "compile_topology=h100-1"
     result = helpers.maxtext("plan", *keys).succeeded()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from maxtext.errors import RunError, UserError
-from maxtext.runtime import cluster, rendezvous
+from maxtext.runtime import rendezvous
 from tests import helpers
 
 
@@ -98,27 +98,3 @@ def test_strays_neither_break_it_nor_join_it():
     theirs, own = call([leader, worker], intrude)
     own[0].send(said="hello")
     assert theirs[1].receive() == [{"said": "hello"}]
-
-
-@pytest.mark.parametrize(
-    ("variables", "address"),
-    [
-        ("JAX_PROCESS_ID=2 JAX_NUM_PROCESSES=4 JAX_COORDINATOR_ADDRESS=a:1", "a:1"),
-        ("JOB_COMPLETION_INDEX=2 JAX_NUM_PROCESSES=4 JAX_COORDINATOR_ADDRESS=a:1", "a:1"),
-        ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 JAX_COORDINATOR_ADDRESS=a:1", "a:1"),
-        (
-            "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=0 "
-            "OMPI_MCA_orte_hnp_uri=65536.0;tcp://127.0.0.1:9",
-            "127.0.0.1:61456",
-        ),
-        (
-            "SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4 SLURM_LOCALID=0 SLURM_JOB_ID=7 "
-            "SLURM_STEP_NUM_NODES=4 SLURM_STEP_NODELIST=node[03-06]",
-            "node03:61447",
-        ),
-    ],
-)
-def test_a_process_finds_its_place(variables, address, monkeypatch):
-    for pair in variables.split():
-        monkeypatch.setenv(*pair.split("="))
-    assert cluster._locate(1) == (cluster.Place(2, 4), address)

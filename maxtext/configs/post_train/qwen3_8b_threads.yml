@@ -16,7 +16,8 @@ data_shuffle_seed: 42
 # many traces, in fewer rows.
 packing: false
 global_batch_size: 128
-# Four devices share each row, and all of them share the weights.
+# Four devices share each row. The weights are sharded over a TPU slice, or over the GPUs of one
+# host: dcn_fsdp_parallelism shards them across hosts too.
 ici_context_parallelism: 4
 per_device_batch_size: 0.25
 
