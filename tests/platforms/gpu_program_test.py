@@ -1,0 +1,57 @@
+"""What must show in programs that are compiled for H100s, beyond the attention kernels."""
+
+import jax
+import pytest
+
+from maxtext.checkpoints import checksum
+from maxtext.commands.doctor import attention, measure
+from maxtext.commands.doctor.attention_cases import Case
+from maxtext.runtime import hardware
+from tests import helpers, programs
+
+MODEL = "base_emb_dim=256", "head_dim=128", "max_target_length=256", "dtype=bfloat16"
+
+
+def compiled_step(*keys):
+    with helpers.job(*MODEL, *keys) as job:
+        return job.lower(job.abstract_state()).compile().as_text()
+
+
+def h100s(count):
+    return jax.sharding.Mesh(hardware.compile_only_devices(f"h100-{count}", 1), "device")
+
+
+@pytest.mark.parametrize("backend", ["gpu", "triton"])
+def test_accumulated_gradients_cross_nodes_only_after_the_last_microbatch(backend):
+    keys = "compile_topology=h100-16", "gradient_accumulation_steps=4", f"attention={backend}"
+    found = programs.collectives(compiled_step(*keys))
+    across = [x for x in found if x.crosses(devices_in_a_node=8)]
+    assert across and not any(x.is_in_a_loop for x in across)
+    assert any(x.is_in_a_loop for x in found)
+
+
+def test_a_tile_of_logits_has_2048_tokens():
+    program = compiled_step(
+        "compile_topology=h100-1", "vocab_size=151936", "per_device_batch_size=32"
+    )
+    assert "f32[2048,151936]" in program
+    assert "[8192,151936]" not in program
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_checksum_needs_no_copy_of_its_array(dtype):
+    sharding = jax.NamedSharding(h100s(8), jax.P("device"))
+    weight = jax.ShapeDtypeStruct((4096, 32, 14336), dtype, sharding=sharding)
+    program = checksum.device_sums.lower(weight).compile()
+    memory = program.memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 100
+    assert sum(x.elements for x in programs.collectives(program.as_text())) == 2
+
+
+@pytest.mark.parametrize("backend", ["gpu", "triton", "xla"])
+def test_doctor_s_attention_compiles(backend, monkeypatch):
+    monkeypatch.setattr(measure, "local_mesh", lambda: h100s(8))
+    case = Case("tree", 8, 8192, 32, 8, 128)
+    program = attention._compile(attention._ours(backend), case, "bfloat16")
+    assert program.memory_analysis().temp_size_in_bytes < 2 * hardware.GIB
+    assert not programs.collectives(program.as_text())
