@@ -100,6 +100,7 @@ def test_it_reports_maxtexts_metrics_and_saves_only_the_student(online, tmp_path
 
 def test_accumulated_under_linen_on_another_mesh_it_is_the_same_run(job, online, tmp_path):
     mesh = "ici_tensor_parallelism=2", "ici_context_parallelism=2", "enable_nnx=False"
+    mesh += ("dcn_data_parallelism=2",)
     parts = "per_device_batch_size=0.5", "gradient_accumulation_steps=4"
     assert_same(distill(helpers.Run(tmp_path), *job, *mesh, *parts, QUICK), online)
 

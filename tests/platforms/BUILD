@@ -58,6 +58,16 @@ pytest_test(
 )
 
 pytest_test(
+    name = "gpu_program_test",
+    env = {"XLA_FLAGS": ""},
+    tags = [
+        "compile",
+        "compile_gpu",
+    ],
+    deps = [":platforms"],
+)
+
+pytest_test(
     name = "triton_compile_test",
     env = {"XLA_FLAGS": ""},
     tags = [

@@ -73,10 +73,12 @@ def test_the_longest_list_of_tiles_takes_half_of_the_scalar_memory(kind):
     assert "takes up to" in limits.obstacle("tpu", too_many, target)
 
 
-@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
-def test_the_whole_step(api):
+@pytest.mark.parametrize(
+    ("api", "replicas"), [(helpers.APIS["nnx"], 1), (helpers.APIS["linen"], 2)]
+)
+def test_the_whole_step(api, replicas):
     config = helpers.config(*api, *compiling.STEP, "remat_policy=none")
-    with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", 1, 2, 2, 2)):
+    with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", replicas, 2, 2, 2)):
         model, loader = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
         step = training.step_config(config, model, mesh, config.steps)
         optimizer = training.optimizer(config, step.learning_rate)
