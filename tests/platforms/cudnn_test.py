@@ -3,6 +3,8 @@
 import jax
 import pytest
 
+from maxtext.commands.doctor import attention as doctor
+from maxtext.commands.doctor import measure
 from maxtext.jobs.builders import model
 from maxtext_kernels import dispatch, selection
 from maxtext_kernels.target import Target
@@ -32,12 +34,20 @@ def cudnn_calls(an_a100, monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
-def test_remat_runs_the_forward_pass_once(api, an_a100, monkeypatch):
+@pytest.fixture
+def installed_cudnn(an_a100, monkeypatch):
     monkeypatch.setattr(
         "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000
     )
-    with helpers.job(*api, "dtype=bfloat16", "remat_policy=full", "scan_layers=True") as job:
+
+
+@pytest.mark.parametrize(
+    "keys", ["enable_nnx=True", "enable_nnx=False dcn_data_parallelism=2 global_batch_size=16"]
+)
+def test_remat_runs_the_forward_pass_once(keys, installed_cudnn):
+    with helpers.job(
+        *keys.split(), "dtype=bfloat16", "remat_policy=full", "scan_layers=True"
+    ) as job:
         text = job.trace(job.abstract_state()).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 1
 
@@ -55,3 +65,23 @@ def test_only_rows_of_one_document_go_to_cudnn(packing, cudnn_calls, tmp_path):
     with helpers.job("dtype=bfloat16", "dataset_type=files", data, f"packing={packing}") as job:
         job.trace(job.abstract_state())
     assert bool(cudnn_calls) != packing
+
+
+def test_doctor_gives_cudnn_the_mask_of_a_tree(cudnn_calls):
+    case = doctor.Case("tree", jax.local_device_count(), 1600, 2, 1, 8)
+    arguments = doctor._placed(case.mask()), *doctor._operands(case, "float32")
+    ops = doctor._cudnn_given_a_mask, doctor._ours("reference")
+    theirs, ours = (doctor._compile(op, case, "float32")(*arguments) for op in ops)
+    assert (
+        cudnn_calls and max(doctor._errors(*x).max() for x in zip(theirs, ours, strict=True)) < 1e-4
+    )
+
+
+def test_doctor_s_masked_cudnn_lowers(installed_cudnn):
+    def gradient(*arguments):
+        return jax.grad(lambda *x: doctor._cudnn_given_a_mask(*x).sum(), (0, 1, 2))(*arguments)
+
+    q, k = (jax.ShapeDtypeStruct((8, 512, heads, 128), "bfloat16") for heads in (32, 8))
+    program = measure.on_each_device(gradient, measure.local_mesh())
+    traced = program.trace(q, k, k, jax.ShapeDtypeStruct((8, 512), "int32"))
+    assert "fmhaScaleBiasSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
