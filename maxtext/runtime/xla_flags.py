@@ -9,12 +9,14 @@ import os
 import re
 import subprocess
 import sys
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 from maxtext import _compat
 from maxtext.errors import UserError, describe
-from maxtext.runtime import accelerators, hardware
+from maxtext.runtime import accelerators, cluster, hardware
+from maxtext.runtime.connection import listed
 
 # One setting in each of its spellings, the newest first. The first that the compiler knows is used.
 Setting = Sequence[str]
@@ -110,6 +112,19 @@ def set_defaults(*, deterministic: bool = False, topology: str = "") -> list[str
         os.environ[variable] = " ".join([*added, users]).strip()
         log.info("Added to %s: %s", variable, " ".join(added))
     return added
+
+
+def require_same_everywhere(added: list[str]) -> None:
+    """Raises UserError unless every process has added the same flags. All must call it.
+
+    Others would compile another order of collectives, and the job would hang.
+    """
+    digests = cluster.gather(zlib.crc32(" ".join(added).encode()))[:, 0]
+    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise UserError(
+            f"{listed(others)} added other compiler flags than process 0. Give every host the same "
+            "XLA_FLAGS or LIBTPU_INIT_ARGS, and the same plugin for JAX"
+        )
 
 
 def _family_here() -> str:

@@ -65,17 +65,17 @@ def planned_program(folder, *keys, flags=""):
     return program.read_text()
 
 
-def hidden_share(program):
-    """The share of the collectives that have a matmul or a kernel between their start and end."""
+def hidden_collectives(program):
+    """How many collectives have a matmul or a kernel between their start and their end."""
     running, hidden = {}, []
     for name, op, rest in re.findall(r"%(\S+) = .*? ([\w-]+)\((.*)", program):
-        if op in ("all-gather-start", "reduce-scatter-start"):
+        if name.startswith(("all-gather-start", "reduce-scatter-start")):
             running[name] = False
-        elif op in ("all-gather-done", "reduce-scatter-done"):
+        elif name.startswith(("all-gather-done", "reduce-scatter-done")):
             hidden.append(running.pop(re.search(r"%([\w.-]+)", rest)[1]))
         elif op == "custom-call" or "gemm" in name:
             running = dict.fromkeys(running, True)
-    return sum(hidden) / len(hidden)
+    return sum(hidden)
 
 
 def test_a_plan_has_the_flags_that_overlap_collectives_unless_the_user_turns_them_off(tmp_path):
@@ -85,7 +85,7 @@ def test_a_plan_has_the_flags_that_overlap_collectives_unless_the_user_turns_the
     theirs = planned_program(tmp_path / "theirs", flags=" ".join(off))
     assert '"is_pipelined":true' in ours
     assert '"is_pipelined":true' not in theirs
-    assert hidden_share(ours) > hidden_share(theirs)
+    assert hidden_collectives(ours) > hidden_collectives(theirs) == 0
     # The embedding's gradient is summed by atomic adds, in any order.
     assert any("unique_indices" not in line for line in re.findall(r" scatter\(.*", ours))
 

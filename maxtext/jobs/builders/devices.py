@@ -42,7 +42,7 @@ def on_mesh(c: Config, compile_only: bool = False) -> Iterator[Mesh]:
         jax.config.update("jax_platforms", "cpu")
     flags = xla_flags.set_defaults(deterministic=c.deterministic, topology=c.compile_topology)
     with cpu_fallback.refused():
-        connect(c, flags)
+        connect(c)
     console.set_leader(jax.process_index() == 0)
     devices = jax.devices()
     if c.compile_topology:
@@ -55,6 +55,8 @@ def on_mesh(c: Config, compile_only: bool = False) -> Iterator[Mesh]:
         )
     # A program for absent devices could not be loaded from the cache here.
     compile_cache.use("" if c.compile_topology else c.jax_cache_dir, devices[0].platform)
+    if jax.default_backend() != "cpu":
+        xla_flags.require_same_everywhere(flags)
     _choose_partitioner(c.shardy)
     sizes = mesh_config(c, devices)
     mesh = make_mesh(sizes, devices)
@@ -78,10 +80,9 @@ def mesh_config(c: Config, devices: Sequence[jax.Device]) -> MeshConfig:
     return MeshConfig(ici, dcn, c.num_slices)
 
 
-def connect(c: Config, flags: Sequence[str] = ()) -> None:
-    """Joins the job's other processes, which must have the same keys, versions and added flags."""
+def connect(c: Config) -> None:
+    """Joins the job's other processes, which must have the same keys and versions."""
     facts = environment.versions() | {"python": "{}.{}".format(*sys.version_info)}
-    facts |= {flag.partition("=")[0]: "set" for flag in flags}
     for key, value in c.public().items():
         if key in _OWN_TO_A_HOST:
             continue

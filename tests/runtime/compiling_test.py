@@ -1,4 +1,4 @@
-"""The compilation cache of a job on GPUs. Real processes on CPUs stand in for its hosts."""
+"""What a GPU job's hosts must agree on to compile. Real processes on CPUs stand in for them."""
 
 import subprocess
 import sys
@@ -20,24 +20,44 @@ with cluster.supervised():
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.jit(abs)(1)
 """
+FLAGS = """
+import jax
+from maxtext.errors import exit_status
+from maxtext.runtime import cluster, xla_flags
+def main():
+    with cluster.supervised():
+        cluster.connect(100, 0, {}, alone=False)
+        xla_flags.require_same_everywhere(["--same"])
+        xla_flags.require_same_everywhere([f"--own={jax.process_index()}"])
+exit_status(main)
+"""
 
 
-def test_it_is_used_only_if_every_process_sees_the_same_folder(tmp_path):
-    shared, link = tmp_path / "shared", tmp_path / "mounted_elsewhere"
-    shared.mkdir()
-    link.symlink_to(shared)
-    folders = [[tmp_path / "home_0", shared, shared], [tmp_path / "home_1", "", link]]
+def two_hosts(program, arguments=((), ())):
     job = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{helpers.free_port()}", "JAX_NUM_PROCESSES": 2}
     hosts = [
         subprocess.Popen(
-            [sys.executable, "-c", HOST, *folders[rank]],
-            env=helpers.environment(**job, JAX_PROCESS_ID=rank),
+            [sys.executable, "-c", program, *arguments[rank]],
+            env=helpers.environment(**job, JAX_PROCESS_ID=rank, JAX_NUM_CPU_DEVICES=1),
             stderr=subprocess.PIPE,
             text=True,
         )
         for rank in (0, 1)
     ]
-    logs = [result.succeeded().log for result in helpers.finish_all(hosts)]
+    return helpers.finish_all(hosts)
+
+
+def test_processes_that_added_different_flags_are_refused():
+    for result in two_hosts(FLAGS):
+        assert "process 1 added other compiler flags than process 0" in result.refusal()
+
+
+def test_the_cache_is_used_only_if_every_process_sees_the_same_folder(tmp_path):
+    shared, link = tmp_path / "shared", tmp_path / "mounted_elsewhere"
+    shared.mkdir()
+    link.symlink_to(shared)
+    folders = [[tmp_path / "home_0", shared, shared], [tmp_path / "home_1", "", link]]
+    logs = [result.succeeded().log for result in two_hosts(HOST, folders)]
     for log, last in zip(logs, [shared, link], strict=True):
         used = [line[5:] for line in log.splitlines() if line.startswith("uses ")]
         assert used == ["None", "None", str(last)]
