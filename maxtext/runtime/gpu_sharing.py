@@ -21,7 +21,8 @@ def local_device_ids() -> list[int] | None:
     if not task or task.count == 1 or launchers.place().count == 1:
         return None
     found = accelerators.visible()
-    if not found.gpus:  # They are not NVIDIA's, and cannot be counted. Without GPUs it is ignored.
+    if not (found.gpus and accelerators.cuda_plugins()):
+        # JAX uses another maker's GPUs, which we cannot count; or the CPU, and ignores this.
         return [task.index]
     if _has_its_own(found, task.count):
         return None

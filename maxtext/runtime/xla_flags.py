@@ -1,4 +1,4 @@
-"""The flags that we give XLA and libtpu: those that overlap collectives with compute.
+"""The flags that we give XLA and libtpu: to overlap collectives with compute, and for determinism.
 
 A flag that the compiler does not know aborts the process, and names come and go between releases.
 So a child process first compiles a small program with them, for a device that it does not open.
@@ -18,7 +18,7 @@ from maxtext.errors import UserError, describe
 from maxtext.runtime import accelerators, cluster, hardware
 from maxtext.runtime.connection import listed
 
-# One setting in each of its spellings, the newest first. The first that the compiler knows is used.
+# One setting in each of its spellings. The first that the compiler knows is used.
 Setting = Sequence[str]
 
 _COMBINED_BYTES = 128 * 2**20
@@ -29,7 +29,10 @@ _GPU_OVERLAP: list[Setting] = [
         [f"--xla_gpu_pipeline_{collective}=on", f"--xla_gpu_enable_pipelined_{collective}=true"]
         for collective in ("all_gather", "reduce_scatter", "all_reduce")
     ),
-    ["--xla_gpu_enable_while_loop_double_buffering=true"],
+    [
+        "--xla_gpu_enable_while_loop_double_buffering=true",
+        "--xla_gpu_enable_while_loop_unrolling=WHILE_LOOP_UNROLLING_DOUBLE_BUFFER",
+    ],
     *(
         [f"--xla_gpu_{collective}_combine_threshold_bytes={_COMBINED_BYTES}"]
         for collective in ("all_gather", "reduce_scatter", "all_reduce")

@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def start(processes, arguments, monkeypatch):
     """Returns the coordinator and the mesh of processes, each a node's number and its variables."""
+    monkeypatch.setattr(accelerators, "cuda_plugins", lambda: [13])
     addresses, devices = set(), {}
     for rank, (node, variables) in enumerate(processes):
         machines.set_variables(monkeypatch, variables)

@@ -18,6 +18,7 @@ from tests.runtime.machines import set_variables, slurm_task
 def machine(tmp_path, monkeypatch):
     set_variables(monkeypatch, "")
     monkeypatch.setattr(accelerators, "_ROOT", tmp_path)
+    monkeypatch.setattr(accelerators, "cuda_plugins", lambda: [13])
     return lambda **options: machines.make(tmp_path, **options)
 
 
@@ -82,6 +83,13 @@ def test_gpus_that_do_not_divide_are_refused_unless_they_are_named(tasks, machin
         cluster.local_device_ids()
     monkeypatch.setenv("JAX_LOCAL_DEVICE_IDS", "2,3")
     assert cluster.local_device_ids() == [2, 3]
+
+
+def test_a_job_on_cpus_may_have_any_number_of_tasks(machine, monkeypatch):
+    machine()
+    monkeypatch.setattr(accelerators, "cuda_plugins", list)
+    set_variables(monkeypatch, slurm_task(0, 1, 2, 3))
+    assert cluster.local_device_ids() == [1]
 
 
 @pytest.fixture
