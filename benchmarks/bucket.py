@@ -38,7 +38,6 @@ from maxtext.jobs.distill import KnowledgeDistillation
 from maxtext.jobs.pretrain import Pretraining
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.sft import SupervisedFineTuning
-from maxtext.parallel.mesh import make_mesh
 from tests.io import servers, strict_gcs
 
 DEVICES, LENGTH, VOCABULARY, BATCHES = 8, 8192, 32_000, 24
@@ -65,6 +64,7 @@ class Case:
         keys = [
             *("dataset_type=files", f"train_files={files}", f"data_cache_dir={ROOT}/cache"),
             *("tokenizer_type=bytes", f"vocab_size={VOCABULARY}", "num_epoch=1000"),
+            *("hardware=cpu", "jax_cache_dir="),
             *(f"max_target_length={LENGTH}", "per_device_batch_size=1", *self.keys, *more),
         ]
         return Setup(loader.load(keys).config)
@@ -156,13 +156,14 @@ def start(case: Case, keys: list[str]) -> tuple[float, list[float]]:
     """Does what a run does for its data. Returns the seconds to open it, and of each batch."""
     process.tune()
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    all_devices, began = jax.devices("cpu"), time.perf_counter()
-    setup = case.setup(*keys)
-    mesh = make_mesh(devices.mesh_config(setup.config), all_devices)
-    batches = case.job().loader(setup, "train", mesh)
-    batches.rows.identity()
-    times = [time.perf_counter()]
-    times += [time.perf_counter() for _ in batches.batches(1000 * DEVICES, BATCHES + 1)]
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()
+    began, setup = time.perf_counter(), case.setup(*keys)
+    with devices.on_mesh(setup.config) as mesh:
+        batches = case.job().loader(setup, "train", mesh)
+        batches.rows.identity()
+        times = [time.perf_counter()]
+        times += [time.perf_counter() for _ in batches.batches(1000 * DEVICES, BATCHES + 1)]
     return times[0] - began, np.diff(times).tolist()
 
 

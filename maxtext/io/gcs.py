@@ -1,7 +1,8 @@
-"""What reading many small ranges from Google Cloud Storage needs, beyond gcsfs as it comes."""
+"""What we need of Google Cloud Storage, beyond gcsfs as it comes."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -17,11 +18,32 @@ def adjust(client: Any, connections: int) -> None:
     async def connector() -> aiohttp.TCPConnector:  # It must be made on the client's event loop.
         return aiohttp.TCPConnector(limit=connections)
 
+    _let_forbidden_buckets_exist(type(client))
     logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
     # For mutual TLS, gcsfs must make the connector itself.
     if not getattr(client, "_use_client_cert", False):
         ours = {"connector": fsspec.asyn.sync(client.loop, connector)}
         client.session_kwargs = ours | client.session_kwargs
+
+
+def _let_forbidden_buckets_exist(file_system: Any) -> None:
+    """Lets Orbax, which has clients of its own, save with credentials for only one prefix.
+
+    Before gcsfs makes a folder, it asks whether the bucket exists, and fails if it may not see the
+    bucket's root. But only a bucket that exists can forbid that.
+    """
+    exists = file_system._exists
+
+    @functools.wraps(exists)
+    async def exists_or_forbids(self: Any, path: str, **options: Any) -> bool:
+        try:
+            return await exists(self, path, **options)
+        except OSError as error:
+            if str(error).startswith("Forbidden") and not self.split_path(path)[1]:
+                return True
+            raise
+
+    file_system._exists = exists_or_forbids
 
 
 def try_ranges(

@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import os
 import re
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import IO
@@ -156,11 +157,13 @@ class Log:
 
     An object in a bucket cannot be appended to, so there `flush` uploads all of it again. With
     `in_pieces` it uploads only the latest of PATH, PATH.00001 and so on, which `pieces` lists.
+    On gs://, which takes one write a second to a name, `flush` may first have to wait for that.
     """
 
     def __init__(self, path: str, in_pieces: bool) -> None:
         self._path, self._in_pieces, self._is_remote = path, in_pieces, is_remote(path)
         self._content, self._piece = bytearray(), 0  # Of the object that `flush` uploads.
+        self._has_news, self._next_upload = False, 0.0  # By `time.monotonic`.
         if self._is_remote and in_pieces:
             self._piece = len(pieces(path))
         elif self._is_remote and exists(path):
@@ -170,15 +173,19 @@ class Log:
         """Adds bytes at the end: at once to a local file, and at the next `flush` to a bucket."""
         if self._is_remote:
             self._content += content
+            self._has_news = True
         else:
             with open(self._path, "ab") as file:
                 file.write(content)
 
     def flush(self) -> None:
         """Uploads what was appended, if the file is in a bucket."""
-        if self._content:
+        if self._has_news:
+            time.sleep(max(0, self._next_upload - time.monotonic()))
             path = f"{self._path}.{self._piece:05}" if self._piece else self._path
             write(path, bytes(self._content))
+            self._has_news = False
+            self._next_upload = time.monotonic() + (_store(path) is buckets.GCS)
         if self._in_pieces and len(self._content) > _PIECE_BYTES:
             self._content, self._piece = bytearray(), self._piece + 1
 

@@ -9,13 +9,14 @@ from tests import corpora, helpers
 from tests import huggingface as hf
 
 SCHEDULE = "checkpoint_period=1", "learning_rate_schedule_steps=4", "max_num_checkpoints_to_keep=2"
+DEFAULT_CLIENT = {"GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "true"}
 
 
 def on_hosts(bucket, count, *arguments, **variables):
     """Runs a command as the processes of one job, and returns their logs."""
     port, processes = helpers.free_port(), []
     for rank in range(count):
-        own = bucket.server.variables_of(rank) | variables
+        own = bucket.server.variables_of(rank) | DEFAULT_CLIENT | variables
         processes += helpers.start_ranks([rank], count, *arguments, port=port, **own)
     return [result.succeeded().log for result in helpers.finish_all(processes)]
 
@@ -60,6 +61,7 @@ def test_two_hosts_prepare_train_save_and_resume(strict_bucket, tmp_path):
     written = writers(bucket)
     assert {host for name, host in written.items() if "/preparing/" in name} == {"0", "1"}
     assert {host for name, host in written.items() if "/checkpoints/1/" in name} == {"0", "1"}
+    bucket.set_rules(write_seconds=0)  # Orbax waits seconds in each save, for its own writes.
     assert f"Resuming from {root}/out/run/checkpoints/1" in on_hosts(bucket, 2, *arguments)[0]
     assert not [name for name in writers(bucket) if "/cache/" in name]
     assert losses(bucket, "team/metrics.jsonl") == pytest.approx(run.values(), rel=1e-4)
@@ -81,11 +83,11 @@ def test_each_host_fetches_its_own_share_of_a_hugging_face_folder(strict_bucket,
 
 def test_a_run_resumes_and_prunes_in_a_hierarchical_namespace(strict_bucket, tmp_path):
     bucket, run = strict_bucket, helpers.Run(tmp_path)
-    bucket.set_rules(hierarchical=True)
+    bucket.set_rules(hierarchical=True, write_seconds=0)
     keys = run.arguments(*SCHEDULE, f"base_output_directory={bucket.root}")
 
     def start(*more):
-        client = {"module": "tests.io.hierarchical", "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "true"}
+        client = {"module": "tests.io.hierarchical", **DEFAULT_CLIENT}
         return helpers.finish(helpers.start("train", *keys, *more, **client)).succeeded().log
 
     start("steps=2")

@@ -84,6 +84,16 @@ def test_processes_that_check_one_folder_together_write_no_name_twice(strict_buc
     assert len({request.name for request in writes if request.status == 200}) == len(writes) == 8
 
 
+def test_a_log_is_uploaded_only_with_news_and_never_too_often(strict_bucket):
+    log = storage.Log(f"{strict_bucket.root}/log", in_pieces=True)
+    for line in b"1", b"2":
+        log.append(line)
+        log.flush()
+        log.flush()
+    assert [r.status for r in strict_bucket.log()[0] if r.method == "POST"] == [200, 200]
+    assert strict_bucket.get("log") == b"12"
+
+
 @pytest.mark.parametrize(
     ("status", "words"), [(429, "takes one write a second to a name"), (503, ", 503")]
 )
