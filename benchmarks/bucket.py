@@ -136,11 +136,13 @@ def _fill_logits(bucket: strict_gcs.Bucket, case: Case, top_k: int, scratch: Pat
 
 def serve(case: Case, port: int, delay: float, ready: Any) -> None:
     """Fills a bucket for the case, and serves it until this process is ended."""
-    service, setup = strict_gcs.Service(), case.setup()
+    service = strict_gcs.Service()
     bucket = service.buckets["bucket"] = strict_gcs.Bucket("bucket")
     for source, file in itertools.product(range(case.sources), range(case.files)):
         bucket.put(f"source_{source}/{file:05}.jsonl", b"never read")
     threading.Thread(target=service.serve, args=[port]).start()
+    service.is_listening.wait()
+    setup = case.setup()
     with tempfile.TemporaryDirectory() as scratch:
         if setup.config.offline_data_dir:
             _fill_logits(bucket, case, setup.config.top_k, Path(scratch))
@@ -152,7 +154,7 @@ def serve(case: Case, port: int, delay: float, ready: Any) -> None:
     ready.set()
 
 
-def start(case: Case, keys: list[str]) -> tuple[float, list[float]]:
+def start(case: Case, keys: list[str], count: int) -> tuple[float, list[float]]:
     """Does what a run does for its data. Returns the seconds to open it, and of each batch."""
     process.tune()
     jax.config.update("jax_num_cpu_devices", DEVICES)
@@ -163,7 +165,7 @@ def start(case: Case, keys: list[str]) -> tuple[float, list[float]]:
         batches = case.job().loader(setup, "train", mesh)
         batches.rows.identity()
         times = [time.perf_counter()]
-        times += [time.perf_counter() for _ in batches.batches(1000 * DEVICES, BATCHES + 1)]
+        times += [time.perf_counter() for _ in batches.batches(1000 * DEVICES, count)]
     return times[0] - began, np.diff(times).tolist()
 
 
@@ -178,12 +180,15 @@ def measure_case(case: Case, delay: float, keys: list[str]) -> dict[str, str]:
         while not ready.wait(0.1):
             if not serving.is_alive():
                 raise SystemExit("the server did not start")
-        for _ in range(2):
+        for count in BATCHES + 1, 0:
             with ProcessPoolExecutor(1, spawn) as fresh:
-                starts.append(fresh.submit(start, case, keys).result())
+                starts.append(fresh.submit(start, case, keys, count).result())
     finally:
         serving.kill()
     (opening, (first, *later)), (again, _) = starts
+    print(
+        f"{case.name}: {opening:.1f} s to open, {statistics.mean(later):.3f} s a batch", flush=True
+    )
     return {
         "Data": case.name,
         "Opening": f"{opening:.1f} s",

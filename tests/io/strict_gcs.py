@@ -15,6 +15,7 @@ import itertools
 import json
 import re
 import sys
+import threading
 import time
 import urllib.parse
 
@@ -210,7 +211,7 @@ def _name(request, body, route):
 
 class Service:
     def __init__(self):
-        self.buckets = {}
+        self.buckets, self.is_listening = {}, threading.Event()
 
     async def handle(self, request):
         body = await request.content.read() if request.can_read_body else b""
@@ -249,6 +250,7 @@ class Service:
             protocol = web.Server(self.handle, access_log=None)
             loop = asyncio.get_running_loop()
             server = await loop.create_server(protocol, "127.0.0.1", port, backlog=2048)
+            self.is_listening.set()
             await server.serve_forever()
 
         asyncio.run(run())
