@@ -129,8 +129,8 @@ def _fill_logits(bucket: strict_gcs.Bucket, case: Case, top_k: int, scratch: Pat
     content, rows = next(scratch.glob("*.array_record")).read_bytes(), case.parts * PART_ROWS
     for part in range(case.parts):
         bucket.put(f"logits/teacher_top_k_part_{part:05}_host_000.array_record", content)
-    sizes = {"rows": rows, "rows_per_epoch": rows, "rows_per_part": PART_ROWS}
-    manifest = teacher_logits.Manifest(LENGTH, VOCABULARY, top_k, None, {}, {}, {}, **sizes)
+    sizes = rows, rows, PART_ROWS  # In all, in an epoch and in a part.
+    manifest = teacher_logits.Manifest(LENGTH, VOCABULARY, top_k, None, {}, {}, {}, *sizes)
     manifest.write(f"{ROOT}/logits")
 
 
@@ -154,19 +154,23 @@ def serve(case: Case, port: int, delay: float, ready: Any) -> None:
     ready.set()
 
 
-def start(case: Case, keys: list[str], count: int) -> tuple[float, list[float]]:
-    """Does what a run does for its data. Returns the seconds to open it, and of each batch."""
+def start(case: Case, keys: list[str], count: int) -> tuple[float, float, list[float]]:
+    """Does what a run does for its data, and reads so many batches.
+
+    Returns the seconds to open it, the processor's seconds among those, and each batch's seconds.
+    """
     process.tune()
     jax.config.update("jax_num_cpu_devices", DEVICES)
     jax.config.update("jax_platforms", "cpu")
     jax.devices()
-    began, setup = time.perf_counter(), case.setup(*keys)
+    began, used = time.perf_counter(), time.process_time()
+    setup = case.setup(*keys)
     with devices.on_mesh(setup.config) as mesh:
         batches = case.job().loader(setup, "train", mesh)
         batches.rows.identity()
-        times = [time.perf_counter()]
+        times, used = [time.perf_counter()], time.process_time() - used
         times += [time.perf_counter() for _ in batches.batches(1000 * DEVICES, count)]
-    return times[0] - began, np.diff(times).tolist()
+    return times[0] - began, used, np.diff(times).tolist()
 
 
 def measure_case(case: Case, delay: float, keys: list[str]) -> dict[str, str]:
@@ -185,13 +189,14 @@ def measure_case(case: Case, delay: float, keys: list[str]) -> dict[str, str]:
                 starts.append(fresh.submit(start, case, keys, count).result())
     finally:
         serving.kill()
-    (opening, (first, *later)), (again, _) = starts
+    (opening, used, (first, *later)), (again, _, _) = starts
     print(
         f"{case.name}: {opening:.1f} s to open, {statistics.mean(later):.3f} s a batch", flush=True
     )
     return {
         "Data": case.name,
         "Opening": f"{opening:.1f} s",
+        "Of that, processor": f"{used:.1f} s",
         "Opening again": f"{again:.1f} s",
         "First batch": f"{first:.2f} s",
         "A batch": f"{statistics.mean(later):.3f} s",
