@@ -43,7 +43,7 @@ def _streams(head_size: int) -> _Streams:
     if head_size <= 128:
         return _Streams(_Stream(128, 2), _Stream(128, 2), {("d_k", "d_v"): _Stream(64, 4)})
     # One matrix of sums now takes 128 registers, so d_k and d_v get a kernel each.
-    d_keys: dict[tuple[str, ...], _Stream] = {("d_k",): _Stream(32, 3), ("d_v",): _Stream(64, 2)}
+    d_keys: dict[tuple[str, ...], _Stream] = {("d_k",): _Stream(32, 2), ("d_v",): _Stream(64, 2)}
     return _Streams(_Stream(64, 2), _Stream(32, 3), d_keys)
 
 

@@ -191,7 +191,7 @@ def run(name: str, plan: Plan, compute: Callable[[ThreadBlock], None]) -> tuple[
             return plgpu.SMEM((count, tokens), array.dtype)
         # A wgmma that sums over a streamed tile's tokens needs at least a swizzle's width of them.
         width = min(64, plan.streamed_tile)
-        swizzle = plgpu.SwizzleTransform(width * array.dtype.itemsize)
+        swizzle = plgpu.SwizzleTransform(width * array.dtype.itemsize)  # type: ignore[abstract]
         transforms = plgpu.TilingTransform((8, width)), swizzle  # type: ignore[abstract]
         return plgpu.SMEM((count, tokens, array.shape[3]), array.dtype, transforms=transforms)
 
