@@ -43,14 +43,17 @@ def _zeros(like: Parts) -> Parts:
     return [jnp.zeros(part.shape, jnp.float32) for part in like]
 
 
-def _exp2(block: ThreadBlock, x: jax.Array) -> jax.Array:
-    """Returns 2 ** x in one instruction. `jnp.exp2` takes four, to keep denormal results."""
+def _exp2(block: ThreadBlock, x: jax.Array, scale: float, less: jax.Array) -> jax.Array:
+    """Returns `2 ** (x * scale - less)`, where `less` broadcasts to x, in two instructions.
+
+    The compiler takes more: it fuses no multiplication, and keeps denormal results.
+    """
     if block.interpret:
-        return jnp.exp2(x)
+        return jnp.exp2(x * scale - less)
     (power,) = pltriton.elementwise_inline_asm(
-        "ex2.approx.ftz.f32 $0, $1;",
-        args=[x],
-        constraints="=f,f",
+        "fma.rn.f32 $0, $1, $2, $3; ex2.approx.ftz.f32 $0, $0;",
+        args=[x, jnp.full_like(x, scale), jnp.broadcast_to(-less, x.shape)],
+        constraints="=f,f,f,f",
         pack=1,
         result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, x.dtype)],
     )
@@ -60,7 +63,7 @@ def _exp2(block: ThreadBlock, x: jax.Array) -> jax.Array:
 def _scores(
     block: ThreadBlock, owned: Parts, streamed: Parts, tile: Tile, is_partial: bool
 ) -> jax.Array:
-    """Returns the scores, not yet scaled: that fuses with the subtraction that comes next."""
+    """Returns the scores, not yet scaled: `_exp2` does that at no cost."""
     scores = _dots(owned, streamed)
     return block.masked(scores, tile) if is_partial else scores
 
@@ -73,8 +76,8 @@ def _out(options: Options, block: ThreadBlock) -> None:
         out, total, maximum = sums
         scores = _scores(block, q, block.load("k", tile), tile, is_partial)
         greatest = jnp.maximum(maximum, scores.max(1) * scale)
-        weights = _exp2(block, scores * scale - greatest[:, None])
-        factor = _exp2(block, maximum - greatest)
+        weights = _exp2(block, scores, scale, greatest[:, None])
+        factor = _exp2(block, maximum, 1.0, greatest)
         out = _add_matmul([part * factor[:, None] for part in out], weights, block.load("v", tile))
         return out, total * factor + weights.sum(1), greatest
 
@@ -95,7 +98,7 @@ def _d_queries(options: Options, block: ThreadBlock) -> None:
     def add_tile(tile: Tile, is_partial: bool, d_q: Parts) -> Parts:
         k = block.load("k", tile)
         scores = _scores(block, q, k, tile, is_partial)
-        weights = _exp2(block, scores * (options.scale * _LOG2_E) - logsumexp[:, None])
+        weights = _exp2(block, scores, options.scale * _LOG2_E, logsumexp[:, None])
         d_weights = _dots(d_out, block.load("v", tile))
         return _add_matmul(d_q, weights * (d_weights - mean[:, None]), k)
 
@@ -110,7 +113,7 @@ def _d_keys(options: Options, block: ThreadBlock) -> None:
         q, d_out = block.load("q", tile), block.load("d_out", tile)
         logsumexp, mean = (block.statistic(name, tile)[...] for name in ("logsumexp", "mean"))
         scores = _scores(block, k, q, tile, is_partial)
-        weights = _exp2(block, scores * (options.scale * _LOG2_E) - logsumexp[None])
+        weights = _exp2(block, scores, options.scale * _LOG2_E, logsumexp[None])
         d_v = _add_matmul(sums[1], weights, d_out)
         d_scores = weights * (_dots(v, d_out) - mean[None])
         return _add_matmul(sums[0], d_scores, q), d_v
