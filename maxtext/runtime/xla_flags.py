@@ -182,7 +182,7 @@ def _accepted(settings: list[Setting], variable: str, family: str) -> list[str]:
             cause = complaint.strip().rpartition("\n")[2][:300]
             log.warning("No flags are added to %s, as a trial of them failed: %s", variable, cause)
             return []
-        if lost := [spellings[0] for spellings in settings if spellings in ([x] for x in refused)]:
+        if lost := [flag for flag in refused if [flag] in settings]:  # It has no other spelling.
             log.info("The installed compiler does not take %s", " ".join(lost))
         settings = [[flag for flag in spellings if flag not in refused] for spellings in settings]
     return flags
