@@ -41,6 +41,8 @@ class Children:
     keys: Sequence[str]
     timeout_seconds: float
     signals: Sequence[int]
+    # The flags that an earlier child has found its compiler to take. The next need not try them.
+    _flags: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def probe(self, name: str, probes: str) -> list[Finding]:
         """Runs probes (see `probe.py`), and returns what all processes have found."""
@@ -49,6 +51,8 @@ class Children:
         own = str(path), str(self.timeout_seconds), probes, "steps=1"
         status, text = self._run(name, "maxtext.commands.doctor.probe", own)
         entries = list(map(json.loads, path.read_text().splitlines()))
+        for entry in entries:
+            self._flags |= entry.get("variables", {})
         found = [Finding(**entry["finding"]) for entry in entries if "finding" in entry]
         doing = ["starting", *(entry["doing"] for entry in entries if "doing" in entry)][-1]
         return self.share(found + self._failure(name, status, text, doing))
@@ -74,7 +78,7 @@ class Children:
         log.info("Checking %s", name)
         # An M_<KEY> variable is meant for the user's own runs, and the error file for this process.
         ours = {x: y for x, y in os.environ.items() if x[:2] != "M_" and x != errors.ERROR_FILE}
-        variables = ours | self.peers.variables
+        variables = ours | self.peers.variables | self._flags
         command, path = ["-m", module, *arguments, *self.keys], self.scratch / "child.log"
         with path.open("wb") as output:
             status = child.run_python(

@@ -15,9 +15,15 @@ from maxtext.commands.doctor.measure import Doing
 from maxtext.runtime import hardware
 from maxtext_kernels import cpu_matmul
 
-_FLAG_VARIABLES = "XLA_FLAGS", "LIBTPU_INIT_ARGS"
 _AXIS = "device"
 _PERIOD = 64  # Of the numbers that are sent, so that float32 holds their sums exactly.
+
+
+def flag_variables() -> dict[str, str]:
+    """Returns the compilers' flags, the user's and ours, as environment variables."""
+    return {
+        name: os.environ[name] for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS") if name in os.environ
+    }
 
 
 def describe(doing: Doing) -> Iterator[Finding]:
@@ -34,7 +40,7 @@ def describe(doing: Doing) -> Iterator[Finding]:
         "memory_bytes": memory,
         "compute_capability": getattr(first, "compute_capability", None),
         "runtime": " ".join(first.client.platform_version.split()),
-        "flags": {name: os.environ[name] for name in _FLAG_VARIABLES if name in os.environ},
+        "flags": flag_variables(),
         "backends": attention.usable_backends(),
     }
     detail = f"{len(devices)} x {' and '.join(kinds)} in {jax.process_count()} process(es)"

@@ -42,6 +42,7 @@ def main(path: str, seconds: str, probes: str, keys: Sequence[str]) -> None:
     faulthandler.dump_traceback_later(0.9 * float(seconds))  # For the log of a hang.
     console.start_logging(is_leader=True)
     with cluster.supervised(), on_mesh(loader.load(keys).config), jax.set_mesh(None):
+        write(variables=devices.flag_variables())
         for probe in probes.split(","):
             name, *arguments = probe.split(":")
             for finding in _PROBES[name](lambda doing: write(doing=doing), *arguments):
