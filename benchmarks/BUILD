@@ -27,6 +27,7 @@ py_binary(
     deps = [
         ":measure",
         "//kernels/maxtext_kernels",
+        "//maxtext/commands",
     ],
 )
 

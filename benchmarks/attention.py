@@ -1,7 +1,6 @@
 """Attention, forward and backward: beside PyTorch's and XLA's on a CPU, and cuDNN's on a GPU."""
 
 import argparse
-import dataclasses
 import functools
 import itertools
 import json
@@ -13,43 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import measure
-from maxtext_kernels import attention, cpu, limits, masks
+from maxtext.commands.doctor.attention_cases import Case, with_dense_mask
+from maxtext_kernels import attention, cpu, limits
 from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import current_target
 
 DENSE_LIMIT = 4096  # The peers hold T x T arrays, at least for the mask.
 # Our speed over that of cuDNN on an H100. On packed rows and trees it is given a dense mask.
 TARGETS = {"causal": 0.9, "packed": 3, "tree": 3}
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """The shapes and the mask of one benchmark."""
-
-    kind: str
-    batch: int
-    length: int
-    heads: int
-    kv_heads: int
-    size: int
-
-    def __str__(self) -> str:
-        shape = f"{self.batch} x {self.length}, {self.heads}/{self.kv_heads} x {self.size}"
-        return f"{self.kind} {shape}"
-
-    def mask(self) -> np.ndarray:
-        """Documents of 150 to 900 tokens; in a tree they branch off a shared first fifth."""
-        parents, rng = np.arange(self.length) - 1, np.random.default_rng(0)
-        start = self.length // 5 if self.kind == "tree" else 0
-        if self.kind != "causal":
-            starts = start + np.cumsum(rng.integers(150, 901, self.length // 150))
-            parents[starts[starts < self.length]] = start - 1
-        return masks.tree(np.tile(parents, (self.batch, 1)))
-
-    def flops(self) -> float:
-        """Useful work: seven matmuls, over the visible pairs alone."""
-        pairs = np.sum(self.mask() - np.arange(self.length), dtype=np.int64)
-        return 14.0 * self.size * self.heads * float(pairs)
 
 
 CASES = [
@@ -87,10 +57,7 @@ def dense(
     implementation: Any = None,
 ) -> jax.Array:
     """Returns JAX's own attention, with a dense mask where the case needs one."""
-    seen = None if case.kind == "causal" else jnp.arange(case.length)[:, None] < mask[:, None, None]
-    return jax.nn.dot_product_attention(
-        q, k, v, mask=seen, is_causal=True, implementation=implementation
-    )
+    return with_dense_mask(q, k, v, None if case.kind == "causal" else mask, implementation)
 
 
 def cpp_kernel(

@@ -23,7 +23,7 @@ from maxtext_kernels.target import Target, current_target
 # Each is a module beside this one.
 BACKENDS = ("cpu", "gpu", "triton", "tpu", "cudnn", "xla", "reference")
 # cuDNN's backward pass does five matmuls a tile, where ours, which is deterministic, does seven.
-_PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu", "triton"], "tpu": ["tpu"]}
+PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu", "triton"], "tpu": ["tpu"]}
 _TRIAL_LENGTH, _TRIAL_TOLERANCE = 1100, 0.03
 _TRIAL_SECONDS = 300  # It takes a few, most of them in the compiler.
 _AFTER_A_HANG = {"cudnn": "triton", "gpu": "triton"}
@@ -47,7 +47,7 @@ def choose(problem: Problem, target: Target) -> str:
 
     Falls back to "xla", with a warning that says why.
     """
-    for backend in _PREFERRED[target.platform]:
+    for backend in PREFERRED[target.platform]:
         cause = limits.obstacle(backend, problem, target)
         if cause and not _is_expected_to_run(backend, target):
             continue

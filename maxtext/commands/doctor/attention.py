@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext.commands.doctor import measure
-from maxtext.commands.doctor.attention_cases import KINDS, Case
+from maxtext.commands.doctor.attention_cases import KINDS, Case, with_dense_mask
 from maxtext.commands.doctor.findings import Finding, Status, verdict
 from maxtext.commands.doctor.measure import Doing
 from maxtext_kernels import attention, limits, selection
@@ -31,7 +31,7 @@ _RESULTS = "out", "d_q", "d_k", "d_v"
 
 def usable_backends() -> dict[str, str]:
     """Returns each backend for this kind of device, with why it cannot run here, or with ""."""
-    backends = [*selection._PREFERRED[current_target().platform], "xla"]
+    backends = [*selection.PREFERRED[current_target().platform], "xla"]
     return {name: _obstacle(name, *_CHECKED[0]) for name in backends}
 
 
@@ -116,9 +116,7 @@ def _ours(backend: str) -> Op:
 
 def _cudnn_given_a_mask(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
     """Runs cuDNN as one would without our kernels. Training never does, so it is only timed."""
-    position = jnp.arange(q.shape[1])[:, None]
-    visible = (position >= position.T) & (position < mask[:, None, :])
-    return jax.nn.dot_product_attention(q, k, v, mask=visible[:, None], implementation="cudnn")
+    return with_dense_mask(q, k, v, mask, "cudnn")
 
 
 def _compile(op: Op, case: Case, dtype: str) -> jax.stages.Compiled:

@@ -1,7 +1,10 @@
-"""The attention problems that `doctor` and the benchmarks time."""
+"""The attention problems that `doctor` and the benchmarks time, and the peer that they run."""
 
 import dataclasses
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from maxtext_kernels import masks
@@ -37,3 +40,16 @@ class Case:
         """Returns the useful work of both passes: seven matmuls, over the visible pairs alone."""
         pairs = np.sum(self.mask() - np.arange(self.length), dtype=np.int64)
         return 14.0 * self.size * self.heads * float(pairs)
+
+
+def with_dense_mask(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, implementation: Any
+) -> jax.Array:
+    """Returns JAX's own attention, with our mask as a dense one. None means causal.
+
+    It is told that the rows are causal too, so that cuDNN can still skip half of the tiles.
+    """
+    seen = None if mask is None else jnp.arange(q.shape[1])[:, None] < mask[:, None, None]
+    return jax.nn.dot_product_attention(
+        q, k, v, mask=seen, is_causal=True, implementation=implementation
+    )
