@@ -93,7 +93,7 @@ class Loader:
         workers = ThreadPoolExecutor(self.workers, "batches")
         # A row's thread hands the row's requests to a pool that all rows share, and waits.
         limit = self.workers * self.requests
-        requests = ThreadPoolExecutor(limit, "requests")
+        requests = concurrency.request_pool(limit)
         readers = ThreadPoolExecutor(limit, "rows", concurrency.send_requests_to, (requests,))
         own = list(itertools.chain(*_own_rows(self.batch_size, self.mesh)))
 

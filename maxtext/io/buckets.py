@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from maxtext.errors import UserError, as_os_error
-from maxtext.io import gcs
+from maxtext.io import concurrency, gcs
 
 BUFFER_BYTES = 2**22
 _CONNECTIONS = 2**14  # As good as no limit: the callers decide how many requests are open.
@@ -159,12 +159,24 @@ class ObjectStore:
             return b""  # HTTP cannot ask for an empty range.
         try:
             with _transferring(path):
-                return self.client.cat_file(path, start=start, end=stop)
+                return self._read_in_turn(path, start, stop)
         except OSError as error:
             # A range that starts at the end is refused, as is every range of an empty object.
             if error.errno == errno.EINVAL and self.client.size(path) <= (start or 0):
                 return b""
             raise
+
+    def _read_in_turn(self, path: str, start: int | None, stop: int | None) -> bytes:
+        import fsspec.asyn
+
+        if (turns := concurrency.turns()) is None:
+            return self.client.cat_file(path, start=start, end=stop)
+
+        async def read() -> bytes:
+            async with turns:  # fsspec's coroutines are named with an underscore.
+                return await self.client._cat_file(path, start=start, end=stop)
+
+        return fsspec.asyn.sync(self.client.loop, read)
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
         """Returns the bytes of each (path, start, stop), or why they cannot be read."""

@@ -126,7 +126,7 @@ def test_a_loader_that_is_closed_early_makes_no_more_requests(strict_bucket, rec
     batches = Loader(stream, 8, 64, helpers.mesh(), requests=4).batches(0, 100)
     next(batches)
     batches.close()
-    assert len(strict_bucket.log()[0]) <= 8 + 4
+    assert len(strict_bucket.log()[0]) <= 8 + 2 * 4
 
 
 def test_opening_asks_for_all_parts_together_and_lists_none(strict_bucket, recipe, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from maxtext.errors import UserError
-from maxtext.io import storage
+from maxtext.io import concurrency, storage
 
 
 class Folder:
@@ -214,3 +214,10 @@ def test_local_files_do_not_load_fsspec(tmp_path):
     use = f"storage.write('{tmp_path}/a', b'a'); print(len(storage.find('{tmp_path}')), end=' ')"
     code = f"import sys; from maxtext.io import storage; {use}; print('fsspec' in sys.modules)"
     assert python(code).stdout == "1 False\n"
+
+
+def test_a_pool_of_requests_reads_from_every_kind_of_place(place):
+    place.put("a", bytes(range(20)))
+    with concurrency.request_pool(2) as pool:
+        found = pool.map(lambda at: storage.read(f"{place.root}/a", at, at + 1), range(21))
+        assert b"".join(found) == bytes(range(20))
