@@ -68,7 +68,7 @@ def device_sums(array: jax.Array) -> jax.Array:
     for axis, length in enumerate(bits.shape):
         weights = _weights(axis, jnp.arange(length, dtype=jnp.uint32))
         weighted *= jax.lax.broadcast_in_dim(weights, bits.shape, [axis])
-    return jnp.stack([bits.sum(), weighted.sum()])
+    return jnp.stack([bits.sum(dtype=jnp.uint32), weighted.sum(dtype=jnp.uint32)])
 
 
 def _with_numpy(arrays: Sequence[jax.Array]) -> np.ndarray:

@@ -9,6 +9,7 @@ Qualifies this machine in a few minutes. Under a launcher, it qualifies all the 
   base_output_directory=    Where a checkpoint is tried, locally or in a bucket; it is removed
                             again. Empty means the temporary folder, or else the current one.
   output_file=doctor.json   The results, without secrets, for a bug report.
+  skip_jax_distributed_system=False    True checks this machine alone, whatever has launched it.
 
 The status is 1 if a result is wrong, or a check has failed or hung. Low speed is only reported.
 """
@@ -21,12 +22,14 @@ from maxtext.errors import UserError, shorten
 from maxtext.io import storage
 from maxtext.reporting import console
 
+_MAX_SECONDS = 86_400
 _DEFAULTS = {
     "checks": "",
     "hardware": "",
     "timeout_seconds": "180",
     "base_output_directory": "",
     "output_file": "doctor.json",
+    "skip_jax_distributed_system": "False",
 }
 
 
@@ -46,13 +49,18 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"hardware={shorten(given['hardware'])} is not cpu, gpu or tpu")
     if not given["output_file"] or storage.is_folder(storage.absolute(given["output_file"])):
         raise UserError(f"output_file={shorten(given['output_file'])} must name a file")
+    if (alone := given["skip_jax_distributed_system"].lower()) not in ("true", "false"):
+        raise UserError(f"skip_jax_distributed_system={shorten(alone)} is not True or False")
+    if (timeout := options.seconds("timeout_seconds", given["timeout_seconds"])) > _MAX_SECONDS:
+        raise UserError(f"timeout_seconds can be at most {_MAX_SECONDS}, which is a day")
     console.start_logging(is_leader=True)
     root = given["base_output_directory"]
     config = suite.DoctorConfig(
         checks,
         given["hardware"],
-        options.seconds("timeout_seconds", given["timeout_seconds"]),
+        timeout,
         base_output_directory=root and storage.absolute(root),
         output_file=storage.absolute(given["output_file"]),
+        alone=alone == "true",
     )
     suite.run(config)

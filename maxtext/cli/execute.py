@@ -12,7 +12,7 @@ from maxtext.cli.commands import Command, Trainer
 from maxtext.configs import loader, overrides, schema, unsupported_keys
 from maxtext.errors import UserError
 from maxtext.reporting import console
-from maxtext.runtime import cluster
+from maxtext.runtime import cluster, launchers
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,11 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
         loaded = loader.load(arguments)
     config = loaded.config
     alone = bool(config.skip_jax_distributed_system or config.compile_topology)
+    ignored = "" if alone or isinstance(command, Trainer) else _half_of_a_job()
+    alone = alone or bool(ignored)
     console.start_logging(alone or cluster.place().index == 0)
+    if ignored:
+        log.warning("Running as a single process, as %s", ignored)
     _refuse_keys_of_others(command, named, loaded)
     _log_keys(command, loaded)
 
@@ -46,6 +50,18 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
     invocation = Invocation(config, pkgutil.resolve_name(named.definition)(), command_line, began)
     with cluster.supervised(alone):
         pkgutil.resolve_name(command.function)(invocation)
+
+
+def _half_of_a_job() -> str:
+    """Returns what the variables lack to describe a job, or "".
+
+    A job's script often exports some of them before it runs a command that does not train.
+    """
+    try:
+        cluster.place()
+    except launchers.HalfOfAJob as error:
+        return str(error).partition(", so ")[0]
+    return ""
 
 
 def _as_typed(command: str, arguments: Sequence[str]) -> str:

@@ -25,7 +25,7 @@ def export(invocation: Invocation) -> None:
     usual = export_dtype.usual_dtype(setup)
     setup.config = export_dtype.without_rounding(setup)
     config, folder = setup.config, storage.absolute(setup.config.output_dir)
-    with devices.on_mesh(config) as mesh, output.reserved(folder):
+    with devices.on_mesh(config, cpu_is_enough=True) as mesh, output.reserved(folder):
         exporter = write.Exporter(build_model(config, mesh), config)
         settings = exporter.settings(setup.weights.longest_position(config.max_target_length))
         files = _tokenizer_files(setup, exporter)

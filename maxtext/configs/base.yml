@@ -1,5 +1,5 @@
 # The default of every key. `maxtext train --help` says what each means.
-# They are MaxText's, but for the two marked; some keys are ours alone.
+# They are MaxText's, but for the three marked; some keys are ours alone.
 
 # The run
 run_name: ""
@@ -47,7 +47,7 @@ packing: true
 use_truncation: false  # MaxText: true
 restart_data: false
 grain_worker_count: 1
-grain_num_threads: 16
+grain_num_threads: 64  # MaxText: 16, which is too few for a cache in a bucket.
 
 # Tokenizer (recorded in our checkpoints)
 tokenizer_type: "sentencepiece"

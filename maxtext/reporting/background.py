@@ -21,6 +21,7 @@ class Background:
     ) -> None:
         self._name, self._timeout_seconds, self._warned = name, timeout_seconds, set[str]()
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._last_flush = object()
         self._caught_up = threading.Event()
         self._caught_up.set()
         self._thread = threading.Thread(None, self._serve, "tracker", [open_tracker], daemon=True)
@@ -31,8 +32,12 @@ class Background:
         self._enqueue(lambda tracker: tracker.write(step, values))
 
     def flush(self) -> None:
-        """Queues a flush, and does not wait for it."""
-        self._enqueue(lambda tracker: tracker.flush())
+        """Queues a flush, and does not wait for it. One that a later flush follows is skipped.
+
+        A bucket takes one upload a second, so a run that flushes faster would fall ever behind.
+        """
+        self._last_flush = own = object()
+        self._enqueue(lambda tracker: tracker.flush() if self._last_flush is own else None)
 
     def catch_up(self) -> None:
         """Flushes, and waits up to `timeout_seconds` for everything so far to be written.

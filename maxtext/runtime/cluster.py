@@ -14,8 +14,9 @@ from maxtext.errors import RunError, Stopped, UserError
 from maxtext.io import streams
 from maxtext.runtime import launchers, rendezvous
 from maxtext.runtime.connection import Connection
-from maxtext.runtime.gpu_sharing import local_device_ids
+from maxtext.runtime.gpu_sharing import compare_views, local_device_ids
 from maxtext.runtime.launchers import Place
+from maxtext.runtime.peers import Peers
 from maxtext.runtime.watchdog import RESTART_UNDER_XPK, SILENCE_SECONDS, Watchdog
 
 _JOB_NAMES = "MAXTEXT_JOB_ID", "SLURM_JOB_ID"
@@ -89,7 +90,6 @@ def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alo
     if here.count == 1:
         _watchdog = Watchdog(0, {}, max(0, stall_seconds))
         return
-    gpus = None if jax.config.jax_platforms == "cpu" else local_device_ids()
     host = address.rpartition(":")[0]
     try:
         connections = meet(here, address, timeout_seconds, facts)
@@ -98,9 +98,13 @@ def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alo
             raise
         errors.say(str(missing))
         sys.exit(RESTART_UNDER_XPK)
+    views_differ = None
+    if here.launcher == "ompi":
+        views_differ = compare_views(Peers(here, address, connections, timeout_seconds))
     _watchdog = Watchdog(
         here.index, connections, _STALL_SECONDS if stall_seconds < 0 else stall_seconds
     )
+    gpus = None if jax.config.jax_platforms == "cpu" else local_device_ids(views_differ)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         address,

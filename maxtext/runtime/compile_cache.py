@@ -7,7 +7,9 @@ cannot find, they wait for ever.
 
 import contextlib
 import logging
+import os
 import secrets
+import zlib
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -31,6 +33,12 @@ def use(folder: str, platform: str) -> None:
                 folder,
             )
             path = None
+        if not _keys_are_alike() and path:
+            log.warning(
+                "The compilation cache is off, as the processes differ in XLA_FLAGS, or in where "
+                "this package or JAX is installed, so they would not find the same programs"
+            )
+            path = None
         compilation_cache.reset_cache()
     # XLA keeps its own results of autotuning there too. It cannot open a bucket, and processes that
     # have read different results would divide the rest of the work differently.
@@ -38,6 +46,20 @@ def use(folder: str, platform: str) -> None:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     jax.config.update("jax_compilation_cache_dir", path)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _keys_are_alike() -> bool:
+    """Returns whether the processes agree on what, besides the job, goes into a program's key.
+
+    A GPU kernel holds the paths of its source files.
+    """
+    parts = (
+        os.path.abspath(__file__),
+        os.path.abspath(jax.__file__),
+        os.environ.get("XLA_FLAGS", ""),
+    )
+    digests = cluster.gather(zlib.crc32(ascii(parts).encode()))
+    return bool((digests == digests[0]).all())
 
 
 def _is_shared(folder: str | None) -> bool:

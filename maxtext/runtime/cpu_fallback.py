@@ -21,8 +21,11 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def refused() -> Iterator[None]:
-    """Wraps the start of JAX's backend. Raises UserError if it falls back to the CPU."""
+def refused(cpu_is_enough: bool = False) -> Iterator[None]:
+    """Wraps the start of JAX's backend. Raises UserError if it falls back to the CPU.
+
+    If the CPU is enough for the command, that is only a warning.
+    """
     asked = jax.config.jax_platforms or ""
     with _held_back_errors() as failures:
         try:
@@ -38,9 +41,12 @@ def refused() -> Iterator[None]:
             absent = "JAX_PLATFORMS=cuda, but this process sees no GPU; give it one, or unset that"
             raise UserError(_diagnosis(failures) or absent) from None
     if platform == "cpu" and not asked.startswith("cpu"):
-        if message := _diagnosis(failures):
+        message = _diagnosis(failures)
+        if message and not cpu_is_enough:
             raise UserError(message)
-        if accelerators.visible().gpus_on_bus:
+        if message:
+            log.warning("Running on the CPU, although %s", message.partition(". ")[0])
+        elif accelerators.visible().gpus_on_bus:
             log.warning("Running on the CPU, as this job was given none of the machine's GPUs")
     for failure in failures:
         log.info("One of JAX's plugins did not start: %s", _in_one_line(failure))

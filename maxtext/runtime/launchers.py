@@ -33,6 +33,10 @@ _DEFAULT_PORTS = {"xpk_cpu": "1234", "tpu": "8482"}  # MaxText's, and JAX's.
 _TO_RUN_ALONE = "or, to run alone, add skip_jax_distributed_system=True"
 
 
+class HalfOfAJob(UserError):
+    """The variables give a rank, a count or a coordinator without the rest."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Place:
     """A process's index, the number of processes, and the name of what launched them."""
@@ -126,7 +130,7 @@ def _read(launcher: str, index_name: str, count_name: str) -> Place:
     if not index and count == "1":
         return Place(0, 1, launcher)
     if not index:
-        raise UserError(
+        raise HalfOfAJob(
             f"{count_name}={count} is set, but {index_name} is not, so this process has no rank. "
             f"Give each process its own, from 0; {_TO_RUN_ALONE}"
         )
@@ -201,9 +205,12 @@ def _refuse_parts_without_a_count(has_task: bool) -> None:
         counts = {name: count for name, count in counts.items() if _get(name) != "0"}
     elif not _compat.tpu_chips()[0]:  # A TPU pod's metadata has the count.
         counts |= dict.fromkeys(_COORDINATORS, "JAX_NUM_PROCESSES or NNODES")
+    if "TPU_SKIP_MDS_QUERY" in os.environ:  # Then nothing else will name the other hosts.
+        lone = {"TPU_WORKER_ID": "0", "MEGASCALE_NUM_SLICES": "1"}
+        counts |= {name: "TPU_WORKER_HOSTNAMES" for name, x in lone.items() if _get(name) != x}
     for name, count in counts.items():
         if _get(name):
-            raise UserError(
+            raise HalfOfAJob(
                 f"{name} is set, but not {count}, so every process would train alone. Set the "
                 f"number of processes too; {_TO_RUN_ALONE}"
             )

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from maxtext.errors import RunError
-from maxtext.runtime import cluster
 from maxtext.runtime.connection import Connection
+from maxtext.runtime.launchers import Place
 
 
 class Peers:
@@ -19,20 +19,12 @@ class Peers:
     """
 
     def __init__(
-        self, place: cluster.Place, address: str, connections: dict[int, Connection], seconds: float
+        self, place: Place, address: str, connections: dict[int, Connection], seconds: float
     ) -> None:
+        """`connections` are the rendezvous's. A process may take `seconds` to answer."""
         self.index, self.count = place.index, place.count
         self.variables = {"JAX_COORDINATOR_ADDRESS": address} if connections else {}
         self._connections, self._seconds = connections, seconds
-
-    @staticmethod
-    def meet(timeout_seconds: int, facts: dict[str, str], answer_seconds: float) -> "Peers":
-        """Waits for the others, which must have the same facts. Each may later take so long."""
-        place, address = cluster.locate(timeout_seconds)
-        connections = (
-            cluster.meet(place, address, timeout_seconds, facts) if place.count > 1 else {}
-        )
-        return Peers(place, address, connections, answer_seconds)
 
     def combine(self, own: Any, function: Callable[[list[Any]], Any]) -> Any:
         """Returns what process 0 makes of every process's value. All must call it.

@@ -49,6 +49,8 @@ def test_devices_take_the_same_checksums_and_send_no_array_to_the_host(monkeypat
     as_on_an_accelerator(monkeypatch)
     monkeypatch.delattr(checksum, "_with_numpy")
     assert checksum.checksums(arrays) == expected
+    with jax.enable_x64():
+        assert checksum.checksums(arrays) == expected
     program = checksum.device_sums.lower(arrays["sharded"]).compile().as_text()
     assert "all-gather" not in program
 

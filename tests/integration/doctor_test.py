@@ -106,7 +106,8 @@ real = cpu_matmul.contract
 cpu_matmul.contract = lambda *x: real(*x).at[5, 7].add(jax.lax.axis_index("device"))
 jax.lax.psum = lambda x, axis: 2 * x
 """
-    result = doctor.with_fault(fault).run("checks=matmul,collectives", JAX_NUM_CPU_DEVICES=2)
+    options = "checks=matmul,collectives", "skip_jax_distributed_system=True"
+    result = doctor.with_fault(fault).run(*options, JAX_NUM_CPU_DEVICES=2, NODE_RANK=1)
     assert "did not pass: matmul; all-reduce." in result.failure()
     assert doctor.findings()["matmul"]["detail"] == "a wrong product on local device [1]"
     assert not doctor.written()["passed"]
@@ -193,6 +194,7 @@ def test_what_is_published_has_no_password_home_folder_or_nan():
         ("steps=3", "does not take 'steps'"),
         ("checks=attention,speed", "'speed' is not one of matmul"),
         ("timeout_seconds=0", "is not a positive number"),
+        ("timeout_seconds=9999999999999", "can be at most"),
         ("hardware=npu", "is not cpu, gpu or tpu"),
         ("output_file=.", "must name a file"),
         ("output_file=/dev/null/doctor.json", "output_file"),

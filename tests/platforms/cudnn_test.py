@@ -1,5 +1,7 @@
 """cuDNN on a pretended GPU: lowered for CUDA, and run with JAX's own attention in its place."""
 
+import types
+
 import jax
 import pytest
 
@@ -85,3 +87,10 @@ def test_doctor_s_masked_cudnn_lowers(installed_cudnn):
     program = measure.on_each_device(gradient, measure.local_mesh())
     traced = program.trace(q, k, k, jax.ShapeDtypeStruct((8, 512), "int32"))
     assert "fmhaScaleBiasSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_hosts_that_took_different_backends_stop(an_a100, monkeypatch, tmp_path):
+    other = selection.BACKENDS.index("xla")
+    monkeypatch.setattr(model, "cluster", types.SimpleNamespace(gather=lambda x: [[x], [other]]))
+    message = helpers.Run(tmp_path).attempt("dtype=bfloat16").failure()
+    assert "process 1 took the xla backend for attention, and process 0 took cudnn" in message

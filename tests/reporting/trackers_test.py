@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -122,3 +123,19 @@ def test_report_refuses_what_is_no_run_and_no_page(run, tmp_path):
     assert "is not a run's folder" in helpers.maxtext("report", tmp_path).refusal()
     output = f"output_file={run.folder}/metrics.jsonl"
     assert "ends in .html" in helpers.maxtext("report", run.folder, output).refusal()
+
+
+def test_a_slow_tracker_skips_the_flushes_that_later_ones_cover():
+    is_free, calls = threading.Event(), []
+    slow = types.SimpleNamespace(
+        write=lambda step, values: (is_free.wait(), calls.append(step)),
+        flush=lambda: calls.append("flush"),
+        close=lambda: None,
+    )
+    tracker = background.Background("it", lambda: slow)
+    for step in range(3):
+        tracker.write(step, {})
+        tracker.flush()
+    is_free.set()
+    tracker.close()
+    assert calls == [0, 1, 2, "flush"]

@@ -66,6 +66,12 @@ def test_the_cache_is_used_only_if_every_process_sees_the_same_folder(tmp_path):
     assert not list((tmp_path / "home_0").iterdir())
 
 
+def test_the_cache_is_off_if_the_processes_would_look_up_different_keys(tmp_path):
+    own_flag = "import os; os.environ['XLA_FLAGS'] += ' ' * int(os.environ['JAX_PROCESS_ID'])\n"
+    first, _ = two_hosts(own_flag + HOST, [[tmp_path], [tmp_path]])
+    assert "differ in XLA_FLAGS" in first.succeeded().log and "uses None" in first.log
+
+
 def test_xla_is_not_handed_a_path_in_a_bucket(tmp_path):
     def xlas_folder(folder):
         compile_cache.use(folder, "gpu")

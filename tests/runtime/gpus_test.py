@@ -1,6 +1,7 @@
 """Which GPUs a process sees and takes, and what it says when JAX cannot use them."""
 
 import re
+import subprocess
 import sys
 
 import jax
@@ -69,6 +70,39 @@ def test_open_mpis_tasks_use_each_gpu_once(tasks, is_wrapped, machine, monkeypat
     assert used == list(range(8))
 
 
+@pytest.mark.parametrize(
+    ("views", "expected"),
+    [
+        (["0,1,2,3", "4,5,6,7"], "takes None"),
+        (["0,1", "0,1"], "takes [{rank}]"),
+        (["0", "0"], "cannot take"),
+    ],
+)
+def test_open_mpis_tasks_compare_what_they_see(views, expected, tmp_path):
+    program = """
+import os, pathlib, sys, jax
+from maxtext.runtime import accelerators, cluster
+accelerators._ROOT, accelerators.cuda_plugins = pathlib.Path(sys.argv[1]), lambda: [13]
+jax.config.update("jax_platforms", "")
+def initialize(*_, local_device_ids, **__):
+    print("takes", local_device_ids, file=sys.stderr, flush=True)
+    cluster._watchdog.finish()
+    os._exit(0)
+jax.distributed.initialize = initialize
+with cluster.supervised():
+    cluster.connect(100, 0, {}, alone=False)
+"""
+    command = [sys.executable, "-c", program, machines.make(tmp_path)]
+    job, tasks = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{helpers.free_port()}"}, []
+    for rank, view in enumerate(views):
+        ranks = {"RANK": rank, "SIZE": 2, "LOCAL_RANK": rank, "LOCAL_SIZE": 2}
+        own = {f"OMPI_COMM_WORLD_{k}": x for k, x in ranks.items()} | {"CUDA_VISIBLE_DEVICES": view}
+        environment = helpers.environment(**job, **own)
+        tasks.append(subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True))
+    for rank, result in enumerate(helpers.finish_all(tasks)):
+        assert expected.format(rank=rank) in result.log
+
+
 def test_a_task_reads_the_count_of_its_own_node(machine, monkeypatch):
     machine()
     set_variables(monkeypatch, slurm_task(2, 1, 3, 2) | {"SLURM_STEP_TASKS_PER_NODE": "8(x2),2"})
@@ -96,9 +130,9 @@ def test_a_job_on_cpus_may_have_any_number_of_tasks(machine, monkeypatch):
 def start(monkeypatch):
     """Starts the backend with no platform named. It is the CPU's."""
 
-    def with_plugins(*plugins):
+    def with_plugins(*plugins, **options):
         monkeypatch.setattr(accelerators, "cuda_plugins", lambda: list(plugins))
-        with cpu_fallback.refused():
+        with cpu_fallback.refused(**options):
             jax.devices()
 
     jax.devices()
@@ -182,3 +216,11 @@ def test_a_plugin_that_fails_to_start_ends_the_command_unless_the_cpu_is_asked_f
     assert "CUDA 13 did not start. JAX says: Unable to load cuDNN. To run on" in fallen.refusal()
     assert "do not divide the 8 devices" in asked.refusal()  # It got as far as the mesh.
     assert "XLA_FLAGS" not in asked.log
+
+
+def test_a_command_for_which_the_cpu_is_enough_is_only_warned(machine, start, monkeypatch):
+    machine(cards=1, driver=None)
+    warnings = []
+    monkeypatch.setattr(cpu_fallback.log, "warning", lambda text, x: warnings.append(text % x))
+    start(cpu_is_enough=True)
+    assert len(warnings) == 1 and warnings[0].endswith("its driver is not loaded")

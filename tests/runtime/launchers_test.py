@@ -95,6 +95,7 @@ def test_a_process_that_is_alone(variables, monkeypatch):
         ("NNODES=2 NODE_RANK=1", "need JAX_COORDINATOR_ADDRESS=HOST:PORT"),
         ("NNODES=2 NODE_RANK=1 JAX_COORDINATOR_IP=a", "not 'a'"),
         ("JAX_PROCESS_COUNT=2 JOB_INDEX=0", "PROCESSES_IN_JOB must be"),
+        ("TPU_SKIP_MDS_QUERY=1 TPU_WORKER_ID=3", "but not TPU_WORKER_HOSTNAMES"),
         ("TPU_WORKER_HOSTNAMES=a,b", "TPU_WORKER_ID must be"),
         ("TPU_WORKER_HOSTNAMES=a,b TPU_WORKER_ID=2", "does not fit a job of 2"),
         ("TPU_WORKER_HOSTNAMES=a MEGASCALE_NUM_SLICES=2 MEGASCALE_SLICE_ID=1", "needs MEGASCALE_"),
@@ -113,10 +114,17 @@ def test_half_of_a_cluster_is_refused(variables, message, monkeypatch, tmp_path)
 
 def test_the_key_that_the_refusal_names_runs_alone(monkeypatch, tmp_path):
     set_variables(monkeypatch, "NNODES=2")
+    assert "skip_jax_distributed_system=True" in helpers.Run(tmp_path).attempt().refusal()
+    helpers.Run(tmp_path).train("skip_jax_distributed_system=True", "enable_checkpointing=False")
+
+
+@pytest.mark.parametrize("variables", ["NNODES=2", "JAX_COORDINATOR_ADDRESS=127.0.0.1:1"])
+def test_a_command_that_does_not_train_runs_alone_and_says_so(variables, monkeypatch, tmp_path):
+    set_variables(monkeypatch, variables)
     (tmp_path / "a.txt").write_text("some text")
     keys = "dataset_type=files", f"train_files={tmp_path}/a.txt", f"data_cache_dir={tmp_path}/cache"
-    assert "skip_jax_distributed_system=True" in helpers.maxtext("prepare", *keys).refusal()
-    helpers.maxtext("prepare", *helpers.TINY, *keys, "skip_jax_distributed_system=True").succeeded()
+    log = helpers.maxtext("prepare", *helpers.TINY, *keys).succeeded().log
+    assert f"Running as a single process, as {variables.partition('=')[0]}" in log
 
 
 def test_our_launcher_does_not_make_a_job_of_each_node():

@@ -41,7 +41,12 @@ def main(path: str, seconds: str, probes: str, keys: Sequence[str]) -> None:
 
     faulthandler.dump_traceback_later(0.9 * float(seconds))  # For the log of a hang.
     console.start_logging(is_leader=True)
-    with cluster.supervised(), on_mesh(loader.load(keys).config), jax.set_mesh(None):
+    config = loader.load(keys).config
+    with (
+        cluster.supervised(config.skip_jax_distributed_system),
+        on_mesh(config),
+        jax.set_mesh(None),
+    ):
         write(variables=devices.flag_variables())
         for probe in probes.split(","):
             name, *arguments = probe.split(":")

@@ -14,6 +14,7 @@ from maxtext.commands.doctor.findings import Finding, Status
 from maxtext.errors import RunError
 from maxtext.io import storage
 from maxtext.reporting import console
+from maxtext.runtime import cluster
 from maxtext.runtime.peers import Peers
 
 CHECKS = "matmul", "collectives", "attention", "training", "mfu"
@@ -29,6 +30,7 @@ class DoctorConfig:
     timeout_seconds: float
     base_output_directory: str
     output_file: str
+    alone: bool
 
 
 def run(config: DoctorConfig) -> None:
@@ -39,9 +41,8 @@ def run(config: DoctorConfig) -> None:
       Stopped: if a signal ended it early.
     """
     began, findings = time.monotonic(), list[Finding]()
-    facts = software.versions() | {"checks": str(config.checks), "hardware": config.hardware}
     with contextlib.ExitStack() as cleanup:
-        peers = Peers.meet(_MEETING_SECONDS, facts, config.timeout_seconds + _MEETING_SECONDS)
+        peers = _meet(config)
         cleanup.callback(peers.close)
         console.set_leader(peers.index == 0)
 
@@ -55,7 +56,8 @@ def run(config: DoctorConfig) -> None:
                 storage.require_writable(config.base_output_directory, "base_output_directory")
             cleanup.callback(report.print_table, findings)
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        keys = f"hardware={config.hardware}", f"jax_cache_dir={scratch}/compiled"
+        keys = [f"hardware={config.hardware}", f"jax_cache_dir={scratch}/compiled"]
+        keys.append(f"skip_jax_distributed_system={config.alone}")
         signals = cleanup.enter_context(child.noting_signals())
         children = Children(peers, scratch, keys, config.timeout_seconds, signals)
         for found in _check(config, children):
@@ -67,6 +69,14 @@ def run(config: DoctorConfig) -> None:
         raise RunError(f"this machine did not pass: {'; '.join(faults)}. It was checked {ending}")
     if peers.index == 0:
         print(f"Passed {ending}")
+
+
+def _meet(config: DoctorConfig) -> Peers:
+    """Waits for the other processes, which must have the same versions and make the same checks."""
+    place, address = (cluster.Place(), "") if config.alone else cluster.locate(_MEETING_SECONDS)
+    facts = software.versions() | {"checks": str(config.checks), "hardware": config.hardware}
+    connections = cluster.meet(place, address, _MEETING_SECONDS, facts) if place.count > 1 else {}
+    return Peers(place, address, connections, config.timeout_seconds + _MEETING_SECONDS)
 
 
 def _check(config: DoctorConfig, children: Children) -> Iterator[list[Finding]]:

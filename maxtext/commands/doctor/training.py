@@ -39,7 +39,8 @@ def check_resuming(
     """Trains a small model, saves it halfway, and makes the second half again from that save."""
     keys = [
         *("base_num_query_heads=2", "base_num_kv_heads=1", "head_dim=64", "scan_layers=True"),
-        *("per_device_batch_size=4", f"steps={_STEPS}", f"checkpoint_period={_SAVED_STEP}"),
+        *("per_device_batch_size=2", "gradient_accumulation_steps=2"),
+        *(f"steps={_STEPS}", f"checkpoint_period={_SAVED_STEP}"),
         "save_checkpoint_on_completion=False",
         f"dtype={'float32' if devices['platform'] == 'cpu' else 'bfloat16'}",
     ]

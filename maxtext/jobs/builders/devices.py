@@ -31,17 +31,18 @@ log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def on_mesh(c: Config, compile_only: bool = False) -> Iterator[Mesh]:
+def on_mesh(c: Config, compile_only: bool = False, cpu_is_enough: bool = False) -> Iterator[Mesh]:
     """Yields the job's mesh, which is current inside the context.
 
-    With `compile_only`, compile_topology may name devices that this machine does not have.
+    With `compile_only`, compile_topology may name devices that this machine does not have. With
+    `cpu_is_enough`, an accelerator that JAX cannot use is no error.
     """
     if c.compile_topology and not compile_only:
         raise UserError("compile_topology is for `maxtext plan`; remove it to run here")
     if c.hardware == "cpu" or c.compile_topology:
         jax.config.update("jax_platforms", "cpu")
     flags = xla_flags.set_defaults(deterministic=c.deterministic, topology=c.compile_topology)
-    with cpu_fallback.refused():
+    with cpu_fallback.refused(cpu_is_enough):
         connect(c)
     console.set_leader(jax.process_index() == 0)
     devices = jax.devices()

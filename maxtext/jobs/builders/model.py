@@ -8,13 +8,15 @@ from jax.sharding import Mesh
 
 from maxtext.configs import schema
 from maxtext.configs.schema import Config
-from maxtext.errors import UserError
+from maxtext.errors import RunError, UserError
 from maxtext.models import families, params
 from maxtext.models.config import HeadConfig, ModelConfig
 from maxtext.models.layers.base import LayerOptions
 from maxtext.models.model import Model
 from maxtext.models.weights import Role
 from maxtext.parallel import matmul
+from maxtext.runtime import cluster
+from maxtext.runtime.connection import listed
 from maxtext_kernels import cpu, limits, selection
 from maxtext_kernels.target import current_target
 
@@ -90,6 +92,7 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
     model, device = validated_model(c), mesh.devices.flat[0]
     if (backend := model.config.options.attention_backend) == "auto":
         backend = selection.choose(_attention_problem(c, is_causal), current_target())
+        _require_the_same_everywhere(backend)
     attention = _DESCRIPTIONS[backend]
     if backend in ("gpu", "triton", "tpu") and device.platform == "cpu":
         attention += ", interpreted"
@@ -112,6 +115,20 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
         "C++ kernel" if matmul.on_single_cpu() and not c.quantization else "XLA",
     )
     return model
+
+
+def _require_the_same_everywhere(backend: str) -> None:
+    """Raises RunError if a kernel has failed its trial in only some processes.
+
+    They would compile different steps, and each wait for the other's share of the autotuning.
+    """
+    chosen = [selection.BACKENDS[i] for (i,) in cluster.gather(selection.BACKENDS.index(backend))]
+    if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:
+        raise RunError(
+            f"{listed(others)} took the {chosen[others[0]]} backend for attention, and process 0 "
+            f"took {chosen[0]}, as a trial failed on some hosts. Run `maxtext doctor` on them, or "
+            "set attention=xla"
+        )
 
 
 def describe_mesh(mesh: Mesh) -> str:
