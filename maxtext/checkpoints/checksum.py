@@ -48,14 +48,12 @@ def _is_on_cpus(array: jax.Array) -> bool:
 
 
 def _on_devices(arrays: Sequence[jax.Array]) -> np.ndarray:
-    """Returns uint32 [arrays, 2]. Only those numbers leave the devices."""
-    sums = []
+    """Returns uint32 [arrays, 2]. Only those numbers leave the devices.
+
+    Each array is waited for, so only one that is offloaded is on a device at a time.
+    """
     with jax.set_mesh(None):  # Each array brings its own.
-        for array in arrays:
-            sums.append(device_sums(array))
-            if array.sharding.memory_kind == "pinned_host":
-                sums[-1].block_until_ready()  # So that only one such array is on a device.
-    return np.array(jax.device_get(sums))
+        return np.array([np.asarray(device_sums(array).block_until_ready()) for array in arrays])
 
 
 @jax.jit
