@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from maxtext.cli import commands, process
 from maxtext.cli.commands import Command, Trainer
-from maxtext.configs import loader, overrides, schema, unsupported_keys
+from maxtext.configs import loader, overrides, rules, schema, unsupported_keys
 from maxtext.errors import UserError
 from maxtext.reporting import console
 from maxtext.runtime import cluster, launchers
@@ -37,6 +37,8 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
     if ignored:
         log.warning("Running as a single process, as %s", ignored)
     _refuse_keys_of_others(command, named, loaded)
+    if obstacles := rules.obstacles(config):
+        raise UserError(obstacles[0])
     _log_keys(command, loaded)
 
     from maxtext.jobs.definition import Invocation  # Loads JAX.
@@ -86,6 +88,8 @@ def _refuse_keys_of_others(command: Command, job: Trainer | None, loaded: loader
 def _log_keys(command: Command, loaded: loader.Loaded) -> None:
     config, trains = loaded.config, isinstance(command, Trainer)
     reasons = {key: unsupported_keys.why_unused(key) for key in loaded.unused}
+    idle = rules.idle_keys(config)
+    reasons |= {key: idle[key] for key in idle if loader.changed_keys(config, [key])}
     if trains and not config.sample_after_training:
         reasons |= dict.fromkeys(loaded.given(schema.Generating), unsupported_keys.FOR_INFERENCE)
     for reason in dict.fromkeys(reasons.values()):

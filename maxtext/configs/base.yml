@@ -1,5 +1,5 @@
-# The default of every key. `maxtext train --help` says what each means.
-# They are MaxText's, but for the three marked; some keys are ours alone.
+# The default of every key. `maxtext --help=KEY` says what each means.
+# They are MaxText's, but for those marked; some keys are ours alone.
 
 # The run
 run_name: ""
@@ -45,6 +45,7 @@ enable_data_shuffling: true
 data_shuffle_seed: 0
 packing: true
 use_truncation: false  # MaxText: true
+reuse_example_batch: 0
 restart_data: false
 grain_worker_count: 1
 grain_num_threads: 64  # MaxText: 16, which is too few for a cache in a bucket.
@@ -110,11 +111,39 @@ enable_nnx: true
 pure_nnx: true
 pure_nnx_decoder: true
 jax_cache_dir: "~/jax_cache"
+compile_xla_flags: ""
+compiled_trainstep_file: ""
 deterministic: false
+
+# For remat_policy=custom
+decoder_layer_input: "device"
+context: "remat"
+query_proj: "remat"
+key_proj: "remat"
+value_proj: "remat"
+qkv_proj: "remat"
+out_proj: "remat"
+mlpwi: "remat"
+mlpwi_0: "remat"
+mlpwi_1: "remat"
+mlpwo: "remat"
+
+# Tiles of the TPU's attention kernel. MaxText: 512
+sa_block_q: 0
+sa_block_kv: 0
+sa_block_kv_compute: 0
+sa_block_q_dkv: 0
+sa_block_kv_dkv: 0
+sa_block_kv_dkv_compute: 0
+sa_block_q_dq: 0
+sa_block_kv_dq: 0
 
 # Optimizer
 opt_type: "adamw"
 learning_rate: 3.0e-5
+lr_schedule_type: "cosine"
+wsd_decay_steps_fraction: 0.1
+wsd_decay_style: "linear"
 learning_rate_schedule_steps: -1
 warmup_steps_fraction: 0.1
 learning_rate_final_fraction: 0.1
@@ -126,14 +155,24 @@ adam_eps_root: 0.0
 adam_weight_decay: 0.1
 adamw_mask: []
 mu_dtype: ""
+muon_beta: 0.95
+muon_weight_decay: 0
+muon_consistent_rms: null
+skip_step_on_spikes: false
+skip_step_interval: 128
+skip_step_scaling_factor: 6.0
+trainable_parameters_mask: []
+grad_dtype: "float32"
 z_loss_multiplier: 0.0
 optimizer_memory_host_offload: false
+shard_optimizer_over_data: false
 
 # Evaluation
 eval_interval: -1
 eval_start_step: 0
 eval_steps: -1
 eval_per_device_batch_size: 0.0
+target_eval_loss: 0.0
 
 # Checkpoints
 enable_checkpointing: true
@@ -153,10 +192,12 @@ load_full_state_path: ""
 hardware: ""  # MaxText: "tpu"
 ici_data_parallelism: 1
 ici_fsdp_parallelism: -1
+ici_fsdp_transpose_parallelism: 1
 ici_context_parallelism: 1
 ici_tensor_parallelism: 1
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
+dcn_fsdp_transpose_parallelism: 1
 dcn_context_parallelism: 1
 dcn_tensor_parallelism: 1
 num_slices: -1
@@ -170,6 +211,8 @@ compile_topology_num_slices: -1
 
 # Reporting
 metrics_file: ""
+gcs_metrics: false
+save_config_to_gcs: false
 enable_tensorboard: true
 enable_wandb: false
 wandb_project_name: "maxtext"

@@ -43,14 +43,6 @@ unused:
 
 # They tune its TPU attention kernel, and ours is tuned for the chip: treated in the same way.
 kernel_tuning:
-  - sa_block_q
-  - sa_block_kv
-  - sa_block_kv_compute
-  - sa_block_q_dkv
-  - sa_block_kv_dkv
-  - sa_block_kv_dkv_compute
-  - sa_block_q_dq
-  - sa_block_kv_dq
   - sa_use_fused_bwd_kernel
   - local_sa_block_q
   - local_sa_block_kv
@@ -85,10 +77,6 @@ defaults:
   checkpoint_conversion_fn: null
   source_checkpoint_layout: "orbax"
   colocated_python_checkpointing: false
-  reuse_example_batch: 0
-  gcs_metrics: false
-  save_config_to_gcs: false
-  grad_dtype: "float32"
   constant_bound_config: ""
   activations_in_float32: false
   replicate_quant_scale: false
@@ -195,22 +183,11 @@ defaults:
   scan_layers_per_stage: false
   set_remat_policy_on_pipeline_iterations: true
   set_remat_policy_on_layers_per_stage: false
-  decoder_layer_input: "device"
   indexer_cutoff_threshold: "remat"
-  context: "remat"
-  mlpwi: "remat"
-  mlpwi_0: "remat"
-  mlpwi_1: "remat"
-  mlpwo: "remat"
   moe_mlpwi_0: "remat"
   moe_mlpwi_1: "remat"
   moe_mlpwo: "remat"
-  query_proj: "remat"
-  key_proj: "remat"
-  value_proj: "remat"
   kv_proj: "remat"
-  qkv_proj: "remat"
-  out_proj: "remat"
   query_wa_proj: "remat"
   kv_wa_proj: "remat"
   mla_q: "remat"
@@ -268,7 +245,6 @@ defaults:
   local_checkpoint_period: 0
   internal_compile: false
   internal_compile_num_devices: -1
-  compile_xla_flags: ""
   shard_mode: "auto"
   custom_mesh_and_rule: ""
   mesh_axes: ["diloco", "data", "stage", "fsdp", "fsdp_transpose", "context", "context_usp_ulysses", "context_autoregressive", "tensor", "tensor_sequence", "expert", "autoregressive"]
@@ -356,7 +332,6 @@ defaults:
   custom_mesh_and_rule_for_eval: ""
   logical_axis_rules_for_eval: []
   dcn_diloco_parallelism: 1
-  dcn_fsdp_transpose_parallelism: 1
   dcn_sequence_parallelism: 1
   dcn_context_usp_ulysses_parallelism: 1
   dcn_context_autoregressive_parallelism: 1
@@ -365,7 +340,6 @@ defaults:
   dcn_expert_parallelism: 1
   dcn_autoregressive_parallelism: 1
   ici_diloco_parallelism: 1
-  ici_fsdp_transpose_parallelism: 1
   ici_sequence_parallelism: 1
   ici_context_usp_ulysses_parallelism: 1
   ici_context_autoregressive_parallelism: 1
@@ -374,7 +348,6 @@ defaults:
   ici_pipeline_parallelism: 1
   ici_expert_parallelism: 1
   check_vma: false
-  shard_optimizer_over_data: false
   dense_fsdp_use_two_stage_all_gather: false
   num_vocab_tiling: 1
   vocab_tiling_ag_once: false
@@ -416,9 +389,6 @@ defaults:
   block_diffusion_logit_alignment: "same_position"
   block_diffusion_canvas_policy: "all_masked"
   jax_debug_log_modules: ""
-  lr_schedule_type: "cosine"
-  wsd_decay_steps_fraction: 0.1
-  wsd_decay_style: "linear"
   upload_all_profiler_results: false
   hide_profiler_step_metric: false
   profile_cleanly: true
@@ -458,13 +428,6 @@ defaults:
   use_sequential_layers: false
   num_communication_overlapping_steps: 0
   communication_overlapping_alpha: 0.0
-  skip_step_on_spikes: false
-  skip_step_interval: 128
-  skip_step_scaling_factor: 6.0
-  trainable_parameters_mask: []
-  muon_beta: 0.95
-  muon_weight_decay: 0
-  muon_consistent_rms: null
   use_untrainable_positional_embedding: false
   rope_linear_scaling_factor: 1.0
   local_rope_max_timescale: -1
@@ -481,9 +444,7 @@ defaults:
   rope_truncate: true
   rope_attention_scaling: false
   rope_pairwise: false
-  compiled_trainstep_file: ""
   write_estimator_result: false
-  target_eval_loss: 0.0
   abort_on_nan_loss: true
   abort_on_inf_loss: true
   enable_pathways_goodput: false

@@ -24,6 +24,7 @@ from maxtext.models import families
 from maxtext.models.architecture import Architecture
 
 Ramp = Literal["constant", "linear", "cosine"]
+Place = Literal["remat", "device", "offload"]
 Columns = Annotated[list[str], Field(min_length=1, max_length=3)]
 
 
@@ -106,14 +107,20 @@ class Computation(Keys):
     """Quantise the blocks' dense matmuls, forward and backward."""
     remat_policy: Literal[
         "none",
+        "minimal_with_context",
+        "minimal_flash",
         "minimal",
         "save_dot_except_mlpwi",
+        "save_dot_with_context_except_mlp",
         "save_dot_except_mlp",
         "save_qkv_proj",
         "save_out_proj",
         "full",
+        "minimal_offloaded",
+        "qkv_proj_offloaded",
+        "custom",
     ]
-    """How much of a block the backward pass computes again, from least to most."""
+    """What a block keeps for the backward pass, which computes the rest again: see memory.md."""
     scan_layers: bool
     """Stack the blocks and compile one. Checkpoints load either way."""
     use_iota_embed: bool
@@ -130,23 +137,81 @@ class Computation(Keys):
     """False selects Linen, as enable_nnx=False does."""
     jax_cache_dir: str
     """Keeps compiled programs between runs; empty for none. A GPU job's hosts must share it."""
+    compile_xla_flags: str
+    """Options for the compiler of the step, as in '--xla_a=1 --xla_b=true'."""
+    compiled_trainstep_file: str
+    """`plan` keeps the compiled step under this name, and a run takes it from there."""
     deterministic: bool
     """Make a GPU's results the same in every run, at some cost in speed. Others' always are."""
+
+
+class CustomRemat(Keys):
+    """For remat_policy=custom: compute it again, keep it on the device, or keep it on the host"""
+
+    decoder_layer_input: Place
+    """A block's input."""
+    context: Place
+    """The attention kernel's output and log-sum-exp."""
+    query_proj: Place
+    """The queries."""
+    key_proj: Place
+    """The keys."""
+    value_proj: Place
+    """The values."""
+    qkv_proj: Place
+    """All three, with fused_qkv."""
+    out_proj: Place
+    """The output of attention's last projection."""
+    mlpwi: Place
+    """The output of the MLP's input projection, where it has only one."""
+    mlpwi_0: Place
+    """The output of the MLP's first input projection."""
+    mlpwi_1: Place
+    """The output of the MLP's second input projection."""
+    mlpwo: Place
+    """The MLP's output."""
+
+
+class TpuTiles(Keys):
+    """Tiles of the TPU's attention kernel. 0 takes the size that is tuned for the chip"""
+
+    sa_block_q: Count
+    """Queries in a tile of the forward pass."""
+    sa_block_kv: Count
+    """Keys in a tile of the forward pass."""
+    sa_block_kv_compute: Count
+    """Keys of that tile in one matmul."""
+    sa_block_q_dkv: Count
+    """Queries in a tile of the pass that makes the gradients of keys and values."""
+    sa_block_kv_dkv: Count
+    """Keys in a tile of that pass."""
+    sa_block_kv_dkv_compute: Count
+    """Keys of that tile in one matmul."""
+    sa_block_q_dq: Count
+    """Queries in a tile of the pass that makes the gradient of the queries."""
+    sa_block_kv_dq: Count
+    """Keys in a tile of that pass."""
 
 
 class Optimizer(Keys):
     """Optimizer"""
 
-    opt_type: Literal["adamw", "adam_pax"]
-    """Both make AdamW's update; adam_pax stores its moments with the bias corrected."""
+    opt_type: Literal["adamw", "adam_pax", "muon", "sgd"]
+    """adam_pax makes AdamW's update, and stores its moments with the bias corrected."""
     learning_rate: Amount
-    """The peak learning rate, of a linear warm-up and then a cosine."""
+    """The peak learning rate, which a linear warm-up leads to."""
+    lr_schedule_type: Literal["cosine", "wsd"]
+    """After the warm-up, cosine decays at once. wsd stays at the peak, and decays at the end."""
+    wsd_decay_steps_fraction: Fraction
+    """For wsd: share of the schedule spent decaying."""
+    wsd_decay_style: Literal["linear", "cosine"]
+    """For wsd: the shape of the decay."""
     learning_rate_schedule_steps: SizeOrAuto
     """Length of the schedule, after which the rate is 0. -1 takes steps."""
     warmup_steps_fraction: Fraction
     """Share of the schedule spent warming up."""
     learning_rate_final_fraction: Fraction
-    """Where the cosine ends, as a share of the peak."""
+    """Where the decay ends, as a share of the peak."""
     gradient_clipping_threshold: Amount
     """Clip the gradient to this global norm; 0 for no clipping."""
     adam_b1: BelowOne
@@ -163,10 +228,28 @@ class Optimizer(Keys):
     """Parameters whose path holds one of these patterns are not decayed, as in [bias, norm]."""
     mu_dtype: Literal["", Dtype]
     """The dtype of the stored first moment. Empty means weight_dtype."""
+    muon_beta: BelowOne
+    """For muon: decay of the matrices' momentum. All other weights take the adam_* keys."""
+    muon_weight_decay: Amount
+    """For muon: decoupled weight decay of the matrices."""
+    muon_consistent_rms: Positive | None
+    """For muon: give each matrix's update this RMS, such as 0.2. Empty scales by its shape."""
+    skip_step_on_spikes: bool
+    """Skip an update whose loss or gradient norm is far above those of the last steps."""
+    skip_step_interval: Annotated[int, Field(gt=1, le=2**20)]
+    """The steps that a spike is measured against."""
+    skip_step_scaling_factor: Amount
+    """A spike is so many standard deviations above their mean."""
+    trainable_parameters_mask: Patterns
+    """Train only the parameters whose path holds one of these patterns; empty for all."""
+    grad_dtype: Dtype
+    """The dtype that the gradients of float32 weights are rounded to."""
     z_loss_multiplier: Amount
     """Adds this times logsumexp(logits)^2 to each token's loss."""
     optimizer_memory_host_offload: bool
     """Keep the moments in pinned host memory between steps."""
+    shard_optimizer_over_data: bool
+    """Split the moments among the copies of the model too (ZeRO-1)."""
 
 
 class Data(Keys):
@@ -232,6 +315,8 @@ class Data(Keys):
     """Fill rows with several documents, which do not see each other."""
     use_truncation: bool
     """Cut what is longer than a row. False splits a document, and skips an example of `sft`."""
+    reuse_example_batch: bool
+    """Train on the first batch at every step, to time the step without the data."""
     restart_data: bool
     """If the data has changed since the checkpoint, start it afresh and not refuse."""
     grain_worker_count: Annotated[int, Field(ge=-1, le=256)]
@@ -316,6 +401,8 @@ class Evaluation(Keys):
     """Batches in one evaluation; -1 for all."""
     eval_per_device_batch_size: Annotated[float, Field(ge=0, le=MAX_ROWS)]
     """Rows for each device in an evaluation batch. 0 takes per_device_batch_size."""
+    target_eval_loss: Amount
+    """End the run once an evaluation's loss is at or below this; 0 for never."""
 
 
 class Checkpoints(Keys):
@@ -356,6 +443,8 @@ class Devices(Keys):
     """Within a slice: copies of the model. One of the ici keys may be -1, for the rest."""
     ici_fsdp_parallelism: Shards
     """Within a slice: shards of the rows and of the weights."""
+    ici_fsdp_transpose_parallelism: Shards
+    """Within a slice: as fsdp, but it splits the MLP's weights along their hidden axis."""
     ici_context_parallelism: Shards
     """Within a slice: shards of each row's tokens, and of the weights."""
     ici_tensor_parallelism: Shards
@@ -364,6 +453,8 @@ class Devices(Keys):
     """As ici_data_parallelism, across slices."""
     dcn_fsdp_parallelism: Shards
     """As ici_fsdp_parallelism, across slices."""
+    dcn_fsdp_transpose_parallelism: Shards
+    """As ici_fsdp_transpose_parallelism, across slices."""
     dcn_context_parallelism: Shards
     """As ici_context_parallelism, across slices."""
     dcn_tensor_parallelism: Shards
@@ -391,6 +482,10 @@ class Reporting(Keys):
 
     metrics_file: str
     """Append each step's metrics to this file too, as JSON Lines."""
+    gcs_metrics: bool
+    """Write the metrics to the run's metrics folder too, a file for every log_period steps."""
+    save_config_to_gcs: bool
+    """Write every key's value, but for the secret one, to config.yml in the run's folder."""
     enable_tensorboard: bool
     """Write TensorBoard events into the run's folder."""
     enable_wandb: bool
@@ -411,8 +506,8 @@ class Reporting(Keys):
     """Log the keys that differ from their defaults."""
     debug_sharding: bool
     """Log each parameter's sharding."""
-    profiler: Literal["", "xplane"]
-    """xplane writes a trace for XProf."""
+    profiler: Literal["", "xplane", "nsys"]
+    """xplane writes a trace for XProf. nsys marks the steps for `nsys profile`, on a GPU."""
     skip_first_n_steps_for_profiler: Count
     """Steps before the trace."""
     profiler_steps: Size
@@ -471,6 +566,8 @@ class Config(
     Architecture,
     Lora,  # type: ignore[valid-type, misc]
     Computation,
+    CustomRemat,
+    TpuTiles,
     Optimizer,
     Evaluation,
     Checkpoints,
