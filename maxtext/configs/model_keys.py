@@ -5,7 +5,7 @@ from typing import Any
 
 from maxtext.checkpoints.source import OrbaxSource, WeightSource, open_weights
 from maxtext.configs import schema, values
-from maxtext.configs.overrides import PACKAGED, packaged
+from maxtext.configs.model_names import model_file
 from maxtext.configs.validation import coerce
 from maxtext.configs.values import Setting, Settings
 from maxtext.errors import shorten
@@ -55,20 +55,6 @@ def as_settings(keys: Mapping[str, Any], given: Settings, origin: str) -> Settin
     if "tokenizer_type" in given and given["tokenizer_type"].value == keys.get("tokenizer_type"):
         kept["tokenizer_path"] = keys["tokenizer_path"]
     return {key: Setting(value, origin) for key, value in kept.items()}
-
-
-def model_file(given: Settings) -> Settings:
-    """Returns the keys of the packaged file that model_name names."""
-    setting = given.get("model_name", Setting("default"))
-    if setting.value == "default" or values.is_null(setting.value):
-        return {}
-    names = sorted(path.stem for path in PACKAGED.glob("models/*.yml"))
-    if setting.value not in names:
-        raise setting.error(
-            f"model_name={shorten(setting.value)} is not packaged; choose from "
-            f"{', '.join(names)}, or give the architecture's keys yourself"
-        )
-    return packaged(f"models/{setting.value}.yml")
 
 
 def _require_agreement(

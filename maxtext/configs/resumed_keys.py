@@ -5,7 +5,8 @@ import contextlib
 from maxtext.checkpoints.directory import CheckpointDirectory, Saved
 from maxtext.checkpoints.record import Record, items_folder
 from maxtext.configs import schema
-from maxtext.configs.model_keys import as_settings, model_file, model_keys
+from maxtext.configs.model_keys import as_settings, model_keys
+from maxtext.configs.model_names import model_file
 from maxtext.configs.run_folder import run_folder
 from maxtext.configs.schema import Config
 from maxtext.configs.values import Settings

@@ -150,7 +150,7 @@ def test_what_is_switched_off_or_at_one_is_accepted():
         ("- steps", "must hold lines of `key: value`"),
         ("ici_expert_parallelism: 2", "ici_expert_parallelism='2' is a MaxText option"),
         ("lora: {lora_tile_size: 4}", "lora.lora_tile_size='4' is a MaxText option"),
-        ("model_name: ../base", "is not packaged; choose from demo, gpt3-52k"),
+        ("model_name: ../base", "is not packaged"),
         ("base_config: gone.yml", "its base_config, gone.yml"),
         ("base_config: other.yml", "in a circle"),
         ("run_name: !!python/object/apply:os.getpid []", "tag"),

@@ -1,0 +1,12 @@
+decoder_block: llama2
+base_emb_dim: 16384
+base_mlp_dim: 53248
+base_num_decoder_layers: 126
+base_num_query_heads: 128
+base_num_kv_heads: 8
+head_dim: 128
+vocab_size: 128256
+rope_type: llama3.1
+rope_max_timescale: 500000
+enable_dropout: false
+tokenizer_type: tiktoken
