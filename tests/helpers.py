@@ -84,9 +84,9 @@ def logits(output):
     return output.hidden @ (output.kernel.T if output.tied else output.kernel)
 
 
-def mesh(data=1, fsdp=1, tensor=1, context=1):
-    chosen = jax.devices()[: data * fsdp * context * tensor]
-    return jax.sharding.Mesh(np.reshape(chosen, (data, fsdp, context, tensor)), AXES)
+def mesh(data=1, fsdp=1, tensor=1, context=1, fsdp_transpose=1):
+    shape = data, fsdp, fsdp_transpose, context, tensor
+    return jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), AXES)
 
 
 @dataclasses.dataclass

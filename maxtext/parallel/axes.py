@@ -7,8 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-ROWS = ("data", "fsdp")
-WEIGHTS = ("fsdp", "context")  # Weights are split over these, and gathered for use.
+ROWS = ("data", "fsdp", "fsdp_transpose")
+# Weights are split over these, and gathered for use.
+WEIGHTS = ("fsdp", "fsdp_transpose", "context")
 RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
     "batch": ROWS,
@@ -16,7 +17,8 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "embed": WEIGHTS,
     "norm": (*WEIGHTS, "tensor"),
     "vocab": ("tensor",),
-    "mlp": ("tensor",),
+    # In this order, a gather over fsdp_transpose leaves each device its own part for `tensor`.
+    "mlp": ("tensor", "fsdp_transpose"),
     "heads": ("tensor",),
     "head_size": ("tensor",),  # Only where the heads themselves do not divide.
 }
@@ -60,18 +62,18 @@ def _is_in_a_replica() -> bool:
 def spec(shape: Sequence[int], axes: Axes) -> PartitionSpec:
     """Returns the partition spec of an array with these logical axes.
 
-    Each mesh axis goes to the first dimension that asks for it and that it divides.
+    Each mesh axis goes to the first dimension that asks for it and that it divides. "embed" asks
+    last, which leaves fsdp_transpose to the hidden axis of an MLP.
     """
     used: list[str] = []
-    parts = []
-    for length, name in zip(shape, axes, strict=True):
-        taken: list[str] = []
+    parts: list[list[str]] = [[] for _ in shape]
+    dimensions = zip(axes, shape, parts, strict=True)
+    for name, length, taken in sorted(dimensions, key=lambda dimension: dimension[0] == "embed"):
         for mesh_axis in split(*RULES[name]):
             if mesh_axis not in used and length % size(*taken, mesh_axis) == 0:
                 taken.append(mesh_axis)
         used += taken
-        parts.append(tuple(taken) or None)
-    return PartitionSpec(*parts)
+    return PartitionSpec(*(tuple(taken) or None for taken in parts))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

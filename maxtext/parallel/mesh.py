@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 
 from maxtext.errors import UserError, shorten
 
-AXES = ("data", "fsdp", "context", "tensor")
+AXES = ("data", "fsdp", "fsdp_transpose", "context", "tensor")
+_RARE_AXES = ("fsdp_transpose",)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,11 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(grid.reshape(np.multiply(dcn, ici)), AXES)
 
 
+def worth_naming(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the sizes for a message or a record. A rarely used axis is left out where it is 1."""
+    return {axis: size for axis, size in sizes.items() if size != 1 or axis not in _RARE_AXES}
+
+
 def _slice_sizes(devices: Sequence[jax.Device]) -> list[int]:
     """Returns the number of devices in each slice that they report, the largest first."""
     sizes = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
@@ -82,7 +88,7 @@ def _slice_sizes(devices: Sequence[jax.Device]) -> list[int]:
 
 def _fill(prefix: str, sizes: Mapping[str, int], total: int, unit: str) -> dict[str, int]:
     """Returns the sizes in the order of AXES, with a -1 replaced by the rest of `total`."""
-    keys = ", ".join(f"{prefix}_{axis}_parallelism={sizes[axis]}" for axis in AXES)
+    keys = ", ".join(f"{prefix}_{axis}_parallelism={n}" for axis, n in worth_naming(sizes).items())
     if list(sizes.values()).count(-1) > 1:
         raise UserError(f"{keys}: only one of them can be -1")
     given = abs(math.prod(sizes.values()))

@@ -8,6 +8,7 @@ py_library(
         "//maxtext/data",
         "//maxtext/io",
         "//maxtext/models",
+        "//maxtext/parallel",
         "//maxtext/reporting",
         "//maxtext/runtime",
         "//maxtext/training",

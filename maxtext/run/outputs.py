@@ -13,6 +13,7 @@ import jax
 
 from maxtext.errors import UserError
 from maxtext.io import storage
+from maxtext.parallel.mesh import worth_naming
 from maxtext.reporting import console, environment, journal, trackers
 from maxtext.reporting.background import Background
 from maxtext.reporting.reporter import Reporter, StepSize
@@ -40,7 +41,7 @@ def open_reporter(job: Job, config: RunConfig, steps: range) -> Iterator[Reporte
         "config": dict(config.keys),
         "parameters": job.model.parameter_count,
         "versions": environment.versions(),
-        "devices": environment.devices() | {"mesh": dict(mesh.shape)},
+        "devices": environment.devices() | {"mesh": worth_naming(mesh.shape)},
         "losses": [dataclasses.asdict(loss) for loss in job.objective.losses()],
         "vocabulary": reports.vocabulary,
         "data": _data_digests(job, config),

@@ -24,8 +24,8 @@ from tests import helpers
 from tests.platforms import compiling
 
 
-def tpus(kind, *shape):
-    types = (AxisType.Auto,) * len(AXES)
+def tpus(kind, **sizes):
+    shape, types = tuple(sizes.get(axis, 1) for axis in AXES), (AxisType.Auto,) * len(AXES)
     return AbstractMesh(shape, AXES, types, abstract_device=AbstractDevice(kind, 1, "tpu"))
 
 
@@ -38,7 +38,7 @@ def kernels(traced):
     [("TPU v6 lite", 256, "float32"), ("TPU v5 lite", 80, "bfloat16"), ("TPU v5", 128, "bfloat16")],
 )
 def test_both_passes(kind, size, dtype):
-    with jax.sharding.use_abstract_mesh(mesh := tpus(kind, 1, 1, 1, 1)):
+    with jax.sharding.use_abstract_mesh(mesh := tpus(kind)):
         assert kernels(compiling.traced_passes(mesh, size, dtype)) == 3
 
 
@@ -48,7 +48,7 @@ def test_both_passes(kind, size, dtype):
 )
 def test_tiles_and_vmem_suit_the_chip(kind, tile):
     """With the largest blocks that there are: float32, and heads of 256."""
-    with jax.sharding.use_abstract_mesh(mesh := tpus(kind, 1, 1, 1, 1)):
+    with jax.sharding.use_abstract_mesh(mesh := tpus(kind)):
         traced = compiling.traced_passes(mesh, 256, "float32", length=8192)
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
         chip = pltpu.get_tpu_info()
@@ -65,7 +65,7 @@ def test_tiles_and_vmem_suit_the_chip(kind, tile):
 @pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v6 lite", "TPU7x"])
 def test_the_longest_list_of_tiles_takes_half_of_the_scalar_memory(kind):
     target = Target("tpu", kind)
-    with jax.sharding.use_abstract_mesh(tpus(kind, 1, 1, 1, 1)):
+    with jax.sharding.use_abstract_mesh(tpus(kind)):
         rows = pltpu.get_tpu_info().smem_capacity_bytes // 2 // 4 // 256**2
     length = 256 * limits.tpu_max_tile(target)
     fits, too_many = (Problem(n, length, length, 128, "bfloat16", False) for n in (rows, rows + 1))
@@ -78,7 +78,8 @@ def test_the_longest_list_of_tiles_takes_half_of_the_scalar_memory(kind):
 )
 def test_the_whole_step(api, replicas):
     config = helpers.config(*api, *compiling.STEP, "remat_policy=none")
-    with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", replicas, 2, 2, 2)):
+    mesh = tpus("TPU v6 lite", data=replicas, fsdp=2, context=2, tensor=2)
+    with jax.sharding.use_abstract_mesh(mesh):
         model, loader = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
         step = training.step_config(config, model, mesh, config.steps)
         optimizer = training.optimizer(config, step.learning_rate)

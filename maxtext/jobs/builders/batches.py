@@ -8,6 +8,7 @@ from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.jobs.builders.data import Split
 from maxtext.parallel.axes import ROWS
+from maxtext.parallel.mesh import worth_naming
 
 
 def _batch_key(c: Config, split: Split) -> str:
@@ -56,10 +57,12 @@ def _microbatch_rows(c: Config, key: str, mesh: Mesh) -> int:
     per_device = getattr(c, key)
     rows, shards = int(per_device * mesh.size + 1e-9), math.prod(mesh.shape[a] for a in ROWS)
     if rows == 0 or rows % shards:
+        *others, last = (axis for axis in worth_naming(mesh.shape) if axis in ROWS)
         raise UserError(
             f"{key}={per_device:g} on {mesh.size} devices makes {per_device * mesh.size:g} rows, "
-            f"which do not divide among {shards} data and fsdp shards; use a multiple of "
-            f"{shards / mesh.size:g}, or raise ici_context_parallelism or ici_tensor_parallelism"
+            f"which do not divide among {shards} {', '.join(others)} and {last} shards; use a "
+            f"multiple of {shards / mesh.size:g}, or raise ici_context_parallelism or "
+            "ici_tensor_parallelism"
         )
     if c.max_target_length % mesh.shape["context"]:
         raise UserError(

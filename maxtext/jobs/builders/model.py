@@ -15,6 +15,7 @@ from maxtext.models.layers.base import LayerOptions
 from maxtext.models.model import Model
 from maxtext.models.weights import Role
 from maxtext.parallel import matmul
+from maxtext.parallel.mesh import worth_naming
 from maxtext.runtime import cluster
 from maxtext.runtime.connection import listed
 from maxtext_kernels import cpu, limits, selection
@@ -133,7 +134,7 @@ def _require_the_same_everywhere(backend: str) -> None:
 
 def describe_mesh(mesh: Mesh) -> str:
     """Returns the mesh's axes with their sizes, for a log line."""
-    return ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    return ", ".join(f"{axis}={size}" for axis, size in worth_naming(mesh.shape).items())
 
 
 def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
@@ -151,12 +152,13 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
             log.info("sharding of %s", described)
         excess[described] = 0 if path in adapters else math.prod(held) * shards - leaf.size
     if (share := sum(excess.values()) / model.parameter_count) > c.sharding_tolerance:
+        sizes = worth_naming(mesh.shape).items()
+        *others, last = (f"{axis}={size}" for axis, size in sizes if axis != "data")
         raise UserError(
             f"each device would hold {share:.1%} more than its share of the parameters, over "
             f"sharding_tolerance={c.sharding_tolerance}. The worst is "
-            f"{max(excess, key=excess.__getitem__)}. Choose sizes that fsdp={mesh.shape['fsdp']}, "
-            f"context={mesh.shape['context']} and tensor={mesh.shape['tensor']} divide, "
-            "or raise the tolerance"
+            f"{max(excess, key=excess.__getitem__)}. Choose sizes that {', '.join(others)} and "
+            f"{last} divide, or raise the tolerance"
         )
 
 
