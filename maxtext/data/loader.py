@@ -120,5 +120,10 @@ class Loader:
             for wait, pool in itertools.product((False, True), (workers, readers, requests)):
                 pool.shutdown(wait, cancel_futures=True)
 
+    def first_batch_again(self, count: int) -> Generator[Batch, None, None]:
+        """Yields the data's first batch `count` times. It is read once, and stays on devices."""
+        (batch,) = self.batches(0, 1)
+        yield from itertools.repeat(batch, count)
+
     def _row(self, index: int) -> list[Any]:
         return self.rows.row(index) if index < self.rows.count else []

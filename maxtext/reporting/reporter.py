@@ -83,8 +83,12 @@ class Reporter:
         note = f"step {step + 1}/{self.steps}  loss {metrics['loss']:.3f}  {speed:,.0f} tokens/s"
         self.show_progress((step + 1) / self.steps, note)
 
-    def evaluation(self, step: int, running: Iterable[tuple[Mapping[str, float], float]]) -> None:
-        """Reports an evaluation as it goes. `running` is as `training.evaluation` yields it."""
+    def evaluation(self, step: int, running: Iterable[tuple[Mapping[str, float], float]]) -> float:
+        """Reports an evaluation as it goes. `running` is as `training.evaluation` yields it.
+
+        Returns:
+          Its mean loss, or NaN if no token counted.
+        """
         log.info("Starting eval after train step %d", step)
         for index, (totals, seconds) in enumerate(running):
             values = _eval_values(totals)
@@ -102,6 +106,7 @@ class Reporter:
             f"total_weights={totals['weight']:.1f}, avg_z_loss={values['eval/avg_z_loss']:.3f}"
         )
         self._write(step, values | self.describer.eval_metrics(values))
+        return values["eval/avg_loss"] if totals["weight"] else math.nan
 
     def before_saving(self) -> None:
         """Writes out the metrics so far, as a run that resumes will not report them again."""

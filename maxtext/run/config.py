@@ -12,6 +12,7 @@ from maxtext.data.loader import Loader
 from maxtext.models.weights import Tree
 from maxtext.reporting.reporter import Reporter
 from maxtext.run.job import Job
+from maxtext.run.target import Target
 from maxtext.training.loop import Hook
 
 Origin = dict[str, Any]  # See `Record.origin`.
@@ -56,6 +57,7 @@ class EvalConfig:
     interval: int
     first_step: int
     max_batches: float  # `math.inf` for all.
+    target_loss: float = 0  # The run ends once the loss is at or below it; 0 for never.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +113,7 @@ class RunContext:
       frozen: the parameters of the job's frozen models.
       origin: of the weights.
       record: returns the record of a checkpoint after a step.
+      target: of the evaluation's loss.
       reporter: with the journal.
       cleanup: is closed after the last step, or an error.
     """
@@ -120,6 +123,7 @@ class RunContext:
     frozen: Mapping[str, Tree]
     origin: Origin
     record: Callable[[int], Record]
+    target: Target
     reporter: Reporter
     cleanup: ExitStack
 
@@ -136,6 +140,7 @@ class RunConfig:
       folder: holds all that it writes.
       keys: the settings that checkpoints and trackers record. The runner only compares them.
       checkpointing: None neither saves nor resumes.
+      reuses_first_batch: every step trains on the data's first batch.
       hooks: more hooks, which run after each step's report, evaluation and save.
     """
 
@@ -147,4 +152,5 @@ class RunConfig:
     checkpointing: CheckpointConfig | None = None
     evaluation: EvalConfig | None = None
     profiling: ProfileConfig | None = None
+    reuses_first_batch: bool = False
     hooks: Sequence[MakeHook] = ()

@@ -62,12 +62,13 @@ def _evaluation(config: EvalConfig, run: RunContext) -> Hook:
     def is_due(step: int) -> bool:
         return step >= config.first_step and (step - config.first_step) % config.interval == 0
 
-    def hook(done: CompletedStep) -> None:
+    def hook(done: CompletedStep) -> bool:
         if not is_due(done.step):
-            return
+            return False
         step = functools.partial(compiled(), model_params(done.state), run.frozen)
         with journal.doing("evaluating"), closing(loader.batches(0, count)) as batches:
-            run.reporter.evaluation(done.step, running_totals(step, batches, cluster.heartbeat))
+            totals = running_totals(step, batches, cluster.heartbeat)
+            return run.target.is_reached_by(run.reporter.evaluation(done.step, totals))
 
     return Hook(hook, is_due)
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -12,12 +12,16 @@ from typing import Any
 import jax
 
 from maxtext.checkpoints.checksum import checksum
+from maxtext.checkpoints.directory import CheckpointDirectory
 from maxtext.checkpoints.record import Record
+from maxtext.data.batch import Batch
+from maxtext.data.loader import Loader
 from maxtext.errors import Stopped, UserError
 from maxtext.io import storage
 from maxtext.run import hooks, outputs, resume
 from maxtext.run.config import EvalConfig, RunConfig, RunContext
 from maxtext.run.job import Job
+from maxtext.run.target import Target
 from maxtext.runtime import cluster
 from maxtext.training import loop
 from maxtext.training.state import State
@@ -47,22 +51,25 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     # Other weights at a frozen model's path must not change a resumed run unseen.
     keys = dict(config.keys) | {f"{name}_checksum": checksum(x) for name, x in frozen.items()}
     start = resume.find_start(job, config, abstract, Record(keys, 0, loader.batch_size, data))
-    if not (steps := _steps_left(job, start)):
+    target = Target(config.evaluation.target_loss if config.evaluation else 0)
+    if _had_reached(target, config, start) or not (steps := _steps_left(job, config, start)):
         return
     storage.require_writable(config.folder, "base_output_directory")
     resume.set_aside(config, start.unusable)
 
     def record(step: int) -> Record:
-        rows = min(start.rows + (step + 1 - start.step) * loader.batch_size, loader.rows.count)
-        return Record(keys, int(rows), loader.batch_size, data, start.origin)
+        rows = _position_after(step, loader, config, start)
+        return Record(keys | target.recorded(), rows, loader.batch_size, data, start.origin)
 
     signals = StopSignals(config.checkpointing.period_seconds if config.checkpointing else 0)
     # The handlers outlast `cleanup`, so that a second signal cannot cut the last save short.
     with ExitStack() as handlers, outputs.open_reporter(job, config, steps) as reporter:
         with ExitStack() as cleanup:
-            context = RunContext(job, steps, frozen, start.origin, record, reporter, cleanup)
+            context = RunContext(
+                job, steps, frozen, start.origin, record, target, reporter, cleanup
+            )
             attached = hooks.make_hooks(config, context)
-            batches = cleanup.enter_context(closing(loader.batches(start.rows, len(steps))))
+            batches = cleanup.enter_context(closing(_batches(loader, config, start, len(steps))))
             with reporter.journal.doing("compiling"), ThreadPoolExecutor(1) as compiler:
                 compiling = compiler.submit(job.lower(abstract).compile)
                 state = _first_state(job, config, start, abstract)  # Made meanwhile.
@@ -83,9 +90,36 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
         if signal:
             fate = "saved; the same command goes on" if config.checkpointing else "not saved"
             raise Stopped(signal, f"step {last} is {fate}")
-    if steps.stop < job.step.steps:
-        log.warning("The data ran out after step %d; raise num_epoch to go on", steps[-1])
-    log.info("Finished at step %d. The run is in %s", steps[-1], config.folder)
+    if steps.stop < job.step.steps and not target.recorded():
+        log.warning("The data ran out after step %d; raise num_epoch to go on", last)
+    log.info("Finished at step %d. The run is in %s", last, config.folder)
+
+
+def _batches(
+    loader: Loader, config: RunConfig, start: resume.Start, count: int
+) -> Generator[Batch, None, None]:
+    if not config.reuses_first_batch:
+        return loader.batches(start.rows, count)
+    log.info("reuse_example_batch: every step trains on the first batch, and reads no other")
+    return loader.first_batch_again(count)
+
+
+def _position_after(step: int, loader: Loader, config: RunConfig, start: resume.Start) -> int:
+    """Returns the rows that the run has consumed, each counted once."""
+    if config.reuses_first_batch:
+        rows = max(start.rows, loader.batch_size)
+    else:
+        rows = start.rows + (step + 1 - start.step) * loader.batch_size
+    return int(min(rows, loader.rows.count))
+
+
+def _had_reached(target: Target, config: RunConfig, start: resume.Start) -> bool:
+    """Returns whether the run's own checkpoint, which it resumes from, is within the target."""
+    if not (target.loss and config.checkpointing and start.step):
+        return False
+    directory, step = CheckpointDirectory(config.checkpointing.storage.folder), start.step - 1
+    saved = directory.read(step) if directory.is_marked(step) else None
+    return saved is not None and target.was_reached_in(saved.record, step)
 
 
 def _keeps_a_step_in_flight(job: Job) -> bool:
@@ -105,10 +139,11 @@ def _first_state(job: Job, config: RunConfig, start: resume.Start, abstract: Sta
     return job.initial_state(abstract, params)
 
 
-def _steps_left(job: Job, start: resume.Start) -> range:
+def _steps_left(job: Job, config: RunConfig, start: resume.Start) -> range:
     """Returns the steps that this start will make, and says why if they fall short."""
-    wanted, possible = job.step.steps, start.step + job.loader.batches_left(start.rows)
-    steps = range(start.step, int(min(wanted, possible)))
+    batches = math.inf if config.reuses_first_batch else job.loader.batches_left(start.rows)
+    wanted = job.step.steps
+    steps = range(start.step, int(min(wanted, start.step + batches)))
     if start.step >= wanted:
         log.info(
             f"This run is already finished: it has made {start.step} of its {wanted} steps. "

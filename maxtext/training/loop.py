@@ -44,12 +44,13 @@ class Hook:
     """Something that is done after each step.
 
     Attributes:
-      after_step: does it.
+      after_step: does it. It may return True, in every process at once and after a step whose state
+        it asked for, to end the run. The hooks after it are then told that the step is the last.
       needs_state: whether it needs the state, or idle devices, after this step. It must give the
         same answer in every process.
     """
 
-    after_step: Callable[[CompletedStep], None]
+    after_step: Callable[[CompletedStep], bool | None]
     needs_state: Callable[[int], bool] = lambda step: False
 
 
@@ -88,12 +89,15 @@ def train(
                 step, state, metrics, seconds, data_seconds, is_last, must_save, stop
             )
             for hook in hooks:
-                hook.after_step(completed)
-            if stop and not is_last:
+                if hook.after_step(completed):
+                    completed = dataclasses.replace(completed, is_last=True)
+            if completed.is_last:
+                break
+            if stop:
                 return step, signal
             if failure:
                 raise failure
-    return steps[-1], 0
+    return step, 0
 
 
 @dataclasses.dataclass(frozen=True)

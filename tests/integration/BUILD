@@ -11,6 +11,7 @@ pytest_test(
         "equalities_test.py",
         "formats_test.py",
         "plan_test.py",
+        "run_keys_test.py",
         "smoke_test.py",
         "train_test.py",
     ],

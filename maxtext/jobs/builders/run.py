@@ -90,6 +90,7 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
         checkpointing=_checkpointing(setup, folder) if c.enable_checkpointing else None,
         evaluation=_evaluation(invocation, setup, job),
         profiling=profiling if c.profiler else None,
+        reuses_first_batch=c.reuse_example_batch,
         hooks=generation.sampling_hooks(setup),
     )
 
@@ -153,4 +154,5 @@ def _evaluation(invocation: Invocation, setup: Setup, job: Job) -> EvalConfig | 
         c.eval_interval,
         c.eval_start_step,
         max_batches=c.eval_steps if c.eval_steps > 0 else math.inf,
+        target_loss=c.target_eval_loss,
     )
