@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import values
+from maxtext.configs import saved_config, values
 from maxtext.configs.values import Setting, Settings
 from maxtext.errors import UserError, shorten
 from maxtext.io import storage
@@ -74,7 +74,8 @@ def _read_chain(path: str, seen: tuple[str, ...] = ()) -> Settings:
     if path in seen or len(seen) >= MAX_CHAIN:
         raise UserError(f"{path}: base_config leads in a circle, or through over {MAX_CHAIN} files")
     settings, defaults = _read_file(path), packaged("base.yml")
-    if len(settings.keys() & defaults.keys()) > _KEYS_IN_A_COPY:
+    is_saved = saved_config.take_version(settings)
+    if not is_saved and len(settings.keys() & defaults.keys()) > _KEYS_IN_A_COPY:
         settings = _changes_in_copy_of_base(settings, defaults)
     base = settings.pop("base_config", Setting("")).value
     if values.is_null(base):

@@ -67,8 +67,7 @@ class JsonLines(Tracker):
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """Appends a line with the values, the step and the run's name: all of it, or nothing."""
-        record = {**values, "step": float(step), "run_name": self._run_name}
-        line = ("\n" if self._is_mid_line else "") + json.dumps(record) + "\n"
+        line = ("\n" if self._is_mid_line else "") + json_line(step, values, self._run_name)
         size = _local_size(self._path)
         try:
             self._log.append(line.encode())
@@ -83,6 +82,11 @@ class JsonLines(Tracker):
     def flush(self) -> None:
         """Uploads the lines, if the file is in a bucket."""
         self._log.flush()
+
+
+def json_line(step: int, values: Mapping[str, Any], run_name: str) -> str:
+    """Returns a record as MaxText writes it, with its line break."""
+    return json.dumps({**values, "step": float(step), "run_name": run_name}) + "\n"
 
 
 def _local_size(path: str) -> int:

@@ -1,5 +1,6 @@
 """What a run does around its job's steps: where it starts, and what it saves and reports."""
 
+import ctypes
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -66,6 +67,7 @@ class ProfileConfig:
 
     skipped: int
     steps: int
+    cuda_runtime: ctypes.CDLL | None = None  # Marks them for Nsight Systems, in place of a trace.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +85,8 @@ class ReportConfig:
     Attributes:
       log_period: steps between uploads to a bucket, and between lines under a progress bar.
       metrics_file: gets each step's metrics too; empty for none.
+      metric_files: write the metrics to the run's `metrics` folder too, a file a `log_period`.
+      config_text: for config.yml in the run's folder; empty for no such file.
       tensorboard: write its events.
       wandb: None for no Weights & Biases.
       goodput_seconds: between two reports of goodput; 0 for none.
@@ -94,6 +98,8 @@ class ReportConfig:
 
     log_period: int = 100
     metrics_file: str = ""
+    metric_files: bool = False
+    config_text: str = ""
     tensorboard: bool = False
     wandb: WandbConfig | None = None
     goodput_seconds: float = 0

@@ -10,6 +10,7 @@ import jax
 from maxtext.data.batch import Batch
 from maxtext.errors import UserError
 from maxtext.models.weights import Tree
+from maxtext.reporting.cuda_profiler import CudaProfiler
 from maxtext.reporting.profiler import Profiler
 from maxtext.run.config import CheckpointConfig, EvalConfig, ProfileConfig, RunConfig, RunContext
 from maxtext.runtime import cluster
@@ -78,7 +79,9 @@ def _profiling(config: ProfileConfig, folder: str, run: RunContext) -> Hook:
     if not traced:  # Not refused: a run that resumes near its end must still finish.
         log.warning("skip_first_n_steps_for_profiler leaves no step to profile")
         return Hook(lambda done: None)
-    profiler = run.cleanup.enter_context(closing(Profiler(folder, traced)))
+    runtime = config.cuda_runtime
+    profiler = CudaProfiler(runtime, traced) if runtime else Profiler(folder, traced)
+    run.cleanup.callback(profiler.close)
     profiler.before_step(run.steps.start)
     return Hook(
         lambda done: profiler.before_step(done.step + 1),

@@ -14,7 +14,7 @@ import jax
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.parallel.mesh import worth_naming
-from maxtext.reporting import console, environment, journal, trackers
+from maxtext.reporting import console, environment, journal, metric_files, trackers
 from maxtext.reporting.background import Background
 from maxtext.reporting.reporter import Reporter, StepSize
 from maxtext.run.config import RunConfig
@@ -48,8 +48,10 @@ def open_reporter(job: Job, config: RunConfig, steps: range) -> Iterator[Reporte
     }
     metrics_file, all_trackers, journal_writers = [], [], []
     if is_leader:
+        if reports.config_text:
+            storage.write(f"{config.folder}/config.yml", reports.config_text.encode())
         metrics_file = _metrics_file(config)
-        all_trackers = metrics_file + _trackers(job, config, str(run_id))
+        all_trackers = metrics_file + _trackers(job, config, str(run_id), steps.start)
         journal_writers = [_json_lines(f"{config.folder}/{journal.FILE}", config.name)]
     size = StepSize(
         tflops=job.tflops / mesh.size,
@@ -102,9 +104,13 @@ def _metrics_file(config: RunConfig) -> list[Background]:
     return [_json_lines(path, config.name, in_pieces=False)]
 
 
-def _trackers(job: Job, config: RunConfig, run_id: str) -> list[Background]:
+def _trackers(job: Job, config: RunConfig, run_id: str, first_step: int) -> list[Background]:
     name, folder, keys = config.name, config.folder, dict(config.keys)
     opened = [_json_lines(f"{folder}/{trackers.METRICS}", name)]
+    if config.reports.metric_files:
+        path, period = f"{folder}/{metric_files.FOLDER}", config.reports.log_period
+        files = functools.partial(metric_files.MetricFiles, path, name, period, first_step)
+        opened.append(Background(path, files))
     if config.reports.tensorboard:
         texts = keys | {
             "num_model_parameters": job.model.parameter_count,

@@ -60,6 +60,7 @@ pytest_test(
     name = "bucket_runs_test",
     srcs = [
         "bucket_hosts_test.py",
+        "bucket_metrics_test.py",
         "bucket_runs_test.py",
     ],
     tags = ["slow"],

@@ -3,10 +3,14 @@ load("//tests:defs.bzl", "pytest_test")
 pytest_test(
     name = "trackers_test",
     srcs = [
+        "cuda_profiler_test.py",
+        "metric_files_test.py",
         "report_test.py",
+        "saved_config_test.py",
         "trackers_test.py",
     ],
     data = ["//tests:fixtures"],
+    has_slow = True,
     deps = ["//tests:helpers"],
 )
 

@@ -1,6 +1,17 @@
 """Evaluation and profiling."""
 
+from collections.abc import Iterator
+
 from maxtext.configs.schema import Config
+
+
+def obstacles(c: Config) -> Iterator[str]:
+    """Yields a refusal of NVIDIA's profiler on hardware that is not NVIDIA's."""
+    if c.profiler == "nsys" and c.hardware in ("cpu", "tpu"):
+        yield (
+            f"profiler=nsys needs an NVIDIA GPU, but hardware={c.hardware}; use profiler=xplane, "
+            "or remove the key"
+        )
 
 
 def idle_keys(c: Config) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.tokenizer_copy import PATH_KEYS
-from maxtext.configs import loader, schema
+from maxtext.configs import loader, saved_config, schema
 from maxtext.configs.run_folder import output_folder, run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
@@ -17,7 +17,7 @@ from maxtext.jobs.builders import generation
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import load_start
-from maxtext.reporting import journal
+from maxtext.reporting import cuda_profiler, journal
 from maxtext.run.config import (
     CheckpointConfig,
     EvalConfig,
@@ -80,16 +80,16 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
     """Returns the config of the job's run."""
     c, name = setup.config, run_name(setup.config)
     folder = run_folder(c)
-    profiling = ProfileConfig(c.skip_first_n_steps_for_profiler, c.profiler_steps)
+    keys = recorded_keys(c) | {"steps": job.step.steps}
     return RunConfig(
         name,
         folder,
-        keys=recorded_keys(c) | {"steps": job.step.steps},
+        keys=keys,
         start=_start(setup, job),
-        reports=_reports(setup, invocation),
+        reports=_reports(setup, invocation, keys),
         checkpointing=_checkpointing(setup, folder) if c.enable_checkpointing else None,
         evaluation=_evaluation(invocation, setup, job),
-        profiling=profiling if c.profiler else None,
+        profiling=_profiling(c, job) if c.profiler else None,
         reuses_first_batch=c.reuse_example_batch,
         hooks=generation.sampling_hooks(setup),
     )
@@ -107,13 +107,15 @@ def _start(setup: Setup, job: Job) -> StartConfig:
     )
 
 
-def _reports(setup: Setup, invocation: Invocation) -> ReportConfig:
+def _reports(setup: Setup, invocation: Invocation, keys: dict[str, Any]) -> ReportConfig:
     c = setup.config
     tokenizer = None if c.dataset_type == "synthetic" else setup.tokenizer
     wandb = WandbConfig(c.wandb_project_name, c.wandb_run_name or run_name(c))
     return ReportConfig(
         c.log_period,
         c.metrics_file,
+        metric_files=c.gcs_metrics,
+        config_text=saved_config.as_yaml(keys) if c.save_config_to_gcs else "",
         tensorboard=c.enable_tensorboard,
         wandb=wandb if c.enable_wandb else None,
         goodput_seconds=c.goodput_upload_interval_seconds if c.monitor_goodput else 0,
@@ -122,6 +124,12 @@ def _reports(setup: Setup, invocation: Invocation) -> ReportConfig:
         began=invocation.began,
         vocabulary=tokenizer.vocabulary_digest if tokenizer else f"of {c.vocab_size} ids",
     )
+
+
+def _profiling(c: Config, job: Job) -> ProfileConfig:
+    device = job.mesh.local_devices[0]
+    runtime = cuda_profiler.open_runtime(device) if c.profiler == "nsys" else None
+    return ProfileConfig(c.skip_first_n_steps_for_profiler, c.profiler_steps, runtime)
 
 
 def _checkpointing(setup: Setup, folder: str) -> CheckpointConfig:
