@@ -37,6 +37,7 @@ py_library(
         "//third_party:accelerator",
     ],
 ) for command in [
+    "check",
     "distill",
     "doctor",
     "export",

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 ERROR_FILE = "MAXTEXT_ERROR_FILE"  # Set by `maxtext launch`, to learn why a process ended.
@@ -49,6 +49,21 @@ class Overflow(RunError):
 
 
 EXPECTED = UserError, RunError, OSError, MemoryError, KeyboardInterrupt
+
+
+def refuse(obstacles: Iterable[str]) -> None:
+    """Raises UserError with the first of these messages, if there is one."""
+    for message in obstacles:
+        raise UserError(message)
+
+
+@contextlib.contextmanager
+def collected(obstacles: list[str]) -> Iterator[None]:
+    """Adds the message of a UserError to the list, and goes on after the `with` block."""
+    try:
+        yield
+    except UserError as error:
+        obstacles.append(str(error))
 
 
 def exit_status(main: Callable[[], None]) -> int:

@@ -9,6 +9,7 @@ py_library(
         "//maxtext/configs",
         "//maxtext/io",
         "//maxtext/jobs",
+        "//maxtext/models",
         "//maxtext/reporting",
         "//maxtext/runtime",
         "@pypi//:jax",

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 
 from maxtext.configs import schema, teacher
+from maxtext.configs.rules import Stage
 from maxtext.configs.schema import Config
 from maxtext.keys import Keys
 
@@ -24,7 +25,7 @@ class Command:
       advice: ends that refusal.
       job: the command whose job it works on; empty for any job.
       names_job: its first argument may name that command, as in `maxtext plan sft`.
-      runs_model: False if it only reads data.
+      stage: how far it goes, which decides the rules that its keys must keep.
     """
 
     name: str
@@ -34,7 +35,7 @@ class Command:
     advice: str = "run that, or remove the key"
     job: str = ""
     names_job: bool = False
-    runs_model: bool = True
+    stage: Stage = Stage.MODEL
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,7 @@ class Trainer(Command):
     """
 
     function: str = "maxtext.jobs.train:train"
+    stage: Stage = Stage.RUN
     definition: str
     is_meant_by: Callable[[Config], bool]
     base_file: str = ""
@@ -58,7 +60,7 @@ class Trainer(Command):
 
 @dataclasses.dataclass(frozen=True)
 class Tool:
-    """A command without a config. Its function takes the arguments, --help among them."""
+    """A command that reads its own arguments. Its function takes them, --help too."""
 
     name: str
     summary: str
@@ -121,7 +123,7 @@ _ROWS: list[Command | Tool] = [
         "maxtext.commands.prepare:prepare",
         keys=(schema.FineTuning,),
         names_job=True,
-        runs_model=False,
+        stage=Stage.DATA,
     ),
     Command(
         "inspect",
@@ -129,7 +131,7 @@ _ROWS: list[Command | Tool] = [
         "maxtext.commands.inspect:inspect",
         keys=(schema.FineTuning,),
         names_job=True,
-        runs_model=False,
+        stage=Stage.DATA,
     ),
     Command(
         "plan",
@@ -137,6 +139,12 @@ _ROWS: list[Command | Tool] = [
         "maxtext.commands.plan:plan",
         keys=(schema.FineTuning,),
         names_job=True,
+        stage=Stage.STEP,
+    ),
+    Tool(
+        "check",
+        "Say whether a job would take its arguments, and list every obstacle.",
+        "maxtext.cli.check:main",
     ),
     Tool(
         "doctor",

@@ -8,15 +8,13 @@ from typing import NoReturn
 
 import maxtext
 from _maxtext_forest.clash import require_own_package
+from maxtext.cli import help as command_help
 from maxtext.cli import process
 from maxtext.cli.commands import COMMANDS, Tool
 from maxtext.cli.execute import execute
-from maxtext.cli.options import asks_for_help
-from maxtext.configs.help import describe_keys
+from maxtext.cli.options import help_topic
 from maxtext.errors import UserError, exit_status, shorten
 from maxtext.io import streams
-
-_USAGE = "usage: maxtext {} [CONFIG.yml] [key=value ...]"
 
 
 def run(*command: str) -> NoReturn:
@@ -42,14 +40,13 @@ def main(arguments: Sequence[str]) -> int:
 def _dispatch(name: str = "--help", *arguments: str) -> None:
     if name == "--version":
         print(f"maxtext {maxtext.__version__}")
-    elif asks_for_help([name]):
-        listed = "".join(f"  {row.name:16}{row.summary}\n" for row in COMMANDS.values())
-        print(f"{_USAGE.format('COMMAND')}\n\nCommands:\n{listed}{describe_keys()}")
+    elif (topic := help_topic([name])) is not None:
+        print(command_help.describe(None, topic))
     elif name not in COMMANDS:
         raise UserError(f"unknown command {shorten(name)}; choose from {', '.join(COMMANDS)}")
     elif isinstance(command := COMMANDS[name], Tool):
         pkgutil.resolve_name(command.function)(arguments)
-    elif asks_for_help(arguments):
-        print(f"{_USAGE.format(name)}\n{describe_keys()}")
+    elif (topic := help_topic(arguments)) is not None:
+        print(command_help.describe(command, topic))
     else:
         execute(command, arguments)

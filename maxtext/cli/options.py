@@ -8,9 +8,18 @@ from maxtext.errors import UserError, shorten
 from maxtext.io import storage
 
 
+def help_topic(arguments: Sequence[str]) -> str | None:
+    """Returns the WORD of a --help=WORD; "" for a plain --help or -h; else None."""
+    for argument in arguments:
+        option, _, topic = argument.partition("=")
+        if option in ("--help", "-h"):
+            return topic
+    return None
+
+
 def asks_for_help(arguments: Sequence[str]) -> bool:
-    """Returns whether any argument is --help or -h."""
-    return not {"--help", "-h"}.isdisjoint(arguments)
+    """Returns whether any argument asks for help."""
+    return help_topic(arguments) is not None
 
 
 def split(

@@ -10,13 +10,16 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 
-from maxtext.configs import teacher, unsupported_keys
+from maxtext.configs import teacher
 from maxtext.configs.model_keys import as_settings, model_keys
-from maxtext.configs.overrides import IDLE_OVERRIDES, MAPS, packaged, read, take_map
+from maxtext.configs.model_names import model_file
+from maxtext.configs.overrides import packaged
 from maxtext.configs.resumed_keys import resumed_keys
 from maxtext.configs.schema import Config
+from maxtext.configs.screening import Screened, screen
 from maxtext.configs.validation import validate
-from maxtext.configs.values import Setting, is_null
+from maxtext.configs.values import Setting, Settings, is_null
+from maxtext.errors import refuse
 from maxtext.keys import Keys
 
 
@@ -27,6 +30,7 @@ class Loaded:
     config: Config
     unused: list[str]  # Keys that were given, and that cannot change results here.
     maps: list[str]  # Those of student_overrides and teacher_overrides that were given.
+    obstacles: list[str]  # Why the config is not all that was asked for.
 
     def given(self, group: type[Keys]) -> list[str]:
         """Returns the keys of a group that were given a value other than their default."""
@@ -47,40 +51,55 @@ def load(
     Raises:
       UserError: for a key that is unknown, unsupported or wrong. It says where that was given.
     """
-    given, is_distilling = read(arguments, environment), beneath == teacher.BASE_FILE
-    overrides = {key: setting.value for key, setting in given.items() if key.startswith(MAPS)}
-    if not is_distilling and overrides.items() <= IDLE_OVERRIDES.items():
-        given = {key: setting for key, setting in given.items() if key not in overrides}
-    maps = {name: take_map(name, given) for name in MAPS}
-    students, teachers = maps.values()
-    if token := teachers.pop("hf_access_token", None):  # One serves the whole job.
-        given.setdefault("hf_access_token", token)
-    all_given = [*given.items(), *students.items(), *teachers.items()]
-    for key, setting in all_given:
-        if key not in Config.model_fields:
-            unsupported_keys.require_harmless(key, setting)
-    unused = list(dict.fromkeys(key for key, _ in all_given if unsupported_keys.why_unused(key)))
+    screened = screen(arguments, environment, beneath)
+    refuse(screened.obstacles)
+    loaded = resolve(screened, environment, beneath, resumes)
+    refuse(loaded.obstacles)
+    return loaded
 
-    below = packaged("base.yml") | (packaged(beneath) if beneath else {})
-    own = given | students
-    if not is_distilling and "load_parameters_path" in given:  # As when exporting the result.
+
+def resolve(
+    screened: Screened,
+    environment: Mapping[str, str],
+    beneath: str,
+    resumes: bool,
+    reads_stored: bool = True,
+) -> Loaded:
+    """Returns the config of the keys that can be taken, as `load` does.
+
+    Without `reads_stored`, it opens no weights, checkpoint or stored logits, and so lacks the keys
+    that those would bring.
+    """
+    given, (students, teachers) = screened.given, screened.maps.values()
+    below, own = _packaged_keys(beneath), given | students
+    if beneath != teacher.BASE_FILE and "load_parameters_path" in given:  # As when exporting.
         own["load_parameters_path"] = given["load_parameters_path"]
     is_nameless = resumes and is_null((below | own)["run_name"].value)
     if is_nameless and (jobset := environment.get("JOBSET_NAME")):  # A restart has the same one.
         own["run_name"] = Setting(jobset, "JOBSET_NAME")
-    theirs = teacher.resolve(below, given, teachers) if teachers else None
-    below |= as_settings(teacher.vocabulary_keys(theirs, own), own, "the teacher")
-    brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
-    config = validate(below | brought | own)
+    theirs = teacher.resolve(below, given, teachers, reads_stored) if teachers else None
+    if theirs or reads_stored:
+        below |= as_settings(teacher.vocabulary_keys(theirs, own), own, "the teacher")
+    if not reads_stored:
+        brought = model_file(own)
+    else:
+        brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
+    config, obstacles = validate(below | brought | own), screened.obstacles
     if theirs:
-        config = teacher.with_overrides(config, theirs, teachers)
-    return Loaded(config, unused, [name for name, keys in maps.items() if keys])
+        obstacles = [*obstacles, *teacher.conflicts(config, theirs, teachers)]
+        config = teacher.with_overrides(config, theirs)
+    maps = [name for name, keys in screened.maps.items() if keys]
+    return Loaded(config, screened.unused, maps, obstacles)
 
 
 @functools.cache
-def defaults() -> Config:
-    """Returns the config of base.yml."""
-    return validate(packaged("base.yml"))
+def defaults(beneath: str = "") -> Config:
+    """Returns the config of base.yml, and of a job's own file if one is named."""
+    return validate(_packaged_keys(beneath))
+
+
+def _packaged_keys(beneath: str) -> Settings:
+    return packaged("base.yml") | (packaged(beneath) if beneath else {})
 
 
 def changed_keys(config: Config, among: Sequence[str] = ()) -> list[str]:

@@ -1,15 +1,16 @@
 """What the user gives: a file and its chain of bases, arguments, and variables."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import saved_config, values
+from maxtext.configs import maxtext_keys, saved_config, values
 from maxtext.configs.values import Setting, Settings
-from maxtext.errors import UserError, shorten
+from maxtext.errors import UserError, collected, shorten
 from maxtext.io import storage
 
 PACKAGED = Path(__file__).parent
@@ -23,11 +24,25 @@ IDLE_OVERRIDES = {f"{name}.model_name": "llama3.1-8b" for name in MAPS}
 _MAXTEXT_FOLDER = re.compile(r"^(\./)?(src/)?(maxtext|MaxText)/configs/")
 
 
-def read(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
-    """Returns the settings of an optional file, then of `key=value`s and M_<KEY> variables."""
-    has_file = bool(arguments) and not re.match(r"[\w.-]+=", arguments[0])
-    in_files = _read_chain(_locate(arguments[0], ".")) if has_file else {}
-    return in_files | _read_overrides(arguments[1:] if has_file else arguments, environment)
+def read_file(arguments: Sequence[str]) -> Settings:
+    """Returns the settings of the file that the arguments start with, if they do."""
+    return _read_chain(_locate(arguments[0], ".")) if _starts_with_file(arguments) else {}
+
+
+def read_pairs(
+    arguments: Sequence[str], environment: Mapping[str, str], obstacles: list[str]
+) -> Settings:
+    """Returns the `key=value`s and M_<KEY> variables. Adds what is wrong with them to the list."""
+    pairs, settings = arguments[1:] if _starts_with_file(arguments) else arguments, Settings()
+    for before, argument in itertools.pairwise(["", *pairs]):
+        with collected(obstacles):
+            settings |= _read_argument(argument, before)
+    for name, text in environment.items():
+        if name.startswith("M_"):
+            if (key := name[2:].lower()) in settings:
+                obstacles.append(f"{key} is given both as an argument and as {name}; drop one")
+            settings[key] = Setting(text, f"the variable {name}")
+    return settings
 
 
 @functools.cache
@@ -36,10 +51,10 @@ def packaged(name: str) -> Settings:
     return _read_file(str(PACKAGED / name))
 
 
-def take_map(name: str, given: Settings) -> Settings:
+def take_map(name: str, given: Settings, obstacles: list[str]) -> Settings:
     """Removes each `name.key` from what was given, and returns the keys."""
     if name in given and values.typed((whole := given.pop(name)).value):
-        raise whole.error(f"{name} must be a map of keys to values")
+        obstacles.append(whole.located(f"{name} must be a map of keys to values"))
     taken = {key: given.pop(key) for key in list(given) if key.startswith(f"{name}.")}
     return {k.partition(".")[2]: Setting(s.value, s.origin or name) for k, s in taken.items()}
 
@@ -48,6 +63,10 @@ def without_token(arguments: Sequence[str]) -> list[str]:
     """Returns the arguments without hf_access_token, wherever it is given, to be shown."""
     kept = (word for word in arguments if "hf_access_token" not in word.partition("=")[0])
     return [re.sub(r"""['"]?hf_access_token['"]?\s*:[^,}]*,?""", "", word) for word in kept]
+
+
+def _starts_with_file(arguments: Sequence[str]) -> bool:
+    return bool(arguments) and not re.match(r"[\w.-]+=", arguments[0])
 
 
 def _read_file(path: str) -> Settings:
@@ -89,6 +108,10 @@ def _changes_in_copy_of_base(settings: Settings, defaults: Settings) -> Settings
     def is_default(key: str, value: Any) -> bool:
         if key == "hardware" and value == "tpu":  # MaxText's default; ours is to detect.
             return True
+        if key.startswith("sa_block_") and value == "512":  # Likewise; ours suit the chip.
+            return True
+        if maxtext_keys.is_at_default(key, value):
+            return True
         if key in IDLE_OVERRIDES:
             return value == IDLE_OVERRIDES[key]
         return key in defaults and values.typed(value) == values.typed(defaults[key].value)
@@ -96,23 +119,16 @@ def _changes_in_copy_of_base(settings: Settings, defaults: Settings) -> Settings
     return {key: s for key, s in settings.items() if not is_default(key, s.value)}
 
 
-def _read_overrides(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
-    settings = {}
-    for index, argument in enumerate(arguments):
-        key, equals, text = argument.partition("=")
-        if not equals:
-            # `hf_access_token= TOKEN` is an easy slip, and the token must not be echoed.
-            after_token = index and "hf_access_token" in arguments[index - 1]
-            what = "the argument after hf_access_token" if after_token else shorten(argument)
-            raise UserError(f"{what} is not key=value; a config file must come first")
-        quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-        settings[key] = Setting(text := text[1:-1] if quoted else text)
-        if key in MAPS and text.lstrip().startswith("{"):
-            inner = values.parse_file(settings.pop(key).value.encode(errors="replace"), key)
-            settings |= {f"{key}.{name}": setting for name, setting in inner.items()}
-    for name, text in environment.items():
-        if name.startswith("M_"):
-            if (key := name[2:].lower()) in settings:
-                raise UserError(f"{key} is given both as an argument and as {name}; drop one")
-            settings[key] = Setting(text, f"the variable {name}")
-    return settings
+def _read_argument(argument: str, before: str) -> Settings:
+    key, equals, text = argument.partition("=")
+    if not equals:
+        # `hf_access_token= TOKEN` is an easy slip, and the token must not be echoed.
+        after_token = "hf_access_token" in before
+        what = "the argument after hf_access_token" if after_token else shorten(argument)
+        raise UserError(f"{what} is not key=value; a config file must come first")
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1]
+    if key in MAPS and text.lstrip().startswith("{"):
+        inner = values.parse_file(text.encode(errors="replace"), key)
+        return {f"{key}.{name}": setting for name, setting in inner.items()}
+    return {key: Setting(text)}

@@ -87,6 +87,7 @@ class Computation(Keys):
         "autoselected",
         "flash",
         "cudnn_flash_te",
+        "cudnn_flash_jax",
         "dot_product",
         "cpu",
         "gpu",
@@ -94,7 +95,7 @@ class Computation(Keys):
         "tpu",
         "xla",
     ]
-    """The first three take the device's best kernel. dot_product is dense; the rest name ours."""
+    """The first four take the device's best kernel. dot_product is dense; the rest name ours."""
     dtype: Dtype
     """The dtype of activations and matmuls."""
     weight_dtype: Dtype
@@ -555,6 +556,7 @@ class Exporting(Keys):
     """The most in one safetensors file, unless a tensor alone is larger."""
 
 
+COMPILING_KEYS = "jax_cache_dir", "compile_xla_flags", "compiled_trainstep_file"  # One for a job.
 MODEL_KEYS = [*Architecture.model_fields, *Lora.model_fields]
 RECORDED_KEYS = [*MODEL_KEYS, *Tokenizing.model_fields]  # Weights bring these with them.
 

@@ -1,10 +1,12 @@
 """A teacher's keys. They are the job's own, changed by teacher_overrides."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.configs import schema, values
 from maxtext.configs.model_keys import model_keys, weights_keys
+from maxtext.configs.model_names import model_file
 from maxtext.configs.schema import Config
 from maxtext.configs.validation import validate
 from maxtext.configs.values import Setting, Settings
@@ -12,6 +14,12 @@ from maxtext.errors import shorten
 from maxtext.io import storage
 
 BASE_FILE = "post_train/distillation.yml"
+# The keys in which a teacher may differ from its student.
+_OWN_KEYS = [
+    *schema.RECORDED_KEYS,
+    *(key for key in schema.Computation.model_fields if key not in schema.COMPILING_KEYS),
+    *("model_name", "override_model_config", "load_parameters_path"),
+]
 
 
 def has_teacher(config: Config) -> bool:
@@ -24,7 +32,7 @@ def teacher_config(student: Config) -> Config:
     return student.model_copy(update=student.teacher_overrides | {"enable_dropout": False})
 
 
-def resolve(below: Settings, shared: Settings, own: Settings) -> Config:
+def resolve(below: Settings, shared: Settings, own: Settings, reads_weights: bool) -> Config:
     """Returns the teacher's config, from the packaged keys, the job's and teacher_overrides.
 
     Of the job's keys it leaves out those that name the student's weights, and those that the
@@ -32,11 +40,11 @@ def resolve(below: Settings, shared: Settings, own: Settings) -> Config:
     """
     students = ["load_parameters_path", "load_full_state_path", *schema.Lora.model_fields]
     token = {key: setting for key, setting in shared.items() if key == "hf_access_token"}
-    if recorded := weights_keys(token | own, {}):
+    if recorded := weights_keys(token | own, {}) if reads_weights else {}:
         has_tokenizer = "tokenizer_type" in recorded
         students += ["model_name", *(schema.RECORDED_KEYS if has_tokenizer else schema.MODEL_KEYS)]
     given = {key: setting for key, setting in shared.items() if key not in students} | own
-    return validate(below | model_keys(given) | given)
+    return validate(below | (model_keys(given) if reads_weights else model_file(given)) | given)
 
 
 def vocabulary_keys(teacher: Config | None, student: Settings) -> dict[str, Any]:
@@ -60,22 +68,20 @@ def vocabulary_keys(teacher: Config | None, student: Settings) -> dict[str, Any]
     return {key: stored[key] for key in keys if key in stored}
 
 
-def with_overrides(student: Config, teacher: Config, given: Settings) -> Config:
-    """Returns the student's config, with teacher_overrides set to all in which the teacher differs.
-
-    Raises:
-      UserError: if the overrides that were `given` change a key that the two must share.
-    """
-    free = [*schema.RECORDED_KEYS, *schema.Computation.model_fields]
-    free += ["model_name", "override_model_config", "load_parameters_path"]
-    free.remove("jax_cache_dir")
+def with_overrides(student: Config, teacher: Config) -> Config:
+    """Returns the student's config, with teacher_overrides set to the teacher's own values."""
     ours, theirs = student.public(), teacher.public()
-    differing = {key: value for key, value in theirs.items() if value != ours[key]}
-    if key := next((key for key in given if key in differing and key not in free), None):
-        raise given[key].error(
-            f"{key} is {shorten(theirs[key])} for the teacher and {shorten(ours[key])} for the "
-            "student, but they share one job; give it once, outside teacher_overrides"
-        )
-    own = {key: differing[key] for key in free if key in differing}
+    own = {key: theirs[key] for key in _OWN_KEYS if theirs[key] != ours[key]}
     own["load_parameters_path"] = teacher.load_parameters_path
     return student.model_copy(update={"teacher_overrides": own})
+
+
+def conflicts(student: Config, teacher: Config, given: Settings) -> Iterator[str]:
+    """Yields a message for each override that was `given` of a key that the two must share."""
+    ours, theirs = student.public(), teacher.public()
+    for key, setting in given.items():
+        if key not in _OWN_KEYS and ours.get(key) != theirs.get(key):
+            yield setting.located(
+                f"{key} is {shorten(theirs[key])} for the teacher and {shorten(ours[key])} for the "
+                "student, but they share one job; give it once, outside teacher_overrides"
+            )

@@ -7,8 +7,9 @@ from typing import Any
 import pydantic
 
 from maxtext.configs import values
+from maxtext.configs.overrides import packaged
 from maxtext.configs.schema import Config
-from maxtext.configs.values import Settings
+from maxtext.configs.values import Setting, Settings
 from maxtext.errors import shorten
 
 
@@ -22,6 +23,11 @@ def validate(settings: Settings) -> Config:
         cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
         shown = "..." if key == "hf_access_token" else shorten(setting.value)
         raise setting.error(f"{key}={shown} is not accepted: {cause}") from None
+
+
+def require_valid(key: str, setting: Setting) -> None:
+    """Raises UserError if one key cannot have this value, whatever the others are."""
+    validate(packaged("base.yml") | {key: setting})
 
 
 def coerce(key: str, value: Any) -> Any:

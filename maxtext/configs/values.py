@@ -6,6 +6,7 @@ A scalar stays text until the schema says what type its key has. So `1e-5` is a 
 
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -27,9 +28,13 @@ class Setting:
     value: Any  # Text, or lists and dicts of it.
     origin: str = ""  # Such as "my.yml, line 3"; empty for an argument.
 
+    def located(self, cause: str) -> str:
+        """Returns a message that starts with where the value was given."""
+        return f"{self.origin}: {cause}" if self.origin else cause
+
     def error(self, cause: str) -> UserError:
-        """Returns an error that starts with where the value was given."""
-        return UserError(f"{self.origin}: {cause}" if self.origin else cause)
+        """Returns an error with that message."""
+        return UserError(self.located(cause))
 
 
 Settings = dict[str, Setting]
@@ -53,6 +58,11 @@ def parse_file(content: bytes, path: str) -> Settings:
             line = earlier.origin.removeprefix(f"{path}, ")
             raise setting.error(f"{shorten(key)} has another value in {line}; keep one of them")
     return settings
+
+
+def parse_own_file(path: Path) -> Any:
+    """Returns the content of a YAML file of this package, in which every scalar is text."""
+    return yaml.load(path.read_bytes(), _LOADER)
 
 
 def parse_argument(text: str, origin: str) -> Any:

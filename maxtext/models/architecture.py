@@ -4,11 +4,11 @@ This is the one group of keys that lives below `configs`: checkpoints record it,
 config.json is translated to and from it, and a family turns it into layers. It does not load JAX.
 """
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from maxtext.errors import UserError
 from maxtext.keys import Count, Dtype, Heads, Keys, Length, Positive, Size, Width
 
 MAX_LAYERS = 4096
@@ -99,13 +99,29 @@ class Architecture(Keys):
         """The number of blocks, after global_parameter_scale."""
         return self.base_num_decoder_layers * self._multipliers()[2]
 
+    def conflicts(self) -> Iterator[str]:
+        """Yields a message for each reason why no family could build these keys."""
+        heads = f"base_num_query_heads={self.base_num_query_heads}"
+        kv_heads = f"base_num_kv_heads={self.base_num_kv_heads}"
+        if self.global_parameter_scale.bit_count() != 1:
+            yield f"global_parameter_scale={self.global_parameter_scale} is not a power of two"
+        if self.heads % self.kv_heads:
+            yield f"{kv_heads} must divide {heads}"
+        elif self.fused_qkv and self.heads != self.kv_heads:
+            yield f"fused_qkv needs {kv_heads} to equal {heads}; or set fused_qkv=False"
+        if self.rope_scaling and self.rope_type != "default":
+            yield f"rope_type={self.rope_type} has its own scaling; remove rope_scaling"
+        if (self.attention_type == "local_sliding") != (self.sliding_window_size > 0):
+            yield (
+                f"attention_type={self.attention_type} with "
+                f"sliding_window_size={self.sliding_window_size}: a window needs both "
+                "attention_type=local_sliding and a positive size"
+            )
+
     def _multipliers(self) -> tuple[int, ...]:
         """Returns the multipliers of the heads and the MLP, of the width, and of the depth.
 
         Each doubling of global_parameter_scale doubles the next of the three, in turn.
         """
-        scale = self.global_parameter_scale
-        if scale.bit_count() != 1:
-            raise UserError(f"global_parameter_scale={scale} is not a power of two")
-        doublings = scale.bit_length() - 1
+        doublings = self.global_parameter_scale.bit_length() - 1
         return tuple(2 ** ((doublings + turn) // 3) for turn in (2, 1, 0))

@@ -2,5 +2,9 @@ load("//tests:defs.bzl", "pytest_test")
 
 pytest_test(
     name = "loader_test",
+    srcs = [
+        "loader_test.py",
+        "maxtext_keys_test.py",
+    ],
     deps = ["//tests:reference"],
 )

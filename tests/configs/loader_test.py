@@ -41,7 +41,7 @@ def test_a_copy_of_maxtexts_base_loads_and_yields_to_the_model_file(tmp_path):
     config = loaded.config
     assert (config.base_emb_dim, config.base_num_decoder_layers) == (4096, 2)
     assert (config.rope_type, config.hardware, config.use_truncation) == ("llama3.1", "", True)
-    assert "max_prefill_predict_length" in loaded.unused
+    assert (loaded.unused, config.sa_block_q) == ([], 0)  # The user changed none of those.
 
 
 def test_a_copy_of_an_older_and_shorter_base_yields_too(tmp_path):
@@ -56,19 +56,6 @@ def test_each_of_maxtexts_keys_is_accepted_at_its_default_as_an_argument():
     spelled = {k: v if isinstance(v, str) else json.dumps(v) for k, v in THEIRS.items()}
     config = load(*(f"{key}={value}" for key, value in spelled.items() if key != "base_config"))
     assert {x.partition("=")[0] for x in loader.changed_keys(config)} == DIFFERENT_ON_PURPOSE
-
-
-def test_each_key_that_does_not_act_is_refused_by_name_or_listed():
-    listed = 0
-    for key in THEIRS.keys() - Config.model_fields.keys() - {"base_config"}:
-        if key.partition(".")[0] in Config.model_fields:
-            continue
-        try:
-            assert loader.load([f"{key}=7777"], {}).unused == [key]
-            listed += 1
-        except UserError as error:
-            assert str(error).startswith(f"{key}='7777' is a MaxText option")
-    assert listed < 60
 
 
 def test_what_a_student_and_its_teacher_each_get(tmp_path):

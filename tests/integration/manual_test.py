@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from maxtext.configs import help as keys
+from maxtext.configs.pages import pages
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -42,5 +42,6 @@ def test_links_between_pages_lead_somewhere():
             assert not anchor or anchor in anchors, (path, file, anchor)
 
 
-def test_the_page_of_keys_is_the_schemas():
-    assert PAGES[ROOT / "docs/keys.md"] == keys.page(), "see the top of docs/keys.md"
+def test_the_pages_of_keys_are_up_to_date():
+    for name, text in pages().items():
+        assert PAGES[ROOT / "docs" / name] == text, "run: python -m maxtext.configs.pages docs"

@@ -1,34 +1,67 @@
 """What keys may not be combined, and which keys others make idle. Each file here is one topic.
 
-A file may define two functions of a `Config`:
+A file may define these functions of a `Config`:
 
-- `obstacles` yields a message for each reason to refuse the keys, with the nearest way round.
+- `obstacles` yields a message for each reason to refuse the keys. A message names every key that it
+  rests on, and the nearest way round.
+- `obstacles_to_a_model`, `obstacles_to_a_step` and `obstacles_to_a_run` do the same, for only the
+  commands that get as far as that `Stage`.
 - `idle_keys` returns the keys that cannot act beside the others, each with a reason that completes
   "Unused, as ...". Those that differ from their defaults are named in the log.
+
+The file jobs/NAME.py counts only for the job of that name.
 
 A rule reads only the keys: no file, network or device, and it does not load JAX. So a run and
 `maxtext check` apply the same rules, before anything else.
 """
 
+import enum
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from maxtext.configs.rules import jobs
 from maxtext.configs.schema import Config
 
 
-def obstacles(config: Config) -> list[str]:
-    """Returns every reason to refuse the keys."""
-    return [message for find in _functions("obstacles") for message in find(config)]
+class Stage(enum.IntEnum):
+    """How far a command goes. Each stage includes those before it."""
+
+    DATA = enum.auto()  # It reads data.
+    MODEL = enum.auto()  # It builds a model on a mesh.
+    STEP = enum.auto()  # It builds a job's training step.
+    RUN = enum.auto()  # It trains.
+
+
+_FUNCTIONS = {
+    Stage.RUN: "obstacles_to_a_run",
+    Stage.STEP: "obstacles_to_a_step",
+    Stage.MODEL: "obstacles_to_a_model",
+    Stage.DATA: "obstacles",
+}
+
+
+def obstacles(config: Config, stage: Stage = Stage.RUN, job: str = "") -> list[str]:
+    """Returns every reason to refuse the keys, for a command that goes so far with this job."""
+    names = [name for needed, name in _FUNCTIONS.items() if needed <= stage]
+    own = [f"jobs.{file.name}" for file in pkgutil.iter_modules(jobs.__path__) if file.name == job]
+    functions = [*_functions(own, names[::-1]), *_functions(_topics(), names)]
+    return [message for find in functions for message in find(config)]
 
 
 def idle_keys(config: Config) -> dict[str, str]:
     """Returns the keys that cannot act beside the others, each with the reason."""
-    return {key: why for find in _functions("idle_keys") for key, why in find(config).items()}
+    functions = _functions(_topics(), ["idle_keys"])
+    return {key: why for find in functions for key, why in find(config).items()}
 
 
-def _functions(name: str) -> Iterator[Callable[[Config], Any]]:
-    for file in pkgutil.iter_modules(__path__):
-        if function := getattr(importlib.import_module(f"{__name__}.{file.name}"), name, None):
-            yield function
+def _topics() -> list[str]:
+    return [file.name for file in pkgutil.iter_modules(__path__) if not file.ispkg]
+
+
+def _functions(files: list[str], names: list[str]) -> Iterator[Callable[[Config], Any]]:
+    """Yields the functions with these names, of those files that have them."""
+    modules = [importlib.import_module(f"{__name__}.{file}") for file in files]
+    for name in names:
+        yield from (getattr(module, name) for module in modules if hasattr(module, name))

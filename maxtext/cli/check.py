@@ -1,0 +1,52 @@
+"""`maxtext check`: would a job's command be taken? It loads no JAX, and reads only the config."""
+
+import os
+from collections.abc import Sequence
+
+from maxtext.cli import commands, options
+from maxtext.cli.examine import examine
+from maxtext.configs import screening
+from maxtext.errors import UserError
+
+_HELP = """\
+usage: maxtext check [JOB] [CONFIG.yml] [key=value ...]
+
+Says whether a job would take these arguments, and lists every obstacle with the nearest way round.
+JOB is train (the default), sft or distill. The status is 0 if it would, and else 2.
+
+It applies the rules of a real run, and reads no file but the config. So it cannot tell whether the
+data and weights exist, or whether the mesh suits the devices; `maxtext plan` says what fits.
+
+Example:
+  maxtext check model_name=llama3.1-8b dataset_type=synthetic run_name=first megablox=False"""
+# MaxText's jobs that this trainer lacks.
+_LACKING_JOBS = {
+    "dpo": "there is no `maxtext dpo`; `maxtext sft` trains on the chosen answers",
+    "rl": "there is no `maxtext rl`; `maxtext sft` trains on answers that you have selected",
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    """Prints what would be unused. Raises UserError, with every obstacle, if there is one."""
+    if options.asks_for_help(arguments):
+        print(_HELP)
+        return
+    trainers, job = commands.trainers(), "train"
+    if arguments and arguments[0] in (*trainers, *_LACKING_JOBS):
+        job, *arguments = arguments
+    if job in _LACKING_JOBS:
+        _refuse(job, [_LACKING_JOBS[job], *screening.screen(arguments, os.environ).obstacles])
+    verdict = examine(trainers[job], arguments, reads_stored=False)
+    for line in verdict.unused_lines():
+        print(line)
+    for doubt in verdict.doubts:
+        print(f"Unless the weights bring their own architecture: {doubt}")
+    if verdict.obstacles:
+        _refuse(job, verdict.obstacles)
+    print(f"`maxtext {job}` takes these keys. Its files and devices were not looked at.")
+
+
+def _refuse(job: str, obstacles: list[str]) -> None:
+    count = "1 obstacle" if len(obstacles) == 1 else f"{len(obstacles)} obstacles"
+    listed = "".join(f"\n- {obstacle}" for obstacle in obstacles)
+    raise UserError(f"`maxtext {job}` would be refused, for {count}:{listed}")

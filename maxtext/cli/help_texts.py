@@ -1,0 +1,131 @@
+"""What `--help` says of each command that takes a config. A test runs the examples."""
+
+import dataclasses
+
+from maxtext.configs import schema
+from maxtext.keys import Keys
+from maxtext.models.architecture import Architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class Help:
+    """One command's help.
+
+    Attributes:
+      about: what it does, in a sentence or three.
+      example: lines for a shell, which run in an empty folder.
+      main_keys: the dozen that most users need, separated by spaces.
+      groups: the keys that it reads, beside the groups of its row in the table of commands.
+    """
+
+    about: str
+    example: tuple[str, ...]
+    main_keys: str
+    groups: tuple[type[Keys], ...]
+
+
+_DATA = schema.Data, schema.Tokenizing
+_MODEL = Architecture, schema.Lora, schema.Computation, schema.TpuTiles, schema.Devices
+_STEP = schema.Run, *_DATA, *_MODEL, schema.CustomRemat, schema.Optimizer
+_RUN = *_STEP, schema.Evaluation, schema.Checkpoints, schema.Reporting, schema.Generating
+_SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TEACHER = (
+    "maxtext train demo.yml steps=20 run_name=teacher",
+    "teacher=teacher_overrides.load_parameters_path=maxtext_output/teacher/checkpoints/19/items",
+)
+_DATA_KEYS = (
+    "dataset_type train_files eval_files hf_path train_data_columns tokenizer_type tokenizer_path "
+    "max_documents data_cache_dir"
+)
+
+HELP = {
+    "train": Help(
+        "Pre-trains a model on text, or resumes the run of that name. With no arguments it trains "
+        "a small demo; without a file, the defaults are MaxText's.",
+        ("maxtext train demo.yml steps=20 run_name=first",),
+        "run_name base_output_directory model_name load_parameters_path dataset_type train_files "
+        "tokenizer_path steps per_device_batch_size max_target_length learning_rate "
+        "checkpoint_period",
+        _RUN,
+    ),
+    "sft": Help(
+        "Fine-tunes a model on conversations, or on trees of tokens. It trains on the assistant's "
+        "turns, and resumes the run of that name.",
+        (
+            """echo '{"prompt": "Who are you?", "completion": "A parrot."}' > chats.jsonl""",
+            f"maxtext sft load_parameters_path={_SMALL} run_name=parrot \\",
+            "  dataset_type=files train_files=chats.jsonl num_epoch=3 \\",
+            "  per_device_batch_size=1 max_target_length=64 dtype=float32",
+        ),
+        "run_name load_parameters_path dataset_type train_files hf_path num_epoch "
+        "per_device_batch_size max_target_length learning_rate lora.enable_lora lora.lora_rank "
+        "chat_template_path",
+        _RUN,
+    ),
+    "distill": Help(
+        "Trains a student on a teacher's predictions, from the teacher itself or from its stored "
+        "logits. A key counts for both models, unless it is one of their overrides.",
+        (*_TEACHER, "maxtext distill demo.yml $teacher steps=20 run_name=student"),
+        "run_name teacher_overrides student_overrides offline_data_dir distill_alpha "
+        "distill_temperature dataset_type train_files steps per_device_batch_size "
+        "max_target_length learning_rate",
+        _RUN,
+    ),
+    "teacher-logits": Help(
+        "Stores a teacher's top logits for the rows that `maxtext distill` would train on. That "
+        "then needs no teacher. Started again, it goes on where it stopped.",
+        (*_TEACHER, "maxtext teacher-logits demo.yml $teacher steps=5 offline_data_dir=logits"),
+        "teacher_overrides offline_data_dir top_k dataset_type train_files steps "
+        "per_device_batch_size max_target_length",
+        (schema.Run, *_DATA, *_MODEL, schema.FineTuning),
+    ),
+    "generate": Help(
+        "Continues a prompt, or answers a user's turn. The text streams to standard output.",
+        (
+            f"maxtext generate load_parameters_path={_SMALL} \\",
+            "  use_chat_template=True prompt=Hello max_new_tokens=20",
+        ),
+        "load_parameters_path prompt use_chat_template max_new_tokens decode_sampling_strategy "
+        "decode_sampling_temperature decode_sampling_top_k decode_sampling_nucleus_p dtype",
+        (schema.Generating, schema.Tokenizing, *_MODEL),
+    ),
+    "export": Help(
+        "Writes a model as a Hugging Face folder, with its tokenizer and with any adapter merged.",
+        (f"maxtext export load_parameters_path={_SMALL} output_dir=copy",),
+        "load_parameters_path output_dir export_dtype export_shard_bytes model_name tokenizer_path",
+        (schema.Tokenizing, Architecture, schema.Lora),
+    ),
+    "score": Help(
+        "Gives each token of a JSON Lines file its log-probability under a model.",
+        (
+            """echo '{"text": "The sky is blue."}' > in.jsonl""",
+            f"maxtext score load_parameters_path={_SMALL} \\",
+            "  input_file=in.jsonl output_file=out.jsonl",
+        ),
+        "load_parameters_path input_file output_file dtype model_name tokenizer_path",
+        (schema.Tokenizing, *_MODEL),
+    ),
+    "prepare": Help(
+        "Tokenises a job's data into the cache, so that the job starts at once. It takes the "
+        "job's arguments, and builds no model.",
+        ("maxtext prepare demo.yml max_documents=20",),
+        _DATA_KEYS,
+        _DATA,
+    ),
+    "inspect": Help(
+        "Shows a job's data: its counts, a histogram of its lengths, and the first row. It takes "
+        "the job's arguments, and builds no model.",
+        ("maxtext inspect demo.yml max_documents=20",),
+        f"{_DATA_KEYS} max_target_length packing",
+        _DATA,
+    ),
+    "plan": Help(
+        "Compiles a job's step for this machine or for absent hardware, without weights or data. "
+        "It says whether the step fits, and what to change first. It takes the job's arguments.",
+        ("maxtext plan demo.yml per_device_batch_size=64",),
+        "compile_topology compile_topology_num_slices compiled_trainstep_file model_name "
+        "per_device_batch_size max_target_length remat_policy ici_fsdp_parallelism "
+        "ici_tensor_parallelism dcn_fsdp_parallelism optimizer_memory_host_offload",
+        _STEP,
+    ),
+}

@@ -1,0 +1,55 @@
+"""Which keys name a split's data, under each dataset_type. It looks at no file."""
+
+from typing import Literal
+
+from maxtext.configs.schema import Config
+from maxtext.data.sources import PYTHON_LIBRARY
+
+Split = Literal["train", "eval"]
+_FILE_KEYS = {"files": "{}_files", "grain": "grain_{}_files", "hf": "hf_{}_files"}
+_DEMO_FILES = PYTHON_LIBRARY + "/*.py"
+_FILE_BUILDERS = ("parquet", "json", "arrow", "csv", "text")
+
+
+def files_key(c: Config, split: Split) -> str:
+    """Returns the key that names the split's files, for a dataset_type that has one."""
+    return _FILE_KEYS[c.dataset_type].format(split)
+
+
+def is_from_hub(c: Config) -> bool:
+    """Returns whether hf_path names a data set on the hub, and not a format of files."""
+    return c.dataset_type == "hf" and c.hf_path not in _FILE_BUILDERS
+
+
+def is_the_demos(c: Config) -> bool:
+    """Returns whether the training data is the demo's own."""
+    return c.dataset_type == "files" and c.train_files == _DEMO_FILES
+
+
+def missing_key(c: Config, split: Split) -> str:
+    """Returns a key that would have to be set for the split to have data; empty if it has."""
+    if c.dataset_type == "synthetic":
+        return ""
+    if c.dataset_type == "tfds":
+        keys = ["dataset_path"]
+    elif is_from_hub(c):
+        keys = ["hf_path"] if split == "train" else ["hf_eval_split", "hf_eval_files"]
+    else:
+        keys = [files_key(c, split)]
+        if c.dataset_type == "hf" and split == "train":
+            keys.append("hf_data_dir")
+    return "" if any(getattr(c, key) for key in keys) else keys[0]
+
+
+def named_splits(c: Config) -> list[Split]:
+    """Returns the splits that have data. tfds's default for evaluation counts if it is used."""
+    has_eval_files = c.dataset_type in _FILE_KEYS and not missing_key(c, "eval")
+    return ["train", "eval"] if c.eval_interval > 0 or has_eval_files else ["train"]
+
+
+def unread_keys(c: Config, split: Split) -> dict[str, str]:
+    """Returns the keys that name data for another dataset_type, each with that type."""
+    kinds = {template.format(split): kind for kind, template in _FILE_KEYS.items()}
+    kinds |= {"dataset_path": "tfds", "hf_path": "hf"} if split == "train" else {}
+    given = (key for key in kinds if getattr(c, key) not in ("", _DEMO_FILES))
+    return {key: kinds[key] for key in given if kinds[key] != c.dataset_type}

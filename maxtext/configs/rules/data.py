@@ -1,0 +1,69 @@
+"""Rules for the data: that it is named, and how it is read.
+
+A command that reads data and does not train applies each of them when it gets that far.
+"""
+
+from collections.abc import Iterator
+
+from maxtext.configs import data_keys
+from maxtext.configs.data_keys import Split
+from maxtext.configs.schema import Config
+
+
+def obstacles_to_a_run(c: Config) -> Iterator[str]:
+    """Refuses a run whose keys name no data, or read it in two ways."""
+    splits: list[Split] = [] if c.offline_data_dir else ["train"]  # Stored logits have the tokens.
+    if c.eval_interval > 0:
+        splits.append("eval")
+        if c.dataset_type == "synthetic" and c.eval_steps < 0:
+            yield "synthetic data never ends, so eval_steps must be positive"
+    for split in splits:
+        yield from unnamed(c, split)
+    if c.dataset_type != "synthetic":
+        for split in splits:
+            yield from columns(c, split)
+        yield from tokenizer(c)
+        yield from threads(c) if c.use_sft and splits else ()
+
+
+def unnamed(c: Config, split: Split) -> Iterator[str]:
+    """Refuses keys that do not name the split's data."""
+    key, unread = data_keys.missing_key(c, split), data_keys.unread_keys(c, split)
+    if unread and (key or (split == "train" and data_keys.is_the_demos(c))):
+        key, kind = next(iter(unread.items()))
+        yield (
+            f"{key} is set, but dataset_type={c.dataset_type} does not read it; "
+            f"set dataset_type={kind}"
+        )
+    elif key and split == "eval":
+        yield f"eval_interval={c.eval_interval} needs data to evaluate on: set {key}"
+    elif key:
+        demo = "maxtext train demo.yml train_files=my.txt"
+        start = "maxtext sft dataset_type=files train_files=my.jsonl" if c.use_sft else demo
+        yield (
+            f"no data is set: dataset_type={c.dataset_type} needs {key}. To train on a file of "
+            f"your own, start from `{start}`"
+        )
+
+
+def columns(c: Config, split: Split) -> Iterator[str]:
+    """Refuses several columns of documents."""
+    if len(getattr(c, f"{split}_data_columns")) > 1 and not c.use_sft:
+        yield f"{split}_data_columns takes one column; more are for `maxtext sft`"
+
+
+def tokenizer(c: Config) -> Iterator[str]:
+    """Refuses keys that name two tokenizers, or two templates."""
+    if c.tokenizer_type == "bytes" and c.tokenizer_path:
+        yield (
+            "tokenizer_type=bytes reads no tokenizer_path; set tokenizer_type to sentencepiece, "
+            "tiktoken or huggingface"
+        )
+    if c.chat_template and c.chat_template_path:
+        yield "chat_template and chat_template_path are both set; choose one"
+
+
+def threads(c: Config) -> Iterator[str]:
+    """Refuses joined threads where there are no threads."""
+    if c.train_on_joined_threads and not c.parallel_threads:
+        yield "train_on_joined_threads needs parallel_threads=True"

@@ -1,0 +1,51 @@
+"""Rules for the model: its architecture, its adapters, and the shards that it must divide into."""
+
+from collections.abc import Iterator
+
+from maxtext.configs import schema
+from maxtext.configs.rules import mesh
+from maxtext.configs.schema import Config
+from maxtext.errors import collected
+from maxtext.models import families
+
+
+def obstacles_to_a_model(c: Config) -> Iterator[str]:
+    """Refuses keys that describe no model."""
+    yield from (conflicts := list(c.conflicts()))
+    yield from _adapters(c)
+    if 0 < c.trainable_position_size < c.max_target_length:
+        yield (
+            f"max_target_length={c.max_target_length} is more than the model's "
+            f"trainable_position_size={c.trainable_position_size}; lower it"
+        )
+    if conflicts:
+        return
+    yield from _refusals_of_the_family(c)
+    if c.heads % (shards := mesh.least_size(c, "tensor")):
+        yield (
+            f"ici_tensor_parallelism and dcn_tensor_parallelism make {shards} shards, which do "
+            f"not divide the {c.heads} query heads; lower them, or change base_num_query_heads"
+        )
+
+
+def _adapters(c: Config) -> Iterator[str]:
+    enabled, rank, _, embeddings = (getattr(c, key) for key in schema.Lora.model_fields)
+    if embeddings and not enabled:
+        yield (
+            "lora.train_embeddings needs lora.enable_lora=True; without LoRA all weights are "
+            "trained, so remove the key"
+        )
+    if enabled and not rank:
+        yield "lora.enable_lora=True needs a lora.lora_rank, such as 16"
+
+
+def _refusals_of_the_family(c: Config) -> list[str]:
+    """Asks the family about the keys that only some families take.
+
+    That loads JAX, so it is left to the run unless the keys are unusual.
+    """
+    obstacles: list[str] = []
+    if c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2"):
+        with collected(obstacles):
+            families.get(c.decoder_block).decoder(c)
+    return obstacles

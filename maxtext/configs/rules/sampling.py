@@ -1,0 +1,29 @@
+"""Rules for drawing tokens, in `maxtext generate` and at the end of a run."""
+
+from collections.abc import Iterator
+
+from maxtext.configs.schema import Config
+
+
+def obstacles_to_a_run(c: Config) -> Iterator[str]:
+    """Refuses a sample that could not be drawn, before the run has trained for it."""
+    if c.sample_after_training:
+        yield from conflicts(c)
+
+
+def conflicts(c: Config) -> Iterator[str]:
+    """Refuses the keys that decode_sampling_strategy lacks, or would not read."""
+    strategy, top_k = c.decode_sampling_strategy, c.decode_sampling_top_k
+    top_p, needs = c.decode_sampling_nucleus_p, f"decode_sampling_strategy={strategy} needs"
+    if strategy in ("topk", "composite"):
+        if top_k < 1:
+            yield f"{needs} decode_sampling_top_k: 1 or more"
+    elif top_k > 0:
+        yield "decode_sampling_top_k needs decode_sampling_strategy=topk"
+    if strategy in ("nucleus", "composite"):
+        if not 0 < top_p <= 1:
+            yield f"{needs} decode_sampling_nucleus_p: above 0, and up to 1"
+    elif top_p != -1:
+        yield "decode_sampling_nucleus_p needs decode_sampling_strategy=nucleus"
+    if strategy == "greedy" and c.decode_sampling_temperature not in (0, 1):
+        yield "decode_sampling_temperature needs decode_sampling_strategy=weighted"

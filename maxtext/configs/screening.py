@@ -1,0 +1,79 @@
+"""Looks at each key that the user gives on its own, and sets aside those that cannot be taken.
+
+All are looked at, so that `maxtext check` can list every obstacle at once.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from maxtext.configs import maxtext_keys, teacher
+from maxtext.configs.model_names import model_file
+from maxtext.configs.overrides import IDLE_OVERRIDES, MAPS, read_file, read_pairs, take_map
+from maxtext.configs.schema import Config
+from maxtext.configs.validation import require_valid
+from maxtext.configs.values import Settings
+from maxtext.errors import collected
+
+MAX_OBSTACLES = 100  # Past these it is no config, and each suggestion takes milliseconds.
+
+
+@dataclasses.dataclass
+class Screened:
+    """What the user gave.
+
+    Attributes:
+      given: the keys that can be taken, but for those of the maps.
+      maps: those of student_overrides and of teacher_overrides, by the map's name.
+      unused: the keys that were given, and that cannot change results here.
+      obstacles: a message for each thing that was set aside.
+      rejected: the keys that were set aside.
+      is_whole: False if the config could not be read to its end, so that any key may be missing.
+    """
+
+    given: Settings = dataclasses.field(default_factory=dict)
+    maps: dict[str, Settings] = dataclasses.field(default_factory=dict)
+    unused: list[str] = dataclasses.field(default_factory=list)
+    obstacles: list[str] = dataclasses.field(default_factory=list)
+    rejected: set[str] = dataclasses.field(default_factory=set)
+    is_whole: bool = False
+
+
+def screen(arguments: Sequence[str], environment: Mapping[str, str], beneath: str = "") -> Screened:
+    """Returns the keys of an optional file, `key=value`s and M_<KEY> variables.
+
+    `beneath` is the job's own file. No file is read but the config.
+    """
+    result, given = Screened(), Settings()
+    with collected(result.obstacles):
+        given = read_file(arguments)
+        result.is_whole = True
+    given |= read_pairs(arguments, environment, result.obstacles)
+    overrides = {key: setting.value for key, setting in given.items() if key.startswith(MAPS)}
+    if beneath != teacher.BASE_FILE and overrides.items() <= IDLE_OVERRIDES.items():
+        given = {key: setting for key, setting in given.items() if key not in overrides}
+    maps = {name: take_map(name, given, result.obstacles) for name in MAPS}
+    if token := maps["teacher_overrides"].pop("hf_access_token", None):  # One serves the whole job.
+        given.setdefault("hf_access_token", token)
+    result.given = _acceptable(given, result)
+    result.maps = {name: _acceptable(keys, result, f"{name}.") for name, keys in maps.items()}
+    return result
+
+
+def _acceptable(settings: Settings, result: Screened, prefix: str = "") -> Settings:
+    """Returns the settings that can be taken, and notes the others in the result."""
+    kept = {}
+    for key, setting in settings.items():
+        if len(result.obstacles) >= MAX_OBSTACLES:
+            result.obstacles[MAX_OBSTACLES:] = ["and more: the other keys were not looked at"]
+            result.is_whole = False
+            break
+        with collected(result.obstacles):
+            if key in Config.model_fields:
+                require_valid(key, setting)
+                model_file({key: setting})
+            else:
+                maxtext_keys.require_harmless(key, setting)
+            kept[key] = setting
+    result.rejected |= {prefix + key for key in settings if key not in kept}
+    result.unused += [k for k in kept if maxtext_keys.why_unused(k) and k not in result.unused]
+    return kept
