@@ -313,6 +313,9 @@ unused:
       dump_jaxpr_delete_local_after: true
       dump_jaxpr_gcs_dir: ""
       max_checkify: false
+      collect_stack_trace: false  # These three are from releases before 0.2.4.
+      stack_trace_to_cloud: false
+      stack_trace_interval_seconds: 600
   - reason: "only MaxText's other tools read them"
     keys:
       force_unroll: false

@@ -39,6 +39,7 @@ def test_the_first_help_lists_the_commands_and_no_key():
     text = shown("--help")
     assert all(f"  {name} " in text for name in commands.COMMANDS) and not listed_keys(text)
     assert listed_keys(shown("--help=all")) == Config.model_fields.keys()
+    assert all(field.description for field in Config.model_fields.values())
 
 
 def test_a_job_shows_its_own_defaults():

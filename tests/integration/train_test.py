@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maxtext.configs.schema import Config
 from tests import corpora, helpers
 
 NUMBER = r"\d+\.\d{3}"
@@ -157,14 +156,6 @@ def test_googles_package_beside_ours_is_explained(module, tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     result = helpers.finish(helpers.start("--help", module=module))
     assert "Google's MaxText 0.2.4 is installed" in result.refusal()
-
-
-def test_help_lists_commands_and_explains_every_key():
-    text = helpers.maxtext("--help").succeeded().out
-    assert "  score " in text
-    for key, field in Config.model_fields.items():
-        assert f"\n  {key}=" in text
-        assert field.description
 
 
 @pytest.mark.slow  # As the manual's other commands are.
