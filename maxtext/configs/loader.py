@@ -17,6 +17,7 @@ from maxtext.configs.overrides import packaged
 from maxtext.configs.resumed_keys import resumed_keys
 from maxtext.configs.schema import Config
 from maxtext.configs.screening import Screened, screen
+from maxtext.configs.sft_data import with_default_data
 from maxtext.configs.validation import validate
 from maxtext.configs.values import Setting, Settings, is_null
 from maxtext.errors import refuse
@@ -84,7 +85,7 @@ def resolve(
         brought = model_file(own)
     else:
         brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
-    config, obstacles = validate(below | brought | own), screened.obstacles
+    config, obstacles = with_default_data(validate(below | brought | own)), screened.obstacles
     if theirs:
         obstacles = [*obstacles, *teacher.conflicts(config, theirs, teachers)]
         config = teacher.with_overrides(config, theirs)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from maxtext.configs import maxtext_keys, saved_config, values
+from maxtext.configs import maxtext_files, maxtext_keys, saved_config, values
 from maxtext.configs.values import Setting, Settings
 from maxtext.errors import UserError, collected, shorten
 from maxtext.io import storage
@@ -21,7 +21,6 @@ _KEYS_IN_A_COPY = 107
 MAPS = "student_overrides", "teacher_overrides"
 # MaxText's defaults, which mean nothing to any job but distillation.
 IDLE_OVERRIDES = {f"{name}.model_name": "llama3.1-8b" for name in MAPS}
-_MAXTEXT_FOLDER = re.compile(r"^(\./)?(src/)?(maxtext|MaxText)/configs/")
 
 
 def read_file(arguments: Sequence[str]) -> Settings:
@@ -79,14 +78,13 @@ def _read_file(path: str) -> Settings:
 def _locate(name: str, folder: str, referrer: str = "") -> str:
     """Returns the path of a config: in the folder, else packaged. It is never the referrer."""
     own = name if storage.is_remote(name) else os.path.join(folder, os.path.expanduser(name))
-    for path in storage.absolute(own), str(PACKAGED / _MAXTEXT_FOLDER.sub("", name)):
+    for path in storage.absolute(own), str(PACKAGED / maxtext_files.packaged_name(name)):
         if path != referrer and storage.exists(path):
             return path
     if referrer:
         raise UserError(f"{referrer}: its base_config, {name}, is neither beside it nor packaged")
-    raise UserError(
-        f"there is no config file {shorten(name, 200)}; give a .yml file first, then key=value"
-    )
+    advice = maxtext_files.why_lacking(name) or "give a .yml file first, then key=value"
+    raise UserError(f"there is no config file {shorten(name, 200)}; {advice}")
 
 
 def _read_chain(path: str, seen: tuple[str, ...] = ()) -> Settings:
