@@ -12,7 +12,8 @@ def generate(invocation: Invocation) -> None:
     """Prints the model's text as it comes."""
     invocation.config.require("generate", "load_parameters_path")
     setup = Setup.for_weights(invocation.config)
-    request = make_request(setup.config, setup.tokenizer)
+    tokenizer = setup.tokenizer_for_text()
+    request = make_request(setup.config, tokenizer)
     stops = stop_tokens(setup.weights.origin, request.tokenizer)
     with devices.on_mesh(setup.config) as mesh:
         model = build_model(setup.config, mesh)

@@ -131,13 +131,13 @@ class _Reader:
         if not isinstance(row.get("text"), str):
             raise stream.error(line, '"text" must be a string, and "tokens" a list of ids')
         stream.check_text(line, row["text"])
-        if self._setup.tokenizer is None:
+        if (tokenizer := self._setup.tokenizer_for_text()) is None:
             raise stream.error(
                 line, "text needs a tokenizer: set tokenizer_type and tokenizer_path"
             )
-        if self._trained_with not in (None, self._setup.tokenizer.fingerprint):
+        if self._trained_with not in (None, tokenizer.fingerprint):
             log.warning(
                 "The tokenizer, add_bos or add_eos is not what the weights were trained with"
             )
             self._trained_with = None
-        return self._setup.tokenizer.encode([row["text"]])[0]
+        return tokenizer.encode([row["text"]])[0]

@@ -51,6 +51,7 @@ def write_logits(invocation: Invocation) -> None:
     if not invocation.config.offline_data_dir:
         raise UserError("`maxtext teacher-logits` needs offline_data_dir, the folder to write")
     setup = Setup(invocation.config, may_download=True)
+    invocation.job.corpus(setup, "train").choose_tokenizer()
     config, folder = setup.config, storage.absolute(setup.config.offline_data_dir)
     if config.top_k > config.vocab_size:
         raise UserError(f"top_k={config.top_k} is over vocab_size={config.vocab_size}; lower it")

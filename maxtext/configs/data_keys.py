@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from maxtext.configs.model_names import packaged_value
 from maxtext.configs.schema import Config
 from maxtext.data.sources import PYTHON_LIBRARY
 
@@ -51,5 +52,6 @@ def unread_keys(c: Config, split: Split) -> dict[str, str]:
     """Returns the keys that name data for another dataset_type, each with that type."""
     kinds = {template.format(split): kind for kind, template in _FILE_KEYS.items()}
     kinds |= {"dataset_path": "tfds", "hf_path": "hf"} if split == "train" else {}
-    given = (key for key in kinds if getattr(c, key) not in ("", _DEMO_FILES))
+    of_model = packaged_value(c.model_name, "dataset_path")
+    given = (key for key in kinds if getattr(c, key) not in ("", _DEMO_FILES, of_model))
     return {key: kinds[key] for key in given if kinds[key] != c.dataset_type}

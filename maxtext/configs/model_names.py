@@ -76,6 +76,12 @@ def model_file(given: Settings) -> Settings:
     return packaged(f"models/{model.file}.yml")
 
 
+def packaged_value(name: str, key: str) -> str:
+    """Returns what the file of a model_name sets a key to; "" if it does not, or there is none."""
+    keys = packaged(f"models/{MODELS[name].file}.yml") if name in MODELS else {}
+    return str(keys[key].value) if key in keys else ""
+
+
 def _why_not(name: str) -> str:
     """Returns the rest of the message for a name that is not packaged."""
     name = name[:100].lower()

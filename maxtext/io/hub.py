@@ -12,6 +12,18 @@ _TOKEN_ADVICE = "If it is gated or private, accept its terms and set hf_access_t
 log = logging.getLogger(__name__)
 
 
+class Unavailable(UserError):
+    """The hub did not give something. The message allows that its name is wrong.
+
+    Attributes:
+      cause: the cause and the fix, for a message about a name that we chose, and that is right.
+    """
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
 @dataclasses.dataclass(frozen=True)
 class _HubFile(storage.File):
     """A file on the hub, with the client that holds the token for it."""
@@ -49,7 +61,7 @@ def download(
                     "The hub is out of reach, so %s is taken to have no %s", repository, name
                 )
             elif not (absent and paths):
-                raise _refusal(f"{name} of {repository}", error) from None
+                raise _refusal(f"{name} of {repository}", repository, error) from None
     return paths
 
 
@@ -71,7 +83,7 @@ def dataset_files(
             token=token or None,
         )  # fmt: skip
     except Exception as error:
-        raise _refusal(f"the data set {path}", error) from None
+        raise _refusal(f"the data set {path}", path, error) from None
     splits = builder.config.data_files
     if split not in splits:
         raise UserError(
@@ -94,11 +106,26 @@ def _status(error: BaseException | None) -> int | str:
     return getattr(getattr(error, "response", None), "status_code", "")
 
 
-def _refusal(what: str, error: Exception) -> UserError:
+def _refusal(what: str, repository: str, error: Exception) -> Unavailable:
     # The error's own text is left out: it may quote the request, and with it the token.
     status = _status(error) or _status(error.__cause__)
-    return UserError(
+    return Unavailable(
         f"cannot get {what}: it is not a local path, and the Hugging Face hub gave "
         f"{type(error).__name__} {status}".rstrip()
-        + f". Check the name. {_TOKEN_ADVICE}"
+        + f". Check the name. {_TOKEN_ADVICE}",
+        _cause(repository, status),
+    )
+
+
+def _cause(repository: str, status: int | str) -> str:
+    if status in (401, 403):
+        return (
+            f"access to {repository} is refused (status {status}). If it is gated, accept its "
+            "terms on the hub, and set hf_access_token or HF_TOKEN"
+        )
+    if status:
+        return f"asking for {repository} gave status {status}"
+    return (
+        f"the hub is out of reach, and its cache lacks {repository}. Check the network, "
+        "HF_ENDPOINT and HF_HUB_OFFLINE"
     )

@@ -23,6 +23,7 @@ from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.sources import Source
 from maxtext.errors import UserError, describe
 from maxtext.io import storage
+from maxtext.jobs import default_tokenizer
 from maxtext.jobs.builders import data
 from maxtext.jobs.builders.data import Split
 from maxtext.jobs.setup import Setup
@@ -75,13 +76,41 @@ class Corpus(abc.ABC, Generic[Rows]):
         if unread := data.unread_keys(self.config, self.split):
             kind = self.config.dataset_type
             log.warning("dataset_type=%s does not read %s", kind, ", ".join(unread))
+        if self.setup.may_download:
+            self.choose_tokenizer()
         return self
+
+    def choose_tokenizer(self) -> None:
+        """Opens the tokenizer: the keys', else the model's default if the training data is text.
+
+        That can change the setup's config, so a job does it before it builds its model.
+        """
+        setup, c = self.setup, self.setup.config
+        if c.dataset_type == "synthetic":
+            if not c.sample_after_training:
+                setup.forgo_download_of_tokenizer()
+            if c.enable_checkpointing:  # Checkpoints record its type, which opening it settles.
+                _ = setup.tokenizer
+        elif not setup.tokenizer and default_tokenizer.may_have_default(c) and self._is_text():
+            setup.tokenizer_for_text()
+        self.config = setup.config
+
+    def _is_text(self) -> bool:
+        c = self.config
+        if self.split != "train" or not (c.tokenize_train_data or c.use_sft):
+            return False
+        return any(self.recipe(source).starts_with_text() for source in self._sources)
+
+    @functools.cached_property
+    def _sources(self) -> list[Source]:
+        return data.find_sources(self.config, self.split)
 
     def open(self, timeout_seconds: float) -> list[tuple[Source, Rows]]:
         """Returns each source with its rows. Raises UserError if tokenising would take longer."""
+        self.choose_tokenizer()
         opened = []
         epochs = self.config.num_epoch if self.split == "train" else 1
-        for source in data.find_sources(self.config, self.split):
+        for source in self._sources:
             paths = {file.path for file in source.files}
             if self.split == "train":
                 self.setup.training_files |= paths

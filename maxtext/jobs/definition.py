@@ -57,7 +57,8 @@ class JobDefinition(abc.ABC):
 
     def make_job(self, setup: Setup, mesh: Mesh) -> Job:
         """Returns the job, on the current mesh. It opens the data only to count the steps."""
-        config, loader = setup.config, self.loader(setup, "train", mesh)
+        loader = self.loader(setup, "train", mesh)
+        config = setup.config  # The data may have chosen a tokenizer.
         model = build_model(config, mesh, loader.abstract_batch().is_causal)
         frozen = self.frozen(setup, mesh)
         objective = self.objective(setup, model, frozen)

@@ -2,6 +2,8 @@
 
 import functools
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -10,8 +12,11 @@ from maxtext.checkpoints.directory import Saved
 from maxtext.checkpoints.source import OrbaxSource, WeightSource, open_weights
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.configs.schema import Config
+from maxtext.data.text import bundled
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.jobs import tokenizer_choice
+from maxtext.errors import UserError
+from maxtext.io import hub
+from maxtext.jobs import default_tokenizer, tokenizer_choice
 from maxtext.jobs.stored_keys import follow_weights
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
@@ -25,8 +30,8 @@ class Setup:
 
     Attributes:
       config: with the keys that the weights decide, and with the vocabulary grown for the tags of
-        parallel_threads, if they need that.
-      may_download: the command will load the weights, so those on the hub may be fetched now.
+        parallel_threads, if they need that. Its tokenizer's keys follow what has been opened.
+      may_download: the command will run the model, so what is on the hub may be fetched now.
       training_files: the paths of the training data that has been opened.
     """
 
@@ -39,8 +44,7 @@ class Setup:
         config = tokenizer_choice.with_recorded_paths(config, self._copy)
         self.config = follow_weights(config, may_download, resumed.record.config if resumed else {})
         self.may_download, self.training_files = may_download, set[str]()
-        if config.parallel_threads and self.tokenizer:
-            self.config = resolve_vocab_size(self.config, self.tokenizer)
+        self._make_room_for_tags()
 
     @classmethod
     def for_weights(cls, config: Config) -> "Setup":
@@ -65,7 +69,53 @@ class Setup:
 
     @functools.cached_property
     def _opened_tokenizer(self) -> tokenizer_choice.Opened:
-        return tokenizer_choice.open_tokenizer(self.config, self._copy, self._is_resuming)
+        opened = tokenizer_choice.open_tokenizer(self.config, self._copy, self._is_resuming)
+        if opened.tokenizer:
+            self._set_tokenizer_keys({"tokenizer_type": opened.tokenizer.config.kind})
+        return opened
+
+    def tokenizer_for_text(self) -> Tokenizer | None:
+        """Returns the tokenizer, which is the model's default from now on if the keys name none.
+
+        Only a caller that has text asks, so that token ids need neither a tokenizer nor the hub.
+        """
+        c = self.config
+        keys = default_tokenizer.default_keys(c) if default_tokenizer.may_have_default(c) else {}
+        if not keys:
+            return self.tokenizer
+        self._set_tokenizer_keys(keys)
+        self.__dict__.pop("_opened_tokenizer", None)
+        try:
+            tokenizer = self.tokenizer
+        except hub.Unavailable as error:
+            raise UserError(
+                "this is text, and no tokenizer_path is set. The model's tokenizer is on the "
+                f"Hugging Face hub, but {error.cause}. Or set tokenizer_path to a tokenizer of "
+                "your own, or tokenizer_type=bytes"
+            ) from None
+        self._make_room_for_tags()
+        return tokenizer
+
+    def forgo_download_of_tokenizer(self) -> None:
+        """Drops a tokenizer_path of MaxText's that leads nowhere, for a job that has no text."""
+        path = self.config.tokenizer_path
+        is_at_hand = "_opened_tokenizer" in self.__dict__ or (
+            self._copy and self._copy.is_copy_of("tokenizer_path", path)
+        )
+        if not is_at_hand and bundled.absent_tokenizer(path):
+            log.info(f"MaxText's {path} is not here, and this data needs no tokenizer")
+            self._set_tokenizer_keys({"tokenizer_path": ""})
+
+    def _set_tokenizer_keys(self, keys: Mapping[str, Any]) -> None:
+        c, changes = self.config, dict(keys)
+        if "tokenizer_path" in c.teacher_overrides:  # They hold only where the teacher differed.
+            changes["teacher_overrides"] = {k: getattr(c, k) for k in keys} | c.teacher_overrides
+        if any(getattr(c, key) != value for key, value in keys.items()):
+            self.config = c.model_copy(update=changes)
+
+    def _make_room_for_tags(self) -> None:
+        if self.config.parallel_threads and (tokenizer := self.tokenizer):
+            self.config = resolve_vocab_size(self.config, tokenizer)
 
     @functools.cached_property
     def weights(self) -> WeightSource:

@@ -9,7 +9,9 @@ import dataclasses
 import logging
 
 from maxtext.checkpoints.tokenizer_copy import PATH_KEYS, TEMPLATE_FILE, TokenizerCopy
+from maxtext.configs import loader, model_names, teacher
 from maxtext.configs.schema import Config
+from maxtext.data.text import bundled, tokenizer_folder
 from maxtext.data.text.tokenizers import Tokenizer, load_tokenizer
 from maxtext.errors import UserError
 from maxtext.io import storage
@@ -79,11 +81,37 @@ def _named(c: Config, keys: list[str]) -> str:
 
 def _with_copy(c: Config, copy: TokenizerCopy, keys: list[str]) -> Config:
     copy.check()
-    return c.model_copy(update={key: copy.paths[key] for key in keys})
+    changes = {key: copy.paths[key] for key in keys}
+    if "tokenizer_path" in keys and c.tokenizer_type != "bytes":
+        changes["tokenizer_type"] = copy.keys["tokenizer_type"]
+    return c.model_copy(update=changes)
+
+
+def _type_of_file(c: Config) -> str:
+    """Returns tokenizer_type, or the file's own type where the key has only a default."""
+    kind, path = c.tokenizer_type, c.tokenizer_path
+    if kind == "bytes" or not path:
+        return kind
+    if theirs := bundled.absent_tokenizer(path):
+        found = [theirs.kind]
+    else:
+        found = tokenizer_folder.kinds_at(path) if kind in _default_types(c) else []
+    if not found or kind in found:
+        return kind
+    log.info(f"{path} is a {found[0]} tokenizer, so tokenizer_type={found[0]}")
+    return found[0]
+
+
+def _default_types(c: Config) -> list[str]:
+    """Returns what the packaged files set tokenizer_type to: base.yml, a model's, the job's."""
+    names = c.model_name, c.teacher_overrides.get("model_name", "")
+    of_job = loader.defaults(teacher.BASE_FILE if teacher.has_teacher(c) else "")
+    of_models = (model_names.packaged_value(name, "tokenizer_type") for name in names)
+    return [loader.defaults().tokenizer_type, of_job.tokenizer_type, *of_models]
 
 
 def _open(c: Config) -> Opened:
-    config = data.tokenizer_config(c)
+    config = data.tokenizer_config(c.model_copy(update={"tokenizer_type": _type_of_file(c)}))
     tokenizer = load_tokenizer(config, c.vocab_size)
     files = dict(tokenizer.files) if tokenizer else {}
     if c.chat_template_path:  # A template that is given as text is among the recorded keys.

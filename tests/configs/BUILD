@@ -8,3 +8,8 @@ pytest_test(
     ],
     deps = ["//tests:reference"],
 )
+
+pytest_test(
+    name = "maxtext_names_test",
+    deps = ["//tests:helpers"],
+)

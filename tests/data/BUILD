@@ -5,6 +5,7 @@ py_library(
     testonly = True,
     srcs = [
         "conftest.py",
+        "hub.py",
         "reading.py",
     ],
     deps = [

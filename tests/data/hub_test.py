@@ -1,85 +1,26 @@
-"""A gated tokenizer and a gated data set, by name, from a small hub on loopback."""
-
-import hashlib
-import http.server
-import json
-import re
-import threading
-import urllib.parse
+"""A gated tokenizer and gated data sets, by name, from a small hub on loopback."""
 
 import pytest
 import tokenizers
 
 from tests import corpora, helpers
-
-TOKEN, COMMIT = "hf_theRightOne", "a" * 40
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Every repository holds the files under `server.folder`."""
-
-    def do_GET(self):
-        path = urllib.parse.unquote(urllib.parse.urlparse(self.path).path)
-        root = self.server.folder
-        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
-            self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-        elif match := re.search(r"/resolve/\w+/(.+)", path):
-            self.send_file(root / match[1])
-        elif match := re.search(r"/tree/\w+/?(.*)", path):
-            folder = root / match[1]
-            found = folder.rglob("*") if "recursive=true" in self.path.lower() else folder.glob("*")
-            self.send_json([self.entry(file) for file in found])
-        elif "/paths-info/" in path:
-            body = self.rfile.read(int(self.headers["Content-Length"])).decode()
-            files = [root / name for name in urllib.parse.parse_qs(body)["paths"]]
-            self.send_json([self.entry(file) for file in files if file.exists()])
-        else:
-            self.send_json({"id": "us/corpus", "sha": COMMIT, "siblings": []})
-
-    do_HEAD = do_POST = do_GET
-
-    def entry(self, file):
-        kind, name = "file" if file.is_file() else "directory", file.relative_to(self.server.folder)
-        return {"type": kind, "path": str(name), "size": file.stat().st_size, "oid": COMMIT}
-
-    def send_file(self, file):
-        if not file.is_file():
-            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
-        content = file.read_bytes()
-        headers = {"ETag": hashlib.sha1(content).hexdigest()}
-        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            return self.answer(206, content[int(part[1]) : int(part[2]) + 1], headers)
-        self.answer(200, content, headers)
-
-    def send_json(self, value):
-        self.answer(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
-
-    def answer(self, status, content, headers):
-        self.send_response(status)
-        for name, value in (
-            headers | {"Content-Length": len(content), "X-Repo-Commit": COMMIT}
-        ).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(content)
+from tests import huggingface as hf
+from tests.data.hub import TOKEN, serving
 
 
 @pytest.fixture
 def prepare(tmp_path):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = tmp_path / "hub"
-        threading.Thread(target=server.serve_forever).start()
+    with serving(tmp_path / "hub") as server:
         variables = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_ENDPOINT": server.url,
             "HF_HOME": tmp_path / "home",
             "HF_HUB_DISABLE_TELEMETRY": 1,
+            "HF_HUB_OFFLINE": 0,
             "HF_UPDATE_DOWNLOAD_COUNTS": 0,
         }
         yield lambda *keys, **more: helpers.finish(
-            helpers.start("prepare", f"data_cache_dir={tmp_path}/cache", *keys, **variables, **more)
+            helpers.start("prepare", *keys, f"data_cache_dir={tmp_path}/cache", **variables, **more)
         )
-        server.shutdown()
 
 
 def assert_token_is_nowhere(result, folder):
@@ -117,3 +58,15 @@ def test_a_gated_data_set(prepare, tmp_path):
     assert "train data: 30 documents" in result.log
     assert "eval data: 4 documents" in result.log
     assert_token_is_nowhere(result, tmp_path)
+
+
+def test_fine_tuning_takes_ultrachat_if_no_data_is_named(prepare, tmp_path):
+    (tmp_path / "hub/data").mkdir(parents=True)
+    for split, count in ("train_sft", 5), ("test_sft", 3), ("train_gen", 2):
+        rows = [{"messages": hf.turns("a", "b")}] * count
+        hf.write_rows(tmp_path / f"hub/data/{split}-00000-of-00001.jsonl", rows)
+    keys = "tokenizer_type=bytes", f"chat_template={hf.SHORT}", "eval_interval=5"
+    log = prepare("sft", *keys, HF_TOKEN=TOKEN).succeeded().log
+    assert "The data is HuggingFaceH4/ultrachat_200k, which fine-tuning takes unless" in log
+    assert "train data: 5 examples" in log
+    assert "eval data: 3 examples" in log

@@ -104,6 +104,20 @@ class Recipe:
         ids = (next(encoded) if isinstance(item, str) else item for item in items)
         return [tokens for tokens in ids if tokens is not None and len(tokens) > 1]
 
+    def starts_with_text(self) -> bool:
+        """Returns whether the first item of the files needs a tokenizer. It reads no further."""
+        reading = dataclasses.replace(self.reading, accepts_text=True)
+        for file in self.files:
+            with open_stream(file) as stream:
+                for item in dataclasses.replace(self, reading=reading).read(stream):
+                    if item is not None:
+                        return self.is_text(item)
+        return False
+
+    def is_text(self, item: Any) -> bool:
+        """Returns whether an item from `read` needs a tokenizer."""
+        return isinstance(item, str)
+
     def units(self) -> list[list[storage.File]]:
         """Returns the files in groups of about UNIT_BYTES, which hosts prepare independently."""
         units: list[list[storage.File]] = [[]]

@@ -101,6 +101,16 @@ class ExampleRecipe(prepare.Recipe):
             kept.append(to_document(item))
         return kept
 
+    def is_text(self, item: _Record) -> bool:
+        """Returns whether a record is valid, and is not token ids."""
+        try:
+            row = layouts.Row(item.fields)
+            columns = layouts.choose(row, self.config.columns, self._is_usable_text)
+            content = layouts.read(row, columns, True, collections.Counter())
+        except (ValueError, RecursionError):  # `encode` says what is wrong with it.
+            return False
+        return not isinstance(content, layouts.TokenIds)
+
     @functools.cached_property
     def _chat(self) -> Chat:
         if self.tokenizer is None:

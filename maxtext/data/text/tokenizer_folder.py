@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from maxtext.data.readers.documents import LFS_POINTER
+from maxtext.data.text import bundled
 from maxtext.data.text.added_tokens import AddedToken
 from maxtext.errors import UserError, shorten
 from maxtext.io import hub, storage
@@ -23,11 +24,36 @@ _RARE_FILES = (
 SIDE_FILES = (*_USUAL_FILES, *_RARE_FILES)
 _TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _TOKEN_FLAGS = "special", "lstrip", "rstrip", "single_word", "normalized"
+# How each kind of model file starts.
+_STARTS = {
+    "huggingface": rb'(\xef\xbb\xbf)?\s*\{\s*"',
+    "tiktoken": rb"[A-Za-z0-9+/]+=* \d+\r?\n",  # A token in base64, and its rank.
+    "sentencepiece": rb"\n.\n",  # A protocol buffer: the first piece, and in it the piece's text.
+}
 
 
 def model_file(kind: str) -> str:
     """Returns the name that a Hugging Face folder has for the model of this kind of tokenizer."""
     return "tokenizer.json" if kind == "huggingface" else "tokenizer.model"
+
+
+def kinds_at(given_path: str) -> list[str]:
+    """Returns the kinds of tokenizer that a path seems to hold, the likeliest first; maybe none."""
+    path = storage.absolute(given_path)
+    if storage.is_folder(path):
+        models = (f"{path}/{model_file(kind)}" for kind in ("huggingface", "sentencepiece"))
+        return [kind for model in models if storage.exists(model) for kind in _kinds_of_file(model)]
+    if storage.exists(path):
+        return _kinds_of_file(path)
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", given_path)
+    is_lost_file = re.search(r"/tokenizer[^/]*$|\.(model|tiktoken|json|spm)$", given_path)
+    is_on_hub = is_name and not is_lost_file and not os.path.exists(given_path.partition("/")[0])
+    return ["huggingface"] if is_on_hub else []
+
+
+def _kinds_of_file(path: str) -> list[str]:
+    head = storage.read(path, 0, 256)
+    return [kind for kind, start in _STARTS.items() if re.match(start, head, re.DOTALL)]
 
 
 def read_files(kind: str, given_path: str, hub_token: str) -> dict[str, bytes]:
@@ -38,6 +64,8 @@ def read_files(kind: str, given_path: str, hub_token: str) -> dict[str, bytes]:
     is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given_path)
     if storage.is_folder(path):
         paths = {name: f"{path}/{name}" for name in (model, *SIDE_FILES)}
+    elif (theirs := bundled.absent_tokenizer(given_path)) and theirs.kind == kind:
+        paths = dict(bundled.download(theirs, given_path, hub_token))
     elif kind == "huggingface" and is_name and not storage.exists(path):
         paths = hub.download(given_path, [model, *SIDE_FILES], hub_token, rare=_RARE_FILES)
     else:

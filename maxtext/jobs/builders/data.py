@@ -1,14 +1,17 @@
 """Builds the configs of the data pipeline: its sources, its tokenizer and its rows."""
 
+import logging
 import os
 from typing import Literal
 
+from maxtext.configs.model_names import packaged_value
 from maxtext.configs.schema import Config
+from maxtext.configs.sft_data import DEFAULT_DATA
 from maxtext.data import sources
 from maxtext.data.datasets.examples import ExampleConfig
 from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.readers.documents import Reading
-from maxtext.data.text import parallel_traces
+from maxtext.data.text import bundled, parallel_traces
 from maxtext.data.text.tokenizer_folder import find_templates
 from maxtext.data.text.tokenizers import TokenizerConfig
 from maxtext.errors import UserError
@@ -18,6 +21,7 @@ Split = Literal["train", "eval"]
 _FILE_KEYS = {"files": "{}_files", "grain": "grain_{}_files", "hf": "hf_{}_files"}
 _DEMO_FILES = sources.PYTHON_LIBRARY + "/*.py"
 _FILE_BUILDERS = ("parquet", "json", "arrow", "csv", "text")
+log = logging.getLogger(__name__)
 
 
 def _files_key(c: Config, split: Split) -> str:
@@ -53,7 +57,8 @@ def unread_keys(c: Config, split: Split) -> dict[str, str]:
     """Returns the keys that name data for another dataset_type, each with that type."""
     kinds = {template.format(split): kind for kind, template in _FILE_KEYS.items()}
     kinds |= {"dataset_path": "tfds", "hf_path": "hf"} if split == "train" else {}
-    given = (key for key in kinds if getattr(c, key) not in ("", _DEMO_FILES))
+    of_model = packaged_value(c.model_name, "dataset_path")
+    given = (key for key in kinds if getattr(c, key) not in ("", _DEMO_FILES, of_model))
     return {key: kinds[key] for key in given if kinds[key] != c.dataset_type}
 
 
@@ -90,6 +95,11 @@ def find_sources(c: Config, split: Split) -> list[sources.Source]:
     key = _files_key(c, split)
     if _from_hub(c):
         part = c.train_split if split == "train" else c.hf_eval_split or "train"
+        if c.use_sft and c.hf_path == DEFAULT_DATA and split == "train":
+            log.info(
+                f"The data is {DEFAULT_DATA}, which fine-tuning takes unless other data is named, "
+                "as with hf_path, or dataset_type=files and train_files"
+            )
         return sources.from_hub(
             c.hf_path, c.hf_name, c.hf_data_dir, getattr(c, key), part, c.hf_access_token
         )
@@ -112,7 +122,8 @@ def tokenizer_config(c: Config) -> TokenizerConfig:
     if c.chat_template_path and not template:
         path = storage.absolute(c.chat_template_path)
         if not storage.exists(path) or storage.is_folder(path):
-            raise UserError(f"chat_template_path: there is no file {path}")
+            advice = bundled.template_advice(path)
+            raise UserError(f"chat_template_path: there is no file {path}{advice}")
         if not find_templates(template := storage.read(path).decode("utf-8-sig", "replace")):
             raise UserError(f'chat_template_path: {path} has no "chat_template"')
     elif c.chat_template_path:
