@@ -41,6 +41,7 @@ py_binary(
 ) for name in [
     "cross_entropy",
     "data",
+    "optimizers",
     "train_step",
 ]]
 

@@ -23,6 +23,10 @@ _DIFFERENCES_SHOWN = 12
 _GROUPS_TO_NARROW = 8
 
 
+class OtherOptimizer(UserError):
+    """A checkpoint whose weights fit the run, and whose optimizer's state does not."""
+
+
 def _in_items(path: str) -> str:
     """Returns a stored leaf's path as it would be in an `items` tree.
 
@@ -92,6 +96,10 @@ class Checkpoint:
         """Returns the rows of the stored embedding, or `default` if there is none."""
         table = self._stored().get(_in_items(params.EMBEDDING))
         return default if table is None else table.shape[0]
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each stored array, by path."""
+        return {name: tuple(getattr(x, "shape", ())) for name, x in self._stored().items()}
 
     def restore(
         self, abstract: dict[str, Any], stacking: Stacking, record: Record | None = None
@@ -178,16 +186,17 @@ class Checkpoint:
 
         # The moments repeat whatever is wrong with the parameters, so those come first.
         names = sorted(stored | expected, key=lambda name: (not name.startswith("params"), name))
+        names = [name for name in names if shape(stored, name) != shape(expected, name)]
         differences = [
             f"  {name}: {shape(stored, name)} in the checkpoint, {shape(expected, name)} here"
             for name in names
-            if shape(stored, name) != shape(expected, name)
         ]
         if differences:
             lines = differences[:_DIFFERENCES_SHOWN]
             if more := len(differences) - len(lines):
                 lines.append(f"  and {more} more")
-            raise UserError(
+            is_of_optimizer = all(name.startswith("opt_state/") for name in names)
+            raise (OtherOptimizer if is_of_optimizer else UserError)(
                 f"{self.origin}: {self.items} does not fit this run; give the model and optimizer "
                 "keys that it was trained with.\n" + "\n".join(lines)
             )

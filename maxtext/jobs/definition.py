@@ -64,7 +64,7 @@ class JobDefinition(abc.ABC):
         objective = self.objective(setup, model, frozen)
         check_sharding(config, model, mesh)
         step = training.step_config(config, model, mesh, total_steps(config, loader))
-        optimizer = training.optimizer(config, step.learning_rate)
+        optimizer = training.optimizer(config, model, step.learning_rate)
         return Job(model, objective, optimizer, step, loader, frozen)
 
 

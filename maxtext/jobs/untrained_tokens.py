@@ -42,11 +42,13 @@ def warn_of_untrained_tokens(job: Job, values: Tree, tokenizer: Tokenizer) -> No
         is_untrained |= np.asarray(_nearness(params.subtree(values, path), tokens, axis)) < _NEAR
     if names := [repr(tokenizer.name(token)) for token in tokens[is_untrained].tolist()]:
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        cause, fix = "LoRA", "Add lora.train_embeddings=True"
+        if not job.model.config.options.lora_rank:
+            cause, fix = "trainable_parameters_mask", "Add 'token_embedder|logits_dense' to it"
         log.warning(
             f"The data trains on special tokens that look untrained in these weights: "
-            f"{', '.join(names[:_NAMES_SHOWN])}{more}. LoRA leaves the embedding and the head as "
-            "they are, so the model may never learn to write them, or to end its turn. Add "
-            "lora.train_embeddings=True"
+            f"{', '.join(names[:_NAMES_SHOWN])}{more}. {cause} leaves the embedding and the head "
+            f"as they are, so the model may never learn to write them, or to end its turn. {fix}"
         )
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -27,16 +27,19 @@ class StartConfig:
       seed: of the random weights, if neither of the next two is given.
       load_parameters: returns pretrained parameters, and their origin.
       full_state_path: a checkpoint whose parameters, optimizer state and step are taken.
-      fixed_keys: those of `RunConfig.keys` that must not change, each with the value that it has
-        in a checkpoint that does not record it.
+      fixed_keys: those of `RunConfig.keys` that must not change.
       restart_data: if the data has changed since the checkpoint, start it afresh.
+      default_keys: the value of each key in a checkpoint that does not record it.
+      optimizer_keys: those that decide which arrays the optimizer's state has, for messages.
     """
 
     seed: int = 0
     load_parameters: Callable[[], tuple[Tree, Origin]] | None = None
     full_state_path: str = ""
-    fixed_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fixed_keys: Collection[str] = ()
     restart_data: bool = False
+    default_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    optimizer_keys: Collection[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)

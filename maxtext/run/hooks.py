@@ -12,6 +12,7 @@ from maxtext.errors import UserError
 from maxtext.models.weights import Tree
 from maxtext.reporting.cuda_profiler import CudaProfiler
 from maxtext.reporting.profiler import Profiler
+from maxtext.run import skipped_steps
 from maxtext.run.config import CheckpointConfig, EvalConfig, ProfileConfig, RunConfig, RunContext
 from maxtext.runtime import cluster
 from maxtext.training.evaluation import running_totals
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def make_hooks(config: RunConfig, run: RunContext) -> list[Hook]:
     """Returns the run's hooks, in the order in which they follow each step."""
-    hooks = [_reporting(run)]
+    hooks = [_reporting(run), skipped_steps.logging_hook()]
     if config.evaluation:
         hooks.append(_evaluation(config.evaluation, run))
     if config.profiling:

@@ -59,7 +59,9 @@ class Job:
     def abstract_state(self) -> State:
         """Returns the shapes and shardings of the state."""
         params, step = self.model.abstract_params(self.mesh), self.step
-        return state.abstract_state(params, self.optimizer, step.trained, step.offload_optimizer)
+        return state.abstract_state(
+            params, self.optimizer, step.trained, step.offload_optimizer, step.shard_optimizer
+        )
 
     def abstract_frozen(self) -> dict[str, Tree]:
         """Returns the shapes and shardings of each frozen model's parameters."""

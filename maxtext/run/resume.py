@@ -12,7 +12,8 @@ from maxtext.checkpoints.record import MARKER, Damaged, Record, items_folder, re
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.models.weights import Tree
-from maxtext.run.config import Origin, RunConfig
+from maxtext.run import skipped_steps
+from maxtext.run.config import Origin, RunConfig, StartConfig
 from maxtext.run.job import Job
 from maxtext.runtime import cluster
 from maxtext.training.state import State
@@ -95,7 +96,7 @@ def _resume(
     job: Job, config: RunConfig, items: str, saved: Record | None, abstract: State, now: Record
 ) -> Start:
     if saved:
-        _compare_keys(saved.config, now.config, config.start.fixed_keys, items)
+        _compare_keys(saved.config, now.config, config.start, items)
     if saved and saved.batch_size != now.batch_size:
         per_device = saved.batch_size / job.step.microbatches / job.mesh.size
         log.warning(
@@ -103,7 +104,7 @@ def _resume(
             f"differ from an unbroken one. To keep it, set per_device_batch_size={per_device:g}"
         )
     rows = _data_position(saved, now, items, may_restart=config.start.restart_data)
-    state = _restore(job, items, f"run_name={config.name}", abstract, saved)
+    state = _restore(job, config, items, f"run_name={config.name}", abstract, saved)
     log.info("Resuming from %s", items)
     return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
 
@@ -112,7 +113,7 @@ def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -
     if config.start.full_state_path:
         items = items_folder(config.start.full_state_path)
         saved = read_record(items)
-        state = _restore(job, items, "load_full_state_path", abstract, saved)
+        state = _restore(job, config, items, "load_full_state_path", abstract, saved)
         log.info("Starting from the weights, optimizer state and step of %s", items)
         rows = _data_position(saved, now, items, may_restart=True)
         return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
@@ -122,10 +123,37 @@ def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -
     return Start()
 
 
-def _restore(job: Job, items: str, named_by: str, abstract: State, saved: Record | None) -> State:
-    from maxtext.checkpoints.restore import Checkpoint
+def _restore(
+    job: Job, config: RunConfig, items: str, named_by: str, abstract: State, saved: Record | None
+) -> State:
+    """Returns the checkpoint's state. Only the history of spikes may differ from this run's."""
+    from maxtext.checkpoints.restore import Checkpoint, OtherOptimizer
 
-    return Checkpoint(items, named_by).restore(dict(abstract), job.model.stacking, saved)
+    checkpoint = Checkpoint(items, named_by)
+    was = skipped_steps.stored_interval(checkpoint.shapes())
+    wanted = skipped_steps.interval_of(abstract)
+    as_stored = abstract if was == wanted else skipped_steps.with_interval(abstract, was)
+    try:
+        state = checkpoint.restore(dict(as_stored), job.model.stacking, saved)
+    except OtherOptimizer:
+        if saved:
+            _refuse_other_optimizer(saved, config, items)
+        raise
+    if was == wanted:
+        return state
+    skipped_steps.warn_of_new_interval(was, wanted)
+    return skipped_steps.with_interval(state, wanted)
+
+
+def _refuse_other_optimizer(saved: Record, config: RunConfig, items: str) -> None:
+    """Raises UserError if keys have changed that explain why the optimizer's state does not fit."""
+    changes = _differences({**config.start.default_keys, **saved.config}, config.keys)
+    if causes := [changes[key] for key in config.start.optimizer_keys if key in changes]:
+        raise UserError(
+            f"the optimizer's state in {items} does not fit this run: {'; '.join(causes)}. Give "
+            "the old values to go on from it; or start a new optimizer on its weights, with "
+            f"another run_name and load_parameters_path={items}"
+        ) from None
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
@@ -135,11 +163,11 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, st
 
 
 def _compare_keys(
-    saved: Mapping[str, Any], keys: Mapping[str, Any], fixed: Mapping[str, Any], items: str
+    saved: Mapping[str, Any], keys: Mapping[str, Any], start: StartConfig, items: str
 ) -> None:
     """Raises UserError if a fixed key has changed, and warns of any other change."""
-    changes = _differences({**fixed, **saved}, keys)
-    if fatal := [text for key, text in changes.items() if key in fixed]:
+    changes = _differences({**start.default_keys, **saved}, keys)
+    if fatal := [text for key, text in changes.items() if key in start.fixed_keys]:
         raise UserError(
             f"{items} was trained with another architecture: {'; '.join(fatal)}. "
             "Give the old values to resume it, or choose another run_name"

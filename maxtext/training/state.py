@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext.models import params as trees
 from maxtext.models.weights import Tree
+from maxtext.training import shares
 
 HOST_MEMORY = "pinned_host"
 
@@ -35,16 +36,26 @@ def trained_part(params: Tree, trained: Collection[str] | None) -> Tree:
     return {"params": params if trained is None else trees.select(params, trained)}
 
 
+def moment_sharding(param: jax.ShapeDtypeStruct, over_data: bool) -> NamedSharding:
+    """Returns the sharding of a parameter's moments: its own, and with `over_data` ZeRO-1's."""
+    if not over_data:
+        return param.sharding
+    spec = shares.split_further(param.shape, param.sharding.spec, ["data"])
+    return NamedSharding(param.sharding.mesh, spec)
+
+
 def abstract_state(
     params: Tree,
     optimizer: optax.GradientTransformation,
     trained: Collection[str] | None,
     offload: bool,
+    over_data: bool = False,
 ) -> State:
     """Returns the shapes and shardings of the state, from those of the model's parameters.
 
     A leaf of the optimizer's state that mirrors a parameter, in its path and its shape, is sharded
-    as that parameter, and with `offload` lies in host memory. Any other leaf is replicated.
+    as that parameter. With `over_data` it is split among the copies of the model too, and with
+    `offload` it lies in host memory. Any other leaf is replicated.
     """
     replicated = NamedSharding(jax.tree.leaves(params)[0].sharding.mesh, PartitionSpec())
     optimized = trained_part(params, trained)
@@ -53,7 +64,7 @@ def abstract_state(
     def placed(keys: jax.tree_util.KeyPath, leaf: Any) -> jax.ShapeDtypeStruct:
         sharding, path = replicated, trees.mirrored_path(trees.path_of(keys), by_path)
         if path and by_path[path].shape == leaf.shape:
-            sharding = by_path[path].sharding
+            sharding = moment_sharding(by_path[path], over_data)
             sharding = sharding.with_memory_kind(HOST_MEMORY) if offload else sharding
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 

@@ -16,7 +16,8 @@ from maxtext.models.weights import Tree
 from maxtext.parallel import axes
 from maxtext.training import offload, rounding
 from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
-from maxtext.training.state import State, model_params, trained_part
+from maxtext.training.optimizers import spikes
+from maxtext.training.state import State, model_params, moment_sharding, trained_part
 
 Metrics = dict[str, jax.Array]
 _ROUNDING_STREAM = 2**32 - 1  # Stands where a dropout key has the number of its row.
@@ -35,6 +36,9 @@ class StepConfig:
       dropout_seed: of the dropout keys, and of the rounding of bfloat16 weights.
       trained: the paths of the parameters that are trained; None for all. The others have no
         gradient and no optimizer state.
+      shard_optimizer: each copy of the model keeps a share of the moments, and updates that share
+        of the weights (ZeRO-1).
+      grad_dtype: the mean gradient is rounded to it, before it is clipped.
     """
 
     steps: int
@@ -44,6 +48,8 @@ class StepConfig:
     offload_optimizer: bool = False
     dropout_seed: int = 0
     trained: frozenset[str] | None = None
+    shard_optimizer: bool = False
+    grad_dtype: str = "float32"
 
 
 def make_step(
@@ -56,37 +62,46 @@ def make_step(
 
     `frozen` holds the parameters of the job's frozen models, by name.
     """
-    specs = jax.tree.map(
-        lambda x: x.sharding.spec, trained_part(model_params(abstract), config.trained)
-    )
+    weights = trained_part(model_params(abstract), config.trained)
+    specs = jax.tree.map(lambda x: x.sharding.spec, weights)
+
+    def own_share(tree: Tree) -> Tree:
+        """Leaves each copy of the model only the part that it updates."""
+        if not config.shard_optimizer:
+            return tree
+        shares = jax.tree.map(lambda x: moment_sharding(x, over_data=True).spec, weights)
+        return jax.lax.with_sharding_constraint(tree, shares)
 
     def train_step(state: State, batch: Batch, frozen: Mapping[str, Tree]) -> tuple[State, Metrics]:
         parts, grads = accumulate_gradients(config, objective, specs, state, batch, frozen)
         sums = jax.tree.map(jnp.sum, parts)
         scale = 1 / (sums.weight + EPSILON)
-        raw_norm = _norm(grads) * scale
-        clip = jnp.minimum(1, config.clip_norm / raw_norm) if config.clip_norm else 1.0
-        grads = jax.tree.map(lambda grad: grad * (scale * clip), grads)
+        grads, raw_norm, clip = _clipped_mean(config, own_share(grads), scale)
 
         key = hash_rng.fold_in(jnp.uint32(config.dropout_seed), state["step"], _ROUNDING_STREAM)
-        update = functools.partial(apply_update, optimizer, sums.loss * scale, key)
+        # Not raw_norm * clip, whose last bit would vary among steps that are all clipped.
+        norm = jnp.minimum(raw_norm, config.clip_norm or jnp.inf)
+        update = functools.partial(apply_update, optimizer, sums.loss * scale, key, grad_norm=norm)
         if config.offload_optimizer:
             update = functools.partial(offload.update_in_turns, update, abstract["opt_state"])
-        trained = trained_part(model_params(state), config.trained)
+        trained = own_share(trained_part(model_params(state), config.trained))
         trained, opt_state = update(grads, state["opt_state"], trained)
-        params = merge(state["params"], trained)
+        params = merge(state["params"], own_share(trained))
 
         metrics = {name: value * scale for name, value in sums.metrics.items()}
         for name, values in parts.microbatch_means.items():
             metrics[name] = (values / (parts.weight + EPSILON)).sum()
+        updates_made = spikes.updates_made(state["opt_state"], state["step"])
         metrics |= {
             "loss": sums.loss * scale,
             "total_weights": sums.weight,
             "raw_grad_norm": raw_norm,
             "grad_norm": raw_norm * clip,
             "param_norm": _norm(params),
-            "current_learning_rate": jnp.asarray(config.learning_rate(state["step"])),
+            "current_learning_rate": jnp.asarray(config.learning_rate(updates_made)),
         }
+        if history := spikes.find(opt_state):
+            metrics[spikes.SKIPPED] = history.is_skipped.astype(jnp.float32)
         return State(step=state["step"] + 1, params=params, opt_state=opt_state), metrics
 
     out_shardings = jax.tree.map(lambda leaf: leaf.sharding, (abstract, abstract["step"]))
@@ -149,6 +164,20 @@ def _split_rows(x: jax.Array, outer: int, inner: int) -> jax.Array:
     return x.reshape(outer, inner, *x.shape[1:])
 
 
+def _clipped_mean(
+    config: StepConfig, grads: Tree, scale: jax.Array
+) -> tuple[Tree, jax.Array, jax.typing.ArrayLike]:
+    """Returns the gradient times `scale`, clipped; its norm before that; and the clip's factor."""
+    if config.grad_dtype != "float32":  # XLA may drop a pair of casts, but never this.
+        bits = jnp.finfo(config.grad_dtype)
+        means = optax.tree.scale(scale, grads)
+        grads = jax.tree.map(lambda x: jax.lax.reduce_precision(x, bits.nexp, bits.nmant), means)
+        scale = jnp.ones_like(scale)
+    raw_norm = _norm(grads) * scale
+    clip = jnp.minimum(1, config.clip_norm / raw_norm) if config.clip_norm else 1.0
+    return jax.tree.map(lambda grad: grad * (scale * clip), grads), raw_norm, clip
+
+
 def apply_update(
     optimizer: optax.GradientTransformation,
     loss: jax.Array,
@@ -156,16 +185,18 @@ def apply_update(
     grads: Tree,
     opt_state: Any,
     params: Tree,
+    **measured: jax.Array,
 ) -> tuple[Tree, Any]:
     """Returns the parameters and the optimizer's state after one update.
 
-    The mean loss is passed as `value`, for the transformations of Optax that ask for it. With
-    bfloat16 weights the optimizer sees only float32, and its results are rounded stochastically.
+    The mean loss is passed as `value`, and all that is `measured` by its name, for transformations
+    that ask for them. With bfloat16 weights the optimizer sees only float32, and its results are
+    rounded stochastically.
     """
 
     def updated(params: Any, opt_state: Any) -> tuple[Any, Any]:
         update = optax.with_extra_args_support(optimizer).update
-        changes, new_state = update(grads, opt_state, params, value=loss)
+        changes, new_state = update(grads, opt_state, params, value=loss, **measured)
         return optax.apply_updates(params, changes), new_state
 
     stored = params, opt_state

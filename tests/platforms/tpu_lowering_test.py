@@ -82,6 +82,6 @@ def test_the_whole_step(api, replicas):
     with jax.sharding.use_abstract_mesh(mesh):
         model, loader = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
         step = training.step_config(config, model, mesh, config.steps)
-        optimizer = training.optimizer(config, step.learning_rate)
+        optimizer = training.optimizer(config, model, step.learning_rate)
         job = Job(model, NextToken(model), optimizer, step, loader)
         assert kernels(job.trace(job.abstract_state())) == 3

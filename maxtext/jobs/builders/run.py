@@ -13,7 +13,7 @@ from maxtext.configs.run_folder import output_folder, run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.jobs.builders import generation
+from maxtext.jobs.builders import generation, training
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import load_start
@@ -101,9 +101,11 @@ def _start(setup: Setup, job: Job) -> StartConfig:
         c.init_weights_seed,
         functools.partial(load_start, setup, job) if c.load_parameters_path else None,
         c.load_full_state_path,
-        # A key that the saving release lacked had its default's meaning.
-        fixed_keys={key: getattr(loader.defaults(), key) for key in schema.MODEL_KEYS},
+        fixed_keys=schema.MODEL_KEYS,
         restart_data=c.restart_data,
+        # A key that the saving release lacked had its default's meaning.
+        default_keys=loader.defaults().public(),
+        optimizer_keys=training.STATE_KEYS,
     )
 
 

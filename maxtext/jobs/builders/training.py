@@ -1,25 +1,31 @@
 """Builds the optimizer and the step's config."""
 
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import optax
 from jax.sharding import Mesh
 
 from maxtext.configs.schema import Config
 from maxtext.jobs.builders import batches
+from maxtext.jobs.builders.trained import trained_paths
 from maxtext.models import params
 from maxtext.models.model import Model
-from maxtext.models.weights import Role
-from maxtext.training.optimizers import adam
-from maxtext.training.optimizers.schedule import WarmupCosine
+from maxtext.training import state
+from maxtext.training.optimizers import adam, masked, muon, spikes
+from maxtext.training.optimizers.schedule import Schedule, WarmupCosine, WarmupStableDecay
 from maxtext.training.step import StepConfig
 
 # By `opt_type`.
-_OPTIMIZERS: dict[str, Callable[[Config, optax.Schedule], optax.GradientTransformation]] = {
-    "adamw": lambda c, schedule: adam.adamw(_adam_config(c, schedule)),
-    "adam_pax": lambda c, schedule: adam.adam_pax(_adam_config(c, schedule)),
+_OPTIMIZERS: dict[str, Callable[[Config, Model, optax.Schedule], optax.GradientTransformation]] = {
+    "adamw": lambda c, model, schedule: adam.adamw(_adam_config(c, schedule)),
+    "adam_pax": lambda c, model, schedule: adam.adam_pax(_adam_config(c, schedule)),
+    "muon": lambda c, model, schedule: muon.muon(_muon_config(c, schedule), model),
+    "sgd": lambda c, model, schedule: optax.sgd(schedule),
 }
+# These decide which moments a checkpoint holds.
+STATE_KEYS = "opt_type", "trainable_parameters_mask", "lora.train_embeddings"
 log = logging.getLogger(__name__)
 
 
@@ -28,20 +34,21 @@ def given_steps(c: Config) -> int:
     return c.steps if c.steps > 0 else c.learning_rate_schedule_steps
 
 
-def optimizer(c: Config, schedule: optax.Schedule) -> optax.GradientTransformation:
+def optimizer(c: Config, model: Model, schedule: optax.Schedule) -> optax.GradientTransformation:
     """Returns the optimizer that opt_type names, with this learning rate."""
-    return _OPTIMIZERS[c.opt_type](c, schedule)
+    chosen = _OPTIMIZERS[c.opt_type](c, model, schedule)
+    if c.skip_step_on_spikes:
+        chosen = spikes.skipping_spikes(chosen, c.skip_step_interval, c.skip_step_scaling_factor)
+    return masked.nested(chosen) if c.trainable_parameters_mask else chosen
 
 
 def step_config(c: Config, model: Model, mesh: Mesh, steps: int) -> StepConfig:
     """Returns the config of the step, for a run of so many steps."""
-    schedule = WarmupCosine(
-        c.learning_rate,
-        c.learning_rate_schedule_steps if c.learning_rate_schedule_steps > 0 else steps,
-        c.warmup_steps_fraction,
-        c.learning_rate_final_fraction,
-    )
+    schedule, trained = _schedule(c, steps), trained_paths(c, model)
     _warn_of_idle_steps(schedule, steps)
+    shard_optimizer = c.shard_optimizer_over_data and c.opt_type != "sgd"
+    if shard_optimizer:
+        _log_shares(model, mesh, trained)
     return StepConfig(
         steps,
         schedule,
@@ -49,12 +56,22 @@ def step_config(c: Config, model: Model, mesh: Mesh, steps: int) -> StepConfig:
         microbatches=batches.microbatches(c, mesh),
         offload_optimizer=c.optimizer_memory_host_offload,
         dropout_seed=c.init_weights_seed,
-        trained=_trained_paths(c, model),
+        trained=trained,
+        shard_optimizer=shard_optimizer,
+        grad_dtype=c.grad_dtype if c.weight_dtype == "float32" else "float32",
     )
 
 
-def _warn_of_idle_steps(schedule: WarmupCosine, steps: int) -> None:
-    """Warns of steps at a rate of 0, but for the warm-up's first and the cosine's last."""
+def _schedule(c: Config, steps: int) -> Schedule:
+    length = c.learning_rate_schedule_steps if c.learning_rate_schedule_steps > 0 else steps
+    shared = c.learning_rate, length, c.warmup_steps_fraction, c.learning_rate_final_fraction
+    if c.lr_schedule_type == "wsd":
+        return WarmupStableDecay(*shared, c.wsd_decay_steps_fraction, c.wsd_decay_style)
+    return WarmupCosine(*shared)
+
+
+def _warn_of_idle_steps(schedule: Schedule, steps: int) -> None:
+    """Warns of steps at a rate of 0, but for the warm-up's first and the decay's last."""
     if not schedule.peak:
         log.warning("learning_rate=0, so no step changes the weights")
     elif steps > schedule.steps:
@@ -70,13 +87,34 @@ def _warn_of_idle_steps(schedule: WarmupCosine, steps: int) -> None:
         )
 
 
-def _trained_paths(c: Config, model: Model) -> frozenset[str] | None:
-    if not model.config.options.lora_rank:
-        return None
-    # No adapter could teach the model the rows of the new tags.
-    if c.parallel_threads or getattr(c, "lora.train_embeddings"):
-        return params.with_role(model.weights, Role.ADAPTER, Role.EMBEDDING, Role.HEAD)
-    return params.with_role(model.weights, Role.ADAPTER)
+def _log_shares(model: Model, mesh: Mesh, trained: Collection[str] | None) -> None:
+    """Says what shard_optimizer_over_data does on this mesh."""
+    if (copies := mesh.shape["data"]) == 1:
+        log.info("Unused, as the mesh has one copy of the model: shard_optimizer_over_data")
+        return
+    leaves = params.flatten(state.trained_part(model.abstract_params(mesh), trained)["params"])
+    whole = [
+        path
+        for path, leaf in leaves.items()
+        if state.moment_sharding(leaf, over_data=True).is_equivalent_to(leaf.sharding, leaf.ndim)
+    ]
+    log.info("The optimizer's moments are split among the %d copies of the model", copies)
+    if whole:
+        share = sum(leaves[path].size for path in whole) / sum(x.size for x in leaves.values())
+        log.warning(
+            f"Each copy keeps {share:.1%} of the moments whole, as data={copies} divides no "
+            f"dimension of their shards. The largest is {max(whole, key=lambda x: leaves[x].size)}"
+        )
+
+
+def _muon_config(c: Config, schedule: optax.Schedule) -> muon.MuonConfig:
+    return muon.MuonConfig(
+        dataclasses.replace(_adam_config(c, schedule), undecayed=()),
+        beta=c.muon_beta,
+        weight_decay=c.muon_weight_decay,
+        consistent_rms=c.muon_consistent_rms,
+        stack_layers=not c.optimizer_memory_host_offload,
+    )
 
 
 def _adam_config(c: Config, schedule: optax.Schedule) -> adam.AdamConfig:

@@ -33,7 +33,7 @@ class AdamConfig:
         return jax.tree.map_with_path(is_decayed, params)
 
 
-def adamw(config: AdamConfig) -> optax.GradientTransformation:
+def adamw(config: AdamConfig, nesterov: bool = False) -> optax.GradientTransformation:
     """Returns Optax's AdamW. It leaves rounding the first moment to `mu_dtype` to the step."""
     with_dtype = functools.partial(
         optax.adamw,
@@ -44,6 +44,7 @@ def adamw(config: AdamConfig) -> optax.GradientTransformation:
         config.eps_root,
         weight_decay=config.weight_decay,
         mask=config.decayed if config.undecayed else None,
+        nesterov=nesterov,
     )
     return optax.GradientTransformation(with_dtype(config.mu_dtype).init, with_dtype(None).update)
 
