@@ -50,6 +50,23 @@ def has_started_backend() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
+@contextlib.contextmanager
+def compilation_cache_replaced(cache: Any) -> Iterator[None]:
+    """Makes JAX `get` and `put` its compiled programs in this object, and not in its folder.
+
+    JAX's public way to serialise one program goes through pickle.
+    """
+    from jax._src import compilation_cache
+
+    compilation_cache.reset_cache()
+    compilation_cache._cache = cache
+    try:
+        yield
+    finally:
+        compilation_cache._cache = None
+        compilation_cache.reset_cache()
+
+
 def detect_cluster(
     address: str | None, launcher: str | None, timeout_seconds: int
 ) -> tuple[str | None, int | None, int | None]:

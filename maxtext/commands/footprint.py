@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -48,11 +48,13 @@ def held(tree: Any, on_host: bool = False) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def measure(step: jax.stages.Lowered, weights: Any, optimizer: Any, limit: int | None) -> Footprint:
+def measure(
+    compile_step: Callable[[], jax.stages.Compiled], weights: Any, optimizer: Any, limit: int | None
+) -> Footprint:
     """Compiles the step, and returns its footprint. `weights` and `optimizer` are abstract."""
     state, host, text = held(weights) + held(optimizer), held(optimizer, on_host=True), ""
     try:
-        compiled = step.compile()
+        compiled = compile_step()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error) or not (used := _USED.search(str(error))):
             raise

@@ -1,36 +1,62 @@
-"""`maxtext plan`: compiles a job's real step. No weight is allocated, and no data is read."""
+"""`maxtext plan`: compiles a job's real step. No weight is allocated, and no batch is read."""
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from maxtext.commands import footprint
 from maxtext.commands.footprint import Footprint
+from maxtext.configs import schema
 from maxtext.configs.schema import Config
+from maxtext.errors import RunError
+from maxtext.io import storage
 from maxtext.jobs.builders import devices, training
 from maxtext.jobs.builders.model import describe_mesh
+from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.parallel.mesh import split
-from maxtext.runtime import hardware
+from maxtext.runtime import ahead_of_time, compiler_options, hardware, step_file
 
 _CHANGES_SHOWN = 4
 _ASSUMED_MFU = 0.4
+# A plan and its run may differ in these, which never explain why their programs do.
+_AROUND_THE_STEP = {
+    *("run_name", "base_output_directory", "jax_cache_dir", "compiled_trainstep_file"),
+    *("compile_topology", "compile_topology_num_slices"),
+    *schema.Checkpoints.model_fields,
+    *schema.Evaluation.model_fields,
+    *schema.Reporting.model_fields,
+}
 log = logging.getLogger(__name__)
 
 
 def plan(invocation: Invocation) -> None:
-    """Prints what a step takes of each device, and what to change if it does not fit."""
+    """Prints what a step takes of each device, and what to change if it does not fit.
+
+    With compiled_trainstep_file, it also stores the step for a run.
+    """
     config = invocation.config
-    if training.given_steps(config) < 0:  # They would follow from the data, and cost nothing.
+    path = config.compiled_trainstep_file and storage.absolute(config.compiled_trainstep_file)
+    if path:
+        step_file.require_writable(path)
+    # The steps would follow from the data. They cost no memory, but the schedule is in the program.
+    elif training.given_steps(config) < 0:
         config = config.model_copy(update={"steps": 1000})
     with devices.on_mesh(config, compile_only=True) as mesh:
-        job = invocation.job.make_job(Setup(config), mesh)
+        options = compiler_options.accepted(config.compile_xla_flags, mesh)
+        job = invocation.job.make_job(setup := Setup(config), mesh)
         state, frozen, chips = job.abstract_state(), job.abstract_frozen(), list(mesh.devices.flat)
         log.info("Compiling the step")
         weights, limit = (state["params"], frozen), hardware.memory_limit(chips)
-        measured = footprint.measure(job.lower(state), weights, state["opt_state"], limit)
+        keys = _keys_of_the_step(setup.config) | {"steps": job.step.steps}
+        step = ahead_of_time.Step(lambda: job.lower(state), options, mesh, keys)
+        measured = footprint.measure(
+            lambda: _compile(step, path), weights, state["opt_state"], limit
+        )
     if config.optimizer_memory_host_offload and chips[0].platform == "gpu" and not measured.host:
         log.warning(
             "This plan leaves out optimizer_memory_host_offload, as JAX gives the GPUs of a "
@@ -49,6 +75,18 @@ def plan(invocation: Invocation) -> None:
         print("To make it fit, try first")
         for change in list(_changes(config, mesh, measured))[:_CHANGES_SHOWN]:
             print(f"  {change}")
+    if path and measured.refused:
+        raise RunError(f"{path} was not written, as the compiler refused a step that does not fit")
+
+
+def _keys_of_the_step(c: Config) -> dict[str, Any]:
+    return {key: value for key, value in recorded_keys(c).items() if key not in _AROUND_THE_STEP}
+
+
+def _compile(step: ahead_of_time.Step, path: str) -> jax.stages.Compiled:
+    if path:
+        return ahead_of_time.compile_into(path, step)
+    return step.lower().compile(dict(step.options))
 
 
 def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:

@@ -9,6 +9,7 @@ py_library(
         "//maxtext/data",
         "//maxtext/io",
         "//maxtext/models",
+        "//maxtext/runtime",
         "@pypi//:pydantic",
         "@pypi//:pyyaml",
     ],

@@ -14,6 +14,8 @@ from maxtext.models.weights import Tree
 from maxtext.reporting.reporter import Reporter
 from maxtext.run.job import Job
 from maxtext.run.target import Target
+from maxtext.runtime.compiler_options import Options
+from maxtext.runtime.step_file import StepFile
 from maxtext.training.loop import Hook
 
 Origin = dict[str, Any]  # See `Record.origin`.
@@ -149,6 +151,8 @@ class RunConfig:
       folder: holds all that it writes.
       keys: the settings that checkpoints and trackers record. The runner only compares them.
       checkpointing: None neither saves nor resumes.
+      compiler_options: for the training step and the evaluation's.
+      step_file: holds the training step, compiled ahead of time.
       reuses_first_batch: every step trains on the data's first batch.
       hooks: more hooks, which run after each step's report, evaluation and save.
     """
@@ -161,5 +165,7 @@ class RunConfig:
     checkpointing: CheckpointConfig | None = None
     evaluation: EvalConfig | None = None
     profiling: ProfileConfig | None = None
+    compiler_options: Options = dataclasses.field(default_factory=dict)
+    step_file: StepFile | None = None
     reuses_first_batch: bool = False
     hooks: Sequence[MakeHook] = ()

@@ -15,6 +15,7 @@ from maxtext.reporting.profiler import Profiler
 from maxtext.run import skipped_steps
 from maxtext.run.config import CheckpointConfig, EvalConfig, ProfileConfig, RunConfig, RunContext
 from maxtext.runtime import cluster
+from maxtext.runtime.compiler_options import Options
 from maxtext.training.evaluation import running_totals
 from maxtext.training.loop import CompletedStep, Hook
 from maxtext.training.objectives.base import LossSums, StepContext
@@ -30,7 +31,7 @@ def make_hooks(config: RunConfig, run: RunContext) -> list[Hook]:
     """Returns the run's hooks, in the order in which they follow each step."""
     hooks = [_reporting(run), skipped_steps.logging_hook()]
     if config.evaluation:
-        hooks.append(_evaluation(config.evaluation, run))
+        hooks.append(_evaluation(config.evaluation, config.compiler_options, run))
     if config.profiling:
         hooks.append(_profiling(config.profiling, f"{config.folder}/tensorboard", run))
     if config.checkpointing:
@@ -47,7 +48,7 @@ def _reporting(run: RunContext) -> Hook:
     return Hook(hook)
 
 
-def _evaluation(config: EvalConfig, run: RunContext) -> Hook:
+def _evaluation(config: EvalConfig, options: Options, run: RunContext) -> Hook:
     job, loader, journal = run.job, config.loader, run.reporter.journal
     count = int(min(loader.batches_left(0), config.max_batches))
 
@@ -59,7 +60,8 @@ def _evaluation(config: EvalConfig, run: RunContext) -> Hook:
     def compiled() -> Any:
         params = job.model.abstract_params(job.mesh)
         with journal.doing("compiling"):
-            return eval_step.lower(params, job.abstract_frozen(), loader.abstract_batch()).compile()
+            lowered = eval_step.lower(params, job.abstract_frozen(), loader.abstract_batch())
+            return lowered.compile(dict(options))
 
     def is_due(step: int) -> bool:
         return step >= config.first_step and (step - config.first_step) % config.interval == 0

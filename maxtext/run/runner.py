@@ -1,10 +1,11 @@
 """Trains a job, from wherever its run has got to."""
 
+import functools
 import itertools
 import logging
 import math
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -22,7 +23,7 @@ from maxtext.run import hooks, outputs, resume
 from maxtext.run.config import EvalConfig, RunConfig, RunContext
 from maxtext.run.job import Job
 from maxtext.run.target import Target
-from maxtext.runtime import cluster
+from maxtext.runtime import ahead_of_time, cluster
 from maxtext.training import loop
 from maxtext.training.state import State
 from maxtext.training.stop_signals import StopSignals
@@ -71,7 +72,7 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
             attached = hooks.make_hooks(config, context)
             batches = cleanup.enter_context(closing(_batches(loader, config, start, len(steps))))
             with reporter.journal.doing("compiling"), ThreadPoolExecutor(1) as compiler:
-                compiling = compiler.submit(job.lower(abstract).compile)
+                compiling = compiler.submit(_step_compiler(job, config, abstract))
                 state = _first_state(job, config, start, abstract)  # Made meanwhile.
             step = compiling.result()
             with reporter.journal.doing("data"):  # Later waits are part of their steps' times.
@@ -93,6 +94,17 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     if steps.stop < job.step.steps and not target.recorded():
         log.warning("The data ran out after step %d; raise num_epoch to go on", last)
     log.info("Finished at step %d. The run is in %s", last, config.folder)
+
+
+def _step_compiler(
+    job: Job, config: RunConfig, abstract: State
+) -> Callable[[], jax.stages.Compiled]:
+    """Returns a function, for any thread, that compiles the step or returns the stored one."""
+    options = config.compiler_options
+    step = ahead_of_time.Step(lambda: job.lower(abstract), options, job.mesh, config.keys)
+    if config.step_file and (stored := ahead_of_time.load(config.step_file, step)):
+        return lambda: stored
+    return functools.partial(step.lower().compile, dict(options))
 
 
 def _batches(

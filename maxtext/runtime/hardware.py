@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -11,12 +10,11 @@ from pathlib import Path
 import jax
 from jax.experimental import topologies
 
-from maxtext.errors import UserError, shorten
-from maxtext.runtime import accelerators
+from maxtext.errors import UserError
+from maxtext.runtime import accelerators, topology
+from maxtext.runtime.topology import GPUS_IN_A_HOST, Topology
 
 GIB = 2**30
-MAX_DEVICES = 8192
-_GPUS_IN_A_HOST = 8
 _H100_BYTES = 84_942_979_072
 
 
@@ -95,26 +93,13 @@ def gpu_share() -> float:
     return float(next(filter(None, map(os.environ.get, names)), 0.75))
 
 
-def parse_topology(name: str, slices: int = 1) -> tuple[str, int]:
-    """Returns the family and the number in a name such as v6e-256. Raises UserError for others."""
-    match = re.fullmatch(
-        r"(v4|v5e|v5p|v6e|h100)-([1-9]\d{0,3})", "h100-8" if name == "a3" else name
-    )
-    if not match or int(match[2]) * slices > MAX_DEVICES:
-        raise UserError(
-            f"compile_topology={shorten(name)} is not known; give v4-N, v5e-N, v5p-N, v6e-N or "
-            f"h100-N, of up to {MAX_DEVICES:,} devices, or leave it empty for this machine"
-        )
-    return match[1], int(match[2])
-
-
 def compile_only_devices(name: str, slices: int) -> list[jax.Device]:
     """Returns the devices of a topology such as v6e-256 or h100-8, to compile for.
 
     They cannot run anything, and no hardware or service is contacted.
     """
-    family, count = parse_topology(name, slices)
-    return _gpus(count, slices) if family == "h100" else _tpus(family, count, slices)
+    own = topology.parse(name, slices)
+    return _gpus(own.count, slices) if own.family == "h100" else _tpus(own, slices)
 
 
 def has_compiler(family: str) -> bool:
@@ -133,30 +118,25 @@ def _require_compiler(family: str, extra: str) -> None:
 
 
 def _gpus(count: int, slices: int) -> list[jax.Device]:
-    if count > _GPUS_IN_A_HOST and count % _GPUS_IN_A_HOST:
-        raise UserError(f"compile_topology=h100-{count}: hosts have {_GPUS_IN_A_HOST} GPUs each")
     _require_compiler("h100", "cuda")
     # Slices, hosts in each, and GPUs in each of those. XLA makes every host a slice of its own.
-    shape = f"{slices * -(-count // _GPUS_IN_A_HOST)}x1x{min(count, _GPUS_IN_A_HOST)}"
+    shape = f"{slices * -(-count // GPUS_IN_A_HOST)}x1x{min(count, GPUS_IN_A_HOST)}"
     limits = Path(__file__).with_name("h100.txtpb").read_text()
     return topologies.get_topology_desc(
         "h100", "cuda", target_config=limits, topology=shape
     ).devices
 
 
-def _tpus(family: str, count: int, slices: int) -> list[jax.Device]:
-    # The names of v4 and v5p count cores, two to a chip, and their chips lie in three dimensions.
-    flat = family in ("v5e", "v6e")
-    sides, chips = ([2, 2], count) if flat else ([2, 2, 1], count // 2)
-    if count.bit_count() != 1 or chips < 4 or (flat and chips > 256):
-        sizes = "4 to 256" if flat else "8 up"
-        raise UserError(f"compile_topology={family}-{count}: give a power of two, from {sizes}")
-    while math.prod(sides) < chips:
-        sides = sorted([2 * min(sides), *sorted(sides)[1:]])
-    _require_compiler(family, "tpu")
+def _tpus(own: Topology, slices: int) -> list[jax.Device]:
+    _require_compiler(own.family, "tpu")
     # Without these, libtpu asks the cloud's metadata server, and locks out other processes.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
-    os.environ.update(TPU_ACCELERATOR_TYPE=f"{family}-8", TPU_WORKER_HOSTNAMES="localhost")
+    os.environ.update(TPU_ACCELERATOR_TYPE=f"{own.family}-8", TPU_WORKER_HOSTNAMES="localhost")
     os.environ.setdefault("TPU_LOG_DIR", "disabled")
-    name = f"{family}:{'x'.join(map(str, sides))}"
-    return topologies.get_topology_desc(name, "tpu", num_slices=slices).devices
+    return topologies.get_topology_desc(
+        f"{own.family}:{'x'.join(map(str, own.sides))}",
+        "tpu",
+        num_slices=slices,
+        chips_per_host_bounds=(1, 1, 1) if max(own.sides) == 1 else (2, 2, 1),
+        wrap=own.wraps,
+    ).devices

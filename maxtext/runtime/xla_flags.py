@@ -16,7 +16,9 @@ from pathlib import Path
 from maxtext import _compat
 from maxtext.errors import UserError, describe
 from maxtext.runtime import accelerators, cluster, hardware
+from maxtext.runtime.compiler_options import DETERMINISTIC
 from maxtext.runtime.connection import listed
+from maxtext.runtime.topology import parse as parse_topology
 
 # One setting in each of its spellings. The first that the compiler knows is used.
 Setting = Sequence[str]
@@ -40,11 +42,7 @@ _GPU_OVERLAP: list[Setting] = [
     ["--xla_gpu_enable_all_gather_combine_by_dim=false"],
     ["--xla_gpu_enable_reduce_scatter_combine_by_dim=false"],
 ]
-_GPU_DETERMINISM: list[Setting] = [
-    ["--xla_gpu_exclude_nondeterministic_ops=true"],  # No atomic sums, in cuDNN's attention either.
-    ["--xla_gpu_autotune_level=0"],  # Kernels chosen by timing differ from one start to the next.
-    ["--xla_gpu_enable_triton_gemm=false"],  # The first leaves Triton's matmuls without a kernel.
-]
+_GPU_DETERMINISM: list[Setting] = [[f"--{name}={x}"] for name, x in DETERMINISTIC.items()]
 
 _ASYNC_GATHERS = (
     "--xla_enable_async_all_gather=true",
@@ -94,7 +92,7 @@ def set_defaults(*, deterministic: bool = False, topology: str = "") -> list[str
     Raises:
       UserError: if a GPU is to be `deterministic`, and the user's flags or XLA do not allow it.
     """
-    family = hardware.parse_topology(topology)[0] if topology else _family_here()
+    family = parse_topology(topology).family if topology else _family_here()
     if _compat.has_started_backend() or family not in ("h100", *_TPU_OVERLAP):
         return []
     if not hardware.has_compiler(family):  # Whatever needs it says so.

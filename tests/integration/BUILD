@@ -58,6 +58,19 @@ pytest_test(
 )
 
 pytest_test(
+    name = "ahead_of_time_test",
+    data = [
+        "counting.py",
+        "//tests:fixtures",
+    ],
+    has_slow = True,
+    deps = [
+        "//tests:corpora",
+        "//tests:helpers",
+    ],
+)
+
+pytest_test(
     name = "doctor_test",
     has_slow = True,
     deps = ["//tests:helpers"],

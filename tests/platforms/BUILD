@@ -34,6 +34,7 @@ pytest_test(
     name = "absent_devices_test",
     srcs = [
         "cudnn_test.py",
+        "stored_kernels_test.py",
         "tpu_lowering_test.py",
     ],
     deps = [
@@ -45,6 +46,10 @@ pytest_test(
 
 pytest_test(
     name = "gpu_compile_test",
+    srcs = [
+        "gpu_compile_test.py",
+        "gpu_step_file_test.py",
+    ],
     env = {"XLA_FLAGS": ""},
     tags = [
         "compile",

@@ -12,6 +12,7 @@ pytest_test(
     name = "runtime_test",
     srcs = glob(["*_test.py"]),
     data = ["//:manual"],
+    has_slow = True,
     deps = [
         ":machines",
         "//tests:helpers",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from maxtext.configs.schema import Config
 
 
-def obstacles(c: Config) -> Iterator[str]:
+def obstacles_to_a_run(c: Config) -> Iterator[str]:
     """Yields a refusal of NVIDIA's profiler on hardware that is not NVIDIA's."""
     if c.profiler == "nsys" and c.hardware in ("cpu", "tpu"):
         yield (

@@ -28,6 +28,7 @@ from maxtext.run.config import (
     WandbConfig,
 )
 from maxtext.run.job import Job
+from maxtext.runtime import compiler_options, step_file
 
 _FOLDERS_OF_A_RUN = "checkpoints", "set_aside", "tensorboard"
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def _is_local(path: str) -> bool:
 def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
     """Returns the config of the job's run."""
     c, name = setup.config, run_name(setup.config)
-    folder = run_folder(c)
+    folder, compiled = run_folder(c), c.compiled_trainstep_file
     keys = recorded_keys(c) | {"steps": job.step.steps}
     return RunConfig(
         name,
@@ -90,6 +91,8 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
         checkpointing=_checkpointing(setup, folder) if c.enable_checkpointing else None,
         evaluation=_evaluation(invocation, setup, job),
         profiling=_profiling(c, job) if c.profiler else None,
+        compiler_options=compiler_options.accepted(c.compile_xla_flags, job.mesh),
+        step_file=step_file.read(storage.absolute(compiled)) if compiled else None,
         reuses_first_batch=c.reuse_example_batch,
         hooks=generation.sampling_hooks(setup),
     )
