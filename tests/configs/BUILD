@@ -13,3 +13,8 @@ pytest_test(
     name = "maxtext_names_test",
     deps = ["//tests:helpers"],
 )
+
+pytest_test(
+    name = "named_models_test",
+    deps = ["//tests:reference"],
+)
