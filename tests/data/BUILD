@@ -21,6 +21,7 @@ pytest_test(
         exclude = ["*_assets_test.py"],
     ),
     data = ["//tests:fixtures"],
+    has_slow = True,
     deps = [":reading"],
 )
 

@@ -246,6 +246,7 @@ def test_the_tokenizer_of_the_weights_wins_over_the_models(hub, tmp_path):
     assert not hub.requests
 
 
+@pytest.mark.slow
 def test_conversations_take_the_default_with_room_for_its_tags(hub, tmp_path):
     rows = hf.write_rows(tmp_path / "data.jsonl", [{"messages": hf.turns("a", hf.TRACE)}] * 8)
     size = corpora.AS_LLAMA["size"]

@@ -1,7 +1,10 @@
 """MaxText's own samples, and a tokenizer from the hub by name."""
 
+import hashlib
+
 import pytest
 
+from maxtext.data.text import bundled
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.jobs.builders import data
 from maxtext.jobs.corpus import Documents
@@ -16,6 +19,12 @@ LLAMA2 = ["tokenizer_type=sentencepiece", f"tokenizer_path={SAMPLES}/tokenizer.l
 def stream(*keys):
     config = helpers.config(*LLAMA2, "vocab_size=32000", "max_target_length=512", *keys)
     return Documents(Setup(config), "train").open(600)[0][1]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.llama2", "tokenizer_llama3.tiktoken"])
+def test_the_hubs_file_is_checked_against_maxtexts(name):
+    digest = hashlib.sha256((SAMPLES / name).read_bytes()).hexdigest()
+    assert bundled.absent_tokenizer(f"/nowhere/assets/{name}").sha256 == digest
 
 
 def test_c4_in_each_format_fills_its_rows():

@@ -1,7 +1,9 @@
 """Builds the configs of the data pipeline: its sources, its tokenizer and its rows."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 from typing import Literal
 
 from maxtext.configs.model_names import packaged_value
@@ -15,7 +17,7 @@ from maxtext.data.text import bundled, parallel_traces
 from maxtext.data.text.tokenizer_folder import find_templates
 from maxtext.data.text.tokenizers import TokenizerConfig
 from maxtext.errors import UserError
-from maxtext.io import storage
+from maxtext.io import hub, storage
 
 Split = Literal["train", "eval"]
 _FILE_KEYS = {"files": "{}_files", "grain": "grain_{}_files", "hf": "hf_{}_files"}
@@ -95,20 +97,31 @@ def find_sources(c: Config, split: Split) -> list[sources.Source]:
     key = _files_key(c, split)
     if _from_hub(c):
         part = c.train_split if split == "train" else c.hf_eval_split or "train"
-        if c.use_sft and c.hf_path == DEFAULT_DATA and split == "train":
-            log.info(
-                f"The data is {DEFAULT_DATA}, which fine-tuning takes unless other data is named, "
-                "as with hf_path, or dataset_type=files and train_files"
+        is_default = c.use_sft and c.hf_path == DEFAULT_DATA and split == "train"
+        with _naming_the_default() if is_default else contextlib.nullcontext():
+            return sources.from_hub(
+                c.hf_path, c.hf_name, c.hf_data_dir, getattr(c, key), part, c.hf_access_token
             )
-        return sources.from_hub(
-            c.hf_path, c.hf_name, c.hf_data_dir, getattr(c, key), part, c.hf_access_token
-        )
     folder = c.hf_data_dir if c.dataset_type == "hf" else ""
     if not getattr(c, key):
         return sources.from_folder("hf_data_dir", folder, c.train_split)
     part = c.train_split if split == "train" else c.hf_eval_split or "eval"
     found = sources.from_patterns(key, getattr(c, key), folder, part)
     return found if split == "train" else [sources.joined(found)]  # Each row counts once.
+
+
+@contextlib.contextmanager
+def _naming_the_default() -> Iterator[None]:
+    """Says that the data is fine-tuning's default, also if the hub does not give it."""
+    said = f"{DEFAULT_DATA}, which fine-tuning takes unless other data is named"
+    log.info("The data is %s", said)
+    try:
+        yield
+    except hub.Unavailable as error:
+        raise UserError(
+            f"the data is {said}, but {error.cause}. To train on a file of your own, add "
+            "dataset_type=files train_files=my.jsonl"
+        ) from None
 
 
 def tokenizer_config(c: Config) -> TokenizerConfig:
