@@ -9,7 +9,7 @@ from maxtext_kernels import cpu
 from maxtext_kernels.target import Target
 
 TPU_LANES = 128
-_TPU_MAX_TILES = 2**17  # Their list takes half of the scalar memory, which is 1 MiB from v5e on.
+TPU_MAX_TILES = 2**17  # Their list takes half of the scalar memory, which is 1 MiB from v5e on.
 _MOSAIC_GPU_JAX = (0, 11, 2)
 _FIRST_JAX_WITHOUT_TRITON = (0, 12, 2)
 AMPERE, HOPPER = (8, 0), (9, 0)  # Compute capabilities.
@@ -70,8 +70,8 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
             f"needs a TPU v5e or later, not {target.kind}": platform == "cpu"
             or re.match(r"TPU ?v?[5-9]", target.kind),
             sized: p.head_size <= cpu.MAX_HEAD_SIZE,
-            f"takes up to {_TPU_MAX_TILES:,} tiles of {side} x {side} in all rows, "
-            f"not {tiles:,}": tiles <= _TPU_MAX_TILES,
+            f"takes up to {TPU_MAX_TILES:,} tiles of {side} x {side} in all rows, "
+            f"not {tiles:,}": tiles <= TPU_MAX_TILES,
         },
         "cudnn": {
             "needs an NVIDIA GPU in this machine": "NVIDIA" in target.kind and target.is_present,

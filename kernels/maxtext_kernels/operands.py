@@ -29,6 +29,25 @@ class Masking:
     is_causal: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
+class Tile(NamedTuple):
+    """The sides of a TPU kernel's tile. Each is a multiple of 128, or 0 to have it chosen."""
+
+    queries: int = 0
+    keys: int = 0
+    keys_in_a_matmul: int = 0  # An inner loop takes the tile's keys so many at a time.
+
+
+class PassTiles(NamedTuple):
+    """The tile of each of the TPU's kernels."""
+
+    forward: Tile = Tile()
+    d_keys: Tile = Tile()  # Makes d_k and d_v.
+    d_queries: Tile = Tile()
+
+
+TUNED_TILES = PassTiles()
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -36,9 +55,11 @@ class Options:
 
     Attributes:
       scale: what q k^T is multiplied by before the softmax. It cannot be traced.
+      tpu_tiles: the largest tiles that the `tpu` backend may take. The others do not read it.
     """
 
     scale: float
+    tpu_tiles: PassTiles = TUNED_TILES
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scale", float(self.scale))  # An array would not be hashable.

@@ -70,8 +70,8 @@ def padded_attention(
         q, options = q * 0, dataclasses.replace(options, scale=1.0)
     queries, (query_tile, key_tile) = q.shape[1], tiles
     # No query sees a padding key, whose end is 0. A padding query gets no gradient.
-    masking = dataclasses.replace(masking, ends=_pad(masking.ends, key_tile))
-    q, k, v = _pad(q, query_tile), _pad(k, key_tile), _pad(v, key_tile)
+    masking = dataclasses.replace(masking, ends=pad(masking.ends, key_tile))
+    q, k, v = pad(q, query_tile), pad(k, key_tile), pad(v, key_tile)
     results = attention(passes, q, k, v, masking, options)
     return Results(results.out[:, :queries], results.logsumexp[:, :, :queries])
 
@@ -119,8 +119,9 @@ def _vary_together(tree: Tree, *others: jax.Array) -> Tree:
     return jax.tree.map(mark, tree)
 
 
-def _pad(x: jax.Array, multiple: int) -> jax.Array:
-    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
+def pad(x: jax.Array, multiple: int, axis: int = 1) -> jax.Array:
+    """Returns x with zeros appended along an axis, up to a multiple of this length."""
+    return jnp.pad(x, [(0, -n % multiple if i == axis else 0) for i, n in enumerate(x.shape)])
 
 
 _Residuals = tuple[jax.Array, jax.Array, jax.Array, Masking, Results]

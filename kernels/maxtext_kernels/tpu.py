@@ -7,6 +7,7 @@ heads come before tokens, and the mask and the statistics lie along lanes.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,29 +16,29 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from maxtext_kernels import interpreter, limits, schedule, tiled
-from maxtext_kernels.operands import Gradients, Masking, Options, Results
+from maxtext_kernels import interpreter, limits, schedule, tiled, tpu_tiles
+from maxtext_kernels.operands import Gradients, Masking, Options, PassTiles, Results, Tile
 from maxtext_kernels.target import current_target
 from maxtext_kernels.tiled import Arrays
 
 Ref = Any
+# Adds some of a tile's keys to the sums. It is given them, and a function that masks their scores.
+Work = Callable[[slice, Callable[[jax.Array], jax.Array]], None]
 _FIRST, _LAST, _PARTIAL, _FLAGS = 1, 2, 4, 8  # An entry of the list is index * _FLAGS + flags.
-_TILE_WITHIN_DEFAULT_VMEM = 512
-# A generous count of a kernel's intermediate values that are as large as its scores: those, the
-# weights, the gradients of both, the mask's three operands, and copies in bfloat16.
-_LIVE_TILES = 10
+_TOKEN_AXIS = {"q": 2, "k": 2, "s": 3}  # By an array's role: see `_Walk.run`.
 
 
 def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
 ) -> Results:
     """Returns the output and the log-sum-exp from the TPU kernels, which a CPU interprets."""
-    greatest = limits.tpu_max_tile(current_target())
-    query_tile, key_tile = (tiled.tile_size(x.shape[1], limits.TPU_LANES, greatest) for x in (q, k))
-    tiles = query_tile, key_tile
+    problem = limits.Problem(len(q), q.shape[1], k.shape[1], q.shape[3], q.dtype.name, False)
+    tiles = tpu_tiles.choose(options.tpu_tiles, problem, current_target())
     params = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2)  # As on a v5p.
     passes = interpreter.on_this_target(forward, backward, params, tiles=tiles)
-    return tiled.padded_attention(passes, tiles, q, k, v, masking, options)
+    # Where the kernels' tiles differ, each pads the rest of the way to its own.
+    shared = math.gcd(*(tile.queries for tile in tiles)), math.gcd(*(tile.keys for tile in tiles))
+    return tiled.padded_attention(passes, shared, q, k, v, masking, options)
 
 
 class _Visit(NamedTuple):
@@ -56,19 +57,33 @@ class _Visit(NamedTuple):
 class _Walk:
     """An order of tiles: by queries, for each head; or by keys, for each key-value head."""
 
-    by_keys: bool
-    q_shape: tuple[int, ...]  # [B, H, T, D]
-    k_shape: tuple[int, ...]
-    tiles: tuple[int, int]  # The queries and the keys in a tile.
+    kernel: str  # A field of `PassTiles`.
+    tiles: PassTiles
+    q: jax.Array  # [B, H, T, D]
+    k: jax.Array
     interpret: Any
 
     @property
+    def by_keys(self) -> bool:
+        return self.kernel == "d_keys"
+
+    @property
+    def tile(self) -> Tile:
+        return getattr(self.tiles, self.kernel)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The number of tiles along the queries and along the keys."""
+        return -(-self.q.shape[2] // self.tile.queries), -(-self.k.shape[2] // self.tile.keys)
+
+    @property
     def group(self) -> int:
-        return self.q_shape[1] // self.k_shape[1]
+        return self.q.shape[1] // self.k.shape[1]
 
     def entries(self, masking: Masking) -> tuple[jax.Array, jax.Array]:
         """Returns the list of tiles to visit, each with its flags, and its length."""
-        kinds = schedule.tile_kinds(masking, self.q_shape[2], *self.tiles)
+        queries = self.counts[0] * self.tile.queries
+        kinds = schedule.tile_kinds(masking, queries, self.tile.queries, self.tile.keys)
         kinds = kinds.swapaxes(1, 2) if self.by_keys else kinds
         needed = kinds != schedule.EMPTY
         # Results that nothing adds to must still be written: they get one tile, wholly masked.
@@ -84,8 +99,7 @@ class _Walk:
 
         `member` counts the query heads of a group when walking by keys, and is 0 otherwise.
         """
-        counts = self.q_shape[2] // self.tiles[0], self.k_shape[2] // self.tiles[1]
-        outer_count, inner_count = counts[::-1] if self.by_keys else counts
+        outer_count, inner_count = self.counts[::-1] if self.by_keys else self.counts
         entry, members = entries[step], self.group if self.by_keys else 1
         index, inner = _divide(jax.lax.div(entry, _FLAGS), inner_count)
         row, outer = _divide(index, outer_count)
@@ -112,13 +126,18 @@ class _Walk:
         return pl.BlockSpec((None, None, *self._block(role)), index)
 
     def _block(self, role: str) -> tuple[int, int]:
-        (query_tile, key_tile), size = self.tiles, self.q_shape[3]
+        (query_tile, key_tile, _), size = self.tile, self.q.shape[3]
         return {
             "q": (query_tile, size),
             "k": (key_tile, size),
             "s": (1, query_tile),
             "m": (1, key_tile),
         }[role]
+
+    def _padded(self, role: str, x: jax.Array) -> jax.Array:
+        """Returns an array in whole tiles. Zeros add nothing to the results of real tokens."""
+        side = self.tile.keys if role == "k" else self.tile.queries
+        return tiled.pad(x, side, _TOKEN_AXIS[role])
 
     def run(
         self,
@@ -132,58 +151,62 @@ class _Walk:
 
         Each array has a role: "q" is [B, H, T, D], "k" is [B, K, S, D], and "s", a statistic of
         each query, is [B, H, 1, T]. `scratch` has the shapes of float32 buffers in VMEM.
-        The kernel is given the visit, a function that masks scores, and then the blocks.
+        The kernel is given the visit, a function that runs its `Work`, and then the blocks.
         """
 
         def body(entries: Ref, offsets: Ref, ends: Ref, *blocks: Ref) -> None:
             at = self.visit(pl.program_id(0), pl.program_id(1), pl.program_id(2), entries)
-            kernel(at, functools.partial(self._masked, at, offsets, ends), *blocks)
+            kernel(at, functools.partial(self._parts, at, offsets, ends), *blocks)
 
+        masking = dataclasses.replace(masking, ends=tiled.pad(masking.ends, self.tile.keys))
         entries, count = self.entries(masking)
-        heads = self.k_shape[1] if self.by_keys else self.q_shape[1]
+        limit = tpu_tiles.vmem_limit(self.kernel, self.tile, self.q.shape[3], self.q.dtype.name)
+        heads = self.k.shape[1] if self.by_keys else self.q.shape[1]
         call = pl.pallas_call(
             body,
-            [jax.ShapeDtypeStruct.like(x) for _, x in results],
+            [jax.ShapeDtypeStruct.like(self._padded(role, x)) for role, x in results],
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=2,
-                grid=(heads, count, self.q_shape[1] // heads),
+                grid=(heads, count, self.q.shape[1] // heads),
                 in_specs=[self.spec("m"), *(self.spec(role) for role, _ in operands)],
                 out_specs=[self.spec(role) for role, _ in results],
                 scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
             ),
             compiler_params=pltpu.CompilerParams(
-                ("parallel", "arbitrary", "arbitrary"),
-                vmem_limit_bytes=self._vmem_limit([*operands, *results], scratch),
+                ("parallel", "arbitrary", "arbitrary"), vmem_limit_bytes=limit
             ),
             interpret=self.interpret or False,
             name=f"attention{getattr(kernel, 'func', kernel).__name__}",
         )
-        return call(entries, masking.offset, masking.ends[:, None, None], *(x for _, x in operands))
+        arrays = (self._padded(role, x) for role, x in operands)
+        padded = call(entries, masking.offset, masking.ends[:, None, None], *arrays)
+        return tuple(
+            jax.lax.slice(x, (0,) * x.ndim, like.shape)
+            for x, (_, like) in zip(padded, results, strict=True)
+        )
 
-    def _vmem_limit(
-        self, arrays: Sequence[tuple[str, jax.Array]], scratch: Sequence[tuple[int, int]]
-    ) -> int | None:
-        """Returns the bytes of VMEM to allow a kernel, or None for the compiler's default."""
-        if max(self.tiles) <= _TILE_WITHIN_DEFAULT_VMEM:
-            return None
-        # Each block has two buffers, so that the next one can arrive during this step.
-        blocks = sum(2 * _vmem_bytes(self._block(role), x.dtype.itemsize) for role, x in arrays)
-        return blocks + sum(map(_vmem_bytes, [*scratch, *[self.tiles] * _LIVE_TILES])) + 2**20
+    def _parts(self, at: _Visit, offsets: Ref, ends: Ref, work: Work) -> None:
+        """Calls `work` for each matmul's worth of the tile's keys. A full tile is not masked."""
 
-    def _masked(self, at: _Visit, offsets: Ref, ends: Ref, scores: jax.Array) -> jax.Array:
+        def each_part(is_partial: bool) -> None:
+            for start in range(0, self.tile.keys, self.tile.keys_in_a_matmul):
+                keys = slice(start, min(start + self.tile.keys_in_a_matmul, self.tile.keys))
+                masked = functools.partial(self._masked, at, offsets, ends, keys)
+                work(keys, masked if is_partial else lambda scores: scores)
+
+        pl.when(at.is_partial)(lambda: each_part(True))
+        pl.when(jnp.logical_not(at.is_partial))(lambda: each_part(False))
+
+    def _masked(
+        self, at: _Visit, offsets: Ref, ends: Ref, keys: slice, scores: jax.Array
+    ) -> jax.Array:
         """Scores are [key, query] when walking by keys, so that no operand needs transposing."""
-        query_axis, (query_tile, key_tile) = int(self.by_keys), self.tiles
+        query_axis = int(self.by_keys)
         iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32, scores.shape)
-        position = offsets[at.row] + at.query_tile * query_tile + iota(query_axis)
-        key = at.key_tile * key_tile + iota(1 - query_axis)
-        end = _transposed(ends[...]) if self.by_keys else ends[...]
+        position = offsets[at.row] + at.query_tile * self.tile.queries + iota(query_axis)
+        key = at.key_tile * self.tile.keys + keys.start + iota(1 - query_axis)
+        end = _transposed(ends[:, keys]) if self.by_keys else ends[:, keys]
         return jnp.where(schedule.visible(position, key, end), scores, -jnp.inf)
-
-
-def _vmem_bytes(shape: tuple[int, int], itemsize: int = 4) -> int:
-    """Returns the size of a matrix in VMEM, where it is padded to whole registers of 8 x 128."""
-    rows, columns = shape
-    return (rows + -rows % 8) * (columns + -columns % limits.TPU_LANES) * itemsize
 
 
 def _divide(x: Any, by: int) -> tuple[Any, Any]:
@@ -204,20 +227,14 @@ def _matmul(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
     return jax.lax.dot_general(a.astype(b.dtype), b, axes, precision, jnp.float32)
 
 
-def _scores(rows: Ref, columns: Ref, options: Options) -> jax.Array:
-    return _matmul(rows[...], columns[...], 1) * options.scale
-
-
-def _for_this_kind(at: _Visit, masked: Callable[..., Any], work: Callable[..., None]) -> None:
-    """Calls `work` with `masked` on a partial tile, and with the identity on a full one."""
-    pl.when(at.is_partial)(lambda: work(masked))
-    pl.when(jnp.logical_not(at.is_partial))(lambda: work(lambda scores: scores))
+def _scores(rows: jax.Array, columns: jax.Array, options: Options) -> jax.Array:
+    return _matmul(rows, columns, 1) * options.scale
 
 
 def _out(
     options: Options,
     at: _Visit,
-    masked: Callable[..., Any],
+    for_each_part: Callable[[Work], None],
     q: Ref,
     k: Ref,
     v: Ref,
@@ -234,15 +251,15 @@ def _out(
         weighted[...], total[...] = jnp.zeros_like(weighted), jnp.zeros_like(total)
         maximum[...] = jnp.full_like(maximum, tiled.NO_MAXIMUM)
 
-    def add_tile(masked: Callable[..., Any]) -> None:
-        scores = masked(_scores(q, k, options))
+    def add_keys(keys: slice, masked: Callable[..., Any]) -> None:
+        scores = masked(_scores(q[...], k[keys], options))
         greatest = jnp.maximum(maximum[...], scores.max(1, keepdims=True))
         weights, factor = jnp.exp(scores - greatest), jnp.exp(maximum[...] - greatest)
         total[...] = total[...] * factor + weights.sum(1, keepdims=True)
-        weighted[...] = weighted[...] * factor + _matmul(weights, v[...], 0)
+        weighted[...] = weighted[...] * factor + _matmul(weights, v[keys], 0)
         maximum[...] = greatest
 
-    _for_this_kind(at, masked, add_tile)
+    for_each_part(add_keys)
 
     @pl.when(at.is_last)
     def _finish() -> None:
@@ -254,7 +271,7 @@ def _out(
 def _d_queries(
     options: Options,
     at: _Visit,
-    masked: Callable[..., Any],
+    for_each_part: Callable[[Work], None],
     q: Ref,
     k: Ref,
     v: Ref,
@@ -274,12 +291,12 @@ def _d_queries(
         logsumexp_column[...] = _transposed(logsumexp[...])
         mean_column[...] = _transposed(mean[...])
 
-    def add_tile(masked: Callable[..., Any]) -> None:
-        weights = jnp.exp(masked(_scores(q, k, options)) - logsumexp_column[...])
-        d_scores = weights * (_matmul(d_out[...], v[...], 1) - mean_column[...])
-        d_q_sum[...] += _matmul(d_scores, k[...], 0)
+    def add_keys(keys: slice, masked: Callable[..., Any]) -> None:
+        weights = jnp.exp(masked(_scores(q[...], k[keys], options)) - logsumexp_column[...])
+        d_scores = weights * (_matmul(d_out[...], v[keys], 1) - mean_column[...])
+        d_q_sum[...] += _matmul(d_scores, k[keys], 0)
 
-    _for_this_kind(at, masked, add_tile)
+    for_each_part(add_keys)
 
     @pl.when(at.is_last)
     def _finish() -> None:
@@ -289,7 +306,7 @@ def _d_queries(
 def _d_keys(
     options: Options,
     at: _Visit,
-    masked: Callable[..., Any],
+    for_each_part: Callable[[Work], None],
     q: Ref,
     k: Ref,
     v: Ref,
@@ -307,13 +324,13 @@ def _d_keys(
     def _start() -> None:
         d_k_sum[...], d_v_sum[...] = jnp.zeros_like(d_k_sum), jnp.zeros_like(d_v_sum)
 
-    def add_tile(masked: Callable[..., Any]) -> None:
-        weights = jnp.exp(masked(_scores(k, q, options)) - logsumexp[...])
-        d_scores = weights * (_matmul(v[...], d_out[...], 1) - mean[...])
-        d_v_sum[...] += _matmul(weights, d_out[...], 0)
-        d_k_sum[...] += _matmul(d_scores, q[...], 0)
+    def add_keys(keys: slice, masked: Callable[..., Any]) -> None:
+        weights = jnp.exp(masked(_scores(k[keys], q[...], options)) - logsumexp[...])
+        d_scores = weights * (_matmul(v[keys], d_out[...], 1) - mean[...])
+        d_v_sum[keys] += _matmul(weights, d_out[...], 0)
+        d_k_sum[keys] += _matmul(d_scores, q[...], 0)
 
-    _for_this_kind(at, masked, add_tile)
+    for_each_part(add_keys)
 
     @pl.when(at.is_last)
     def _finish() -> None:
@@ -329,13 +346,13 @@ def forward(
     masking: Masking,
     options: Options,
     *,
-    tiles: tuple[int, int],
+    tiles: PassTiles,
 ) -> Results:
-    """Runs the forward kernel on whole tiles. `interpret` is None or the interpreter's settings."""
+    """Runs the forward kernel. `interpret` is None or the interpreter's settings."""
     statistic = tiled.logsumexp_template(q)[:, :, None]
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    walk = _Walk(False, q.shape, k.shape, tiles, interpret)
-    query_tile, size = tiles[0], q.shape[3]
+    walk = _Walk("forward", tiles, q, k, interpret)
+    query_tile, size = walk.tile.queries, q.shape[3]
     out, logsumexp = walk.run(
         functools.partial(_out, options),
         masking,
@@ -356,17 +373,17 @@ def backward(
     results: Results,
     cotangents: Results,
     *,
-    tiles: tuple[int, int],
+    tiles: PassTiles,
 ) -> Gradients:
-    """Runs the two backward kernels on whole tiles: one for d_q, and one for d_k and d_v."""
+    """Runs the two backward kernels: one for d_q, and one for d_k and d_v."""
     q, k, v, d_out = (x.swapaxes(1, 2) for x in (q, k, v, cotangents.out))
     logsumexp = results.logsumexp[:, :, None]
     mean = tiled.softmax_mean(results, cotangents)[:, :, None]
     operands = [("q", q), ("k", k), ("k", v), ("q", d_out), ("s", logsumexp), ("s", mean)]
     by_queries, by_keys = (
-        _Walk(by_keys, q.shape, k.shape, tiles, interpret) for by_keys in (False, True)
+        _Walk(kernel, tiles, q, k, interpret) for kernel in ("d_queries", "d_keys")
     )
-    (query_tile, key_tile), size = tiles, q.shape[3]
+    query_tile, key_tile, size = by_queries.tile.queries, by_keys.tile.keys, q.shape[3]
     (d_q,) = by_queries.run(
         functools.partial(_d_queries, options),
         masking,

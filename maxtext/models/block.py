@@ -4,12 +4,14 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.config import BlockConfig, Names
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.base import Context, LayerOptions, RowLosses
 from maxtext.models.layers.dropout import Site
 from maxtext.models.layers.norm import Norm
+from maxtext.models.remat import BLOCK_INPUT
 from maxtext.parallel.axes import constrain
 
 
@@ -37,6 +39,7 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context, layer: jax.Array) -> tuple[jax.Array, Aux]:
         """Returns the block's output, [B, T, E] as x is. `layer` is its number in the model."""
+        x = checkpoint_name(x, BLOCK_INPUT)
         # Dropout's number 0 is for the sites outside the blocks.
         context = dataclasses.replace(context, dropout=context.dropout.fold_in(layer + 1))
         names = self.config.mixer_names

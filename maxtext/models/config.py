@@ -4,6 +4,7 @@ import dataclasses
 
 from maxtext.models.layers.base import LayerConfig, LayerOptions, MixerConfig
 from maxtext.models.layers.norm import NormConfig
+from maxtext.models.remat import Policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ class ModelConfig:
     weight_dtype: str
     scan_layers: bool
     unroll: bool  # Unroll each scan fully.
-    remat_policy: str
+    remat: Policy | None  # None keeps all of a block for the backward pass.
     linen: bool  # Run the stack under Linen, and not under NNX.
 
     @property

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from maxtext.models import remat
 from maxtext.models.block import Aux, Block
 from maxtext.models.config import BlockConfig, ModelConfig
 from maxtext.models.flax_nnx import nnx
@@ -27,9 +26,8 @@ class Cycle(nn.Module):
         self, x: jax.Array, contexts: Sequence[Context], layers: Sequence[jax.Array]
     ) -> tuple[jax.Array, Sequence[Aux]]:
         config, bridge, results = self.config, nnx.bridge.ToLinen, []
-        if config.remat_policy != "none":
-            policy = remat.policy(config.remat_policy)
-            bridge = nn.remat(bridge, policy=policy, prevent_cse=not config.scan_layers)
+        if config.remat:
+            bridge = nn.remat(bridge, policy=config.remat, prevent_cse=not config.scan_layers)
         for index, block in enumerate(self.blocks):
             arguments = block, config.width, config.options, self.keep_features
             module = bridge(Block, arguments, skip_rng=True, name=f"block_{index}")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import jax
 
-from maxtext.models import remat
 from maxtext.models.block import Aux, Block
 from maxtext.models.config import ModelConfig
 from maxtext.models.flax_nnx import nnx
@@ -21,9 +20,8 @@ def run_segment(
     for block, params in zip(blocks, segment.params, strict=True):
         nnx.update(block, params)
     run_block = _run_block
-    if config.remat_policy != "none":
-        policy = remat.policy(config.remat_policy)
-        run_block = nnx.remat(run_block, policy=policy, prevent_cse=not segment.is_scanned)
+    if config.remat:
+        run_block = nnx.remat(run_block, policy=config.remat, prevent_cse=not segment.is_scanned)
 
     def run_cycle(
         blocks: Sequence[Block], x: jax.Array, contexts: Sequence[Context], layers: Sequence

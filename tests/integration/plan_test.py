@@ -48,4 +48,5 @@ def test_maxtexts_attention_tiles_are_listed_as_unused():
     keys = "sa_block_q=2048", "sa_use_fused_bwd_kernel=True", "max_prefill_predict_length=8"
     log = helpers.maxtext("plan", *helpers.TINY, *keys).succeeded().log
     assert "MaxText's attention kernels: sa_use_fused_bwd_kernel\n" in log
+    assert "which does not run here: sa_block_q\n" in log
     assert "concern only inference: max_prefill_predict_length\n" in log

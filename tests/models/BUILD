@@ -3,5 +3,6 @@ load("//tests:defs.bzl", "pytest_test")
 pytest_test(
     name = "models_test",
     srcs = glob(["*_test.py"]),
+    has_slow = True,
     deps = ["//tests:helpers"],
 )

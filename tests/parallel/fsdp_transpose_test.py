@@ -10,6 +10,7 @@ from maxtext.models import params
 from tests import corpora, helpers
 from tests.helpers import slow
 
+XLAS_WARNING = "Involuntary full rematerialization"
 TWO = "ici_fsdp_transpose_parallelism=2"
 ACCUMULATING = "per_device_batch_size=1 gradient_accumulation_steps=2"
 
@@ -88,7 +89,15 @@ def test_the_same_run_with_no_full_rematerialisation(keys, common, whole, tmp_pa
     run = helpers.Run(tmp_path).train(*common, *keys.split(), "jax_cache_dir=")
     assert re.search("mesh: .*fsdp_transpose=[28]", run.log)
     assert_same(run, whole)
-    assert "rematerialization" not in capfd.readouterr().err  # As XLA warns of one.
+    assert XLAS_WARNING not in capfd.readouterr().err
+
+
+def test_xla_warns_of_a_full_rematerialisation_in_those_words(capfd):
+    specs = jax.P("fsdp", "tensor"), jax.P(("fsdp", "data", "tensor"))
+    before, after = (jax.NamedSharding(helpers.mesh(data=2, fsdp=2, tensor=2), x) for x in specs)
+    reshard = jax.jit(lambda x: x * 3, in_shardings=before, out_shardings=after)
+    reshard.lower(jax.ShapeDtypeStruct((8, 8, 8), "float32")).compile()
+    assert XLAS_WARNING in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """cuDNN on a pretended GPU: lowered for CUDA, and run with JAX's own attention in its place."""
 
+import re
 import types
 
 import jax
@@ -52,6 +53,21 @@ def test_remat_runs_the_forward_pass_once(keys, installed_cudnn):
     ) as job:
         text = job.trace(job.abstract_state()).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 1
+
+
+@pytest.mark.parametrize(
+    ("place", "forward_passes", "offloaded"), [("remat", 2, 0), ("device", 1, 0), ("offload", 1, 2)]
+)
+def test_the_context_key_decides_about_cudnn_s_results(
+    place, forward_passes, offloaded, installed_cudnn
+):
+    replicas = "dcn_data_parallelism=2", "global_batch_size=16"
+    with helpers.job("dtype=bfloat16", "remat_policy=custom", f"context={place}", *replicas) as job:
+        text = job.trace(job.abstract_state()).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@__cudnn$fmhaSoftmax(") == forward_passes
+    # The output and the statistics, each as it is written to the host.
+    written = re.findall(r'@annotate_device_placement.*"pinned_host".*-> tensor<(\S+)>', text)
+    assert len({shape.rpartition("x")[2] for shape in written}) == offloaded
 
 
 def test_it_samples_afterwards_without_cudnn(cudnn_calls, tmp_path):

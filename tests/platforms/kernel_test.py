@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from maxtext.parallel.attention import sharded_attention
-from maxtext_kernels import attention, limits, masks, selection
-from maxtext_kernels.operands import Masking, Options
+from maxtext_kernels import attention, dispatch, limits, masks, selection
+from maxtext_kernels.operands import Masking, Options, PassTiles, Tile
 from maxtext_kernels.target import Target, current_target
 from tests import helpers
 from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend, slow_if_interpreted
@@ -225,6 +225,29 @@ def test_tpu_with_the_tiles_of_a_v6e(monkeypatch):
     monkeypatch.setattr(limits, "tpu_max_tile", lambda _: tile)
     length = 3 * tile - 1
     check("tpu", operands("tpu", 1, length, length, 1, 1, 64), branching(length, tile)[None])
+
+
+@pytest.mark.skipif("tpu" not in BACKENDS, reason="it takes a TPU or a CPU")
+@pytest.mark.parametrize(
+    ("tiles", "queries", "keys"),
+    [
+        # No two kernels agree, and the last matmul of a tile has fewer keys than the first.
+        (PassTiles(Tile(256, 384, 256), Tile(384, 256, 128), Tile(128, 640)), 600, 700),
+        helpers.slow(PassTiles(*[Tile(2048, 2048, 1024)] * 3), 200, 200),
+        helpers.slow(PassTiles(*[Tile(2048, 2048, 2048)] * 3), 4096, 4096),
+        helpers.slow(PassTiles(forward=Tile(1024, 1024, 512)), 2048, 2048),
+    ],
+)
+def test_tpu_with_tiles_of_the_user_s_choice(tiles, queries, keys):
+    arrays = operands("tpu", 1, queries, keys, 2, 1, 64)
+    mask = branching(keys, keys // 3)[None]
+
+    def op(q, k, v):
+        options = Options(0.125, tiles)
+        return dispatch.attend(q, k, v, Masking(mask), options, "tpu", return_logsumexp=True)
+
+    results = jax.jit(functools.partial(results_and_gradients, op))(*arrays)
+    assert_close(results, expected(arrays, mask))
 
 
 @pytest.mark.parametrize("scale", [None, 0.0])

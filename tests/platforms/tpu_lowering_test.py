@@ -8,8 +8,10 @@ import re
 import jax
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from maxtext.configs import schema
 from maxtext.jobs.builders import training
 from maxtext.jobs.builders.model import validated_model
 from maxtext.jobs.pretrain import Pretraining
@@ -73,15 +75,66 @@ def test_the_longest_list_of_tiles_takes_half_of_the_scalar_memory(kind):
     assert "takes up to" in limits.obstacle("tpu", too_many, target)
 
 
-@pytest.mark.parametrize(
-    ("api", "replicas"), [(helpers.APIS["nnx"], 1), (helpers.APIS["linen"], 2)]
-)
-def test_the_whole_step(api, replicas):
-    config = helpers.config(*api, *compiling.STEP, "remat_policy=none")
-    mesh = tpus("TPU v6 lite", data=replicas, fsdp=2, context=2, tensor=2)
-    with jax.sharding.use_abstract_mesh(mesh):
+def traced_step(kind, keys, **sizes):
+    config = helpers.config(*keys)
+    with jax.sharding.use_abstract_mesh(mesh := tpus(kind, **sizes)):
         model, loader = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
         step = training.step_config(config, model, mesh, config.steps)
         optimizer = training.optimizer(config, model, step.learning_rate)
         job = Job(model, NextToken(model), optimizer, step, loader)
-        assert kernels(job.trace(job.abstract_state())) == 3
+        return job.trace(job.abstract_state())
+
+
+def matmuls_of_kernels(jaxpr):
+    """By the name of each kernel: its blocks of queries and keys, and its matmuls' results."""
+    found = {}
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "pallas_call":
+            kernel = equation.params["jaxpr"]
+            q, k = (ref.aval.shape[0] for ref in kernel.invars[3:5])
+            results = re.findall(r"f32\[(\d+),(\d+)\] = dot_general", str(kernel))
+            found[equation.params["name"]] = q, k, {(int(a), int(b)) for a, b in results}
+        for inner in jaxprs_in_params(equation.params):
+            found |= matmuls_of_kernels(inner)
+    return found
+
+
+def test_each_sa_block_key_sizes_its_own_kernel():
+    forward = "sa_block_q=2048 sa_block_kv=1024 sa_block_kv_compute=512"
+    d_keys = "sa_block_q_dkv=512 sa_block_kv_dkv=2048 sa_block_kv_dkv_compute=256"
+    keys = f"{forward} {d_keys} sa_block_q_dq=256 sa_block_kv_dq=4096 max_target_length=4096"
+    traced = traced_step("TPU v6 lite", [*keys.split(), "head_dim=128", "remat_policy=none"])
+    assert kernels(traced) == 3
+    assert matmuls_of_kernels(traced.jaxpr) == {
+        "attention_out": (2048, 1024, {(2048, 512), (2048, 128)}),
+        "attention_d_keys": (512, 2048, {(256, 512), (256, 128)}),
+        "attention_d_queries": (256, 4096, {(256, 4096), (256, 128)}),
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "length"), [("TPU v5", 8192), ("TPU v6 lite", 8192), ("TPU v5 lite", 1100)]
+)
+def test_the_largest_tiles_of_maxtext_s_recipes_fit_the_chip_while_offloading(kind, length):
+    keys = [f"{key}=2048" for key in schema.TpuTiles.model_fields]
+    keys += ["remat_policy=custom", "context=offload", "decoder_layer_input=offload"]
+    keys += [f"max_target_length={length}", "head_dim=128", "dtype=bfloat16"]
+    traced = traced_step(kind, keys, fsdp=2, fsdp_transpose=2)
+    side = min(2048, length + -length % 128)
+    assert {x[:2] for x in matmuls_of_kernels(traced.jaxpr).values()} == {(side, side)}
+    with jax.sharding.use_abstract_mesh(tpus(kind, fsdp=2, fsdp_transpose=2)):
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+        capacity = pltpu.get_tpu_info().vmem_capacity_bytes
+    asked = list(map(int, re.findall(r"scoped_memory_configs.*?size\D+22: (\d+)", text)))
+    assert len(asked) >= 3
+    assert all(0.3 * capacity < x <= 0.9 * capacity for x in asked)
+    assert "pinned_host" in text
+
+
+@pytest.mark.parametrize(
+    ("api", "replicas"), [(helpers.APIS["nnx"], 1), (helpers.APIS["linen"], 2)]
+)
+def test_the_whole_step(api, replicas):
+    keys = *api, *compiling.STEP, "remat_policy=none"
+    traced = traced_step("TPU v6 lite", keys, data=replicas, fsdp=2, context=2, tensor=2)
+    assert kernels(traced) == 3

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from maxtext.configs import schema
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, UserError
-from maxtext.models import families, params
+from maxtext.jobs.builders import tiles
+from maxtext.models import families, params, remat
 from maxtext.models.config import HeadConfig, ModelConfig
 from maxtext.models.layers.base import LayerOptions
 from maxtext.models.model import Model
@@ -53,13 +54,15 @@ def model_config(c: Config) -> ModelConfig:
         rounding=c.tied_head_dtype if c.logits_via_embedding and c.tied_head_dtype else head_dtype,
     )
     rank, scale = _lora_rank_and_scale(c)
+    backend = _ALIASES.get(c.attention, c.attention)
+    places = {tensor: getattr(c, tensor) for tensor in schema.CustomRemat.model_fields}
     return ModelConfig(
         width=c.width,
         vocab_size=c.vocab_size,
         learned_positions=max(0, c.trainable_position_size),
         decoder=decoder,
         head=head,
-        options=LayerOptions(c.quantization, rank, scale, _ALIASES.get(c.attention, c.attention)),
+        options=LayerOptions(c.quantization, rank, scale, backend, tiles.wanted_tiles(c)),
         one_hot_lookup=c.use_iota_embed,
         dropout_rate=c.dropout_rate if c.enable_dropout else 0.0,
         dtype=c.dtype,
@@ -68,7 +71,7 @@ def model_config(c: Config) -> ModelConfig:
         # On a CPU, XLA copies all that a scan saves for the backward pass. Without remat that is
         # a sixth of the step, and worth the longer compilation of an unrolled scan.
         unroll=c.remat_policy == "none" and c.layers <= _MAX_UNROLLED and matmul.on_single_cpu(),
-        remat_policy=c.remat_policy,
+        remat=remat.policy(c.remat_policy, places),
         linen=not (c.enable_nnx and c.pure_nnx and c.pure_nnx_decoder),
     )
 
@@ -94,6 +97,7 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
     if (backend := model.config.options.attention_backend) == "auto":
         backend = selection.choose(_attention_problem(c, is_causal), current_target())
         _require_the_same_everywhere(backend)
+    tiles.check_tiles(c, backend, _attention_problem(c, is_causal))
     attention = _DESCRIPTIONS[backend]
     if backend in ("gpu", "triton", "tpu") and device.platform == "cpu":
         attention += ", interpreted"
@@ -115,6 +119,12 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
         attention,
         "C++ kernel" if matmul.on_single_cpu() and not c.quantization else "XLA",
     )
+    if (policy := model.config.remat) and policy.on_host and device.platform == "cpu":
+        log.warning(
+            "remat_policy=%s saves no memory by offloading here: a CPU's memory is the host's, "
+            "so XLA keeps those tensors where they are",
+            c.remat_policy,
+        )
     return model
 
 

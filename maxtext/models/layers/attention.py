@@ -94,14 +94,15 @@ class Attention(nnx.Module):
 
     def __init__(self, config: AttentionConfig, width: int, options: LayerOptions) -> None:
         self.config, self.backend = config, options.attention_backend
-        self.scale = 1.0 if config.folded_scale else config.head_size**-0.5
+        scale = 1.0 if config.folded_scale else config.head_size**-0.5
+        self.kernel_options = Options(scale, options.tpu_tiles)
         embed: Dimensions = {"embed": width}
         heads: Dimensions = {"heads": config.heads, "head_size": config.head_size}
         kv_heads: Dimensions = {"heads": config.kv_heads, "head_size": config.head_size}
         if config.fused_qkv:
             self.qkv_proj = Dense(embed, {None: 3, **heads}, options, bias=config.qkv_bias)
         else:
-            gain = config.head_size**-0.5 / self.scale
+            gain = config.head_size**-0.5 / scale
             self.query = Dense(embed, heads, options, bias=config.qkv_bias, gain=gain)
             self.key = Dense(embed, kv_heads, options, bias=config.qkv_bias)
             self.value = Dense(embed, kv_heads, options, bias=config.qkv_bias)
@@ -128,12 +129,12 @@ class Attention(nnx.Module):
     def _project(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns q [B, T, H, D], and k and v [B, T, K, D]."""
         if self.config.fused_qkv:
-            projections = jnp.unstack(self.qkv_proj(x), axis=2)
+            projections = jnp.unstack(checkpoint_name(self.qkv_proj(x), "qkv_proj"), axis=2)
         else:
             projections = self.query(x), self.key(x), self.value(x)
         q, k, v = (
-            checkpoint_name(axes.constrain(y, "batch", "length", "heads", None), "qkv")
-            for y in projections
+            checkpoint_name(axes.constrain(y, "batch", "length", "heads", None), name)
+            for y, name in zip(projections, ("query_proj", "key_proj", "value_proj"), strict=True)
         )
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
@@ -144,8 +145,8 @@ class Attention(nnx.Module):
 
     def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context) -> jax.Array:
         masking = Masking(context.mask, context.offset, context.is_causal)
-        y = sharded_attention(q, k, v, masking, Options(self.scale), self.backend)
-        return checkpoint_name(self.out(y), "attention_out")
+        y = sharded_attention(q, k, v, masking, self.kernel_options, self.backend)
+        return checkpoint_name(self.out(y), "out_proj")
 
 
 def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:

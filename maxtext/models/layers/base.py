@@ -8,6 +8,7 @@ import jax
 from flax import struct
 
 from maxtext.models.layers.dropout import Dropout
+from maxtext_kernels.operands import TUNED_TILES, PassTiles
 
 # Auxiliary losses by name, such as a router's balance loss. Each is [B]: one value for each row,
 # so that a step's loss does not depend on how its rows are split into microbatches.
@@ -22,6 +23,7 @@ class LayerOptions:
     lora_rank: int = 0  # 0: no adapters.
     lora_scale: float = 0.0
     attention_backend: str = "auto"
+    tpu_tiles: PassTiles = TUNED_TILES  # Of attention.
 
 
 @struct.dataclass

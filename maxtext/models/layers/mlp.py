@@ -57,8 +57,13 @@ class Mlp(nnx.Module):
         if self.config.input_norm:
             x = self.mlp_layer_norm(x)
         first, *others = (
-            ACTIVATIONS[activation](checkpoint_name(getattr(self, name)(x), "mlp_in"))
+            ACTIVATIONS[activation](self._project(name, x))
             for name, activation in zip(self.names, self.config.activations, strict=True)
         )
         hidden = constrain(math.prod(others, start=first), "batch", "length", "mlp")
-        return checkpoint_name(self.wo(context.dropout(hidden, Site.MLP)), "mlp_out"), {}
+        return checkpoint_name(self.wo(context.dropout(hidden, Site.MLP)), "mlpwo"), {}
+
+    def _project(self, name: str, x: jax.Array) -> jax.Array:
+        """Applies an input projection. MaxText's remat policies have names for the first two."""
+        tensor = f"mlp{name}" if name in ("wi_0", "wi_1") else "mlpwi"
+        return checkpoint_name(getattr(self, name)(x), tensor)

@@ -1,0 +1,21 @@
+"""The keys of remat_policy=custom that have nothing to act on."""
+
+from maxtext.configs.schema import Config, CustomRemat
+
+
+def idle_keys(c: Config) -> dict[str, str]:
+    """Returns all of those keys under another policy, and else those of absent tensors."""
+    if c.remat_policy != "custom":
+        return dict.fromkeys(CustomRemat.model_fields, "they are for remat_policy=custom")
+    idle = {}
+    if c.decoder_layer_input == "remat":
+        idle["decoder_layer_input"] = "a block is computed again from its input, which is kept"
+    if c.attention == "dot_product":
+        idle["context"] = "attention=dot_product has no kernel whose output could be kept"
+    if not c.fused_qkv:
+        idle["qkv_proj"] = "without fused_qkv the keys are query_proj, key_proj and value_proj"
+    if len(c.mlp_activations) == 1:
+        idle |= dict.fromkeys(["mlpwi_0", "mlpwi_1"], "the MLP has one input projection, mlpwi")
+    elif len(c.mlp_activations) == 2:
+        idle["mlpwi"] = "the MLP has two input projections, mlpwi_0 and mlpwi_1"
+    return idle
