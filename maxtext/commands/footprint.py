@@ -28,6 +28,7 @@ class Footprint:
     limit: int | None
     refused: bool  # By the compiler, for lack of memory.
     collectives: Mapping[str, list[int]]  # The size of each one's result.
+    host_activations: int = 0  # What the remat policy offloads. `host` is the optimizer's.
 
     @property
     def total(self) -> int:
@@ -62,18 +63,20 @@ def measure(
         peak = int(float(number) * 1024 ** " KMGT".index(unit))
         if used[3]:  # That form of the message counts only the temporaries.
             peak += state
+        offloaded = 0
     else:
         sizes, text = compiled.memory_analysis(), compiled.as_text() or ""
         assert sizes
         # The reported peak counts the host too, and a small program may report no temporaries.
-        peak = sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes
+        offloaded = sizes.host_temp_size_in_bytes
+        peak = sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes - offloaded
         peak = max(peak, state + sizes.temp_size_in_bytes)
     collectives = collections.defaultdict(list)
     for results, name in _COLLECTIVE.findall(text):
         collectives[name].append(max(map(_bytes, _ARRAY.findall(results)), default=0))
     activations = max(0, peak - state)
     return Footprint(
-        held(weights), held(optimizer), activations, host, limit, not text, collectives
+        held(weights), held(optimizer), activations, host, limit, not text, collectives, offloaded
     )
 
 
@@ -98,7 +101,7 @@ def describe(footprint: Footprint) -> str:
         f"  optimizer    {size(f.optimizer):>12}",
         f"  activations  {size(f.activations):>12}  with gradients and gathered weights",
         f"  total        {size(f.total):>12}{room}",
-        f"  host         {size(f.host):>12}  offloaded",
+        f"  host         {size(f.host + f.host_activations):>12}  offloaded",
         "Collectives in the program (one inside a loop counts once)",
     ]
     for name, sizes in sorted(f.collectives.items()):

@@ -98,6 +98,14 @@ def test_a_deterministic_plan_has_no_scatter_that_could_collide(tmp_path):
     assert "__triton_gemm" not in program
 
 
+def test_a_plan_counts_offloaded_activations_on_the_host_and_not_on_the_device():
+    size = "base_num_decoder_layers=64", "base_mlp_dim=2048", "per_device_batch_size=64"
+    keys = *helpers.TINY, *size, "compile_topology=h100-1", "attention=xla", "remat_policy=custom"
+    report = helpers.maxtext("plan", *keys, "mlpwi_0=offload").succeeded().out
+    assert compiling.gibibytes(report, "host") == 1  # 64 layers x 2,048 tokens x 2,048 x 4 bytes.
+    assert compiling.gibibytes(report, "total") < 0.75
+
+
 def test_a_plan_says_that_it_leaves_out_offloading():
     keys = *helpers.TINY, "optimizer_memory_host_offload=True", "compile_topology=h100-1"
     result = helpers.maxtext("plan", *keys).succeeded()
