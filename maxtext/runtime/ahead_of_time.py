@@ -156,6 +156,7 @@ def _as_the_cache(entry: _Entry) -> Iterator[None]:
         jax_raise_persistent_cache_errors=True,
         jax_persistent_cache_min_compile_time_secs=0,
         jax_persistent_cache_min_entry_size_bytes=-1,
+        jax_persistent_cache_enable_xla_caches="none",  # In JAX 0.10 their folder is in the key.
     )
     with settings, _compat.compilation_cache_replaced(entry):
         yield

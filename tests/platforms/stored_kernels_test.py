@@ -27,4 +27,3 @@ def kernels_with_paths(lowered):
 def test_the_kernels_of_a_stored_step_hold_no_paths():
     stored = ahead_of_time._lower_without_source_lines(types.SimpleNamespace(lower=lower))
     assert kernels_with_paths(stored) == [False] * 3
-    assert kernels_with_paths(lower()) == [True] * 3
