@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -163,6 +164,12 @@ def gather(*numbers: int) -> Any:
         return own[None]
     with jax.set_mesh(None):  # It makes a mesh of its own.
         return multihost_utils.process_allgather(own)
+
+
+def others_that_differ(value: object) -> list[int]:
+    """Returns the processes whose value has another `repr` than process 0's. All must call it."""
+    digests = gather(zlib.crc32(ascii(value).encode()))[:, 0]
+    return [rank for rank, digest in enumerate(digests) if digest != digests[0]]
 
 
 def barrier() -> None:

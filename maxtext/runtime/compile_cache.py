@@ -9,7 +9,6 @@ import contextlib
 import logging
 import os
 import secrets
-import zlib
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
@@ -58,8 +57,7 @@ def _keys_are_alike() -> bool:
         os.path.abspath(jax.__file__),
         os.environ.get("XLA_FLAGS", ""),
     )
-    digests = cluster.gather(zlib.crc32(ascii(parts).encode()))
-    return bool((digests == digests[0]).all())
+    return not cluster.others_that_differ(parts)
 
 
 def _is_shared(folder: str | None) -> bool:

@@ -9,7 +9,6 @@ import os
 import re
 import subprocess
 import sys
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -120,8 +119,7 @@ def require_same_everywhere(added: list[str]) -> None:
 
     Others would compile another order of collectives, and the job would hang.
     """
-    digests = cluster.gather(zlib.crc32(" ".join(added).encode()))[:, 0]
-    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+    if others := cluster.others_that_differ(added):
         raise UserError(
             f"{listed(others)} added other compiler flags than process 0. Give every host the same "
             "XLA_FLAGS or LIBTPU_INIT_ARGS, and the same plugin for JAX"
