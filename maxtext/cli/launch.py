@@ -21,13 +21,13 @@ from maxtext.cli import commands
 from maxtext.errors import RunError, Stopped, UserError
 from maxtext.reporting import console
 from maxtext.runtime import launchers
-from maxtext.runtime.watchdog import BECAUSE_OF_ANOTHER, RESTART_UNDER_XPK
+from maxtext.runtime.watchdog import BLAMELESS_STATUSES
 
 MAX_PROCESSES = 1024
 _GRACE_SECONDS = 10  # For the others to end by themselves once one has failed.
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
-_BLAMELESS = BECAUSE_OF_ANOTHER, RESTART_UNDER_XPK, -signal.SIGABRT
+_BLAMELESS = *BLAMELESS_STATUSES, -signal.SIGABRT
 log = logging.getLogger(__name__)
 
 

@@ -19,6 +19,7 @@ from maxtext.runtime.connection import Connection, listed
 
 BECAUSE_OF_ANOTHER = 75  # The exit status of a process that did nothing wrong itself.
 RESTART_UNDER_XPK = 42  # In its place: XPK ends the whole job on any other status below 127.
+BLAMELESS_STATUSES = BECAUSE_OF_ANOTHER, RESTART_UNDER_XPK
 SILENCE_SECONDS = 120
 _HEARTBEAT_SECONDS = 1
 

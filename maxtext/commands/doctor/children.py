@@ -19,7 +19,6 @@ from maxtext.runtime import watchdog
 from maxtext.runtime.peers import Peers
 
 WAITING = "waiting for the other processes"
-_BECAUSE_OF_ANOTHER = watchdog.BECAUSE_OF_ANOTHER, watchdog.RESTART_UNDER_XPK
 _LOG_CHARACTERS = 6000
 log = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ class Children:
             cause = f"it was ended after timeout_seconds={self.timeout_seconds:g}"
         else:
             kind, cause = Status.FAILED, child.describe_failure(status, text)
-        if self.peers.count > 1 and (doing == WAITING or status in _BECAUSE_OF_ANOTHER):
+        if self.peers.count > 1 and (doing == WAITING or status in watchdog.BLAMELESS_STATUSES):
             kind = Status.STOPPED
         # A probe's stacks follow this mark, with the innermost calls first.
         stacks = "".join(text.partition("Timeout (")[1:]) if status is None else ""
