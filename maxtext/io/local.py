@@ -10,7 +10,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalDisk:
-    """Local files, with the same methods as `buckets.ObjectStore`."""
+    """Local files, with the methods of `buckets.ObjectStore` that are not only for buckets."""
 
     def exists(self, path: str) -> bool:
         """Returns whether there is a file or folder at the path."""
@@ -29,10 +29,6 @@ class LocalDisk:
     def is_folder(self, path: str) -> bool:
         """Returns whether the path is a folder."""
         return os.path.isdir(path)
-
-    def holds_files(self, folder: str) -> bool:
-        """Returns whether any file lies under the path."""
-        return any(files for _, _, files in os.walk(folder))
 
     def children(self, folder: str) -> list[str]:
         """Returns the names in a folder that exists."""
@@ -72,16 +68,6 @@ class LocalDisk:
         with open(path, "rb") as file:
             file.seek(start or 0)
             return file.read(-1 if stop is None else stop - (start or 0))
-
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
-        """Returns the bytes of each (path, start, stop), or why they cannot be read."""
-        found: list[bytes | OSError] = []
-        for path, start, stop in ranges:
-            try:
-                found.append(self.read(path, start, stop))
-            except OSError as error:
-                found.append(error)
-        return found
 
     @contextlib.contextmanager
     def local_copy(self, path: str) -> Iterator[str]:

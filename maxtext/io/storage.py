@@ -34,6 +34,12 @@ def _store(path: str) -> local.LocalDisk | buckets.ObjectStore:
     return next((store for store in buckets.STORES if path.startswith(store.prefix)), _LOCAL)
 
 
+def _bucket_store(path: str) -> buckets.ObjectStore:
+    store = _store(path)
+    assert isinstance(store, buckets.ObjectStore), f"{path} is not in a bucket"
+    return store
+
+
 def is_remote(path: str) -> bool:
     """Returns whether the path is in a bucket."""
     return _store(path) is not _LOCAL
@@ -62,8 +68,8 @@ def is_folder(path: str) -> bool:
 
 
 def holds_files(folder: str) -> bool:
-    """Returns whether there is any file under a folder, at any depth."""
-    return _store(folder).holds_files(folder)
+    """Returns whether there is any file under a bucket's folder, at any depth."""
+    return _bucket_store(folder).holds_files(folder)
 
 
 def children(folder: str) -> list[str]:
@@ -117,10 +123,10 @@ def read(path: str, start: int | None = None, stop: int | None = None) -> bytes:
 def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]:
     """Returns the bytes of each (path, start, stop), or the error that `read` would raise.
 
-    The paths must have one scheme, and no range may be empty. A bucket gets hundreds of requests at
-    once, from one thread.
+    The paths must be in buckets of one scheme, and no range may be empty. Hundreds of requests are
+    open at once, from one thread.
     """
-    return _store(ranges[0][0]).read_ranges(ranges) if ranges else []
+    return _bucket_store(ranges[0][0]).read_ranges(ranges) if ranges else []
 
 
 def local_copy(path: str) -> AbstractContextManager[str]:

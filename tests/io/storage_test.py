@@ -71,10 +71,10 @@ def test_reads_and_writes(place):
         storage.read(f"{place.root}/absent")
 
 
-def test_many_ranges_are_read_at_once(place):
-    place.put("a", b"0123456789")
-    ranges = [(f"{place.root}/a", *bounds) for bounds in [(2, 5), (8, 99), (10, 12)]]
-    *contents, missing = storage.read_ranges([*ranges, (f"{place.root}/b", 0, 1)])
+def test_many_ranges_are_read_at_once(bucket):
+    bucket.put("a", b"0123456789")
+    ranges = [(f"{bucket.root}/a", *bounds) for bounds in [(2, 5), (8, 99), (10, 12)]]
+    *contents, missing = storage.read_ranges([*ranges, (f"{bucket.root}/b", 0, 1)])
     assert contents == [b"234", b"89", b""] and isinstance(missing, FileNotFoundError)
 
 
