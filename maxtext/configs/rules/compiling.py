@@ -30,3 +30,10 @@ def obstacles_to_a_step(c: Config) -> Iterator[str]:
                 f"deterministic=True needs --{name}={needed}, but compile_xla_flags gives it "
                 f"{value}; remove one of them"
             )
+
+
+def idle_keys(c: Config) -> dict[str, str]:
+    """Returns the count of slices, if there is no topology for it to count."""
+    return (
+        {} if c.compile_topology else {"compile_topology_num_slices": "compile_topology is empty"}
+    )
