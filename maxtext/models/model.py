@@ -12,7 +12,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
-from maxtext.models import init, linen_stack, nnx_stack, stack
+from maxtext.models import init, linen_stack, nnx_stack, offload, stack
 from maxtext.models.block import Block
 from maxtext.models.config import ModelConfig
 from maxtext.models.flax_nnx import nnx
@@ -129,12 +129,15 @@ class Model:
         positions = constrain(batch.positions, "batch", "length")
         context = Context(positions, batch.mask, dropout, is_causal=batch.is_causal)
         api = linen_stack if config.linen else nnx_stack
+        run = functools.partial(api.run_segment, config, bool(feature_layers))
+        if config.remat and config.remat.on_host and not config.scan_layers:
+            run = functools.partial(offload.run_and_wait, run)
         x, row_losses, features = stack.walk(
             self.stacking,
             params,
             self.embed(params, batch.tokens, context),
             stack.prepare_contexts(self.stacking, context),
-            functools.partial(api.run_segment, config, bool(feature_layers)),
+            run,
             scanned=config.scan_layers,
             feature_layers=feature_layers,
         )

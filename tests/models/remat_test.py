@@ -188,8 +188,8 @@ def gradients(keys):
     def loss(params):
         # Moved off their initial values, at which half of LoRA's gradients are 0.
         params = jax.tree.map(lambda x: x + 0.01, params)
-        output = model.forward(params, BATCH, np.arange(ROWS, dtype=np.uint32)).output
-        return jax.nn.logsumexp(helpers.logits(output), axis=-1).sum()
+        output, _, (features,) = model.forward(params, BATCH, np.arange(ROWS, dtype=np.uint32), [0])
+        return jax.nn.logsumexp(helpers.logits(output), axis=-1).sum() + (features**2).mean()
 
     return jax.tree.leaves(jax.jit(jax.grad(loss))(model.initial_params(0, helpers.mesh())))
 
@@ -220,10 +220,12 @@ def test_quantised_gradients_do_not_depend_on_where_tensors_are_kept():
         np.testing.assert_array_equal(offloaded, on_device)
 
 
-def test_a_sharded_run_offloads_on_a_cpu_and_says_that_it_saves_nothing(tmp_path):
+@pytest.mark.parametrize("scan", [slow(True), False])
+def test_a_sharded_run_offloads_on_a_cpu_and_says_that_it_saves_nothing(scan, tmp_path):
     mesh = "dcn_data_parallelism=2", "ici_context_parallelism=2", "gradient_accumulation_steps=2"
+    common = *mesh, f"scan_layers={scan}", "enable_checkpointing=False", "dropout_rate=0.1"
     plain, offloaded = (
-        helpers.Run(tmp_path, name).train(*mesh, "enable_checkpointing=False", *keys.split())
+        helpers.Run(tmp_path, name).train(*common, *keys.split())
         for name, keys in {"plain": "context=offload", "offloaded": MIXED}.items()
     )
     np.testing.assert_allclose(offloaded.values(), plain.values(), rtol=2e-5)

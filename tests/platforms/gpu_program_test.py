@@ -35,10 +35,11 @@ def test_accumulated_gradients_cross_nodes_only_after_the_last_microbatch(backen
     [
         "compile_topology=h100-8 ici_fsdp_transpose_parallelism=2 ici_tensor_parallelism=2",
         "compile_topology=h100-16 gradient_accumulation_steps=2 attention=xla enable_nnx=False",
+        "compile_topology=h100-1 scan_layers=False attention=xla",
     ],
 )
 def test_offloaded_tensors_leave_the_device_for_the_host(keys, capfd):
-    layers, tokens, tensors = 6, 8 * 256, ("decoder_layer_input", "context", "mlpwi_0", "mlpwi_1")
+    layers, tokens, tensors = 4, 8 * 256, ("decoder_layer_input", "context", "mlpwi_0", "mlpwi_1")
     size = f"base_num_decoder_layers={layers}", "base_mlp_dim=1024", "per_device_batch_size=8"
 
     def memory(place):

@@ -39,7 +39,8 @@ def check_tiles(c: Config, backend: str, problem: Problem) -> None:
         return
     if message := rules.misaligned(c):
         raise UserError(message)
-    target, used = current_target(), {}
+    target = current_target()
+    used: dict[str, int] = {}
     for kernel, tile in tpu_tiles.choose(wanted_tiles(c), problem, target)._asdict().items():
         if cause := tpu_tiles.obstacle(kernel, tile, problem, target):
             keys = " and ".join(f"{key}={getattr(c, key)}" for key in _KEYS[kernel][:2])
