@@ -120,6 +120,11 @@ def test_refusals(arguments, message, tmp_path):
 def test_maxtext_s_module_path_asks_for_data():
     module = "maxtext.trainers.post_train.sft.train_sft"
     result = helpers.finish(
-        helpers.start("dataset_type=files", "src/maxtext/configs/post_train/sft.yml", module=module)
+        helpers.start(
+            "src/maxtext/configs/post_train/sft.yml",
+            "dataset_type=files",
+            "run_name=a",
+            module=module,
+        )
     )
     assert "maxtext sft dataset_type=files" in result.refusal()
