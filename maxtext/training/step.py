@@ -151,6 +151,8 @@ def accumulate_gradients(
     if config.microbatches == 1:
         grads, sums = gradients(whole)
         sums = jax.tree.map(lambda x: x[None], sums)
+        if config.shard_optimizer:  # Or whole gradients, and not shards, would cross the nodes.
+            grads = sharded_as_weights(grads)
     elif axes.size("data") == 1:
         grads, sums = accumulate(whole)
     else:

@@ -58,6 +58,7 @@ def after_updates(optimizer, params, gradients):
         helpers.slow(f"{GPT3} {LORA}", {"data": 2, "tensor": 2}),
         helpers.slow("scan_layers=False decoder_block=qwen3 use_qk_norm=True", {"fsdp": 4}),
         helpers.slow("scan_layers=False optimizer_memory_host_offload=True", {}),
+        helpers.slow("shard_optimizer_over_data=True", {"data": 2, "context": 2, "tensor": 2}),
     ],
 )
 def test_it_is_optaxs_muon_on_each_layers_matrices(keys, shape):
@@ -146,4 +147,4 @@ def test_each_device_does_its_share_and_gathers_no_stack(shape, spec, mesh_shape
     once = sorted(x.elements for x in found if not x.is_in_a_loop)
     if "data" in mesh_shape:  # Every copy of the model needs the result.
         assert once.pop() == math.prod(shape)
-    assert max(once) < 1.3 * math.prod(shape) / 8
+    assert max(once, default=0) < 1.3 * math.prod(shape) / 8

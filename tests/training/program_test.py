@@ -100,3 +100,24 @@ def test_accumulated_gradients_cross_nodes_once_a_step(change):
     across = [x for x in found if x.crosses(devices_in_a_node=4)]
     assert not any(x.is_in_a_loop for x in across)
     assert sum(x.elements for x in across) == pytest.approx(share, rel=0.01)
+
+
+@pytest.mark.slow
+def test_a_divided_update_sends_no_more_than_its_result_across_nodes():
+    def across(*keys):
+        with helpers.job("dcn_data_parallelism=2", *keys) as job:
+            found = programs.collectives(job.lower(job.abstract_state()).compile().as_text())
+        return sum(x.elements for x in found if x.crosses(devices_in_a_node=4))
+
+    plain = across()
+    with jax.set_mesh(helpers.mesh()):
+        share = helpers.model().parameter_count / 4
+    for change in "shard_optimizer_over_data=True", "opt_type=muon":
+        assert 0.5 * share < across(change) - plain < 1.02 * share
+
+
+@pytest.mark.slow
+def test_offloading_repeats_none_of_muons_work():
+    keys = "opt_type=muon", "trainable_parameters_mask=[mlp]"
+    plain, offloaded = (text(*keys, f"optimizer_memory_host_offload={x}") for x in (False, True))
+    assert plain.count("stablehlo.all_to_all") == offloaded.count("stablehlo.all_to_all") > 0

@@ -114,6 +114,7 @@ def _muon_config(c: Config, schedule: optax.Schedule) -> muon.MuonConfig:
         weight_decay=c.muon_weight_decay,
         consistent_rms=c.muon_consistent_rms,
         stack_layers=not c.optimizer_memory_host_offload,
+        over_data=c.shard_optimizer_over_data,
     )
 
 

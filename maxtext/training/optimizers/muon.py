@@ -18,6 +18,7 @@ from maxtext.models import params as trees
 from maxtext.models.model import Model
 from maxtext.models.weights import LAYER_AXIS, Role, Weight, without_layer_axis
 from maxtext.training.optimizers import adam, newton_schulz
+from maxtext.training.state import moment_sharding
 
 _ROLES = Role.MATRIX, Role.ADAPTER
 
@@ -33,6 +34,7 @@ class MuonConfig:
       consistent_rms: of each matrix's update. None scales it by sqrt(max(1, outputs / inputs)).
       stack_layers: orthogonalize the layers of an unscanned model together, so that devices can
         take a layer each. All of their momenta are then needed at once.
+      over_data: the momenta are split among the copies of the model.
     """
 
     others: adam.AdamConfig
@@ -40,6 +42,7 @@ class MuonConfig:
     weight_decay: float
     consistent_rms: float | None
     stack_layers: bool = True
+    over_data: bool = False
 
 
 def muon(config: MuonConfig, model: Model) -> optax.GradientTransformation:
@@ -97,23 +100,24 @@ def _orthogonalized(leaves: trees.Leaves, config: MuonConfig, model: Model) -> t
     for path in leaves:
         at = model.stacking.locate(path)
         stacks[at.scanned_path if at and config.stack_layers else path].append(path)
-    results, eps = {}, config.others.eps
+    results = {}
     for paths in stacks.values():
         weight = weights[paths[0]]
         if weight.layers:
-            results[paths[0]] = _orthogonalize_stack(leaves[paths[0]], weight, eps)
+            results[paths[0]] = _orthogonalize_stack(leaves[paths[0]], weight, config)
         else:
             stack = jnp.stack([leaves[path] for path in paths], LAYER_AXIS)
-            stack = _orthogonalize_stack(stack, weight.stacked(len(paths)), eps)
+            stack = _orthogonalize_stack(stack, weight.stacked(len(paths)), config)
             results.update(zip(paths, jnp.unstack(stack, axis=LAYER_AXIS), strict=True))
     return results
 
 
-def _orthogonalize_stack(x: jax.Array, weight: Weight, eps: float) -> jax.Array:
-    spec = weight.abstract("float32", jax.sharding.get_abstract_mesh()).sharding.spec
+def _orthogonalize_stack(x: jax.Array, weight: Weight, config: MuonConfig) -> jax.Array:
+    like = weight.abstract("float32", jax.sharding.get_abstract_mesh())
+    spec = moment_sharding(like, config.over_data).spec
     in_stack = without_layer_axis(tuple(range(x.ndim)))
     inputs, outputs = ([in_stack[d] for d in side] for side in _sides(weight))
-    return newton_schulz.orthogonalize(x, spec, inputs, outputs, eps)
+    return newton_schulz.orthogonalize(x, spec, inputs, outputs, config.others.eps)
 
 
 def _sides(weight: Weight) -> tuple[range, range]:

@@ -43,12 +43,13 @@ def orthogonalize(
       eps: added to the norm that each matrix is first divided by.
     """
     mesh_axes = jax.sharding.get_abstract_mesh().axis_names
-    spec = shares.split_further(x.shape, spec, mesh_axes)  # Copies of the model share the work.
-    parts = shares.mesh_axes_of(spec, x.ndim)
     # The products are rows x rows, so the rows are the shorter side.
     rows, columns = sorted((inputs, outputs), key=lambda side: _size(x, side))
     matrices = [d for d in range(x.ndim) if d not in (*rows, *columns)]
     order = (*matrices, *rows, *columns)
+    # Devices with the same shard divide it, by matrices if they can, as that needs no trade.
+    divided = shares.split_further(x.shape, spec, mesh_axes, first=matrices)
+    parts = shares.mesh_axes_of(divided, x.ndim)
 
     def splitting(*dimensions: int) -> tuple[str, ...]:
         return tuple(axis for axis in mesh_axes if any(axis in parts[d] for d in dimensions))
@@ -62,7 +63,10 @@ def orthogonalize(
         stack = _traded(with_whole_rows, stack, _COLUMNS, _ROWS, splitting(*rows))
         return stack.reshape(ordered.shape).transpose(np.argsort(order).tolist())
 
-    return jax.shard_map(on_each_device, in_specs=spec, out_specs=spec, check_vma=False)(x)
+    # Without the constraints, the compiler would take up `divided` in the backward pass too.
+    x = jax.lax.with_sharding_constraint(x, spec)
+    x = jax.shard_map(on_each_device, in_specs=divided, out_specs=divided, check_vma=False)(x)
+    return jax.lax.with_sharding_constraint(x, spec)
 
 
 def _size(x: jax.Array, dimensions: Sequence[int]) -> int:
