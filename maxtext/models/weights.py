@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from maxtext.parallel import axes
 
@@ -55,7 +55,7 @@ class Weight:
         """Returns the declaration of this weight in a scan over so many layers."""
         return dataclasses.replace(self, layers=layers)
 
-    def abstract(self, dtype: str, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    def abstract(self, dtype: str, mesh: Mesh | AbstractMesh) -> jax.ShapeDtypeStruct:
         """Returns the shape, dtype and sharding of the array, with its layer axis if it has one."""
         shape, names = self.shape, self.axes
         if self.layers:

@@ -46,8 +46,8 @@ def test_frozen_weights_cost_no_gradient():
         with helpers.job(f"trainable_parameters_mask={mask}", "remat_policy=none") as job:
             return job.lower(job.abstract_state()).as_text()
 
-    whole, no_mlp, head = map(program, ["[]", "[attention, norm, emb, logits]", "[logits]"])
-    assert whole.count("dot_general") - no_mlp.count("dot_general") == 3
+    whole, no_mlp_or_head, head = map(program, ["[]", "[attention, norm, emb]", "[logits]"])
+    assert whole.count("dot_general") - no_mlp_or_head.count("dot_general") == 3 + 1
     assert "attention_backward" in whole
     assert "attention_backward" not in head
 

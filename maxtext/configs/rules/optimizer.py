@@ -25,7 +25,7 @@ def obstacles(c: Config) -> Iterator[str]:
 
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of the optimizers, the schedule and the options that are not chosen."""
-    idle = {}
+    idle: dict[str, str] = {}
     if c.opt_type != "muon":
         idle |= dict.fromkeys(_OF_MUON, f"opt_type is {c.opt_type}, and not muon")
     else:
