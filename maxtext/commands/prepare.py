@@ -3,7 +3,7 @@
 import logging
 import math
 
-from maxtext.jobs.builders import data
+from maxtext.configs import data_keys
 from maxtext.jobs.corpus import Corpus
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
@@ -26,4 +26,4 @@ def corpora(invocation: Invocation) -> list[Corpus]:
     setup = Setup(invocation.config)
     if setup.config.offline_data_dir:
         log.warning("offline_data_dir is not read: this is the data that its rows are made from")
-    return [invocation.job.corpus(setup, split) for split in data.named_splits(setup.config)]
+    return [invocation.job.corpus(setup, split) for split in data_keys.named_splits(setup.config)]

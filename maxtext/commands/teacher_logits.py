@@ -19,16 +19,18 @@ from maxtext.checkpoints import tokenizer_copy
 from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.record import TOKENIZER_FOLDER
 from maxtext.configs import schema
+from maxtext.configs.rules import data as data_rules
+from maxtext.configs.rules.jobs import distill as distill_rules
 from maxtext.data.batch import Batch
 from maxtext.data.dataset import Dataset
 from maxtext.data.datasets import teacher_logits
 from maxtext.data.datasets.teacher_logits import Manifest
 from maxtext.data.loader import Loader, rows_by_process
 from maxtext.data.top_k import TEACHER
-from maxtext.errors import Overflow, UserError, shorten
+from maxtext.errors import Overflow, UserError, refuse, shorten
 from maxtext.io import storage
-from maxtext.jobs import distill, teacher
-from maxtext.jobs.builders import batches, data, devices, room
+from maxtext.jobs import teacher
+from maxtext.jobs.builders import batches, devices, room
 from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation, make_loader, total_steps
 from maxtext.jobs.setup import Setup
@@ -45,9 +47,9 @@ log = logging.getLogger(__name__)
 
 def write_logits(invocation: Invocation) -> None:
     """Writes the parts that offline_data_dir lacks."""
-    distill.require_sft_keys_to_act(invocation.config)
-    teacher.require_weights(invocation.config)
-    data.require_named(invocation.config, "train")
+    refuse(distill_rules.idle_fine_tuning(invocation.config))
+    refuse(distill_rules.missing_weights(invocation.config))
+    refuse(data_rules.unnamed(invocation.config, "train"))
     if not invocation.config.offline_data_dir:
         raise UserError("`maxtext teacher-logits` needs offline_data_dir, the folder to write")
     setup = Setup(invocation.config, may_download=True)

@@ -332,7 +332,7 @@ class Tokenizing(Keys):
     tokenizer_type: Literal["bytes", "sentencepiece", "tiktoken", "huggingface"]
     """bytes needs no file, and has 256 tokens."""
     tokenizer_path: str
-    """The tokenizer's file; for huggingface, a folder or a hub name."""
+    """The tokenizer's file or folder, or a hub name. Empty: the model's own, from the hub."""
     add_bos: bool
     """Start each text with the tokenizer's beginning token, if it has one."""
     add_eos: bool

@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from maxtext.configs import loader, schema
+from maxtext.configs import data_keys, loader, schema
+from maxtext.configs.data_keys import Split
 from maxtext.data import sources, trees
 from maxtext.data.batch import Batch, pack_chains
 from maxtext.data.cache import prepare, token_cache
@@ -25,7 +26,6 @@ from maxtext.errors import UserError, describe
 from maxtext.io import storage
 from maxtext.jobs import default_tokenizer
 from maxtext.jobs.builders import data
-from maxtext.jobs.builders.data import Split
 from maxtext.jobs.setup import Setup
 from maxtext.reporting import console
 from maxtext.runtime import cluster
@@ -73,7 +73,7 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     def dataset(self, batch_size: int) -> Dataset:
         """Returns what a job reads, in batches of so many rows."""
-        if unread := data.unread_keys(self.config, self.split):
+        if unread := data_keys.unread_keys(self.config, self.split):
             kind = self.config.dataset_type
             log.warning("dataset_type=%s does not read %s", kind, ", ".join(unread))
         if self.setup.may_download:

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 
 from jax.sharding import Mesh
 
+from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
 from maxtext.data.dataset import Dataset
 from maxtext.data.loader import Loader
 from maxtext.errors import UserError
 from maxtext.jobs.builders import batches, data, training
-from maxtext.jobs.builders.data import Split
 from maxtext.jobs.builders.model import build_model, check_sharding
 from maxtext.jobs.corpus import Corpus, Documents
 from maxtext.jobs.setup import Setup
@@ -43,12 +43,8 @@ class JobDefinition(abc.ABC):
         """Returns a split's rows, for steps of `batch_size` rows."""
         return self.corpus(setup, split).dataset(batch_size)
 
-    def check_keys(self, config: Config) -> None:  # noqa: B027
-        """Raises UserError if a command names this job, and the keys cannot mean it."""
-
-    def check_ready(self, config: Config) -> None:
-        """Raises UserError if training lacks something, before any device or host is awaited."""
-        data.require_named(config, "train")
+    def warn(self, config: Config) -> None:  # noqa: B027
+        """Logs what a user may not have meant, as training starts. Refusals are `configs.rules`."""
 
     def loader(self, setup: Setup, split: Split, mesh: Mesh) -> Loader:
         """Returns the loader of a split's batches."""

@@ -2,9 +2,8 @@
 
 import logging
 
+from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
-from maxtext.errors import UserError
-from maxtext.jobs.builders.data import Split
 from maxtext.jobs.corpus import Corpus, Examples
 from maxtext.jobs.pretrain import Pretraining
 from maxtext.jobs.setup import Setup
@@ -18,9 +17,6 @@ class SupervisedFineTuning(Pretraining):
     def corpus(self, setup: Setup, split: Split) -> Corpus:
         return Examples(setup, split)
 
-    def check_ready(self, config: Config) -> None:
-        if not config.use_sft:
-            raise UserError("use_sft=False is `maxtext train`; run that, or remove the key")
+    def warn(self, config: Config) -> None:
         if not (config.load_parameters_path or config.load_full_state_path):
             log.warning("load_parameters_path is not set, so a new run starts from random weights")
-        super().check_ready(config)

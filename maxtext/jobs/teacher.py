@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from jax.sharding import Mesh
 
 from maxtext.configs import schema
+from maxtext.configs.rules import model as model_rules
 from maxtext.configs.schema import Config
 from maxtext.configs.teacher import teacher_config
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.errors import UserError
+from maxtext.errors import UserError, refuse
 from maxtext.jobs.builders.model import check_sharding, validated_model
 from maxtext.jobs.setup import Setup
 from maxtext.models.weights import Tree
@@ -27,20 +28,12 @@ class Teacher(Frozen):
     config: Config
 
 
-def require_weights(config: Config) -> None:
-    """Raises UserError unless the teacher's weights are named. A plan needs none."""
-    if not config.teacher_overrides.get("load_parameters_path"):
-        raise UserError(
-            "the teacher has no weights: set teacher_overrides.load_parameters_path to a "
-            "checkpoint, a Hugging Face folder or a hub name"
-        )
-
-
 def build_teacher(student: Setup, mesh: Mesh) -> Teacher:
     """Returns the student's teacher. Raises UserError if their logits mean different tokens."""
     tokenizer = student.tokenizer
     with _blaming_teacher_overrides():
         setup = Setup(teacher_config(student.config), student.may_download)
+        refuse(model_rules.obstacles_to_a_model(setup.config))
         config, model = setup.config, validated_model(setup.config)
         check_sharding(config, model, mesh)
         theirs = _other_tokenizer(setup, student, tokenizer) if tokenizer else None

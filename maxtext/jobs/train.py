@@ -2,7 +2,7 @@
 
 from maxtext.configs.resumed_keys import newest_checkpoint
 from maxtext.jobs.builders import devices, room
-from maxtext.jobs.builders.run import check_run_keys, run_config
+from maxtext.jobs.builders.run import require_own_folder, run_config
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.run import runner
@@ -11,8 +11,8 @@ from maxtext.run import runner
 def train(invocation: Invocation) -> None:
     """Trains the invocation's job, or resumes its run."""
     config, definition = invocation.config, invocation.job
-    definition.check_ready(config)
-    check_run_keys(config)
+    definition.warn(config)
+    require_own_folder(config)
     with devices.on_mesh(config) as mesh:
         setup = Setup(config, may_download=True, resumed=newest_checkpoint(config))
         job = definition.make_job(setup, mesh)

@@ -17,10 +17,10 @@ from maxtext.checkpoints.directory import CheckpointDirectory
 from maxtext.checkpoints.record import Record
 from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
-from maxtext.errors import Stopped, UserError
+from maxtext.errors import Stopped
 from maxtext.io import storage
 from maxtext.run import hooks, outputs, resume
-from maxtext.run.config import EvalConfig, RunConfig, RunContext
+from maxtext.run.config import RunConfig, RunContext
 from maxtext.run.job import Job
 from maxtext.run.target import Target
 from maxtext.runtime import ahead_of_time, cluster
@@ -40,8 +40,6 @@ def run(job: Job, config: RunConfig) -> None:
       Stopped: if a signal ended the run early.
     """
     data = job.loader.rows.identity()  # This opens the data, which may take minutes.
-    if config.evaluation:
-        _require_an_end(config.evaluation)
     with _exclusive(config.folder):
         _train(job, config, data)
 
@@ -137,11 +135,6 @@ def _had_reached(target: Target, config: RunConfig, start: resume.Start) -> bool
 def _keeps_a_step_in_flight(job: Job) -> bool:
     """A CPU gains nothing by it: the cores that would log are those that make the step."""
     return job.mesh.devices.flat[0].platform != "cpu"
-
-
-def _require_an_end(evaluation: EvalConfig) -> None:
-    if evaluation.loader.rows.count == evaluation.max_batches == math.inf:
-        raise UserError("synthetic data never ends, so eval_steps must be positive")
 
 
 def _first_state(job: Job, config: RunConfig, start: resume.Start, abstract: State) -> State:

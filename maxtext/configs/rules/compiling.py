@@ -32,6 +32,12 @@ def obstacles_to_a_step(c: Config) -> Iterator[str]:
             )
 
 
+def obstacles_to_a_run(c: Config) -> Iterator[str]:
+    """Refuses absent hardware, on which nothing can run."""
+    if c.compile_topology:
+        yield "compile_topology is for `maxtext plan`; remove it to run here"
+
+
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the count of slices, if there is no topology for it to count."""
     return (

@@ -22,8 +22,9 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
     if c.dataset_type != "synthetic":
         for split in splits:
             yield from columns(c, split)
-        yield from tokenizer(c)
         yield from threads(c) if c.use_sft and splits else ()
+    if c.dataset_type != "synthetic" or c.enable_checkpointing:  # A checkpoint holds it.
+        yield from tokenizer(c)
 
 
 def unnamed(c: Config, split: Split) -> Iterator[str]:

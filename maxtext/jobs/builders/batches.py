@@ -4,9 +4,9 @@ import math
 
 from jax.sharding import Mesh
 
+from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
-from maxtext.jobs.builders.data import Split
 from maxtext.parallel.axes import ROWS
 from maxtext.parallel.mesh import worth_naming
 

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import jax
 from jax.sharding import Mesh
 
+from maxtext.configs.rules import compiling
 from maxtext.configs.schema import Config
-from maxtext.errors import RunError, UserError, shorten
+from maxtext.errors import RunError, UserError, refuse, shorten
 from maxtext.parallel.mesh import AXES, MeshConfig, make_mesh, split
 from maxtext.reporting import console, environment
 from maxtext.runtime import cluster, compile_cache, cpu_fallback, hardware, xla_flags
@@ -37,8 +38,8 @@ def on_mesh(c: Config, compile_only: bool = False, cpu_is_enough: bool = False) 
     With `compile_only`, compile_topology may name devices that this machine does not have. With
     `cpu_is_enough`, an accelerator that JAX cannot use is no error.
     """
-    if c.compile_topology and not compile_only:
-        raise UserError("compile_topology is for `maxtext plan`; remove it to run here")
+    if not compile_only:
+        refuse(compiling.obstacles_to_a_run(c))
     if c.hardware == "cpu" or c.compile_topology:
         jax.config.update("jax_platforms", "cpu")
     flags = xla_flags.set_defaults(deterministic=c.deterministic, topology=c.compile_topology)

@@ -4,9 +4,10 @@ import logging
 
 import numpy as np
 
+from maxtext.configs.rules import sampling
 from maxtext.configs.schema import Config
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.errors import UserError
+from maxtext.errors import UserError, refuse
 from maxtext.inference.sampling import Sampler
 from maxtext.inference.text import Request, stop_tokens
 from maxtext.jobs.setup import Setup
@@ -78,24 +79,11 @@ def _prompt(c: Config, tokenizer: Tokenizer) -> list[int]:
 
 
 def _sampler(c: Config) -> Sampler:
-    strategy, top_k = c.decode_sampling_strategy, c.decode_sampling_top_k
-    top_p, temperature = c.decode_sampling_nucleus_p, c.decode_sampling_temperature
-    needs = f"decode_sampling_strategy={strategy} needs"
-    if strategy in ("topk", "composite"):
-        if top_k < 1:
-            raise UserError(f"{needs} decode_sampling_top_k: 1 or more")
-    elif top_k > 0:
-        raise UserError("decode_sampling_top_k needs decode_sampling_strategy=topk")
-    if strategy in ("nucleus", "composite"):
-        if not 0 < top_p <= 1:
-            raise UserError(f"{needs} decode_sampling_nucleus_p: above 0, and up to 1")
-    elif top_p != -1:
-        raise UserError("decode_sampling_nucleus_p needs decode_sampling_strategy=nucleus")
-    if strategy == "greedy" and temperature not in (0, 1):
-        raise UserError("decode_sampling_temperature needs decode_sampling_strategy=weighted")
+    refuse(sampling.conflicts(c))
+    is_greedy, top_p = c.decode_sampling_strategy == "greedy", c.decode_sampling_nucleus_p
     return Sampler(
-        temperature=0 if strategy == "greedy" else temperature,
-        top_k=max(0, top_k),
+        temperature=0 if is_greedy else c.decode_sampling_temperature,
+        top_k=max(0, c.decode_sampling_top_k),
         top_p=1 if top_p == -1 else top_p,
         rng=np.random.default_rng(c.init_weights_seed),
     )

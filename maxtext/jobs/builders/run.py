@@ -34,18 +34,7 @@ _FOLDERS_OF_A_RUN = "checkpoints", "set_aside", "tensorboard"
 log = logging.getLogger(__name__)
 
 
-def check_run_keys(c: Config) -> None:
-    """Raises UserError unless the keys name one run, and at most one thing to start from."""
-    if not c.run_name:
-        raise UserError("run_name is required: it names the run's folder. Add run_name=my_run")
-    if c.run_name.startswith("/") or ".." in c.run_name.split("/"):
-        raise UserError(f"run_name={c.run_name} must stay inside base_output_directory")
-    if c.load_parameters_path and c.load_full_state_path:
-        raise UserError("load_parameters_path and load_full_state_path are both set; choose one")
-    _require_own_folder(c)
-
-
-def _require_own_folder(c: Config) -> None:
+def require_own_folder(c: Config) -> None:
     """Raises UserError if a new run would lie among the files that another moves or deletes."""
     folder = run_folder(c)
     if storage.exists(f"{folder}/checkpoints"):  # A run that has begun goes on.

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from maxtext.errors import UserError
+from maxtext.errors import UserError, refuse
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import BlockConfig, DecoderConfig, Group
 from maxtext.models.layers.attention import AttentionConfig
@@ -35,26 +35,12 @@ def rope(a: Architecture) -> RopeConfig:
 
 def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionConfig:
     """Returns the attention layer that the keys describe. Raises UserError if they conflict."""
+    refuse(a.conflicts())
     folded = traits.folds_query_scale if a.fold_query_scale is None else a.fold_query_scale
-    heads = f"base_num_query_heads={a.base_num_query_heads}"
-    kv_heads = f"base_num_kv_heads={a.base_num_kv_heads}"
-    if a.heads % a.kv_heads:
-        raise UserError(f"{kv_heads} must divide {heads}")
-    if a.fused_qkv and a.heads != a.kv_heads:
-        raise UserError(f"fused_qkv needs {kv_heads} to equal {heads}")
-    if a.fused_qkv and folded:
-        raise UserError(f"fused_qkv is not supported with decoder_block={a.decoder_block}")
     if a.attention_bias and not traits.takes_attention_bias:
         raise UserError(f"attention_bias is for decoder_block=qwen2, not {a.decoder_block}")
-    if a.rope_scaling and a.rope_type != "default":
-        raise UserError(f"rope_type={a.rope_type} has its own scaling; remove rope_scaling")
     if traits.rotary and a.head_dim % 2:
         raise UserError(f"head_dim={a.head_dim} must be even, as its elements rotate in pairs")
-    if (a.attention_type == "local_sliding") != (a.sliding_window_size > 0):
-        raise UserError(
-            f"attention_type={a.attention_type} with sliding_window_size={a.sliding_window_size}: "
-            "a window needs both attention_type=local_sliding and a positive size"
-        )
     return AttentionConfig(
         a.heads,
         a.kv_heads,
