@@ -61,6 +61,16 @@ py_library(
     ],
 )
 
+py_library(
+    name = "hub",
+    testonly = True,
+    srcs = ["hub.py"],
+    deps = [
+        ":huggingface",
+        "@pypi//:huggingface_hub",
+    ],
+)
+
 filegroup(
     name = "fixtures",
     srcs = glob(["fixtures/**"]),

@@ -14,6 +14,9 @@ pytest_test(
 # Four of the examples download a model by name.
 pytest_test(
     name = "examples_assets_test",
-    tags = ["assets"],
+    tags = [
+        "assets",
+        "requires-network",
+    ],
     deps = ["//tests:helpers"],
 )

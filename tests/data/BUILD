@@ -5,10 +5,10 @@ py_library(
     testonly = True,
     srcs = [
         "conftest.py",
-        "hub.py",
         "reading.py",
     ],
     deps = [
+        "//tests:hub",
         "//tests:huggingface",
         "//tests/kernels:forests",
     ],

@@ -8,7 +8,6 @@ import pytest
 from huggingface_hub import constants
 
 from maxtext.checkpoints.directory import Saved
-from maxtext.checkpoints.huggingface.tokenizer_files import tokenizer_files
 from maxtext.configs import loader
 from maxtext.data.text import bundled
 from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
@@ -16,7 +15,7 @@ from maxtext.jobs.corpus import Documents
 from maxtext.jobs.setup import Setup
 from tests import corpora, helpers
 from tests import huggingface as hf
-from tests.data.hub import TOKEN, serving
+from tests.hub import in_this_process, write_tokenizers
 
 SIZE = [*helpers.SIZE, "vocab_size=1024", "per_device_batch_size=1", "dtype=float32"]
 ASSETS = "src/maxtext/assets"
@@ -25,28 +24,12 @@ TEXTS = ["the cat sat", "a </s> b <|end_of_text|>c"]
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A model's folder, with a tokenizer of each kind where the hub's models have them."""
-    folder = tmp_path_factory.mktemp("repository")
-    pieces = corpora.write_sentencepiece(folder / "tokenizer.model", **corpora.AS_LLAMA)
-    config = TokenizerConfig("sentencepiece", str(pieces), chat_template=hf.SHORT)
-    for name, content in tokenizer_files(Tokenizer(config)).items():
-        (folder / name).write_bytes(content)
-    (folder / "original").mkdir()
-    corpora.write_tiktoken(folder / "original/tokenizer.model", ["at", " c", " cat"])
-    return folder
+    return write_tokenizers(tmp_path_factory.mktemp("repository"))
 
 
 @pytest.fixture(autouse=True)
 def hub(repository, tmp_path, monkeypatch):
-    """The hub of this process. Its client reads the variables only once, so they are patched."""
-    with serving(repository) as server:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub_cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with in_this_process(repository, tmp_path / "hub_cache") as server:
         monkeypatch.chdir(tmp_path)
         yield server
 

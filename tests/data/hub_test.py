@@ -5,21 +5,15 @@ import tokenizers
 
 from tests import corpora, helpers
 from tests import huggingface as hf
-from tests.data.hub import TOKEN, serving
+from tests.hub import TOKEN, serving, variables
 
 
 @pytest.fixture
 def prepare(tmp_path):
     with serving(tmp_path / "hub") as server:
-        variables = {
-            "HF_ENDPOINT": server.url,
-            "HF_HOME": tmp_path / "home",
-            "HF_HUB_DISABLE_TELEMETRY": 1,
-            "HF_HUB_OFFLINE": 0,
-            "HF_UPDATE_DOWNLOAD_COUNTS": 0,
-        }
+        own = variables(server, tmp_path / "home")
         yield lambda *keys, **more: helpers.finish(
-            helpers.start("prepare", *keys, f"data_cache_dir={tmp_path}/cache", **variables, **more)
+            helpers.start("prepare", *keys, f"data_cache_dir={tmp_path}/cache", **own, **more)
         )
 
 

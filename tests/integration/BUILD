@@ -86,6 +86,13 @@ pytest_test(
 )
 
 pytest_test(
+    name = "maxtext_commands_test",
+    data = ["//:manual"],
+    has_slow = True,
+    deps = ["//tests:hub"],
+)
+
+pytest_test(
     name = "manual_test",
     data = ["//:manual"],
     tags = ["slow"],

@@ -8,6 +8,14 @@ import re
 import threading
 import urllib.parse
 
+import pytest
+from huggingface_hub import constants
+
+from maxtext.checkpoints.huggingface.tokenizer_files import tokenizer_files
+from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
+from tests import corpora
+from tests import huggingface as hf
+
 TOKEN, COMMIT = "hf_theRightOne", "a" * 40
 
 
@@ -76,3 +84,34 @@ def serving(folder):
             yield server
         finally:
             server.shutdown()
+
+
+def variables(server, home):
+    """Those that make the server a new process's only hub."""
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": 1, "HF_UPDATE_DOWNLOAD_COUNTS": 0}
+    return {"HF_ENDPOINT": server.url, "HF_HOME": home, "HF_HUB_OFFLINE": 0, **quiet}
+
+
+@contextlib.contextmanager
+def in_this_process(folder, cache):
+    """Yields the server, as this process's hub. Its client has already read the variables."""
+    with serving(folder) as server, pytest.MonkeyPatch.context() as patch:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        patch.setattr(constants, "ENDPOINT", server.url)
+        patch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setenv("HF_TOKEN", TOKEN)
+        yield server
+
+
+def write_tokenizers(folder):
+    """A model's folder, with a tokenizer of each kind where the hub's models have them."""
+    pieces = corpora.write_sentencepiece(folder / "tokenizer.model", **corpora.AS_LLAMA)
+    config = TokenizerConfig("sentencepiece", str(pieces), chat_template=hf.SHORT)
+    for name, content in tokenizer_files(Tokenizer(config)).items():
+        (folder / name).write_bytes(content)
+    (folder / "original").mkdir()
+    corpora.write_tiktoken(folder / "original/tokenizer.model", ["at", " c", " cat"])
+    return folder
