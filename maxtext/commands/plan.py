@@ -14,10 +14,11 @@ from maxtext.configs.schema import Config
 from maxtext.errors import RunError
 from maxtext.io import storage
 from maxtext.jobs.builders import devices, training
-from maxtext.jobs.builders.model import describe_mesh
+from maxtext.jobs.builders.model import describe_mesh, remat_policy
 from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
+from maxtext.models import remat
 from maxtext.parallel.mesh import split
 from maxtext.runtime import ahead_of_time, compiler_options, hardware, step_file
 
@@ -101,7 +102,7 @@ def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
     if across > 1:
         yield _sharding_across_slices(c, f, across)
     if f.weights + f.optimizer < f.limit:
-        if c.remat_policy != "full":
+        if not (policy := remat_policy(c)) or policy.on_device - {remat.CONTEXT}:
             yield "remat_policy=full"
         if c.attention == "dot_product":
             yield "attention=autoselected"

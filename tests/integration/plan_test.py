@@ -50,3 +50,12 @@ def test_maxtexts_attention_tiles_are_listed_as_unused():
     assert "MaxText's attention kernels: sa_use_fused_bwd_kernel\n" in log
     assert "which does not run here: sa_block_q\n" in log
     assert "concern only inference: max_prefill_predict_length\n" in log
+
+
+@pytest.mark.parametrize(("place", "is_advised"), [("device", True), ("offload", False)])
+def test_it_advises_full_remat_only_where_that_keeps_less_on_the_device(place, is_advised):
+    keys = "per_device_batch_size=64", "max_target_length=8192", "base_num_decoder_layers=2000"
+    custom = "remat_policy=custom", f"out_proj={place}"
+    report = helpers.maxtext("plan", *helpers.TINY, *keys, *custom).succeeded().out
+    assert "gradient_accumulation_steps=2" in report
+    assert ("remat_policy=full" in report) == is_advised

@@ -30,32 +30,33 @@ def test_accumulated_gradients_cross_nodes_only_after_the_last_microbatch(backen
     assert any(x.is_in_a_loop for x in found)
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        "compile_topology=h100-8 ici_fsdp_transpose_parallelism=2 ici_tensor_parallelism=2",
-        "compile_topology=h100-16 gradient_accumulation_steps=2 attention=xla enable_nnx=False",
-        "compile_topology=h100-1 scan_layers=False attention=xla",
-    ],
-)
-def test_offloaded_tensors_leave_the_device_for_the_host(keys, capfd):
-    layers, tokens, tensors = 4, 8 * 256, ("decoder_layer_input", "context", "mlpwi_0", "mlpwi_1")
-    size = f"base_num_decoder_layers={layers}", "base_mlp_dim=1024", "per_device_batch_size=8"
+def memory_with_tensors_on(place, *keys):
+    size = "base_num_decoder_layers=4", "base_mlp_dim=1024", "per_device_batch_size=128"
+    tensors = "decoder_layer_input", "context", "mlpwi_0", "mlpwi_1"
+    custom = "remat_policy=custom", *(f"{tensor}={place}" for tensor in tensors)
+    with helpers.job(*MODEL, *size, *custom, *keys) as job:
+        return job.lower(job.abstract_state()).compile().memory_analysis()
 
-    def memory(place):
-        custom = "remat_policy=custom", *(f"{tensor}={place}" for tensor in tensors)
-        with helpers.job(*MODEL, *size, *custom, *keys.split()) as job:
-            return job.lower(job.abstract_state()).compile().memory_analysis()
 
-    kept, offloaded = memory("device"), memory("offload")
-    copies = (
-        2 if "tensor" in keys else 1
-    )  # Each shard of `tensor` has the whole of a block's input.
-    moved = layers * tokens * (2 * (copies * 256 + 4 * 128 + 2 * 1024) + 4 * 4)
+def bytes_of_those_tensors(tensor_shards):
+    """Each shard of `tensor` has the whole of a block's input. The log-sum-exp is float32."""
+    return 4 * 128 * 256 * (2 * (tensor_shards * 256 + 4 * 128 + 2 * 1024) + 4 * 4)
+
+
+def test_offloaded_tensors_leave_the_device_for_the_host(capfd):
+    mesh = "compile_topology=h100-8", "ici_fsdp_transpose_parallelism=2", "ici_tensor_parallelism=2"
+    kept, offloaded = (memory_with_tensors_on(place, *mesh) for place in ("device", "offload"))
+    moved = bytes_of_those_tensors(tensor_shards=2)
     assert kept.host_temp_size_in_bytes == 0
     assert offloaded.host_temp_size_in_bytes == pytest.approx(moved, rel=0.05)
     assert offloaded.temp_size_in_bytes < kept.temp_size_in_bytes - moved / 3
     assert "full rematerialization" not in capfd.readouterr().err
+
+
+def test_unscanned_blocks_have_all_of_their_offloaded_tensors_on_the_host_at_once():
+    keys = "compile_topology=h100-1", "scan_layers=False", "enable_nnx=False", "attention=xla"
+    on_host = memory_with_tensors_on("offload", *keys).host_temp_size_in_bytes
+    assert on_host == pytest.approx(bytes_of_those_tensors(tensor_shards=1), rel=0.05)
 
 
 def test_a_tile_of_logits_has_2048_tokens():

@@ -55,7 +55,6 @@ def model_config(c: Config) -> ModelConfig:
     )
     rank, scale = _lora_rank_and_scale(c)
     backend = _ALIASES.get(c.attention, c.attention)
-    places = {tensor: getattr(c, tensor) for tensor in schema.CustomRemat.model_fields}
     return ModelConfig(
         width=c.width,
         vocab_size=c.vocab_size,
@@ -71,9 +70,15 @@ def model_config(c: Config) -> ModelConfig:
         # On a CPU, XLA copies all that a scan saves for the backward pass. Without remat that is
         # a sixth of the step, and worth the longer compilation of an unrolled scan.
         unroll=c.remat_policy == "none" and c.layers <= _MAX_UNROLLED and matmul.on_single_cpu(),
-        remat=remat.policy(c.remat_policy, places),
+        remat=remat_policy(c),
         linen=not (c.enable_nnx and c.pure_nnx and c.pure_nnx_decoder),
     )
+
+
+def remat_policy(c: Config) -> remat.Policy | None:
+    """Returns what a block keeps for the backward pass, or None for everything."""
+    places = {tensor: getattr(c, tensor) for tensor in schema.CustomRemat.model_fields}
+    return remat.policy(c.remat_policy, places)
 
 
 def validated_model(c: Config) -> Model:
