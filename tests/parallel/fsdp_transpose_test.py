@@ -41,8 +41,8 @@ def test_a_hidden_axis_that_it_does_not_divide_leaves_it_to_the_width():
     ("keys", "message"),
     [
         ("ici_fsdp_transpose_parallelism=3", "ici_fsdp_transpose_parallelism=3, ici_context"),
-        (f"{TWO} per_device_batch_size=0.5", "among 8 data, fsdp and fsdp_transpose shards"),
-        ("per_device_batch_size=0.5", "among 8 data and fsdp shards"),
+        (f"{TWO} per_device_batch_size=1.5", "among 8 data, fsdp and fsdp_transpose shards"),
+        ("per_device_batch_size=1.5", "among 8 data and fsdp shards"),
         (f"{TWO} base_emb_dim=36", "that fsdp=4, fsdp_transpose=2, context=1 and tensor=1 divide"),
         ("base_emb_dim=36", "that fsdp=8, context=1 and tensor=1 divide"),
     ],
