@@ -191,7 +191,10 @@ def gradients(keys):
         output, _, (features,) = model.forward(params, BATCH, np.arange(ROWS, dtype=np.uint32), [0])
         return jax.nn.logsumexp(helpers.logits(output), axis=-1).sum() + (features**2).mean()
 
-    return jax.tree.leaves(jax.jit(jax.grad(loss))(model.initial_params(0, helpers.mesh())))
+    # Fusions differ between policies, and one changed last bit can tip a quantiser's rounding.
+    options = {"xla_disable_hlo_passes": "fusion,algsimp"} if "quantization" in keys else {}
+    gradient = jax.jit(jax.grad(loss), compiler_options=options)
+    return jax.tree.leaves(gradient(model.initial_params(0, helpers.mesh())))
 
 
 @pytest.mark.parametrize(
@@ -202,6 +205,7 @@ def gradients(keys):
         *(slow(f"remat_policy={name}", "") for name in KEPT if name != "minimal_offloaded"),
         slow(MIXED, f"enable_nnx=False scan_layers=False {LORA}"),
         slow("remat_policy=custom qkv_proj=offload mlpwi=device", GPT3),
+        slow(MIXED, "quantization=int8"),
     ],
 )
 def test_the_gradients_are_those_without_remat(policy, keys):
@@ -209,15 +213,6 @@ def test_the_gradients_are_those_without_remat(policy, keys):
     for ours, plain in pairs:
         assert np.abs(plain).max() > 0
         np.testing.assert_allclose(ours, plain, atol=1e-5 * np.abs(plain).max())
-
-
-@pytest.mark.slow
-def test_quantised_gradients_do_not_depend_on_where_tensors_are_kept():
-    """Between policies they differ by the quantiser's noise, as a last bit can tip its rounding."""
-    keys = f"{MIXED} quantization=int8"
-    pairs = zip(gradients(keys), gradients(keys.replace("offload", "device")), strict=True)
-    for offloaded, on_device in pairs:
-        np.testing.assert_array_equal(offloaded, on_device)
 
 
 @pytest.mark.parametrize("scan", [slow(True), False])
