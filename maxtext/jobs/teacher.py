@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from jax.sharding import Mesh
 
 from maxtext.configs import schema
-from maxtext.configs.rules import model as model_rules
 from maxtext.configs.schema import Config
 from maxtext.configs.teacher import teacher_config
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.errors import UserError, refuse
+from maxtext.errors import UserError
 from maxtext.jobs.builders.model import check_sharding, validated_model
 from maxtext.jobs.setup import Setup
 from maxtext.models.weights import Tree
@@ -33,7 +32,6 @@ def build_teacher(student: Setup, mesh: Mesh) -> Teacher:
     tokenizer = student.tokenizer
     with _blaming_teacher_overrides():
         setup = Setup(teacher_config(student.config), student.may_download)
-        refuse(model_rules.obstacles_to_a_model(setup.config))
         config, model = setup.config, validated_model(setup.config)
         check_sharding(config, model, mesh)
         theirs = _other_tokenizer(setup, student, tokenizer) if tokenizer else None

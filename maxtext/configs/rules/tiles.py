@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from maxtext.configs.schema import Config, TpuTiles
 
 ONLY_FOR_TPUS = "they size the tiles of the TPU's attention kernel, which does not run here"
-_AUTOMATIC = ("autoselected", "flash", "cudnn_flash_te")
+_AUTOMATIC = ("autoselected", "flash", "cudnn_flash_te", "cudnn_flash_jax")
 _LANES = 128
 
 

@@ -7,8 +7,9 @@ import jax
 from jax.sharding import Mesh
 
 from maxtext.configs import schema
+from maxtext.configs.rules import model as model_rules
 from maxtext.configs.schema import Config
-from maxtext.errors import RunError, UserError
+from maxtext.errors import RunError, UserError, refuse
 from maxtext.jobs.builders import tiles
 from maxtext.models import families, params, remat
 from maxtext.models.config import HeadConfig, ModelConfig
@@ -40,12 +41,8 @@ log = logging.getLogger(__name__)
 
 def model_config(c: Config) -> ModelConfig:
     """Returns the model's config, for the current mesh. Raises UserError if keys conflict."""
+    refuse(model_rules.obstacles_to_a_model(c))
     decoder = families.get(c.decoder_block).decoder(c)
-    if 0 < c.trainable_position_size < c.max_target_length:
-        raise UserError(
-            f"max_target_length={c.max_target_length} is more than the model's "
-            f"trainable_position_size={c.trainable_position_size}; lower it"
-        )
     head_dtype = "float32" if c.logits_dot_in_fp32 else c.dtype
     head = HeadConfig(
         tied=c.logits_via_embedding,
@@ -178,14 +175,7 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
 
 
 def _lora_rank_and_scale(c: Config) -> tuple[int, float]:
-    enabled, rank, alpha, embeddings = (getattr(c, key) for key in schema.Lora.model_fields)
-    if embeddings and not enabled:
-        raise UserError(
-            "lora.train_embeddings needs lora.enable_lora=True; without LoRA all weights are "
-            "trained, so remove the key"
-        )
-    if enabled and not rank:
-        raise UserError("lora.enable_lora=True needs a lora.lora_rank, such as 16")
+    enabled, rank, alpha, _ = (getattr(c, key) for key in schema.Lora.model_fields)
     if (rank or alpha) and not enabled:
         log.warning("lora.lora_rank and lora.lora_alpha do not act without lora.enable_lora=True")
     return (rank, (alpha or rank) / rank) if enabled else (0, 0.0)
