@@ -85,8 +85,8 @@ class OnStoredRows(Pretraining):
         return helpers.Rows(self.rows, pack_chains)
 
 
-def check_trajectory(folder, name, tmp_path, *arguments):
-    expected = json.loads((folder / "trajectory.json").read_text())["runs"][name]
+def check_trajectory(folder, name, tmp_path, *arguments, file="trajectory.json"):
+    expected = json.loads((folder / file).read_text())["runs"][name]
     run = helpers.Run(tmp_path)
     overrides = [
         x.replace("=checkpoints/", f"={folder}/checkpoints/") for x in expected["overrides"]
@@ -96,8 +96,8 @@ def check_trajectory(folder, name, tmp_path, *arguments):
     job = helpers.train(OnStoredRows(folder / "trajectory_batches.npz"), config, helpers.mesh())
     with jax.set_mesh(mesh := job.mesh):
         final = load_params(job.model, run.items(config.steps - 1), mesh)
-    compared = [key for key in expected if key.startswith("learning/")]
-    assert len(compared) == 7
+    compared = [key for key in expected if key.startswith(("learning/", "optim/"))]
+    assert "learning/loss" in compared and "learning/param_norm" in compared
     for key in ["step", *compared]:
         np.testing.assert_allclose(run.values(key), expected[key], rtol=5e-4, err_msg=key)
     return traverse_util.flatten_dict(final, sep="/")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from maxtext.runtime import cluster, hardware
 log = logging.getLogger(__name__)
 _DIFFERENCES_SHOWN = 12
 _GROUPS_TO_NARROW = 8
+_BARE_MOMENT = re.compile(r"^opt_state/inner_state.*?/(mu|nu)/(?!params/)")
 
 
 class OtherOptimizer(UserError):
@@ -30,9 +32,12 @@ class OtherOptimizer(UserError):
 def _in_items(path: str) -> str:
     """Returns a stored leaf's path as it would be in an `items` tree.
 
-    MaxText's distillation saves a bare NNX model, as `model_params`.
+    MaxText's distillation saves a bare NNX model, as `model_params`. And under NNX, the moments of
+    an optimizer that lies inside another, as with Muon, lack the level `params`.
     """
-    return f"params/params/{path.removesuffix('/value')}" if params.is_of_model(path) else path
+    if params.is_of_model(path):
+        return f"params/params/{path.removesuffix('/value')}"
+    return _BARE_MOMENT.sub(r"\g<0>params/", path)
 
 
 def _without_rngs(tree: dict[str, Any]) -> dict[str, Any]:

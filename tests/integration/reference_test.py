@@ -40,5 +40,12 @@ def test_trajectory(name, nnx, tmp_path):
             np.testing.assert_allclose(value, expected[path], atol=5e-4, rtol=0, err_msg=path)
 
 
+@pytest.mark.parametrize(
+    "name", ["muon_wsd", slow("sgd_frozen"), slow("spikes"), "muon_spikes_full_state"]
+)
+def test_trajectory_of_another_optimizer(name, tmp_path):
+    check_trajectory(DEFAULT, name, tmp_path, file="trajectory_optimizers.json")
+
+
 def test_a_scanned_optimizer_state_continues_unscanned(tmp_path):
     check_trajectory(DEFAULT, "full_state", tmp_path, "scan_layers=False")
