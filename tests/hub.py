@@ -8,7 +8,6 @@ import re
 import threading
 import urllib.parse
 
-import pytest
 from huggingface_hub import constants
 
 from maxtext.checkpoints.huggingface.tokenizer_files import tokenizer_files
@@ -93,9 +92,9 @@ def variables(server, home):
 
 
 @contextlib.contextmanager
-def in_this_process(folder, cache):
+def in_this_process(folder, cache, patch):
     """Yields the server, as this process's hub. Its client has already read the variables."""
-    with serving(folder) as server, pytest.MonkeyPatch.context() as patch:
+    with serving(folder) as server:
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         patch.setattr(constants, "ENDPOINT", server.url)

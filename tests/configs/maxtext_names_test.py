@@ -5,11 +5,10 @@ import re
 
 import pytest
 
-from maxtext.configs import loader, rules
+from maxtext.configs import data_keys, loader, rules
 from maxtext.configs.model_names import MODELS
 from maxtext.configs.overrides import PACKAGED
 from maxtext.errors import UserError
-from maxtext.jobs.builders import data
 from maxtext.jobs.builders.model import model_config
 from maxtext.models.model import Model
 from tests import helpers
@@ -109,7 +108,7 @@ def test_hugging_face_weights_keep_their_conventions_under_a_name(tmp_path):
 def test_the_data_in_a_model_file_draws_no_warning():
     config = load("model_name=gpt3-175b", "dataset_type=synthetic")
     assert (config.dataset_path, config.target_eval_loss) == ("gs://mlperf-llm-public2", 2.69)
-    assert not data.unread_keys(config, "train")
+    assert not data_keys.unread_keys(config, "train")
 
 
 @pytest.mark.parametrize(

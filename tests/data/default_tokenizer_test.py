@@ -29,7 +29,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def hub(repository, tmp_path, monkeypatch):
-    with in_this_process(repository, tmp_path / "hub_cache") as server:
+    with in_this_process(repository, tmp_path / "hub_cache", monkeypatch) as server:
         monkeypatch.chdir(tmp_path)
         yield server
 

@@ -113,7 +113,7 @@ def case(command):
 def test_a_shrunken_form_trains(command, repository, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     own, config = shrunken(command, tmp_path), [command["config"]] if command["config"] else []
-    with hub.in_this_process(repository, tmp_path / "hub_cache") as server:
+    with hub.in_this_process(repository, tmp_path / "hub_cache", monkeypatch) as server:
         provide_files(own, tmp_path)
         if job(command) == "train":
             helpers.maxtext("train", *config, *spelled(own)).succeeded()
