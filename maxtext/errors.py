@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import os
+import re
 import signal
 import sys
 import traceback
@@ -142,6 +143,9 @@ def _tell_launcher(message: str) -> None:
 
 
 def shorten(value: object, limit: int = 80) -> str:
-    """Returns the repr of a value, cut to `limit` characters, for use in a message."""
-    text = repr(value)
+    """Returns the repr of a value, cut to `limit` characters, for use in a message.
+
+    All after the name of the secret key is left out, as a slip may have joined its value to it.
+    """
+    text = re.sub("(?<=hf_access_token)(?!['\"]$).+", "...", repr(value))
     return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -12,7 +12,7 @@ _HELP = """\
 usage: maxtext check [JOB] [CONFIG.yml] [key=value ...]
 
 Says whether a job would take these arguments, and lists every obstacle with the nearest way round.
-JOB is train (the default), sft or distill. The status is 0 if it would, and else 2.
+JOB is train (the default), sft, distill or plan. The status is 0 if it would, and else 2.
 
 It applies the rules of a real run, and reads no file but the config. So it cannot tell whether the
 data and weights exist, or whether the mesh suits the devices; `maxtext plan` says what fits.
@@ -31,12 +31,12 @@ def main(arguments: Sequence[str]) -> None:
     if options.asks_for_help(arguments):
         print(_HELP)
         return
-    trainers, job = commands.trainers(), "train"
-    if arguments and arguments[0] in (*trainers, *_LACKING_JOBS):
+    rows, job = commands.with_config(), "train"
+    if arguments and arguments[0] in (*commands.trainers(), "plan", *_LACKING_JOBS):
         job, *arguments = arguments
     if job in _LACKING_JOBS:
         _refuse(job, [_LACKING_JOBS[job], *screening.screen(arguments, os.environ).obstacles])
-    verdict = examine(trainers[job], arguments, reads_stored=False)
+    verdict = examine(rows[job], arguments, reads_stored=False)
     for line in verdict.unused_lines():
         print(line)
     for doubt in verdict.doubts:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from maxtext.cli import commands
 from maxtext.cli.commands import Command, Trainer
@@ -62,12 +62,8 @@ def examine(command: Command, arguments: Sequence[str], reads_stored: bool = Tru
     job = meant if named is None or command.names_job else named
 
     broken = rules.obstacles(config, command.stage, (named or job).name)
-    # A key that was set aside has its default, which the user did not ask for.
-    broken = [x for x in broken if screened.is_whole and not _names_any(x, screened.rejected)]
-    if any(key.endswith("model_name") for key in screened.rejected):
-        broken = [x for x in broken if not _names_any(x, Architecture.model_fields)]
-    unknown = set() if reads_stored else _keys_left_to_weights(screened)
-    doubts = [message for message in broken if _names_any(message, unknown)]
+    broken = [message for message in broken if not _follows_from_a_refusal(message, screened)]
+    doubts = [] if reads_stored else [x for x in broken if _depends_on_weights(x, screened)]
     obstacles = [
         *loaded.obstacles,
         *_keys_of_others(command, named, loaded),
@@ -76,24 +72,33 @@ def examine(command: Command, arguments: Sequence[str], reads_stored: bool = Tru
     return Verdict(config, job, obstacles, doubts, _unused(command, loaded))
 
 
-def _names_any(message: str, keys: Collection[str]) -> bool:
-    return any(word in keys for word in re.findall(r"\w+(?:\.\w+)*", message))
+def _keys_in(message: str) -> set[str]:
+    """Returns the keys that a rule's message names. A plain word counts only before an `=`."""
+    return set(re.findall(r"(?:\w+\.)?\w+_\w+|\w+(?==)", message))
 
 
-def _keys_left_to_weights(screened: screening.Screened) -> set[str]:
-    """Returns the architecture's keys that are not given, where weights could bring them."""
+def _follows_from_a_refusal(message: str, screened: screening.Screened) -> bool:
+    """Returns whether a message may be about a default that stands in for what was refused."""
+    lost = {key.removeprefix("student_overrides.") for key in screened.rejected}
+    if any(key.endswith("model_name") for key in lost):
+        lost |= Architecture.model_fields.keys()
+    return not screened.is_whole or bool(lost & _keys_in(message))
+
+
+def _depends_on_weights(message: str, screened: screening.Screened) -> bool:
+    """Returns whether a message names a key that the model's or the teacher's weights may bring."""
     students, teachers = screened.maps.values()
-    students, architecture = screened.given | students, Architecture.model_fields.keys()
-    unknown = set()
-    if _names_weights(students) and not model_file(students):
-        unknown |= architecture - students.keys()
-    if _names_weights(teachers) and not model_file(teachers):
-        unknown |= {"teacher_overrides", *(f"teacher_overrides.{key}" for key in architecture)}
-    return unknown
+    unknown = _keys_left_to_weights(screened.given | students)
+    if "teacher_overrides" in message:
+        unknown |= _keys_left_to_weights(teachers)
+    return bool(unknown & _keys_in(message.replace("teacher_overrides.", "")))
 
 
-def _names_weights(settings: Settings) -> bool:
-    return any(key in settings and not is_null(settings[key].value) for key in _WEIGHTS)
+def _keys_left_to_weights(given: Settings) -> set[str]:
+    names_weights = any(key in given and not is_null(given[key].value) for key in _WEIGHTS)
+    if not names_weights or model_file(given):
+        return set()
+    return Architecture.model_fields.keys() - given.keys()
 
 
 def _keys_of_others(command: Command, job: Trainer | None, loaded: loader.Loaded) -> Iterator[str]:

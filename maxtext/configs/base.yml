@@ -195,11 +195,13 @@ ici_fsdp_parallelism: -1
 ici_fsdp_transpose_parallelism: 1
 ici_context_parallelism: 1
 ici_tensor_parallelism: 1
+ici_expert_parallelism: 1
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_fsdp_transpose_parallelism: 1
 dcn_context_parallelism: 1
 dcn_tensor_parallelism: 1
+dcn_expert_parallelism: 1
 num_slices: -1
 sharding_tolerance: 0.02
 shardy: true

@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import functools
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -84,9 +83,8 @@ def require_harmless(key: str, setting: Setting) -> None:
     if group is None:
         misspelt = _suggestion(key, [*Config.model_fields, *groups()], cutoff=0.8)
         advice = misspelt or _suggestion(key, Config.model_fields, cutoff=0.6)
-        shown = re.sub("(?<=hf_access_token).+", "...", key)  # A slip may have joined the two.
         raise setting.error(
-            f"unknown key {shorten(shown)}; {advice or '`maxtext --help=WORD` finds a key'}"
+            f"unknown key {shorten(key)}; {advice or '`maxtext --help=WORD` finds a key'}"
         )
     if isinstance(group, Unused) or is_at_default(key, setting.value):
         return

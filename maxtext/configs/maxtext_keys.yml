@@ -9,7 +9,7 @@ acts: [
   chat_template, chat_template_path, checkpoint_period, checkpoint_storage_use_ocdbt,
   checkpoint_storage_use_zarr3, compile_topology, compile_topology_num_slices, compile_xla_flags,
   compiled_trainstep_file, context, data_shuffle_seed, dataset_name, dataset_path, dataset_type,
-  dcn_context_parallelism, dcn_data_parallelism, dcn_fsdp_parallelism,
+  dcn_context_parallelism, dcn_data_parallelism, dcn_expert_parallelism, dcn_fsdp_parallelism,
   dcn_fsdp_transpose_parallelism, dcn_tensor_parallelism, debug_sharding, decode_sampling_nucleus_p,
   decode_sampling_strategy, decode_sampling_temperature, decode_sampling_top_k, decoder_block,
   decoder_layer_input, distill_alpha, distill_alpha_end, distill_alpha_schedule, distill_beta,
@@ -22,7 +22,7 @@ acts: [
   grad_dtype, gradient_accumulation_steps, gradient_clipping_threshold, grain_eval_files,
   grain_file_type, grain_num_threads, grain_train_files, grain_worker_count, hardware, head_dim,
   hf_access_token, hf_data_dir, hf_eval_files, hf_eval_split, hf_name, hf_path, hf_train_files,
-  ici_context_parallelism, ici_data_parallelism, ici_fsdp_parallelism,
+  ici_context_parallelism, ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
   ici_fsdp_transpose_parallelism, ici_tensor_parallelism, init_weights_seed, jax_cache_dir,
   jax_distributed_initialization_timeout, key_proj, learning_rate, learning_rate_final_fraction,
   learning_rate_schedule_steps, load_full_state_path, load_parameters_path, log_config, log_period,
@@ -475,12 +475,6 @@ refused:
       use_sequential_layers: false
       num_communication_overlapping_steps: 0
       communication_overlapping_alpha: 0.0
-  - lacks: "expert axis"
-    instead: "in a dense model it is more FSDP, so give its devices to ici_fsdp_parallelism or
-      dcn_fsdp_parallelism"
-    keys:
-      dcn_expert_parallelism: 1
-      ici_expert_parallelism: 1
   - lacks: "such mesh axis"
     instead: "ici_context_parallelism splits the tokens, and ici_tensor_parallelism the heads"
     keys:

@@ -1,7 +1,6 @@
 """What the user gives: a file and its chain of bases, arguments, and variables."""
 
 import functools
-import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -32,10 +31,12 @@ def read_pairs(
     arguments: Sequence[str], environment: Mapping[str, str], obstacles: list[str]
 ) -> Settings:
     """Returns the `key=value`s and M_<KEY> variables. Adds what is wrong with them to the list."""
-    pairs, settings = arguments[1:] if _starts_with_file(arguments) else arguments, Settings()
-    for before, argument in itertools.pairwise(["", *pairs]):
-        with collected(obstacles):
-            settings |= _read_argument(argument, before)
+    settings, follows_token = Settings(), False
+    for index, argument in enumerate(arguments):
+        if index or not _starts_with_file(arguments):
+            with collected(obstacles):
+                settings |= _read_argument(argument, follows_token)
+        follows_token |= "hf_access_token" in argument
     for name, text in environment.items():
         if name.startswith("M_"):
             if (key := name[2:].lower()) in settings:
@@ -117,13 +118,14 @@ def _changes_in_copy_of_base(settings: Settings, defaults: Settings) -> Settings
     return {key: s for key, s in settings.items() if not is_default(key, s.value)}
 
 
-def _read_argument(argument: str, before: str) -> Settings:
+def _read_argument(argument: str, follows_token: bool) -> Settings:
     key, equals, text = argument.partition("=")
     if not equals:
         # `hf_access_token= TOKEN` is an easy slip, and the token must not be echoed.
-        after_token = "hf_access_token" in before
-        what = "the argument after hf_access_token" if after_token else shorten(argument)
+        what = "an argument after hf_access_token" if follows_token else shorten(argument)
         raise UserError(f"{what} is not key=value; a config file must come first")
+    if key not in MAPS and re.search(r"\shf_access_token=", text):  # Values are logged and saved.
+        raise UserError(f"{shorten(key)} runs on into hf_access_token; check its quotes")
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
     if key in MAPS and text.lstrip().startswith("{"):

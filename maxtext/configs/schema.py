@@ -450,6 +450,8 @@ class Devices(Keys):
     """Within a slice: shards of each row's tokens, and of the weights."""
     ici_tensor_parallelism: Shards
     """Within a slice: shards of the heads, the MLP and the vocabulary."""
+    ici_expert_parallelism: Shards
+    """Within a slice: our models have no experts, so this multiplies ici_fsdp_parallelism."""
     dcn_data_parallelism: Shards
     """As ici_data_parallelism, across slices."""
     dcn_fsdp_parallelism: Shards
@@ -460,6 +462,8 @@ class Devices(Keys):
     """As ici_context_parallelism, across slices."""
     dcn_tensor_parallelism: Shards
     """As ici_tensor_parallelism, across slices."""
+    dcn_expert_parallelism: Shards
+    """As ici_expert_parallelism, across slices."""
     num_slices: Shards
     """The number of slices. -1 asks the devices: on GPUs, each host is one."""
     sharding_tolerance: Amount
@@ -499,7 +503,7 @@ class Reporting(Keys):
     """End the run by logging and tracking its goodput: the share of its time spent in steps."""
     monitor_goodput: bool
     """Also report goodput while the run goes on."""
-    goodput_upload_interval_seconds: Positive
+    goodput_upload_interval_seconds: Amount
     """Seconds between the reports of monitor_goodput."""
     log_period: Size
     """Steps between uploads of metrics to a bucket, and between lines under a progress bar."""
@@ -511,7 +515,7 @@ class Reporting(Keys):
     """xplane writes a trace for XProf. nsys marks the steps for `nsys profile`, on a GPU."""
     skip_first_n_steps_for_profiler: Count
     """Steps before the trace."""
-    profiler_steps: Size
+    profiler_steps: Count
     """Steps in the trace."""
 
 

@@ -8,7 +8,7 @@ import pytest
 from maxtext.configs import screening
 from tests import helpers
 
-READY = "run_name=a", "dataset_type=synthetic"
+READY = "run_name=a", "dataset_type=files", "train_files=/no/data.jsonl"
 TEACHER = "teacher_overrides.load_parameters_path=/no/items"
 
 
@@ -45,6 +45,13 @@ def test_every_obstacle_is_listed_at_once(tmp_path):
         "train model_name=llama9",
         "train dataset_type=grain",
         "train eval_interval=2",
+        "train dataset_type=synthetic steps=-1",
+        "train tokenizer_type=bytes vocab_size=100",
+        "train profiler=xplane profiler_steps=0",
+        "plan compile_topology=v9-3",
+        "sft dataset_type=synthetic",
+        f"distill {TEACHER} teacher_overrides.vocab_size=512 vocab_size=256",
+        f"distill {TEACHER} teacher_overrides.global_parameter_scale=3",
         "train run_name=../a",
         "train use_sft=True",
         "train per_device_batch_size=0.25 ici_tensor_parallelism=2",
@@ -85,6 +92,14 @@ def test_a_refused_key_makes_no_obstacle_of_its_default():
     assert len(obstacles("gone.yml", "steps=x")) == 2
 
 
+def test_one_obstacle_hides_no_other():
+    assert "no data is set" in obstacles("run_name=a", "data=my.txt")[1]
+    long = "model=x", "model_name=gpt3-52k", "max_target_length=9999"
+    assert "trainable_position_size" in obstacles(*READY, *long)[1]
+    split = "model_name=llama3-8b", "fused_qkv=True", "ici_tensor_parallelism=3"
+    assert "query heads" in obstacles(*READY, *split)[1]
+
+
 def test_what_unread_weights_may_decide_is_no_obstacle():
     keys = *READY, "load_parameters_path=us/model", "ici_tensor_parallelism=3"
     assert "Unless the weights" in helpers.maxtext("check", *keys).succeeded().out
@@ -95,9 +110,10 @@ def test_what_unread_weights_may_decide_is_no_obstacle():
 
 def test_unused_keys_are_named_once_as_a_run_names_them(tmp_path):
     keys = "megablox=False", "num_vocab_tiling=8", "sparse_matmul=True", "max_new_tokens=3"
-    run = helpers.Run(tmp_path).train("steps=1", "enable_checkpointing=False", *keys)
+    keys += "enable_checkpointing=False", "checkpoint_period=5"
+    run = helpers.Run(tmp_path).train("steps=1", *keys)
     *lines, _ = helpers.maxtext("check", *READY, *keys).succeeded().out.splitlines()
-    assert len(lines) == 3 and all(run.log.count(line) == 1 for line in lines)
+    assert len(lines) == 4 and all(run.log.count(line) == 1 for line in lines)
 
 
 @pytest.mark.parametrize("job", ["dpo", "rl"])
@@ -106,9 +122,22 @@ def test_a_job_that_we_lack_is_an_obstacle_among_the_others(job):
     assert f"no `maxtext {job}`" in lacking and "Pathways" in other
 
 
-def test_the_secret_is_never_shown():
-    slips = "hf_access_token=", "hf_secret", "hf_access_tokenhf_secret=1", "bad=1"
-    assert "hf_secret" not in helpers.maxtext("check", *slips).refusal()
+@pytest.mark.parametrize(
+    "slip",
+    [
+        ["hf_access_token=", "hf_secret"],
+        ["hf_access_token", "=", "hf_secret"],
+        ["hf_access_tokenhf_secret=1"],
+        ["hf_access_token:hf_secret"],
+        ["hf_access_token hf_secret"],
+        ["steps=3 hf_access_token=hf_secret"],
+        ["run_name=a hf_access_token=hf_secret"],
+    ],
+    ids=" ".join,
+)
+def test_the_secret_is_never_shown(slip):
+    for arguments in [*slip, *READY], [*READY, *slip]:
+        assert "hf_secret" not in helpers.maxtext("check", *arguments).refusal()
 
 
 def test_a_file_of_other_things_is_refused_without_reading_on(tmp_path):

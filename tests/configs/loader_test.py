@@ -119,7 +119,7 @@ def test_what_is_switched_off_or_at_one_is_accepted():
     off = (
         "enable_gcp_goodput_metrics=False",
         "vertex_tensorboard_region=",
-        "ici_expert_parallelism=1",
+        "ici_pipeline_parallelism=1",
     )
     assert load(*off, "ici_tensor_transpose_parallelism=1") == loader.defaults()
 
@@ -135,7 +135,7 @@ def test_what_is_switched_off_or_at_one_is_accepted():
         ("learning_rate: .nan", "learning_rate='.nan' is not accepted"),
         ("steps: [1", "not valid YAML"),
         ("- steps", "must hold lines of `key: value`"),
-        ("ici_expert_parallelism: 2", "ici_expert_parallelism='2' is a MaxText option"),
+        ("ici_pipeline_parallelism: 2", "ici_pipeline_parallelism='2' is a MaxText option"),
         ("lora: {lora_tile_size: 4}", "lora.lora_tile_size='4' is a MaxText option"),
         ("model_name: ../base", "is not packaged"),
         ("base_config: gone.yml", "its base_config, gone.yml"),

@@ -64,3 +64,17 @@ def test_uneven_hosts_are_named_with_a_way_out(sizes):
     with pytest.raises(UserError, match=re.escape(f"devices: {sizes}") + ".*num_slices=1"):
         hosts_in_mesh("", *sizes)
     assert np.shape(hosts_in_mesh("num_slices=1", *sizes)) == (1, 16)
+
+
+@pytest.mark.parametrize(
+    ("keys", "fsdp"),
+    [
+        ("ici_expert_parallelism=-1 ici_fsdp_parallelism=1 ici_tensor_parallelism=2", 4),
+        ("ici_expert_parallelism=2 ici_fsdp_parallelism=2 ici_data_parallelism=-1", 4),
+        ("ici_expert_parallelism=4", 8),
+        ("dcn_expert_parallelism=2 ici_fsdp_parallelism=1 ici_data_parallelism=-1", 2),
+    ],
+)
+def test_the_expert_axis_is_more_fsdp(keys, fsdp):
+    with helpers.job(*keys.split()) as job:
+        assert job.mesh.shape["fsdp"] == fsdp

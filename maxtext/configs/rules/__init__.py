@@ -3,7 +3,7 @@
 A file may define these functions of a `Config`:
 
 - `obstacles` yields a message for each reason to refuse the keys. A message names every key that it
-  rests on, and the nearest way round.
+  rests on, and the nearest way round. It is held back if one of those keys was itself refused.
 - `obstacles_to_a_model`, `obstacles_to_a_step` and `obstacles_to_a_run` do the same, for only the
   commands that get as far as that `Stage`.
 - `idle_keys` returns the keys that cannot act beside the others, each with a reason that completes

@@ -17,6 +17,8 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         splits.append("eval")
         if c.dataset_type == "synthetic" and c.eval_steps < 0:
             yield "synthetic data never ends, so eval_steps must be positive"
+    if c.dataset_type == "synthetic" and "train" in splits:
+        yield from _synthetic(c)
     for split in splits:
         yield from unnamed(c, split)
     if c.dataset_type != "synthetic":
@@ -25,6 +27,13 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         yield from threads(c) if c.use_sft and splits else ()
     if c.dataset_type != "synthetic" or c.enable_checkpointing:  # A checkpoint holds it.
         yield from tokenizer(c)
+
+
+def _synthetic(c: Config) -> Iterator[str]:
+    if c.use_sft:
+        yield "dataset_type=synthetic has no conversations to fine-tune on; use `maxtext train`"
+    elif max(c.steps, c.learning_rate_schedule_steps) < 0:
+        yield "steps=-1 follows the data, and dataset_type=synthetic has no end; set steps"
 
 
 def unnamed(c: Config, split: Split) -> Iterator[str]:

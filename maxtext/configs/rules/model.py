@@ -18,13 +18,21 @@ def obstacles_to_a_model(c: Config) -> Iterator[str]:
             f"max_target_length={c.max_target_length} is more than the model's "
             f"trainable_position_size={c.trainable_position_size}; lower it"
         )
-    if conflicts:
-        return
-    yield from _refusals_of_the_family(c)
+    if not conflicts:  # A family would stop at the first of them.
+        yield from _refusals_of_the_family(c)
     if c.heads % (shards := mesh.least_size(c, "tensor")):
         yield (
             f"ici_tensor_parallelism and dcn_tensor_parallelism make {shards} shards, which do "
             f"not divide the {c.heads} query heads; lower them, or change base_num_query_heads"
+        )
+
+
+def obstacles_to_a_run(c: Config) -> Iterator[str]:
+    """Refuses a vocabulary that the built-in tokenizer overflows."""
+    if c.tokenizer_type == "bytes" and c.vocab_size < 256 and c.dataset_type != "synthetic":
+        yield (
+            f"vocab_size={c.vocab_size} is smaller than the tokenizer's 256 tokens; "
+            "set vocab_size=256 or more"
         )
 
 

@@ -1,8 +1,14 @@
-"""Rules for a run: its name, and what it starts from."""
+"""Rules for a run: its name, what it starts from, and its checkpoints."""
 
 from collections.abc import Iterator
 
 from maxtext.configs.schema import Config
+
+_OF_SAVING = (
+    *("checkpoint_period", "checkpoint_period_seconds", "max_num_checkpoints_to_keep"),
+    *("save_checkpoint_on_start", "save_checkpoint_on_completion", "async_checkpointing"),
+    *("checkpoint_storage_use_ocdbt", "checkpoint_storage_use_zarr3"),
+)
 
 
 def obstacles_to_a_run(c: Config) -> Iterator[str]:
@@ -16,3 +22,10 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         yield f"run_name={c.run_name} must stay inside base_output_directory"
     if c.load_parameters_path and c.load_full_state_path:
         yield "load_parameters_path and load_full_state_path are both set; choose one"
+
+
+def idle_keys(c: Config) -> dict[str, str]:
+    """Returns the keys of saving, if nothing is saved."""
+    return (
+        {} if c.enable_checkpointing else dict.fromkeys(_OF_SAVING, "enable_checkpointing is off")
+    )

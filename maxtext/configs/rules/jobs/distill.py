@@ -33,11 +33,10 @@ def obstacles_to_a_step(c: Config) -> Iterator[str]:
             yield "distill_beta needs a teacher's features, and offline_data_dir has none"
     elif c.teacher_overrides:
         teacher, students = teacher_config(c), list(model.obstacles_to_a_model(c))
-        theirs = list(model.obstacles_to_a_model(teacher))
+        theirs = model.obstacles_to_a_model(teacher)
         yield from (f"teacher_overrides: {x}" for x in theirs if x not in students)
-        if not (students or theirs):
-            yield from _vocabulary(c, teacher)
-            yield from _features(c, teacher) if compares_features else ()
+        yield from _vocabulary(c, teacher)
+        yield from _features(c, teacher) if compares_features else ()
 
 
 def obstacles_to_a_run(c: Config) -> Iterator[str]:
@@ -64,6 +63,7 @@ def missing_weights(c: Config) -> Iterator[str]:
 
 
 def _vocabulary(student: Config, teacher: Config) -> Iterator[str]:
+    """With parallel_threads, the job compares them once the tokenizer has made them grow."""
     may_grow = student.parallel_threads or teacher.parallel_threads
     if teacher.vocab_size != student.vocab_size and not may_grow:
         yield (
