@@ -42,7 +42,7 @@ def test_a_size_that_cannot_run_is_refused_before_compiling(keys, message):
 
 def test_a_misaligned_size_is_refused_as_soon_as_the_kernel_is_known():
     keys = "sa_block_kv=200", "max_target_length=256", "run_name=a"
-    (message,) = rules.obstacles(helpers.config(*keys, "compile_topology=v6e-8"))
+    (message,) = rules.obstacles(helpers.config(*keys, "compile_topology=v6e-8"), rules.Stage.STEP)
     assert message.startswith("sa_block_kv=200: ")
     config = helpers.config(*keys)
     assert not rules.obstacles(config)

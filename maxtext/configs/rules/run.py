@@ -26,6 +26,6 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
 
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of saving, if nothing is saved."""
-    return (
-        {} if c.enable_checkpointing else dict.fromkeys(_OF_SAVING, "enable_checkpointing is off")
-    )
+    if c.enable_checkpointing:
+        return {}
+    return dict.fromkeys(_OF_SAVING, "enable_checkpointing is off")
