@@ -23,7 +23,7 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
 
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of what is switched off."""
-    idle = {}
+    idle: dict[str, str] = {}
     if c.eval_interval <= 0:
         idle |= dict.fromkeys(_OF_EVALUATION, "eval_interval is not positive")
     if not c.profiler:
