@@ -99,7 +99,7 @@ def test_a_run_ends_at_its_target_and_stays_finished(in_flight, curve, tmp_path,
 
 def test_a_target_without_evaluation_is_listed_as_unused():
     log = helpers.maxtext("plan", *helpers.TINY, "target_eval_loss=2.69").succeeded().log
-    assert "unless eval_interval is positive: target_eval_loss" in log
+    assert "eval_interval is not positive: target_eval_loss" in log
 
 
 @pytest.mark.slow
