@@ -121,5 +121,5 @@ def _unused(command: Command, loaded: loader.Loaded) -> dict[str, str]:
     idle = rules.idle_keys(config)
     if isinstance(command, Trainer) and not config.sample_after_training:
         idle |= dict.fromkeys(schema.Generating.model_fields, maxtext_keys.FOR_INFERENCE)
-    changed = {pair.partition("=")[0] for pair in loader.changed_keys(config)}
+    changed = loader.changed_names(config, Config)
     return reasons | {key: reason for key, reason in idle.items() if key in changed}

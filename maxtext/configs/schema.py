@@ -560,6 +560,8 @@ class Exporting(Keys):
     """The most in one safetensors file, unless a tensor alone is larger."""
 
 
+# The values of `attention` that take the device's best kernel.
+AUTOMATIC_ATTENTION = "autoselected", "flash", "cudnn_flash_te", "cudnn_flash_jax"
 COMPILING_KEYS = "jax_cache_dir", "compile_xla_flags", "compiled_trainstep_file"  # One for a job.
 MODEL_KEYS = [*Architecture.model_fields, *Lora.model_fields]
 RECORDED_KEYS = [*MODEL_KEYS, *Tokenizing.model_fields]  # Weights bring these with them.

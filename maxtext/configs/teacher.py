@@ -1,6 +1,6 @@
 """A teacher's keys. They are the job's own, changed by teacher_overrides."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
@@ -30,6 +30,15 @@ def has_teacher(config: Config) -> bool:
 def teacher_config(student: Config) -> Config:
     """Returns the whole config of a student's teacher."""
     return student.model_copy(update=student.teacher_overrides | {"enable_dropout": False})
+
+
+def change_student_alone(student: Config, changes: Mapping[str, Any]) -> Config:
+    """Returns the student's config with changes that leave its teacher as it was.
+
+    teacher_overrides holds only the keys in which the two differed till now.
+    """
+    kept = {key: getattr(student, key) for key in changes} | student.teacher_overrides
+    return student.model_copy(update={**changes, "teacher_overrides": kept})
 
 
 def resolve(below: Settings, shared: Settings, own: Settings, reads_weights: bool) -> Config:

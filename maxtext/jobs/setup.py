@@ -12,6 +12,7 @@ from maxtext.checkpoints.directory import Saved
 from maxtext.checkpoints.source import OrbaxSource, WeightSource, open_weights
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.configs.schema import Config
+from maxtext.configs.teacher import change_student_alone
 from maxtext.data.text import bundled
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
@@ -107,11 +108,13 @@ class Setup:
             self._set_tokenizer_keys({"tokenizer_path": ""})
 
     def _set_tokenizer_keys(self, keys: Mapping[str, Any]) -> None:
-        c, changes = self.config, dict(keys)
-        if "tokenizer_path" in c.teacher_overrides:  # They hold only where the teacher differed.
-            changes["teacher_overrides"] = {k: getattr(c, k) for k in keys} | c.teacher_overrides
-        if any(getattr(c, key) != value for key, value in keys.items()):
-            self.config = c.model_copy(update=changes)
+        c = self.config
+        if all(getattr(c, key) == value for key, value in keys.items()):
+            return
+        if "tokenizer_path" in c.teacher_overrides:  # The teacher has a tokenizer of its own.
+            self.config = change_student_alone(c, keys)
+        else:
+            self.config = c.model_copy(update=keys)
 
     def _make_room_for_tags(self) -> None:
         if self.config.parallel_threads and (tokenizer := self.tokenizer):

@@ -7,6 +7,7 @@ from typing import Any
 from maxtext.checkpoints.huggingface import folder, head, settings
 from maxtext.checkpoints.source import OrbaxSource
 from maxtext.configs.schema import Config
+from maxtext.configs.teacher import change_student_alone
 from maxtext.errors import UserError
 
 _ENABLED, _RANK, _ALPHA = "lora.enable_lora", "lora.lora_rank", "lora.lora_alpha"
@@ -32,8 +33,8 @@ def follow_weights(c: Config, may_download: bool, resumed: Mapping[str, Any]) ->
             changes = _own_head(c, found)
     elif _ALPHA in unsettled:
         changes = _own_alpha(c, OrbaxSource(path))
-    if changes and c.teacher_overrides:  # They hold only where the teacher differed till now.
-        changes["teacher_overrides"] = {k: getattr(c, k) for k in changes} | c.teacher_overrides
+    if changes and c.teacher_overrides:
+        return change_student_alone(c, changes)
     return c.model_copy(update=changes) if changes else c
 
 

@@ -32,6 +32,7 @@ class Start:
       state: restored from a checkpoint. None means a fresh optimizer.
       params: for a fresh optimizer. None means random weights.
       origin: of the weights.
+      record: of the run's own checkpoint, if it resumes from one of ours.
       unusable: the run's checkpoints that were passed over, by step, each with the cause.
     """
 
@@ -40,6 +41,7 @@ class Start:
     state: State | None = None
     params: Tree | None = None
     origin: Origin = dataclasses.field(default_factory=dict)
+    record: Record | None = None
     unusable: dict[int, str] = dataclasses.field(default_factory=dict)
 
 
@@ -65,7 +67,7 @@ def find_start(job: Job, config: RunConfig, abstract: State, now: Record) -> Sta
         except Damaged as damage:
             unusable[step] = str(damage)
         else:
-            return dataclasses.replace(start, unusable=unusable)
+            return dataclasses.replace(start, record=saved, unusable=unusable)
     # In a bucket a save is written in place, so a first one that was cut short is unmarked too.
     is_first_save = storage.is_remote(directory.folder) and len(steps) == len(unmarked) == 1
     if unusable and not is_first_save:

@@ -13,7 +13,6 @@ from typing import Any
 import jax
 
 from maxtext.checkpoints.checksum import checksum
-from maxtext.checkpoints.directory import CheckpointDirectory
 from maxtext.checkpoints.record import Record
 from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
@@ -51,7 +50,9 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     keys = dict(config.keys) | {f"{name}_checksum": checksum(x) for name, x in frozen.items()}
     start = resume.find_start(job, config, abstract, Record(keys, 0, loader.batch_size, data))
     target = Target(config.evaluation.target_loss if config.evaluation else 0)
-    if _had_reached(target, config, start) or not (steps := _steps_left(job, config, start)):
+    if start.record and target.was_reached_in(start.record, start.step - 1):
+        return
+    if not (steps := _steps_left(job, config, start)):
         return
     storage.require_writable(config.folder, "base_output_directory")
     resume.set_aside(config, start.unusable)
@@ -121,15 +122,6 @@ def _position_after(step: int, loader: Loader, config: RunConfig, start: resume.
     else:
         rows = start.rows + (step + 1 - start.step) * loader.batch_size
     return int(min(rows, loader.rows.count))
-
-
-def _had_reached(target: Target, config: RunConfig, start: resume.Start) -> bool:
-    """Returns whether the run's own checkpoint, which it resumes from, is within the target."""
-    if not (target.loss and config.checkpointing and start.step):
-        return False
-    directory, step = CheckpointDirectory(config.checkpointing.storage.folder), start.step - 1
-    saved = directory.read(step) if directory.is_marked(step) else None
-    return saved is not None and target.was_reached_in(saved.record, step)
 
 
 def _keeps_a_step_in_flight(job: Job) -> bool:

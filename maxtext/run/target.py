@@ -31,7 +31,7 @@ class Target:
 
     def was_reached_in(self, record: Record, step: int) -> bool:
         """Returns whether a step's checkpoint ended its run within this target, and says so."""
-        if (loss := record.config.get(_REACHED)) is None or loss > self.loss:
+        if not self.loss or (loss := record.config.get(_REACHED)) is None or loss > self.loss:
             return False
         log.info(
             f"This run is already finished: after step {step} its evaluation loss was {loss:.6g}, "

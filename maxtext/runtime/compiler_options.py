@@ -47,11 +47,12 @@ def accepted(text: str, mesh: "Mesh") -> Options:
     Raises:
       UserError: with every option that it refuses.
     """
-    options: dict[str, str | bool] = dict(parse(text))
+    given = parse(text)
+    options: dict[str, str | bool] = dict(given)
     if not options or not _complaint(options, mesh):
         return options
     complaints = []
-    for name, value in parse(text).items():
+    for name, value in given.items():
         complaint = _complaint({name: value}, mesh)
         # XLA's own switches take none of their usual spellings as text. libtpu's do.
         if "valid bool" in complaint and value.lower() in BOOLEANS:

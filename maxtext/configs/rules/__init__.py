@@ -46,6 +46,7 @@ def obstacles(config: Config, stage: Stage = Stage.RUN, job: str = "") -> list[s
     """Returns every reason to refuse the keys, for a command that goes so far with this job."""
     names = [name for needed, name in _FUNCTIONS.items() if needed <= stage]
     own = [f"jobs.{file.name}" for file in pkgutil.iter_modules(jobs.__path__) if file.name == job]
+    # A run names only the first: a job's most basic, and else the lack of its data or its name.
     functions = [*_functions(own, names[::-1]), *_functions(_topics(), names)]
     return [message for find in functions for message in find(config)]
 

@@ -33,11 +33,7 @@ def obstacles_to_a_model(c: Config) -> Iterator[str]:
 
 def obstacles_to_a_step(c: Config) -> Iterator[str]:
     """Refuses a batch that the mesh could not split."""
-    if c.max_target_length % (shards := least_size(c, "context")):
-        yield (
-            f"ici_context_parallelism and dcn_context_parallelism make {shards} shards, which do "
-            f"not divide max_target_length={c.max_target_length}"
-        )
+    yield from uneven_context(c, least_size(c, "context"))
     yield from _too_few_rows(c, "per_device_batch_size")
     if c.global_batch_size % c.gradient_accumulation_steps:
         yield (
@@ -51,6 +47,15 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
     """Refuses an evaluation batch that the mesh could not split."""
     if c.eval_interval > 0 and c.eval_per_device_batch_size:
         yield from _too_few_rows(c, "eval_per_device_batch_size")
+
+
+def uneven_context(c: Config, shards: int) -> Iterator[str]:
+    """Refuses rows whose tokens do not divide into so many shards."""
+    if c.max_target_length % shards:
+        yield (
+            f"ici_context_parallelism and dcn_context_parallelism make {shards} shards, which do "
+            f"not divide max_target_length={c.max_target_length}"
+        )
 
 
 def _too_few_rows(c: Config, key: str) -> Iterator[str]:

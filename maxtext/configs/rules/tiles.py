@@ -7,16 +7,15 @@ rules once it has chosen.
 import re
 from collections.abc import Iterator
 
-from maxtext.configs.schema import Config, TpuTiles
+from maxtext.configs.schema import AUTOMATIC_ATTENTION, Config, TpuTiles
 
 ONLY_FOR_TPUS = "they size the tiles of the TPU's attention kernel, which does not run here"
-_AUTOMATIC = ("autoselected", "flash", "cudnn_flash_te", "cudnn_flash_jax")
 _LANES = 128
 
 
 def obstacles(c: Config) -> Iterator[str]:
     """Yields a message if the TPU's kernel is sure to run, and cannot take the sizes."""
-    is_planned = c.attention in _AUTOMATIC and re.match("v[5-9]", c.compile_topology)
+    is_planned = c.attention in AUTOMATIC_ATTENTION and re.match("v[5-9]", c.compile_topology)
     if (c.attention == "tpu" or is_planned) and (message := misaligned(c)):
         yield message
 
@@ -24,7 +23,7 @@ def obstacles(c: Config) -> Iterator[str]:
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns all of the sizes if another kernel is sure to run."""
     is_elsewhere = c.hardware not in ("", "tpu") or c.compile_topology.startswith("h100")
-    if c.attention == "tpu" or (c.attention in _AUTOMATIC and not is_elsewhere):
+    if c.attention == "tpu" or (c.attention in AUTOMATIC_ATTENTION and not is_elsewhere):
         return {}
     return dict.fromkeys(TpuTiles.model_fields, ONLY_FOR_TPUS)
 

@@ -5,8 +5,9 @@ import math
 from jax.sharding import Mesh
 
 from maxtext.configs.data_keys import Split
+from maxtext.configs.rules.mesh import uneven_context
 from maxtext.configs.schema import Config
-from maxtext.errors import UserError
+from maxtext.errors import UserError, refuse
 from maxtext.parallel.axes import ROWS
 from maxtext.parallel.mesh import worth_naming
 
@@ -64,9 +65,5 @@ def _microbatch_rows(c: Config, key: str, mesh: Mesh) -> int:
             f"multiple of {shards / mesh.size:g}, or raise ici_context_parallelism or "
             "ici_tensor_parallelism"
         )
-    if c.max_target_length % mesh.shape["context"]:
-        raise UserError(
-            f"ici_context_parallelism and dcn_context_parallelism make {mesh.shape['context']} "
-            f"shards, which do not divide max_target_length={c.max_target_length}"
-        )
+    refuse(uneven_context(c, mesh.shape["context"]))
     return rows

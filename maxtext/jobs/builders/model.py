@@ -25,7 +25,7 @@ from maxtext_kernels.target import current_target
 
 _MAX_UNROLLED = 16
 # The values of `attention` that are MaxText's, and the backend that each one means here.
-_ALIASES = dict.fromkeys(["autoselected", "flash", "cudnn_flash_te", "cudnn_flash_jax"], "auto")
+_ALIASES = dict.fromkeys(schema.AUTOMATIC_ATTENTION, "auto")
 _ALIASES["dot_product"] = "reference"
 _DESCRIPTIONS = {
     "cpu": f"cpu (C++ kernel, {cpu.INSTRUCTION_SETS[0]})",

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec
 
 from maxtext.parallel import axes
 from maxtext.training import shares
+from maxtext_kernels import tiled
 
 COEFFICIENTS = 3.4445, -4.775, 2.0315  # Of x, x^3 and x^5, for each singular value x.
 _ITERATIONS = 5
@@ -115,7 +116,7 @@ def _traded(
     if devices == 1:
         return function(x)
     length = x.shape[split]
-    x = jnp.pad(x, [(0, -length % devices if d == split else 0) for d in range(x.ndim)])
+    x = tiled.pad(x, devices, split)
     x = jax.lax.all_to_all(x, mesh_axes, split, joined, axis_index_groups=groups, tiled=True)
     x = function(x)
     x = jax.lax.all_to_all(x, mesh_axes, joined, split, axis_index_groups=groups, tiled=True)
