@@ -12,6 +12,9 @@ Qualifies this machine in a few minutes. Under a launcher, it qualifies all the 
   skip_jax_distributed_system=False    True checks this machine alone, whatever has launched it.
 
 The status is 1 if a result is wrong, or a check has failed or hung. Low speed is only reported.
+
+Example:
+  maxtext doctor checks=matmul
 """
 
 from collections.abc import Sequence

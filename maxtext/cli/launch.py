@@ -37,7 +37,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser("maxtext launch", description=__doc__.partition(": ")[2])
+    parser = _Parser(
+        "maxtext launch",
+        description=__doc__.partition(": ")[2],
+        epilog="Example:\n  maxtext launch --processes 2 train demo.yml steps=5 run_name=pair",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--processes", type=int, required=True, metavar="N")
     parser.add_argument(
         "--devices-per-process",

@@ -2,6 +2,10 @@
 
 Writes one HTML file about a run, finished or not, or about several side by side. A RUN is a run's
 folder, local or in a bucket, or the name of one in ./maxtext_output.
+
+Example:
+  maxtext train demo.yml steps=20 run_name=first
+  maxtext report first
 """
 
 from collections.abc import Sequence

@@ -12,6 +12,9 @@ Runs MaxText's 26 smoke cases on this machine's devices, and writes a page of th
 
 Any other key goes to every case, as does an M_<KEY> variable: a model's size, or data and a
 tokenizer. The status is 1 if a case has failed.
+
+Example:
+  maxtext smoke api=linen filter=07
 """
 
 import os

@@ -10,9 +10,9 @@ from maxtext.cli import commands
 from tests import helpers
 
 
-@pytest.mark.parametrize("command", [*commands.with_config(), "check"])
+@pytest.mark.parametrize("command", commands.COMMANDS)
 def test_the_example_runs_in_an_empty_folder(command, tmp_path):
-    text = helpers.maxtext(command, "--help").succeeded().out
+    text = helpers.finish(helpers.start(command, "--help")).succeeded().out
     script = 'maxtext() { "$0" -m maxtext "$@"; }\n' + re.search("Example:\n((  .*\n)+)", text)[1]
     result = subprocess.run(
         ["bash", "-euc", script, sys.executable],
