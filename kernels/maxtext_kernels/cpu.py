@@ -1,6 +1,7 @@
 """The CPU backend: the C++ kernel in kernels/cpu, as a differentiable JAX function."""
 
 import functools
+import os
 from collections.abc import Sequence
 
 import jax
@@ -10,7 +11,17 @@ import numpy as np
 from maxtext_kernels import _native, tiled  # type: ignore[attr-defined]
 from maxtext_kernels.operands import Gradients, Masking, Options, Results
 
-INSTRUCTION_SETS: list[str] = _native.instruction_sets()  # Fastest first.
+
+def _instruction_sets() -> list[str]:
+    """Returns those that this CPU runs, fastest first, up to the one that MAXTEXT_MAX_ISA names."""
+    known = _native.instruction_sets()
+    most = os.environ.get("MAXTEXT_MAX_ISA", known[0])
+    if most not in known:
+        raise ValueError(f"MAXTEXT_MAX_ISA={most}, but this CPU runs only {', '.join(known)}")
+    return known[known.index(most) :]
+
+
+INSTRUCTION_SETS = _instruction_sets()
 MAX_HEAD_SIZE: int = _native.MAX_HEAD_SIZE
 
 jax.ffi.register_ffi_target("maxtext_attention_forward", _native.forward, platform="cpu")
@@ -73,7 +84,7 @@ def _call(
     arguments: Sequence[jax.Array],
     templates: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
-    """Calls a handler of ffi.cc, with the arguments in its order.
+    """Calls a handler of ffi_attention.cc, with the arguments in its order.
 
     Each result has the shape and dtype of its template, and under shard_map varies as that does.
     """

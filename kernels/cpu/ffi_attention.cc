@@ -1,52 +1,9 @@
-// The XLA custom calls, and the Python module that hands them to JAX.
-#include <algorithm>
-#include <memory>
-#include <string>
-#include <string_view>
-#include <vector>
-
+// The custom calls of attention's two passes.
 #include "kernels/cpu/attention.h"
-#include "kernels/cpu/matmul.h"
-#include "pybind11/pybind11.h"
-#include "pybind11/stl.h"
-#include "xla/ffi/api/ffi.h"
+#include "kernels/cpu/ffi.h"
 
 namespace maxtext {
 namespace {
-
-namespace ffi = xla::ffi;
-using Buffer = ffi::AnyBuffer;
-using Result = ffi::Result<Buffer>;
-using Shape = std::vector<int64_t>;
-
-Shape ShapeOf(Buffer buffer) {
-  return Shape(buffer.dimensions().begin(), buffer.dimensions().end());
-}
-
-bool IsFloat(ffi::DataType type) { return type == ffi::F32 || type == ffi::BF16; }
-Dtype ToDtype(ffi::DataType type) { return type == ffi::F32 ? Dtype::kFloat32 : Dtype::kBfloat16; }
-int Threads(const ffi::ThreadPool& pool) { return std::max<int>(1, pool.num_threads()); }
-
-ffi::Future Refuse(const std::string& error) {
-  ffi::Promise promise;
-  ffi::Future future(promise);
-  promise.SetError(ffi::Error::InvalidArgument(error));
-  return future;
-}
-
-// Returns without waiting for the other threads: blocking one of the pool's could starve it.
-ffi::Future Start(ffi::ThreadPool pool, std::shared_ptr<Pass> pass) {
-  const int workers = std::clamp<int64_t>(pass->tasks(), 1, Threads(pool));
-  ffi::CountDownPromise done(workers);
-  ffi::Future future(done);
-  auto work = [pass, done]() mutable {
-    pass->Work();
-    done.CountDown();
-  };
-  for (int i = 1; i < workers; ++i) pool.Schedule(decltype(work)(work));
-  work();
-  return future;
-}
 
 // Reads an attention call's arguments, and remembers the first thing that is wrong with them.
 class Call {
@@ -134,39 +91,6 @@ ffi::Future Backward(ffi::ThreadPool pool, float scale, std::string_view instruc
                            call.LikeKeys("d_v", *d_v), call.QuerySum(*d_q, *scratch)});
 }
 
-// A third operand, if there is one, must be the result's own buffer: the matmul is added to it.
-ffi::Future Multiply(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
-                     std::string_view instruction_set, Buffer a, Buffer b, ffi::RemainingArgs rest,
-                     Result c) {
-  const Kernels* kernels = FindKernels(instruction_set);
-  const Shape left = ShapeOf(a), right = ShapeOf(b);
-  if (!kernels) return Refuse("matmul: this CPU cannot run " + std::string(instruction_set));
-  if (left.size() != 2 || right.size() != 2) return Refuse("matmul: a and b need two axes");
-  const int64_t m = left[transpose_a], k = left[!transpose_a], n = right[!transpose_b];
-  if (k == 0 || right[transpose_b] != k || ShapeOf(*c) != Shape{m, n}) {
-    return Refuse("matmul: the shapes do not match");
-  }
-  if (!IsFloat(a.element_type()) || !IsFloat(c->element_type()) ||
-      a.element_type() != b.element_type()) {
-    return Refuse("matmul: a and b must both be float32 or both bfloat16");
-  }
-  if (!rest.empty() && rest.get<Buffer>(0)->untyped_data() != c->untyped_data()) {
-    return Refuse("matmul: the sum must be aliased to the result");
-  }
-  const Matmul matmul{m,
-                      n,
-                      k,
-                      transpose_a,
-                      transpose_b,
-                      !rest.empty(),
-                      ToDtype(a.element_type()),
-                      ToDtype(c->element_type()),
-                      a.untyped_data(),
-                      b.untyped_data(),
-                      c->untyped_data()};
-  return Start(pool, Plan(matmul, *kernels, Threads(pool)));
-}
-
 auto BindProblem() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -190,24 +114,9 @@ XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
                            .Ret<Buffer>()
                            .Ret<Buffer>()
                            .Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER(kMatmul, Multiply,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .Attr<bool>("transpose_a")
-                           .Attr<bool>("transpose_b")
-                           .Attr<std::string_view>("instruction_set")
-                           .Arg<Buffer>()
-                           .Arg<Buffer>()
-                           .RemainingArgs()
-                           .Ret<Buffer>());
 
 }  // namespace
-}  // namespace maxtext
 
-PYBIND11_MODULE(_native, module) {
-  module.attr("forward") = pybind11::capsule(reinterpret_cast<void*>(maxtext::kForward));
-  module.attr("backward") = pybind11::capsule(reinterpret_cast<void*>(maxtext::kBackward));
-  module.attr("matmul") = pybind11::capsule(reinterpret_cast<void*>(maxtext::kMatmul));
-  module.attr("MAX_HEAD_SIZE") = maxtext::kMaxHeadSize;
-  module.def("instruction_sets", &maxtext::InstructionSets);
-}
+Handlers AttentionHandlers() { return {{"forward", kForward}, {"backward", kBackward}}; }
+
+}  // namespace maxtext

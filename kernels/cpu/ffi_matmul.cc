@@ -1,0 +1,56 @@
+// The custom call of the matmul.
+#include "kernels/cpu/ffi.h"
+#include "kernels/cpu/matmul.h"
+
+namespace maxtext {
+namespace {
+
+// A third operand, if there is one, must be the result's own buffer: the matmul is added to it.
+ffi::Future Multiply(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
+                     std::string_view instruction_set, Buffer a, Buffer b, ffi::RemainingArgs rest,
+                     Result c) {
+  const Kernels* kernels = FindKernels(instruction_set);
+  const Shape left = ShapeOf(a), right = ShapeOf(b);
+  if (!kernels) return Refuse("matmul: this CPU cannot run " + std::string(instruction_set));
+  if (left.size() != 2 || right.size() != 2) return Refuse("matmul: a and b need two axes");
+  const int64_t m = left[transpose_a], k = left[!transpose_a], n = right[!transpose_b];
+  if (k == 0 || right[transpose_b] != k || ShapeOf(*c) != Shape{m, n}) {
+    return Refuse("matmul: the shapes do not match");
+  }
+  if (!IsFloat(a.element_type()) || !IsFloat(c->element_type()) ||
+      a.element_type() != b.element_type()) {
+    return Refuse("matmul: a and b must both be float32 or both bfloat16");
+  }
+  if (!rest.empty() && rest.get<Buffer>(0)->untyped_data() != c->untyped_data()) {
+    return Refuse("matmul: the sum must be aliased to the result");
+  }
+  const Matmul matmul{m,
+                      n,
+                      k,
+                      transpose_a,
+                      transpose_b,
+                      !rest.empty(),
+                      ToDtype(a.element_type()),
+                      ToDtype(c->element_type()),
+                      a.untyped_data(),
+                      b.untyped_data(),
+                      c->untyped_data()};
+  return Start(pool, Plan(matmul, *kernels, Threads(pool)));
+}
+
+XLA_FFI_DEFINE_HANDLER(kMatmul, Multiply,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Attr<bool>("transpose_a")
+                           .Attr<bool>("transpose_b")
+                           .Attr<std::string_view>("instruction_set")
+                           .Arg<Buffer>()
+                           .Arg<Buffer>()
+                           .RemainingArgs()
+                           .Ret<Buffer>());
+
+}  // namespace
+
+Handlers MatmulHandlers() { return {{"matmul", kMatmul}}; }
+
+}  // namespace maxtext
