@@ -50,11 +50,13 @@ class Block(nnx.Module):
         features = mixed if self.keep_features else None
         return x, Aux(add_losses(mixer_losses, feed_forward_losses), features)
 
-    def decode(self, x: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
-        """Returns the output for tokens that follow those in the cache, and the new cache."""
+    def decode(
+        self, x: jax.Array, context: Context, cache: Any, layer: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        """Returns the output for new tokens, and the new cache. See `Mixer.decode`."""
         names = self.config.mixer_names
         mixer = getattr(self, names.layer)
-        mixed, cache = mixer.decode(self._norm(names.pre_norm, x), context, cache)
+        mixed, cache = mixer.decode(self._norm(names.pre_norm, x), context, cache, layer)
         return self._feed_forward(self._add(x, mixed, names), context)[0], cache
 
     def _feed_forward(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:

@@ -19,6 +19,7 @@ from maxtext.models.layers.base import LayerConfig, MixerConfig
 from maxtext.models.layers.dense import Dense
 from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.norm import NormConfig
+from maxtext.models.layers.paging import Chunk
 from maxtext.models.layers.rope import RopeConfig
 from tests import helpers
 from tests import huggingface as hf
@@ -31,16 +32,23 @@ class Pooling(nnx.Module):
         self.project = Dense({"embed": width}, {"mlp": width}, options)
 
     def __call__(self, x, context):
-        return self._pool(x, context, jnp.arange(x.shape[1])), {}
-
-    def decode(self, x, context, cache):
-        cache = jax.lax.dynamic_update_slice_in_dim(cache, x, context.offset, 1)
-        return self._pool(cache, context, context.positions[0]), cache
-
-    def _pool(self, x, context, queries):
-        i, j = queries[:, None], jnp.arange(x.shape[1])
+        i, j = jnp.arange(x.shape[1])[:, None], jnp.arange(x.shape[1])
         sees = (j <= i) & (i < context.mask[:, None])
-        return self.project(sees / sees.sum(-1, keepdims=True) @ x)
+        return self.project(sees / sees.sum(-1, keepdims=True) @ x), {}
+
+    def decode(self, x, context, cache, layer):
+        """The cache is a recurrent state: the sum of each row so far."""
+        place, positions = context.place, context.positions.ravel()
+        is_chunk = isinstance(place, Chunk)
+        rows = place.rows if is_chunk else jnp.where(place.active, jnp.arange(len(x)), -1)
+
+        def add(sums, token):
+            row, position, value = token
+            total = jnp.where(position > 0, sums[row], 0) + value
+            return jnp.where(row >= 0, sums.at[row].set(total), sums), total / (position + 1)
+
+        sums, means = jax.lax.scan(add, cache[layer], (rows, positions, x.reshape(len(rows), -1)))
+        return self.project(means.reshape(x.shape)), cache.at[layer].set(sums)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +59,12 @@ class PoolingConfig(MixerConfig):
     def multiply_adds(self, width, length):
         return width * (width + length / 2)
 
-    def empty_cache(self, width, length, dtype):
-        return jnp.zeros((1, length, width), dtype)
+    def cache_shapes(self, width, size, dtype):
+        whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+        return jax.ShapeDtypeStruct((size.layers, size.rows, width), dtype, sharding=whole)
+
+    def fork(self, cache, forks):
+        return cache.at[:, forks.target_rows].set(cache[:, forks.source_rows])
 
 
 class Penalised(nnx.Module):

@@ -1,31 +1,24 @@
 """Softmax attention, with grouped heads, RoPE and a sliding window."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.errors import UserError
 from maxtext.models.flax_nnx import nnx
-from maxtext.models.layers import rope
+from maxtext.models.layers import kv_cache, rope
 from maxtext.models.layers.base import Context, LayerOptions, MixerConfig, RowLosses
 from maxtext.models.layers.dense import Dense, Dimensions
+from maxtext.models.layers.kv_cache import KeyValueCache
 from maxtext.models.layers.norm import Norm, NormConfig
+from maxtext.models.layers.paging import CacheSize, Forks
 from maxtext.models.layers.rope import RopeConfig
 from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import masks
 from maxtext_kernels.operands import Masking, Options
-
-
-class KeyValueCache(NamedTuple):
-    """One layer's keys and values while decoding. Both are [1, length, K, D]."""
-
-    keys: jax.Array
-    values: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,15 +57,15 @@ class AttentionConfig(MixerConfig):
         projections = 2 * width * self.head_size * (self.heads + self.kv_heads)
         return projections + length * self.heads * self.head_size
 
-    def empty_cache(self, width: int, length: int, dtype: str) -> KeyValueCache:
-        shape = 1, length, self.kv_heads, self.head_size
-        spec = axes.spec(shape, (None, None, "heads", None))
-        keys, values = (jax.device_put(np.zeros(shape, jnp.dtype(dtype)), spec) for _ in range(2))
-        return KeyValueCache(keys, values)
+    def cache_shapes(self, width: int, size: CacheSize, dtype: str) -> KeyValueCache:
+        return KeyValueCache.shapes(size, self.kv_heads, self.head_size, dtype)
+
+    def fork(self, cache: KeyValueCache, forks: Forks) -> KeyValueCache:
+        return jax.tree.map(lambda pool: kv_cache.copy_pages(pool, forks), cache)
 
     def prepare(self, context: Context) -> Context:
         """Narrows the mask to the window, and makes the rotary tables."""
-        if self.window:
+        if self.window and context.place is None:
             mask = _windowed(context.mask, context.positions, self.window)
             context = dataclasses.replace(context, mask=mask, is_causal=False)
         if self.rope:
@@ -112,19 +105,20 @@ class Attention(nnx.Module):
         self.out = Dense(heads, embed, options, bias=config.out_bias)
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
-        return self._attend(*self._project(x, context), context), {}
+        masking = Masking(context.mask, is_causal=context.is_causal)
+        q, k, v = self._project(x, context)
+        y = sharded_attention(q, k, v, masking, self.kernel_options, self.backend)
+        return checkpoint_name(self.out(y), "out_proj"), {}
 
     def decode(
-        self, x: jax.Array, context: Context, cache: KeyValueCache
+        self, x: jax.Array, context: Context, cache: KeyValueCache, layer: jax.Array
     ) -> tuple[jax.Array, KeyValueCache]:
-        """Writes the keys and values of x into the cache, and attends to all that it holds."""
-        assert context.offset is not None
-        q, k, v = self._project(x, context)
-        cache = KeyValueCache(
-            jax.lax.dynamic_update_slice_in_dim(cache.keys, k, context.offset, 1),
-            jax.lax.dynamic_update_slice_in_dim(cache.values, v, context.offset, 1),
-        )
-        return self._attend(q, cache.keys, cache.values, context), cache
+        """Writes the keys and values of x into the cache, and attends to each token's row."""
+        assert context.place is not None
+        q, k, v = (y.reshape(-1, *y.shape[2:]) for y in self._project(x, context))
+        rule = kv_cache.Rule(self.kernel_options, self.backend, self.config.window)
+        y, cache = cache.attend(layer, q, k, v, context.place, rule)
+        return self.out(y.reshape(*x.shape[:2], *y.shape[1:])), cache
 
     def _project(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns q [B, T, H, D], and k and v [B, T, K, D]."""
@@ -143,11 +137,6 @@ class Attention(nnx.Module):
             q, k = rotate(q), rotate(k)
         return q, k, v
 
-    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context) -> jax.Array:
-        masking = Masking(context.mask, context.offset, context.is_causal)
-        y = sharded_attention(q, k, v, masking, self.kernel_options, self.backend)
-        return checkpoint_name(self.out(y), "out_proj")
-
 
 def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:
     """Returns the mask with each chain narrowed to a window of `size` tokens.
@@ -156,6 +145,4 @@ def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:
     left whole: its readers refuse one that is deeper than the window.
     """
     narrow = masks.window(mask, size)
-    if depths.shape != mask.shape:  # A few queries, and a cache.
-        return narrow
     return jnp.where(jnp.roll(depths, -size, axis=1) - depths == size, narrow, mask)

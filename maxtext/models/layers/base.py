@@ -8,6 +8,7 @@ import jax
 from flax import struct
 
 from maxtext.models.layers.dropout import Dropout
+from maxtext.models.layers.paging import CacheSize, Chunk, Forks, Step
 from maxtext_kernels.operands import TUNED_TILES, PassTiles
 
 # Auxiliary losses by name, such as a router's balance loss. Each is [B]: one value for each row,
@@ -32,17 +33,18 @@ class Context:
 
     Attributes:
       positions: [B, T], each token's depth in its tree.
-      mask: [B, T], as in `Batch`. When decoding it covers the whole cache.
+      mask: [B, T], as in `Batch`. None when decoding.
       dropout: with the keys of this block.
-      offset: when decoding, where in the cache these tokens go.
+      place: when decoding, where in the cache these tokens go. A `Chunk` is [1, T], and a `Step`
+        is [R, 1].
       prepared: whatever the block's mixer made in `MixerConfig.prepare`.
       is_causal: as in `Batch`.
     """
 
     positions: jax.Array
-    mask: jax.Array
+    mask: Any
     dropout: Dropout
-    offset: jax.Array | None = None
+    place: Chunk | Step | None = None
     prepared: Any = None
     is_causal: bool = struct.field(default=False, pytree_node=False)
 
@@ -58,8 +60,13 @@ class Layer(Protocol):
 class Mixer(Layer, Protocol):
     """A layer in which a token reads its ancestors, and so needs a cache to decode."""
 
-    def decode(self, x: jax.Array, context: Context, cache: Any) -> tuple[jax.Array, Any]:
-        """Returns the output for tokens that follow those in the cache, and the new cache."""
+    def decode(
+        self, x: jax.Array, context: Context, cache: Any, layer: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        """Returns the output for the tokens at `context.place`, and the cache with them added.
+
+        The cache is that of several equal layers, of which this is number `layer`.
+        """
         ...
 
 
@@ -83,8 +90,15 @@ class MixerConfig(LayerConfig):
         """Returns the mixer, for a model of this width."""
 
     @abc.abstractmethod
-    def empty_cache(self, width: int, length: int, dtype: str) -> Any:
-        """Returns the pytree that `decode` starts from, for one row of up to `length` tokens."""
+    def cache_shapes(self, width: int, size: CacheSize, dtype: str) -> Any:
+        """Returns the cache that `decode` takes, as a pytree of sharded `ShapeDtypeStruct`s.
+
+        Its arrays start as zeros. Each holds all the layers, so that a loop updates it in place.
+        """
+
+    @abc.abstractmethod
+    def fork(self, cache: Any, forks: Forks) -> Any:
+        """Returns the cache in which each target can go on from where its source is."""
 
     def prepare(self, context: Context) -> Context:
         """Returns the context for all blocks with this mixer. It is made once for each batch."""

@@ -1,0 +1,153 @@
+"""Attention's paged cache of keys and values, in portable JAX."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
+from maxtext.parallel import axes
+from maxtext.parallel.attention import sharded_attention
+from maxtext_kernels import masks
+from maxtext_kernels.operands import Masking, Options
+
+_PAGES_AT_A_TIME = 4  # Of each row, in a step. Only so many are ever gathered from the pool.
+_POOL_AXES = None, None, None, "heads", None
+
+
+class Rule(NamedTuple):
+    """How a layer attends."""
+
+    options: Options
+    backend: str
+    window: int  # 0: none.
+
+
+class KeyValueCache(NamedTuple):
+    """The keys and values of several equal layers. Both are [layers, pages, PAGE, K, D]."""
+
+    keys: jax.Array
+    values: jax.Array
+
+    @classmethod
+    def shapes(cls, size: CacheSize, heads: int, head_size: int, dtype: str) -> "KeyValueCache":
+        """Returns the abstract cache. It is split by heads, and whole along the other mesh axes."""
+        shape = size.layers, size.pages, PAGE, heads, head_size
+        sharding = NamedSharding(jax.sharding.get_abstract_mesh(), axes.spec(shape, _POOL_AXES))
+        pool = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
+        return cls(pool, pool)  # type: ignore[arg-type]
+
+    def attend(
+        self,
+        layer: jax.Array,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        place: Chunk | Step,
+        rule: Rule,
+    ) -> tuple[jax.Array, "KeyValueCache"]:
+        """Stores the keys and values of new tokens, each of which attends to its row so far.
+
+        q is [tokens, H, D], and k and v are [tokens, K, D]. Returns the output, like q, and the
+        new cache.
+        """
+        at = layer, place.pages, place.positions % PAGE
+        keys, values = (
+            axes.constrain(pool.at[at].set(axes.constrain(new, None, "heads", None)), *_POOL_AXES)
+            for pool, new in zip(self, (k, v), strict=True)
+        )
+        cache = KeyValueCache(keys, values)
+        if isinstance(place, Chunk):
+            return _attend_chunk(cache, layer, q, k, v, place, rule), cache
+        return _attend_step(cache, layer, q, place, rule), cache
+
+
+def copy_pages(pool: jax.Array, forks: Forks) -> jax.Array:
+    """Returns the pool, [layers, pages, ...], with the forks' pages copied in every layer."""
+
+    def copy(index: jax.Array, pool: jax.Array) -> jax.Array:
+        page = jax.lax.dynamic_slice_in_dim(pool, forks.source_pages[index], 1, axis=1)
+        return jax.lax.dynamic_update_slice_in_dim(pool, page, forks.target_pages[index], axis=1)
+
+    return jax.lax.fori_loop(0, len(forks.source_pages), copy, pool)
+
+
+def _attend_chunk(
+    cache: KeyValueCache,
+    layer: jax.Array,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    chunk: Chunk,
+    rule: Rule,
+) -> jax.Array:
+    """Runs training's attention op on one packed row: the cached tokens, and then the chunk."""
+    cached = chunk.positions[0]
+    slots = jnp.arange(len(chunk.first_table) * PAGE + len(q), dtype=jnp.int32)
+
+    def row(pool: jax.Array, new: jax.Array) -> jax.Array:
+        old = jnp.concatenate([pool[layer, chunk.first_table].reshape(-1, *new.shape[1:]), new])
+        old = jnp.where((slots < cached)[:, None, None], old, 0)  # A used page may hold a NaN.
+        return jax.lax.dynamic_update_slice_in_dim(old, new, cached, 0)[None]
+
+    own_ends = cached + chunk.ends()
+    ends = jnp.where(slots < cached, own_ends[0], slots + 1)
+    ends = jax.lax.dynamic_update_slice_in_dim(ends, own_ends, cached, 0)[None]
+    masking = Masking(masks.window(ends, rule.window) if rule.window else ends, cached)
+    keys, values = row(cache.keys, k), row(cache.values, v)
+    return sharded_attention(q[None], keys, values, masking, rule.options, rule.backend)[0]
+
+
+class _Softmax(NamedTuple):
+    """A softmax over the keys so far, in float32. G query heads share a key-value head."""
+
+    greatest: jax.Array  # [R, K, G, 1], of the scores.
+    total: jax.Array  # [R, K, G, 1], of exp(score - greatest).
+    out: jax.Array  # [R, K, G, D], the values weighted by the same.
+
+
+def _attend_step(
+    cache: KeyValueCache, layer: jax.Array, q: jax.Array, step: Step, rule: Rule
+) -> jax.Array:
+    """Walks along the page tables, as far as the longest row goes.
+
+    The leading pages that all active rows share are read once for all of them.
+    """
+    rows, heads, size = q.shape
+    kv_heads, span = cache.keys.shape[3], _PAGES_AT_A_TIME * PAGE
+    q = q.reshape(rows, kv_heads, heads // kv_heads, size)
+    tables = jnp.pad(step.tables, ((0, 0), (0, -step.tables.shape[1] % _PAGES_AT_A_TIME)))
+    tables = tables.reshape(rows, -1, _PAGES_AT_A_TIME)
+    last = jnp.where(step.active, step.positions, -1)
+    first = jnp.maximum(last + 1 - rule.window, 0) if rule.window else jnp.zeros_like(last)
+    common = tables[step.active.argmax()]
+
+    def add_span(is_shared: bool, index: jax.Array, so_far: _Softmax) -> _Softmax:
+        pages, r = (common[index], "") if is_shared else (tables[:, index], "r")
+        k, v = (pool[layer, pages].reshape(*pages.shape[:-1], span, -1, size) for pool in cache)
+        slots = index * span + jnp.arange(span)
+        sees = (first[:, None] <= slots) & (slots <= last[:, None])
+        # A used page may hold a NaN, which a weight of 0 would not hide.
+        v = jnp.where((sees.any(0) if is_shared else sees)[..., None, None], v, 0)
+        scores = jnp.einsum(f"rkgd,{r}skd->rkgs", q, k, preferred_element_type=jnp.float32)
+        scores = jnp.where(sees[:, None, None], scores * rule.options.scale, -jnp.inf)
+        greatest = jnp.maximum(so_far.greatest, scores.max(-1, keepdims=True))
+        odds, kept = jnp.exp(scores - greatest), jnp.exp(so_far.greatest - greatest)
+        out = jnp.einsum(
+            f"rkgs,{r}skd->rkgd", odds.astype(v.dtype), v, preferred_element_type=jnp.float32
+        )
+        total = kept * so_far.total + odds.sum(-1, keepdims=True)
+        return _Softmax(greatest, total, kept * so_far.out + out)
+
+    start = jnp.where(step.active, first, tables.size * PAGE).min() // span
+    stop = last.max() // span + 1
+    agrees = ((tables == common).all(-1) | ~step.active[:, None]).all(0)
+    shared = jnp.clip(jnp.cumprod(agrees).sum(), start, jnp.maximum(start, stop))
+    zero = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    softmax = _Softmax(zero + jnp.finfo(jnp.float32).min, zero, jnp.zeros(q.shape, jnp.float32))
+    softmax = jax.lax.fori_loop(start, shared, functools.partial(add_span, True), softmax)
+    softmax = jax.lax.fori_loop(shared, stop, functools.partial(add_span, False), softmax)
+    out = jnp.where(step.active[:, None, None, None], softmax.out / softmax.total, 0)
+    return out.astype(q.dtype).reshape(rows, heads, size)

@@ -1,0 +1,8 @@
+load("//tests:defs.bzl", "pytest_test")
+
+pytest_test(
+    name = "decoder_test",
+    srcs = glob(["*_test.py"]),
+    has_slow = True,
+    deps = ["//tests:helpers"],
+)

@@ -1,0 +1,107 @@
+"""Decoding with the paged cache gives what the training forward pass gives."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from maxtext.data.batch import pack_chains
+from maxtext.inference.decoder import PAGE, Chunk, Decoder
+from tests import helpers
+
+RNG = np.random.default_rng(0)
+LONG, SHORT, OTHER = (RNG.integers(256, size=n).tolist() for n in (4 * PAGE + 12, 9, 4))
+CHUNK, ROWS, PAGES, TABLE = 160, 4, 12, 6
+
+
+def random_params(model, mesh):
+    """Unlike the initial ones, these have biases, norms and adapters that act."""
+    rng = np.random.default_rng(1)
+
+    def disturbed(x):
+        noise = 0.05 * rng.standard_normal(x.shape)
+        return jax.device_put((np.asarray(x, np.float32) + noise).astype(x.dtype), x.sharding)
+
+    return jax.tree.map(disturbed, model.initial_params(3, mesh))
+
+
+def whole_logits(model, params, *rows):
+    batch = pack_chains([[np.array([*row, 0])] for row in rows], 5 * PAGE)
+    return np.asarray(jax.jit(lambda p: helpers.logits(model.output(p, batch)))(params), np.float32)
+
+
+def chunk_of(*pieces):
+    """A piece is its row, its first position, its tokens and its page table."""
+    columns = [
+        (token, at, row, table[at // PAGE])
+        for row, start, tokens, table in pieces
+        for at, token in enumerate(tokens, start)
+    ]
+    columns += [(0, 0, -1, 0)] * (CHUNK - len(columns))
+    return Chunk(*np.array(columns, np.int32).T, padded(pieces[0][3]))
+
+
+def padded(table):
+    return np.array([*table, *[0] * (TABLE - len(table))], np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def run(decoder, method, weights, cache, *arguments):
+    hidden, cache = getattr(decoder, method)(weights, cache, *arguments)
+    return decoder.logits(weights, hidden), cache
+
+
+def decoded_logits(decoder, weights):
+    """Returns the logits of LONG, of SHORT, and of OTHER after all but the last 4 of LONG."""
+    # Pages are used again without being cleared, so nothing may depend on what they held.
+    cache = jax.tree.map(lambda x: x + np.nan, decoder.empty_cache(PAGES, ROWS))
+    long, short, fork, cut = [7, 2, 9, 4, 5], [3], [7, 2, 9, 4, 11], len(LONG) - 4
+    first, cache = run(decoder, "prefill", weights, cache, chunk_of((0, 0, LONG[:150], long)))
+    chunk = chunk_of((0, 150, LONG[150:cut], long), (3, 0, SHORT[:5], short))
+    second, cache = run(decoder, "prefill", weights, cache, chunk)
+    cache = jax.jit(decoder.fork, donate_argnums=0)(cache, *np.int32([[0], [2], [5], [11]]))
+    tables, steps = np.stack([padded(x) for x in (long, long, fork, short)]), []
+    for i in range(4):  # SHORT's row waits for two steps, in which the others share their pages.
+        tokens = np.int32([LONG[cut + i], 999, OTHER[i], SHORT[3 + i]])
+        positions, active = np.int32([cut + i, 1, cut + i, 3 + i]), np.array([1, 0, 1, i > 1], bool)
+        logits, cache = run(decoder, "step", weights, cache, tokens, positions, tables, active)
+        steps.append(logits)
+    first, second, steps = np.asarray(first), np.asarray(second), np.array(steps)
+    return (
+        np.concatenate([first[:150], second[: cut - 150], steps[:, 0]]),
+        np.concatenate([second[cut - 150 :][:5], steps[2:, 3]]),
+        steps[:, 2],
+    )
+
+
+WINDOW = "attention_type=local_sliding sliding_window_size=9"
+LORA = "lora.enable_lora=True lora.lora_rank=4"
+
+
+@pytest.mark.parametrize(
+    ("keys", "shape"),
+    [
+        (f"decoder_block=qwen3 use_qk_norm=True logits_via_embedding=True {LORA}", {}),
+        (f"{WINDOW} scan_layers=False", {}),
+        (f"{WINDOW} {LORA}", {"fsdp": 2, "tensor": 2}),
+        helpers.slow("decoder_block=gpt3 trainable_position_size=320 base_num_kv_heads=4", {}),
+        helpers.slow("scan_layers=False", {"context": 2, "tensor": 4}),
+    ],
+)
+def test_prefills_forks_and_steps_give_the_logits_of_whole_rows(keys, shape):
+    with jax.set_mesh(mesh := helpers.mesh(**shape)):
+        model = helpers.model(*keys.split())
+        params, decoder = random_params(model, mesh), Decoder(model)
+        whole = whole_logits(model, params, LONG, SHORT, LONG[:-4] + OTHER, SHORT)
+        long, short, fork = decoded_logits(decoder, decoder.prepare(params))
+    np.testing.assert_allclose(long, whole[0, : len(LONG)], atol=5e-5)
+    np.testing.assert_allclose(short, whole[1, :7], atol=5e-5)
+    np.testing.assert_allclose(fork, whole[2, len(LONG) - 4 : len(LONG)], atol=5e-5)
+
+
+def test_cache_bytes_are_those_on_one_device():
+    with jax.set_mesh(helpers.mesh(fsdp=2, tensor=2)):
+        decoder = Decoder(helpers.model())
+        held = sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(decoder.empty_cache(5, 2)))
+        assert decoder.cache_bytes(5, 2) == held == 2 * 2 * 5 * PAGE * 8 * 4
