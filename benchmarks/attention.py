@@ -23,9 +23,11 @@ TARGETS = {"causal": 0.9, "packed": 3, "tree": 3}
 
 
 CASES = [
+    Case("causal", 2, 512, 9, 3, 64),  # SmolLM2-135M.
     Case("causal", 4, 512, 8, 8, 64),
     Case("causal", 1, 2048, 8, 8, 64),
     *(Case(kind, 1, 4096, 8, 2, 128) for kind in ("causal", "packed", "tree")),
+    Case("causal", 1, 8192, 8, 8, 64),
     Case("causal", 1, 4096, 1, 1, 128),
     *(Case(kind, 1, 40_960, 1, 1, 128) for kind in ("causal", "packed", "tree")),
 ]

@@ -38,8 +38,8 @@ std::shared_ptr<Pass> Plan(const Problem& p, const ForwardArrays& arrays, const 
   std::vector<Task> tasks;
   // Panels do not affect each other, so their grouping may follow the number of threads.
   const int64_t panels = p.query_tiles() * p.group();
-  const int64_t block = std::clamp<int64_t>(p.batch * p.kv_heads * panels / (4 * threads), 1,
-                                            2 * kMaxBlock / p.chunks());
+  const int64_t block =
+      std::clamp<int64_t>(p.batch * p.kv_heads * panels / (4 * threads), 1, kMaxBlock / p.chunks());
   for (int64_t row = 0; row < p.batch; ++row) {
     for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
       // Later queries see more keys: the longest tasks go first.
@@ -57,9 +57,10 @@ std::shared_ptr<Pass> Plan(const Problem& p, const ForwardArrays& arrays, const 
 std::shared_ptr<Pass> Plan(const Problem& p, const BackwardArrays& arrays, const Kernels& kernels,
                            int threads) {
   std::vector<Task> tasks;
-  // The block size sets the order of d_q's sum, so it must not follow the number of threads.
+  // Each task packs all the queries that see its keys, so blocks are as large as balance allows.
   const int64_t heads = p.batch * p.kv_heads;
-  const int64_t block = std::clamp<int64_t>(heads * p.key_tiles() / 16, 1, kMaxBlock / p.chunks());
+  const int64_t block =
+      std::clamp<int64_t>(heads * p.key_tiles() / (3 * threads), 1, kMaxBlock / p.chunks());
   // Within a head, tasks must be taken in key order. Threads get a head each while there are
   // enough, and then never wait for a turn.
   for (int64_t first = 0; first < heads; first += threads) {

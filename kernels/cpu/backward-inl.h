@@ -13,6 +13,7 @@ struct KeyTile {
 struct QueryTile {
   int64_t tile, head;
   Span span;
+  int32_t first_position;
   float *queries, *d_out, *d_queries;
   float *queries_down,
       *d_out_down;  // For sums over tokens. With a float to a lane, the same arrays.
@@ -49,6 +50,7 @@ void StartQueries(const Problem& p, const BackwardArrays& arrays, int64_t row, Q
     Lane::PackDown(queries, q.queries_down);
     Lane::PackDown(d_out, q.d_out_down);
   }
+  q.first_position = p.offset[row] + q.span.first;
   const int64_t statistic = p.StatisticIndex(row, q.span.first, q.head);
   q.logsumexp = arrays.logsumexp + statistic;
   const auto out = QueryRows<const T>(p, arrays.out, row, q.span, q.head);
@@ -61,89 +63,91 @@ void StartQueries(const Problem& p, const BackwardArrays& arrays, int64_t row, Q
   }
 }
 
-// This visit's d_q, then the operands of the next visit.
+// The operands of the task's next visit: to the next head, or the next tile that sees its keys.
 template <class T>
-void PrefetchAfter(const Problem& p, const BackwardArrays& arrays, const Task& task,
-                   const QueryTile& q, Prefetcher& ahead) {
-  ahead.Clear();
-  ahead.Add(QueryRows<float>(p, arrays.d_q_sum, task.row, q.span, q.head));
-  const bool same_tile = (q.head + 1) % p.group() != 0;
-  if (!same_tile && q.tile == 0) return;
-  const Span span = same_tile ? q.span : TileSpan(q.tile - 1, p.queries);
-  const int64_t head = same_tile ? q.head + 1 : task.kv_head * p.group();
+void PrefetchNextVisit(const Problem& p, const Schedule& schedule, const BackwardArrays& arrays,
+                       const Task& task, const QueryTile& q, Prefetcher& ahead) {
+  int64_t tile = q.tile, head = q.head + 1;
+  if (head % p.group() == 0) head -= p.group(), --tile;
+  if (tile < 0 || !schedule.AnyVisible(task.row, tile, task.begin, task.end)) return;
+  const Span span = TileSpan(tile, p.queries);
   for (const void* array : {p.q, arrays.d_out, arrays.out}) {
     ahead.Add(QueryRows<const T>(p, array, task.row, span, head));
   }
+  if (schedule.AnyVisible(task.row, tile, 0, task.begin))
+    ahead.Add(QueryRows<float>(p, arrays.d_q_sum, task.row, span, head));
 }
 
-// In place: scores become probabilities, and the probabilities' gradient that of the dots.
-template <bool kPartial>
-void SoftmaxGradient(const QueryTile& q, int32_t first_position, const KeyTile& keys, float scale,
+// In place, for kN vectors of a part's columns at a time: dots become probabilities, and the
+// probabilities' gradient that of the dots.
+template <bool kPartial, int kN = 4>
+void SoftmaxGradient(Part part, int done, const QueryTile& q, const KeyTile& keys, float scale,
                      float* scores, float* gradient) {
-  for (int query = 0; query < q.span.count; ++query) {
-    const Vec logsumexp = Splat(q.logsumexp[query]), mean = Splat(q.mean[query]);
-    const int32_t position = first_position + query;
-    for (int key = 0; key < (kPartial ? keys.span.count : kTile); key += kLanes) {
-      const int at = query * kTile + key;
-      Vec score = Load(scores + at);
-      if (kPartial) {
-        const Ints index = Iota(Lanes{}) + (static_cast<int32_t>(keys.span.first) + key);
-        const Ints end = LoadAs<Ints>(keys.mask + key);
-        score = (index <= position) & (end > position) ? score : Splat(kMasked);
+  for (; RoundUpToLanes(part.keys) - done >= kN * kLanes; done += kN * kLanes) {
+    const int key = part.first_key + done;
+    const int32_t first_key = keys.span.first + key, first_position = q.first_position;
+    for (int row = 0; row < part.queries; ++row) {
+      const int query = part.first_query + row, at = row * kTile + done;
+      const float logsumexp = q.logsumexp[query], mean = q.mean[query];
+      Vec probability[kN];
+      UNROLL for (int n = 0; n < kN; ++n) {
+        Vec score = Scaled(Load(scores + at + n * kLanes), scale);
+        if (kPartial) {
+          const Ints index = Iota(Lanes{}) + (first_key + n * kLanes);
+          const Ints end = LoadAs<Ints>(keys.mask + key + n * kLanes);
+          const int32_t position = first_position + query;
+          score = (index <= position) & (end > position) ? score : Splat(kMasked);
+        }
+        probability[n] = score - logsumexp;
       }
-      const Vec probability = Exp(score - logsumexp);
-      Store(scores + at, probability);
-      Store(gradient + at, probability * (Load(gradient + at) - mean) * scale);
+      ExpEach(probability);
+      UNROLL for (int n = 0; n < kN; ++n) {
+        float* const d = gradient + at + n * kLanes;
+        Store(scores + at + n * kLanes, probability[n]);
+        Store(d, (Load(d) - mean) * scale * probability[n]);
+      }
     }
+  }
+  if constexpr (kN > 1) {
+    if (done < part.keys)
+      SoftmaxGradient<kPartial, kN / 2>(part, done, q, keys, scale, scores, gradient);
   }
 }
 
-// Adds this task's share of d_q to that of the earlier keys, once theirs is in.
-template <class T>
-void AddQueryGradient(const Problem& p, const Schedule& schedule, const BackwardArrays& arrays,
-                      const Task& task, const QueryTile& q, Turn* turns) {
-  Turn& turn = turns[(task.row * p.heads + q.head) * p.query_tiles() + q.tile];
+// Takes over the sum of d_q from the task that holds the keys before, once that is done with it.
+void TakeQueryGradient(const Problem& p, const Schedule& schedule, const BackwardArrays& arrays,
+                       const Task& task, const Turn& turn, QueryTile& q) {
   int64_t before = task.begin - 1;
   while (before >= 0 && schedule.Kind(task.row, q.tile, before) == TileKind::kEmpty) --before;
+  if (before < 0) {
+    std::fill_n(q.d_queries, p.chunks() * kTileSize, 0.f);
+    return;
+  }
   // The task that holds tile `before` was taken before this one and is running, so the wait ends.
   while (turn.load(std::memory_order_acquire) <= before) std::this_thread::yield();
-
-  const bool first = before < 0, last = schedule.LastKeyTile(task.row, q.tile) < task.end;
-  const auto sum = QueryRows<float>(p, arrays.d_q_sum, task.row, q.span, q.head);
-  const auto result = QueryRows<T>(p, arrays.d_q, task.row, q.span, q.head);
-  for (int token = 0; token < sum.count; ++token) {
-    for (int i = 0; i < sum.width; i += kLanes) {
-      const int64_t at = token * sum.stride + i;
-      Vec total = Load(q.d_queries + Packed(token, i));
-      if (!first) total += LoadFirst(sum.first + at, sum.width - i);
-      last ? StoreFirst(result.first + at, total, sum.width - i)
-           : StoreFirst(sum.first + at, total, sum.width - i);
-    }
-  }
-  turn.store(task.end, std::memory_order_release);
+  Pack(QueryRows<const float>(p, arrays.d_q_sum, task.row, q.span, q.head), q.d_queries);
 }
 
-// The five matmuls of one tile. The first tile of a visit sets d_queries; the others add to it.
+// The five matmuls of one part of a tile.
 template <class Lane>
-void BackwardTile(Prefetcher& ahead, const Problem& p, TileKind kind, bool first,
-                  int32_t first_position, QueryTile& q, KeyTile& keys, float* scores,
-                  float* gradient) {
-  const int m = q.span.count, n = keys.span.count, size = p.head_size;
-  Dots<Lane>(ahead, m, n, size, q.queries, keys.keys_transposed, scores);
-  Scale(m, p.scale, scores);
-  Dots<Lane>(ahead, m, n, size, q.d_out, keys.values_transposed, gradient);
-  (kind == TileKind::kPartial ? SoftmaxGradient<true> : SoftmaxGradient<false>)(q, first_position,
-                                                                                keys, p.scale,
-                                                                                scores, gradient);
-  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.d_out_down, Lane::Down(scores, m, scores),
-                          keys.d_values_transposed);
-  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.queries_down, Lane::Down(gradient, m, scores),
-                          keys.d_keys_transposed);
+void BackwardPart(Prefetcher& ahead, const Problem& p, TileKind kind, Part part, QueryTile& q,
+                  KeyTile& keys, float* scores, float* gradient) {
+  const int m = part.queries, n = part.keys, size = p.head_size;
+  const int row = part.first_query * kTile, column = part.first_key;
+  Dots<Lane>(ahead, m, n, size, q.queries + row, keys.keys_transposed + column, scores);
+  Dots<Lane>(ahead, m, n, size, q.d_out + row, keys.values_transposed + column, gradient);
+  const auto softmax = kind == TileKind::kPartial ? SoftmaxGradient<true> : SoftmaxGradient<false>;
+  softmax(part, 0, q, keys, p.scale, scores, gradient);
+  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.d_out_down + row / Lane::kPerLane,
+                          Lane::Down(scores, m, scores), keys.d_values_transposed + column);
+  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.queries_down + row / Lane::kPerLane,
+                          Lane::Down(gradient, m, scores), keys.d_keys_transposed + column);
   const float* const left = Lane::Across(gradient, m, scores);
-  const auto multiply = first ? Multiply<kPlain, kSet, Lane> : Multiply<kPlain, kAdd, Lane>;
+  const float* const right = keys.keys + column / Lane::kPerLane * kTile;
   for (int chunk = 0; chunk * kTile < size; ++chunk) {
-    multiply(ahead, m, ChunkWidth(size, chunk), CeilDiv(n, Lane::kPerLane), left,
-             keys.keys + chunk * kTileSize, q.d_queries + chunk * kTileSize, nullptr);
+    Multiply<kPlain, kAdd, Lane>(ahead, m, ChunkWidth(size, chunk), CeilDiv(n, Lane::kPerLane),
+                                 left, right + chunk * kTileSize,
+                                 q.d_queries + row + chunk * kTileSize);
   }
 }
 
@@ -169,19 +173,31 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
   // Last queries first: every task of a causal row starts there, so each trails the one before
   // it by a single tile, and none waits long for its turn.
   for (q.tile = p.query_tiles() - 1; q.tile >= 0; --q.tile) {
-    if (!schedule.AnyVisible(task.row, q.tile, task.begin, task.end)) continue;
+    int tiles = 0;
+    for (int i = 0; i < count; ++i)
+      tiles += schedule.Kind(task.row, q.tile, task.begin + i) != TileKind::kEmpty;
+    if (tiles == 0) continue;
     q.span = TileSpan(q.tile, p.queries);
     for (q.head = task.kv_head * p.group(); q.head < (task.kv_head + 1) * p.group(); ++q.head) {
+      Turn& turn = turns[(task.row * p.heads + q.head) * p.query_tiles() + q.tile];
+      const auto d_q = QueryRows<T>(p, arrays.d_q, task.row, q.span, q.head);
+      const auto d_q_sum = QueryRows<float>(p, arrays.d_q_sum, task.row, q.span, q.head);
+      const bool is_last = schedule.LastKeyTile(task.row, q.tile) < task.end;
       StartQueries<T, Lane>(p, arrays, task.row, q);
-      PrefetchAfter<T>(p, arrays, task, q, ahead);
-      bool first = true;
+      TakeQueryGradient(p, schedule, arrays, task, turn, q);
+      ahead.Clear();
+      is_last ? ahead.Add(d_q) : ahead.Add(d_q_sum);
+      PrefetchNextVisit<T>(p, schedule, arrays, task, q, ahead);
+      ahead.FinishWithin((5 * tiles - 2) * p.chunks());
       for (int i = 0; i < count; ++i) {
         const TileKind kind = schedule.Kind(task.row, q.tile, task.begin + i);
         if (kind == TileKind::kEmpty) continue;
-        BackwardTile<Lane>(ahead, p, kind, std::exchange(first, false),
-                           p.offset[task.row] + q.span.first, q, block[i], scores, gradient);
+        for (const Part part : schedule.CutByKeys(task.row, q.tile, task.begin + i, kStrip)) {
+          BackwardPart<Lane>(ahead, p, kind, part, q, block[i], scores, gradient);
+        }
       }
-      AddQueryGradient<T>(p, schedule, arrays, task, q, turns);
+      is_last ? Unpack(q.d_queries, d_q) : Unpack(q.d_queries, d_q_sum);
+      turn.store(task.end, std::memory_order_release);
     }
   }
   for (int i = 0; i < count; ++i) {

@@ -4,7 +4,8 @@
 
 // One tile of queries of one head, and its running softmax.
 struct Panel {
-  int64_t tile, head;
+  int64_t tile, head, last_key_tile;
+  bool started;
   Span span;
   float* queries;  // Transposed.
   float* out;      // Transposed, not yet divided by `sum`.
@@ -12,67 +13,81 @@ struct Panel {
   alignas(64) float sum[kTile];
 };
 
-void MaskScores(Span keys, const int32_t* mask, int32_t first_position, int columns,
-                float* scores) {
-  for (int key = 0; key < keys.count; ++key) {
-    const int32_t index = static_cast<int32_t>(keys.first) + key;
-    for (int column = 0; column < columns; column += kLanes) {
-      const Ints position = Iota(Lanes{}) + (first_position + column);
-      float* at = scores + key * kTile + column;
-      Store(at, (position >= index) & (position < mask[index]) ? Load(at) : Splat(kMasked));
-    }
-  }
-}
+// What decides which pairs of a part are visible, from its first query and first key on.
+struct Visibility {
+  int32_t first_position, first_key;
+  const int32_t* mask;
+};
 
-// Turns kN vectors of columns into unnormalised probabilities. `factors` gets what the earlier
-// output must be multiplied by, now that the maximum may have risen.
-template <int kN>
-INLINE void SoftmaxColumns(int keys, int column, float* scores, Panel& panel, float* factors) {
+// Turns kN vectors of columns from dots into unnormalised probabilities, and updates their running
+// `max` and `sum`. `factors` gets what the earlier output must be multiplied by, now that the
+// maximum may have risen.
+template <bool kPartial, int kN>
+INLINE void SoftmaxColumns(int keys, float scale, Visibility seen, float* scores,
+                           float* running_max, float* running_sum, float* factors) {
   Vec max[kN], sum[kN];
-  UNROLL for (int n = 0; n < kN; ++n) max[n] = Load(panel.max + column + n * kLanes),
-                                      sum[n] = Vec{};
+  UNROLL for (int n = 0; n < kN; ++n) max[n] = Load(running_max + n * kLanes), sum[n] = Vec{};
   for (int key = 0; key < keys; ++key) {
     UNROLL for (int n = 0; n < kN; ++n) {
-      max[n] = Max(max[n], Load(scores + key * kTile + column + n * kLanes));
+      float* at = scores + key * kTile + n * kLanes;
+      Vec score = Scaled(Load(at), scale);
+      if (kPartial) {
+        const Ints position = Iota(Lanes{}) + (seen.first_position + n * kLanes);
+        score = (position >= seen.first_key + key) & (position < seen.mask[key]) ? score
+                                                                                 : Splat(kMasked);
+      }
+      max[n] = Max(max[n], score);
+      Store(at, score);
     }
   }
   for (int key = 0; key < keys; ++key) {
-    UNROLL for (int n = 0; n < kN; ++n) {
-      float* at = scores + key * kTile + column + n * kLanes;
-      const Vec probability = Exp(Load(at) - max[n]);
-      sum[n] += probability;
-      Store(at, probability);
-    }
+    float* at = scores + key * kTile;
+    Vec probability[kN];
+    UNROLL for (int n = 0; n < kN; ++n) probability[n] = Load(at + n * kLanes) - max[n];
+    ExpEach(probability);
+    UNROLL for (int n = 0; n < kN; ++n) sum[n] += probability[n],
+        Store(at + n * kLanes, probability[n]);
   }
   UNROLL for (int n = 0; n < kN; ++n) {
-    const int at = column + n * kLanes;
-    const Vec factor = Exp(Load(panel.max + at) - max[n]);
+    const int at = n * kLanes;
+    const Vec factor = Exp(Load(running_max + at) - max[n]);
     Store(factors + at, factor);
-    Store(panel.max + at, max[n]);
-    Store(panel.sum + at, Load(panel.sum + at) * factor + sum[n]);
+    Store(running_max + at, max[n]);
+    Store(running_sum + at, Load(running_sum + at) * factor + sum[n]);
   }
 }
 
-void Softmax(int keys, float* scores, Panel& panel, float* factors) {
-  int column = 0;
-  for (; column + kBlockVectors * kLanes <= panel.span.count; column += kBlockVectors * kLanes) {
-    SoftmaxColumns<kBlockVectors>(keys, column, scores, panel, factors);
+// The columns of a part from `done` on: kN vectors at a time, then the rest in fewer.
+template <bool kPartial, int kN = 4>
+void Softmax(Part part, int done, float scale, Visibility seen, float* scores, Panel& panel,
+             float* factors) {
+  for (; RoundUpToLanes(part.queries) - done >= kN * kLanes; done += kN * kLanes) {
+    const int query = part.first_query + done;
+    SoftmaxColumns<kPartial, kN>(
+        part.keys, scale, {seen.first_position + done, seen.first_key, seen.mask}, scores + done,
+        panel.max + query, panel.sum + query, factors + done);
   }
-  for (; column < panel.span.count; column += kLanes) {
-    SoftmaxColumns<1>(keys, column, scores, panel, factors);
+  if constexpr (kN > 1) {
+    if (done < part.queries)
+      Softmax<kPartial, kN / 2>(part, done, scale, seen, scores, panel, factors);
   }
+}
+
+void PlacePanel(const Problem& p, const Schedule& schedule, const Task& task, int64_t index,
+                float* scratch, Panel& panel) {
+  panel.tile = index / p.group();
+  panel.head = task.kv_head * p.group() + index % p.group();
+  panel.last_key_tile = schedule.LastKeyTile(task.row, panel.tile);
+  panel.started = false;
+  panel.span = TileSpan(panel.tile, p.queries);
+  panel.queries = scratch;
+  panel.out = scratch + p.chunks() * kTileSize;
 }
 
 template <class T, class Lane>
-void StartPanel(const Problem& p, const Task& task, int64_t index, float* scratch, Panel& panel) {
-  const int block_size = p.chunks() * kTileSize;
-  panel.tile = index / p.group();
-  panel.head = task.kv_head * p.group() + index % p.group();
-  panel.span = TileSpan(panel.tile, p.queries);
-  panel.queries = scratch;
-  panel.out = scratch + block_size;
-  Lane::PackAcrossAsDown(QueryRows<const T>(p, p.q, task.row, panel.span, panel.head),
-                         panel.queries);
+void StartPanel(const Problem& p, int64_t row, Panel& panel) {
+  panel.started = true;
+  Lane::PackAcrossAsDown(QueryRows<const T>(p, p.q, row, panel.span, panel.head), panel.queries);
   std::fill_n(panel.out, RoundUpToLanes(p.head_size) * kTile, 0.f);
   // Finite, so that a query which has seen no key yet gets exp(-inf) and not exp(-inf + inf).
   std::fill_n(panel.max, kTile, std::numeric_limits<float>::lowest());
@@ -93,51 +108,82 @@ void FinishPanel(const Problem& p, const ForwardArrays& arrays, int64_t row, con
   for (int i = 0; i < panel.span.count; ++i) logsumexp[i] = panel.max[i] + std::log(panel.sum[i]);
 }
 
+// Adds one tile of keys to a panel.
+template <class Lane>
+void ForwardTile(Prefetcher& ahead, const Problem& p, const Schedule& schedule, int64_t row,
+                 int64_t key_tile, const float* keys, const float* values, Panel& panel,
+                 float* scores) {
+  const bool partial = schedule.Kind(row, panel.tile, key_tile) == TileKind::kPartial;
+  const auto softmax = partial ? Softmax<true> : Softmax<false>;
+  alignas(64) float factors[kTile];
+  for (const Part part : schedule.CutByQueries(row, panel.tile, key_tile, kStrip)) {
+    const int32_t first_key = key_tile * kTile + part.first_key;
+    const int32_t first_position = p.offset[row] + panel.span.first + part.first_query;
+    const Visibility seen{first_position, first_key, p.mask + row * p.keys + first_key};
+    Dots<Lane>(ahead, part.keys, part.queries, p.head_size, keys + part.first_key * kTile,
+               panel.queries + part.first_query, scores);
+    softmax(part, 0, p.scale, seen, scores, panel, factors);
+    AddWeighted<kRescaleAdd, Lane>(ahead, part.queries, part.keys, p.head_size,
+                                   values + part.first_key / Lane::kPerLane * kTile,
+                                   Lane::Down(scores, part.keys, scores),
+                                   panel.out + part.first_query, factors);
+  }
+}
+
+// A panel starts at its first tile of keys and finishes at its last, so that its queries and its
+// output are prefetched behind the matmuls of the other panels.
 template <class T, class Lane>
 void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& arrays,
                const Task& task, float* scratch) {
-  const int size = p.head_size, block_size = p.chunks() * kTileSize;
+  const int block_size = p.chunks() * kTileSize;
   float* const scores = scratch;
   float* const keys = scores + kTileSize;
   float* const values = keys + block_size;
-  alignas(64) float factors[kTile];
   Prefetcher ahead;
 
-  Panel panels[2 * kMaxBlock];
+  Panel panels[kMaxBlock];
   const int count = task.end - task.begin;
   for (int i = 0; i < count; ++i) {
-    StartPanel<T, Lane>(p, task, task.begin + i, values + (1 + 2 * i) * block_size, panels[i]);
+    PlacePanel(p, schedule, task, task.begin + i, values + (1 + 2 * i) * block_size, panels[i]);
   }
-  const int64_t last_key_tile = schedule.LastKeyTile(task.row, (task.end - 1) / p.group());
+  const int64_t last_key_tile = panels[count - 1].last_key_tile;
   for (int64_t key_tile = 0; key_tile <= last_key_tile; ++key_tile) {
-    const Span span = TileSpan(key_tile, p.keys);
-    bool packed = false;
+    Panel* seeing[kMaxBlock];
+    int tiles = 0;
     for (int i = 0; i < count; ++i) {
-      Panel& panel = panels[i];
-      const TileKind kind = schedule.Kind(task.row, panel.tile, key_tile);
-      if (kind == TileKind::kEmpty) continue;
-      if (!std::exchange(packed, true)) {
-        Lane::PackAcross(KeyRows<const T>(p, p.k, task.row, span, task.kv_head), keys);
-        Lane::PackDown(KeyRows<const T>(p, p.v, task.row, span, task.kv_head), values);
-        ahead.Clear();
-        if (key_tile < last_key_tile) {
-          const Span next = TileSpan(key_tile + 1, p.keys);
-          for (const void* x : {p.k, p.v})
-            ahead.Add(KeyRows<const T>(p, x, task.row, next, task.kv_head));
-        }
-      }
-      Dots<Lane>(ahead, span.count, panel.span.count, size, keys, panel.queries, scores);
-      Scale(span.count, p.scale, scores);
-      if (kind == TileKind::kPartial) {
-        MaskScores(span, p.mask + task.row * p.keys, p.offset[task.row] + panel.span.first,
-                   panel.span.count, scores);
-      }
-      Softmax(span.count, scores, panel, factors);
-      AddWeighted<kRescaleAdd, Lane>(ahead, panel.span.count, span.count, size, values,
-                                     Lane::Down(scores, span.count, scores), panel.out, factors);
+      if (schedule.Kind(task.row, panels[i].tile, key_tile) != TileKind::kEmpty)
+        seeing[tiles++] = &panels[i];
+    }
+    if (tiles == 0) continue;
+
+    ahead.Clear();
+    for (int i = 1; i < tiles; ++i) {
+      const Panel& panel = *seeing[i];
+      if (!panel.started) ahead.Add(QueryRows<const T>(p, p.q, task.row, panel.span, panel.head));
+    }
+    for (int i = 0; i < tiles; ++i) {
+      const Panel& panel = *seeing[i];
+      if (panel.last_key_tile == key_tile)
+        ahead.Add(QueryRows<T>(p, arrays.out, task.row, panel.span, panel.head));
+    }
+    if (key_tile < last_key_tile) {
+      const Span next = TileSpan(key_tile + 1, p.keys);
+      for (const void* x : {p.k, p.v})
+        ahead.Add(KeyRows<const T>(p, x, task.row, next, task.kv_head));
+    }
+    ahead.FinishWithin((2 * tiles - 1) * p.chunks());
+
+    const Span span = TileSpan(key_tile, p.keys);
+    Lane::PackAcross(KeyRows<const T>(p, p.k, task.row, span, task.kv_head), keys);
+    Lane::PackDown(KeyRows<const T>(p, p.v, task.row, span, task.kv_head), values);
+    for (int i = 0; i < tiles; ++i) {
+      if (!seeing[i]->started) StartPanel<T, Lane>(p, task.row, *seeing[i]);
+      ForwardTile<Lane>(ahead, p, schedule, task.row, key_tile, keys, values, *seeing[i], scores);
+    }
+    for (int i = 0; i < tiles; ++i) {
+      if (seeing[i]->last_key_tile == key_tile) FinishPanel<T>(p, arrays, task.row, *seeing[i]);
     }
   }
-  for (int i = 0; i < count; ++i) FinishPanel<T>(p, arrays, task.row, panels[i]);
 }
 
 template <class Narrow>

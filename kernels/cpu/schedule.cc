@@ -3,6 +3,41 @@
 #include <algorithm>
 
 namespace maxtext {
+namespace {
+
+// Trimmed sides are rounded outwards to this, as a matmul is slow on fewer rows.
+constexpr int kRowStep = 4;
+
+// The tokens [begin, end) of a tile that has `count`, rounded outwards.
+Span Widened(int begin, int end, int count) {
+  begin -= begin % kRowStep;
+  return {begin, std::min<int>(count, CeilDiv(end, kRowStep) * kRowStep) - begin};
+}
+
+Parts Whole(Span queries, Span keys) {
+  Parts parts;
+  parts.Add({0, queries.count, 0, keys.count});
+  return parts;
+}
+
+}  // namespace
+
+void Parts::Add(Part part) {
+  if (count_ > 0) {
+    Part& last = parts_[count_ - 1];
+    const bool same_keys = last.first_key == part.first_key && last.keys == part.keys;
+    const bool same_queries = last.first_query == part.first_query && last.queries == part.queries;
+    if (same_keys && last.first_query + last.queries == part.first_query) {
+      last.queries += part.queries;
+      return;
+    }
+    if (same_queries && last.first_key + last.keys == part.first_key) {
+      last.keys += part.keys;
+      return;
+    }
+  }
+  parts_[count_++] = part;
+}
 
 Schedule::Schedule(const Problem& problem) : problem_(problem) {
   ends_.reserve(problem.batch * problem.key_tiles());
@@ -14,6 +49,44 @@ Schedule::Schedule(const Problem& problem) : problem_(problem) {
       ends_.push_back({*least, *greatest});
     }
   }
+}
+
+Parts Schedule::CutByQueries(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const {
+  const Span queries = TileSpan(query_tile, problem_.queries);
+  const Span keys = TileSpan(key_tile, problem_.keys);
+  if (Kind(row, query_tile, key_tile) == TileKind::kFull) return Whole(queries, keys);
+  const int32_t* mask = problem_.mask + row * problem_.keys + keys.first;
+  Parts parts;
+  for (int query = 0; query < queries.count; query += strip) {
+    const int count = std::min(strip, queries.count - query);
+    const int64_t position = problem_.offset[row] + queries.first + query;
+    int begin = 0, end = std::clamp<int64_t>(position + count - keys.first, 0, keys.count);
+    while (begin < end && mask[begin] <= position) ++begin;
+    while (begin < end && mask[end - 1] <= position) --end;
+    if (begin == end) continue;
+    const Span seen = Widened(begin, end, keys.count);
+    parts.Add({query, count, static_cast<int>(seen.first), seen.count});
+  }
+  return parts;
+}
+
+Parts Schedule::CutByKeys(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const {
+  const Span queries = TileSpan(query_tile, problem_.queries);
+  const Span keys = TileSpan(key_tile, problem_.keys);
+  if (Kind(row, query_tile, key_tile) == TileKind::kFull) return Whole(queries, keys);
+  const int32_t* mask = problem_.mask + row * problem_.keys + keys.first;
+  const int64_t position = problem_.offset[row] + queries.first;
+  Parts parts;
+  for (int key = 0; key < keys.count; key += strip) {
+    const int count = std::min(strip, keys.count - key);
+    const int32_t greatest = *std::max_element(mask + key, mask + key + count);
+    const int begin = std::clamp<int64_t>(keys.first + key - position, 0, queries.count);
+    const int end = std::clamp<int64_t>(greatest - position, 0, queries.count);
+    if (begin == end) continue;
+    const Span seeing = Widened(begin, end, queries.count);
+    parts.Add({static_cast<int>(seeing.first), seeing.count, key, count});
+  }
+  return parts;
 }
 
 bool Schedule::AnyVisible(int64_t row, int64_t query_tile, int64_t begin, int64_t end) const {

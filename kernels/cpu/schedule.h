@@ -22,6 +22,28 @@ inline Span TileSpan(int64_t tile, int64_t length, int size = kTile) {
   return {tile * size, static_cast<int>(std::min<int64_t>(size, length - tile * size))};
 }
 
+// A rectangle of a tile, counted from the tile's first query and first key.
+struct Part {
+  int first_query, queries, first_key, keys;
+};
+
+// Rectangles that together hold every visible pair of a tile, each pair once.
+class Parts {
+ public:
+  // A tile is cut into strips of at least this many tokens.
+  static constexpr int kMinStrip = 16;
+
+  // Joins the part to the last one if they make a rectangle, as wide matmuls are faster.
+  void Add(Part part);
+
+  const Part* begin() const { return parts_; }
+  const Part* end() const { return parts_ + count_; }
+
+ private:
+  Part parts_[kTile / kMinStrip];
+  int count_ = 0;
+};
+
 // Keeps the least and greatest mask value of each key tile, which is enough to classify any tile.
 class Schedule {
  public:
@@ -37,6 +59,12 @@ class Schedule {
     return first_key + kTile - 1 <= first && ends.least > last ? TileKind::kFull
                                                                : TileKind::kPartial;
   }
+
+  // Cuts a tile into strips of `strip` queries, and trims each to the keys that it sees. A part's
+  // first key is even, so that it splits no pair of bfloat16.
+  Parts CutByQueries(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const;
+  // The same with queries and keys exchanged.
+  Parts CutByKeys(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const;
 
   // Whether any of the key tiles [begin, end) is seen from the query tile.
   bool AnyVisible(int64_t row, int64_t query_tile, int64_t begin, int64_t end) const;

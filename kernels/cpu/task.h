@@ -18,8 +18,8 @@
 
 namespace maxtext {
 
-// A task keeps a block of tiles packed in L2 and streams the other side past it.
-inline constexpr int kMaxBlock = 8;
+// A task keeps a block of tiles packed in cache and streams the other side past it.
+inline constexpr int kMaxBlock = 16;
 // In tiles: a backward task has five packed operands for each key tile, five for the queries
 // and two of scores.
 inline constexpr int kScratchTiles = 5 * kMaxBlock + 5 * (kMaxHeadSize / kTile) + 2;
@@ -30,9 +30,9 @@ struct Task {
   int64_t row, kv_head, begin, end;
 };
 
-// Backward tasks add to the same d_q. They take turns in key order, so that the sum has the same
-// bits on any number of threads. One counter for each [B, H, query tile] holds the `end` of the
-// last task that added.
+// Backward tasks add to the same d_q. They hand its sum on in key order, so that it has the same
+// bits however the keys are cut into tasks. One counter for each [B, H, query tile] holds the `end`
+// of the last task that added.
 using Turn = std::atomic<int32_t>;
 
 // The tiles of a matmul's result that one task makes, at most kMaxMatmulBlock each way.

@@ -48,14 +48,50 @@ void Pack(Rows<const T> from, float* to) {
   }
 }
 
-INLINE void Transpose(Vec (&square)[kLanes]) {
-  UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    Vec next[kLanes];
-    UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = Zip<0>(square[i], square[i + kLanes / 2], Lanes{});
-      next[2 * i + 1] = Zip<kLanes / 2>(square[i], square[i + kLanes / 2], Lanes{});
+template <class T>
+void Unpack(const float* from, Rows<T> to) {
+  for (int token = 0; token < to.count; ++token) {
+    T* target = to.first + token * to.stride;
+    int i = 0;
+    for (; i + kTile <= to.width; i += kTile) {
+      const float* row = from + Packed(token, i);
+      UNROLL for (int j = 0; j < kTile; j += kLanes) Store(target + i + j, Load(row + j));
     }
-    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+    for (; i < to.width; i += kLanes)
+      StoreFirst(target + i, Load(from + Packed(token, i)), to.width - i);
+  }
+}
+
+// Interleaves a and b within each group of four lanes, from the group's lane kStart on.
+template <int kStart, int... kLane>
+INLINE Vec ZipFours(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return Shuffle<(kLane / 4 * 4 + kStart + kLane % 4 / 2 + kLane % 2 * kLanes)...>(a, b);
+}
+
+// Exchanges the odd groups of kWidth lanes in a with the even groups in b.
+template <int kWidth, int... kLane>
+INLINE void SwapGroups(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
+  const Vec even = Shuffle<(kLane & kWidth ? kLanes + kLane - kWidth : kLane)...>(a, b);
+  b = Shuffle<(kLane & kWidth ? kLanes + kLane : kLane + kWidth)...>(a, b);
+  a = even;
+}
+
+// Transposes squares of four, and then moves them: on x86, each shuffle is then one instruction.
+template <int kWidth = kLanes>
+INLINE void Transpose(Vec (&square)[kLanes]) {
+  if constexpr (kWidth == 4) {
+    UNROLL for (int i = 0; i < 2 * kLanes; i += 4) {  // Two rounds.
+      Vec* const rows = square + i % kLanes;
+      const Vec a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+      rows[0] = ZipFours<0>(a, c, Lanes{}), rows[1] = ZipFours<2>(a, c, Lanes{});
+      rows[2] = ZipFours<0>(b, d, Lanes{}), rows[3] = ZipFours<2>(b, d, Lanes{});
+    }
+  } else {
+    constexpr int kHalf = kWidth / 2;
+    Transpose<kHalf>(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (!(i & kHalf)) SwapGroups<kHalf>(square[i], square[i + kHalf], Lanes{});
+    }
   }
 }
 
@@ -102,7 +138,7 @@ void UnpackTransposed(const float* from, Rows<T> to) {
 // apart, so the hardware cannot guess them, and packing would wait on memory for each.
 class Prefetcher {
  public:
-  void Clear() { count_ = current_ = 0; }
+  void Clear() { count_ = current_ = 0, lines_per_step_ = kLinesPerStep; }
 
   template <class T>
   void Add(Rows<T> rows) {
@@ -111,9 +147,18 @@ class Prefetcher {
                         rows.count, static_cast<int>(rows.width * sizeof(T))};
   }
 
+  // Sets the pace at which all that was added arrives within this many matmuls of whole tiles.
+  void FinishWithin(int matmuls) {
+    constexpr int kSteps = kTile / kBlockRows * kTile / (kBlockVectors * kLanes);
+    int lines = 0;
+    for (int i = 0; i < count_; ++i) lines += queue_[i].count * CeilDiv(queue_[i].width, 64);
+    lines_per_step_ =
+        std::min<int>(CeilDiv(lines, std::max(1, matmuls) * kSteps), 3 * kLinesPerStep);
+  }
+
   // Few lines at a time: a core has only about ten misses in flight, and stalls on the next.
   INLINE void Step() {
-    for (int lines = 0; lines < kLinesPerStep && current_ < count_;) {
+    for (int lines = 0; lines < lines_per_step_ && current_ < count_;) {
       Rows<const char>& rows = queue_[current_];
       for (int at = 0; at < rows.width; at += 64, ++lines)
         __builtin_prefetch(rows.first + at, 0, 2);
@@ -126,9 +171,10 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kCapacity = 16, kLinesPerStep = kLanes * kBlockVectors > 16 ? 8 : 4;
+  static constexpr int kCapacity = 2 * kMaxBlock + 4;
+  static constexpr int kLinesPerStep = kLanes * kBlockVectors > 16 ? 8 : 4;
   Rows<const char> queue_[kCapacity];
-  int count_ = 0, current_ = 0;
+  int count_ = 0, current_ = 0, lines_per_step_ = kLinesPerStep;
 };
 
 enum Left { kPlain, kTransposed };      // Whether the left operand is a[m][k] or a[k][m].
@@ -201,7 +247,9 @@ INLINE void MultiplyRows(Prefetcher& ahead, int done, int n, int k, const float*
 template <Left kLeft, Into kInto, class Lane, int kM = kBlockRows>
 void Multiply(Prefetcher& ahead, int m, int n, int k, const float* a, const float* b, float* c,
               const float* factors = nullptr) {
-  for (; m >= kM; m -= kM, a += kLeft == kPlain ? kM * kTile : kM, c += kM * kTile) {
+  // Eight rows go as two fours, since single rows are slow.
+  for (; m >= kM && (kM != 6 || m != 8);
+       m -= kM, a += kLeft == kPlain ? kM * kTile : kM, c += kM * kTile) {
     MultiplyRows<kLeft, kInto, Lane, kM, kBlockVectors>(ahead, 0, n, k, a, b, c, factors);
   }
   if constexpr (kM > 1) {
@@ -221,11 +269,6 @@ void Dots(Prefetcher& ahead, int m, int n, int head_size, const float* plain,
   }
 }
 
-// Scores are scaled, and not the queries, which in bfloat16 would be rounded again.
-void Scale(int rows, float scale, float* tile) {
-  for (int at = 0; at < rows * kTile; at += kLanes) Store(tile + at, Load(tile + at) * scale);
-}
-
 // Adds to a transposed block of n tokens the k tokens of a plain block, weighted by weights[k][n].
 template <Into kInto, class Lane>
 void AddWeighted(Prefetcher& ahead, int n, int k, int head_size, const float* plain,
@@ -236,5 +279,13 @@ void AddWeighted(Prefetcher& ahead, int n, int k, int head_size, const float* pl
                                        weights, transposed + chunk * kTileSize, factors);
   }
 }
+
+// Partial tiles are cut into strips this wide. A single vector would leave too few sums in flight.
+constexpr int kStrip = std::max(Parts::kMinStrip, 2 * kLanes);
+
+// Scores are scaled, and not the queries, which in bfloat16 would be rounded again.
+// Adding 0 keeps the product from fusing with a later subtraction. So both passes round a score
+// alike, and a query's greatest score minus its maximum is 0, however large it is.
+INLINE Vec Scaled(Vec dots, float scale) { return dots * scale + 0.f; }
 
 constexpr float kMasked = -std::numeric_limits<float>::infinity();

@@ -14,22 +14,37 @@ struct Bfloat16 {
 
 INLINE int RoundUpToLanes(int n) { return (n + kLanes - 1) / kLanes * kLanes; }
 
+// A value at any address, in memory of any type. With memcpy, GCC passes vectors through the stack.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class To>
 INLINE To LoadAs(const void* from) {
-  To value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<To>*>(from)->value;
 }
 
 INLINE Vec Splat(float x) { return x - Vec{}; }
-INLINE Vec Max(Vec a, Vec b) { return a > b ? a : b; }
+
+// b if either is NaN.
+INLINE Vec Max(Vec a, Vec b) {
+#ifdef __x86_64__
+  if constexpr (kLanes >= 8) {  // GCC would compare and blend if one of them is a constant.
+    Vec greater;
+    asm("vmaxps %2, %1, %0" : "=v"(greater) : "v"(a), "v"(b));
+    return greater;
+  }
+#endif
+  return a > b ? a : b;
+}
 
 INLINE Vec Load(const float* from) { return LoadAs<Vec>(from); }
 INLINE Vec Load(const Bfloat16* from) {
   return (Vec)(__builtin_convertvector(LoadAs<Halves>(from), Bits) << 16);
 }
 
-INLINE void Store(float* to, Vec x) { __builtin_memcpy(to, &x, sizeof x); }
+INLINE void Store(float* to, Vec x) { reinterpret_cast<Unaligned<Vec>*>(to)->value = x; }
 INLINE void Store(Bfloat16* to, Vec x) {
   const Bits bits = (Bits)x;
   const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
@@ -40,7 +55,7 @@ INLINE void Store(Bfloat16* to, Vec x) {
 // These two touch only the first `count` elements; the other lanes load as zero.
 template <class T>
 INLINE Vec LoadFirst(const T* from, int count) {
-  if (count >= kLanes) return Load(from);
+  if (__builtin_expect(count >= kLanes, true)) return Load(from);
   T padded[kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
   return Load(padded);
@@ -48,7 +63,7 @@ INLINE Vec LoadFirst(const T* from, int count) {
 
 template <class T>
 INLINE void StoreFirst(T* to, Vec x, int count) {
-  if (count >= kLanes) return Store(to, x);
+  if (__builtin_expect(count >= kLanes, true)) return Store(to, x);
   T padded[kLanes];
   Store(padded, x);
   std::memcpy(to, padded, count * sizeof(T));
@@ -85,18 +100,28 @@ INLINE float Sum(Vec x) {
 }
 
 // e^x for x up to a little over 0, to about 2e-7. Exactly 0 below -88, so also for a masked score.
-INLINE Vec Exp(Vec x) {
-  const Vec t = Max(Splat(-127.f), x * 1.44269504f);  // In this order NaN stays NaN.
+// Each step is taken for all kN vectors in turn, so that none waits for the step before.
+template <int kN>
+INLINE void ExpEach(Vec (&x)[kN]) {
   // Adding 1.5 * 2^23 rounds t to a whole n and leaves n + 127 in the low bits: the exponent of
   // 2^n.
   constexpr float kRound = 12582912.f + 127.f;
-  const Vec shifted = t + kRound;
-  const Vec f = t - (shifted - kRound);
   // A minimax fit of 2^f on [-1/2, 1/2], with 2^0 exact.
-  Vec p = f * 0.00132647291f + 0.00967151264f;
-  p = p * f + 0.0555073374f;
-  p = p * f + 0.240222421f;
-  p = p * f + 0.693146978f;
-  p = p * f + 1.f;
-  return p * (Vec)((Bits)shifted << 23);
+  constexpr float kFit[] = {0.00132647291f, 0.00967151264f, 0.0555073374f,
+                            0.240222421f,   0.693146978f,   1.f};
+  Vec t[kN], f[kN], shifted[kN];
+  // In this order NaN stays NaN.
+  UNROLL for (int n = 0; n < kN; ++n) t[n] = Max(Splat(-127.f), x[n] * 1.44269504f);
+  UNROLL for (int n = 0; n < kN; ++n) shifted[n] = t[n] + kRound;
+  UNROLL for (int n = 0; n < kN; ++n) f[n] = t[n] - (shifted[n] - kRound), x[n] = Splat(kFit[0]);
+  UNROLL for (int i = 1; i < 6; ++i) {
+    UNROLL for (int n = 0; n < kN; ++n) x[n] = x[n] * f[n] + kFit[i];
+  }
+  UNROLL for (int n = 0; n < kN; ++n) x[n] *= (Vec)((Bits)shifted[n] << 23);
+}
+
+INLINE Vec Exp(Vec x) {
+  Vec one[] = {x};
+  ExpEach(one);
+  return one[0];
 }
