@@ -99,11 +99,6 @@ _ROWS: list[Command | Tool] = [
         job="distill",
     ),
     Command(
-        "generate",
-        "Continue a prompt, or answer a user's turn.",
-        "maxtext.commands.generate:generate",
-    ),
-    Command(
         "export",
         "Write a model as a Hugging Face folder.",
         "maxtext.commands.export:export",
@@ -115,6 +110,12 @@ _ROWS: list[Command | Tool] = [
         "maxtext.commands.score:score",
         keys=(schema.Scoring,),
         advice="to train on a file, try train_files",
+    ),
+    Command(
+        "generate",
+        "Continue a prompt or answer a user's turn, or do so for each row of a file.",
+        "maxtext.commands.generate:generate",
+        keys=(schema.Scoring,),
     ),
     # These three follow use_sft, whichever job they name.
     Command(

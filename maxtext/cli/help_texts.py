@@ -80,13 +80,18 @@ HELP = {
         (schema.Run, *_DATA, *_MODEL, schema.FineTuning),
     ),
     "generate": Help(
-        "Continues a prompt, or answers a user's turn. The text streams to standard output.",
+        "Continues a prompt, or answers a user's turn, and streams the text to standard output. "
+        'With input_file it answers rows of "prompt", "messages" or "tokens", many at once.',
         (
             f"maxtext generate load_parameters_path={_SMALL} \\",
             "  use_chat_template=True prompt=Hello max_new_tokens=20",
+            """echo '{"prompt": "The sky is"}' > prompts.jsonl""",
+            f"maxtext generate load_parameters_path={_SMALL} \\",
+            "  input_file=prompts.jsonl output_file=answers.jsonl max_new_tokens=20",
         ),
-        "load_parameters_path prompt use_chat_template max_new_tokens decode_sampling_strategy "
-        "decode_sampling_temperature decode_sampling_top_k decode_sampling_nucleus_p dtype",
+        "load_parameters_path prompt use_chat_template input_file output_file max_new_tokens "
+        "stop_strings num_return_sequences decode_sampling_strategy decode_sampling_temperature "
+        "decode_sampling_top_k decode_sampling_nucleus_p",
         (schema.Generating, schema.Tokenizing, *_MODEL),
     ),
     "export": Help(

@@ -2,9 +2,7 @@
 
 import functools
 import itertools
-import json
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from maxtext.commands import row_files
 from maxtext.data import trees
 from maxtext.data.batch import Batch
 from maxtext.data.loader import to_devices
@@ -19,8 +18,7 @@ from maxtext.data.readers import json_text
 from maxtext.data.readers.documents import to_document
 from maxtext.data.readers.stream import Stream, open_stream
 from maxtext.data.trees import Forest
-from maxtext.errors import Overflow, UserError
-from maxtext.io import storage
+from maxtext.errors import Overflow
 from maxtext.jobs.builders import devices
 from maxtext.jobs.builders.model import build_model
 from maxtext.jobs.definition import Invocation
@@ -40,18 +38,12 @@ def score(invocation: Invocation) -> None:
     invocation.config.require("score", "load_parameters_path", "input_file", "output_file")
     setup = Setup.for_weights(invocation.config)
     config = setup.config
-    output = storage.absolute(config.output_file)
-    if storage.is_folder(output) or output == storage.absolute(config.input_file):
-        raise UserError(f"output_file={output} is a folder, or the input; name another file")
-    storage.require_writable(os.path.dirname(output), "output_file")
+    output = row_files.checked_output(config)
     with devices.on_mesh(config) as mesh:
         model = build_model(config, mesh)
         forests = _Reader(setup).read()
         params = setup.load_parameters(model, mesh)
-        lines = [json.dumps(row) + "\n" for row in _scored_rows(model, params, forests, mesh)]
-    if jax.process_index() == 0:
-        storage.write(output, "".join(lines).encode())
-    log.info("Wrote %d rows to %s", len(lines), output)
+        row_files.write(output, _scored_rows(model, params, forests, mesh))
 
 
 def _scored_rows(
@@ -97,12 +89,7 @@ class _Reader:
 
     def read(self) -> list[Forest]:
         """Returns each row's tokens, with their parents."""
-        files = storage.find(self._config.input_file)
-        if len(files) != 1:
-            raise UserError(
-                f"input_file={self._config.input_file} matches {len(files)} files, not 1"
-            )
-        with open_stream(files[0]) as stream:
+        with open_stream(row_files.find_input(self._config)) as stream:
             return [self._forest(stream, line, row) for line, row in json_text.values(stream)]
 
     def _forest(self, stream: Stream, line: int, row: Any) -> Forest:

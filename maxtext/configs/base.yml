@@ -251,7 +251,7 @@ distill_feature_loss_type: "cosine"
 offline_data_dir: ""
 top_k: 128
 
-# For `maxtext score`
+# For `maxtext score`, and `generate` on a file
 input_file: ""
 output_file: ""
 
@@ -263,6 +263,10 @@ decode_sampling_strategy: "greedy"
 decode_sampling_temperature: 1.0
 decode_sampling_top_k: 0
 decode_sampling_nucleus_p: -1
+stop_strings: null
+stop_tokens: null
+num_return_sequences: 1
+max_num_seqs: null
 sample_after_training: false
 
 # For `maxtext export`

@@ -520,12 +520,12 @@ class Reporting(Keys):
 
 
 class Scoring(Keys):
-    """For `maxtext score`"""
+    """For `maxtext score`, and `generate` on a file"""
 
     input_file: str
-    """JSON Lines of {"text": ...} or {"tokens": [...]}, with optional "parents"."""
+    """JSON Lines of "tokens"; or of "text", to score; or "prompt" or "messages", to generate."""
     output_file: str
-    """Gets a line of {"tokens": [...], "logprobs": [...]} for each row of input_file."""
+    """Gets a line of JSON for each row of input_file, or for each of its answers, in order."""
 
 
 class Generating(Keys):
@@ -545,6 +545,14 @@ class Generating(Keys):
     """For topk: draw among so many of the likeliest tokens."""
     decode_sampling_nucleus_p: float
     """For nucleus: draw among the likeliest tokens that make up this probability."""
+    stop_strings: list[Annotated[str, Field(min_length=1, max_length=1000)]] | None
+    """End an answer before the first of these texts."""
+    stop_tokens: list[Count] | None
+    """The ids that end an answer. null: the model's and the chat template's end tokens."""
+    num_return_sequences: Annotated[int, Field(gt=0, le=2**16)]
+    """Answers to each prompt, which share its prefill and its cache."""
+    max_num_seqs: Annotated[int, Field(gt=0, le=2**16)] | None
+    """The most answers that are decoded at once. null: 32 on a CPU, and else 128."""
     sample_after_training: bool
     """End a training run by generating once, with the keys above."""
 

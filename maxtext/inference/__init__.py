@@ -1,1 +1,1 @@
-"""Generating tokens from a model: the cache, sampling and streamed text."""
+"""Generating tokens from a model. Start at `engine.py`; `decoder.py` is the model's side of it."""

@@ -1,92 +1,106 @@
-"""Continues one prompt, and prints the text as it comes."""
+"""The text of answers as their tokens come, and the tokens and strings that end them."""
 
-import dataclasses
-import logging
-import re
-import sys
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.errors import Overflow
-from maxtext.inference.decode import Decoding
-from maxtext.inference.sampling import Sampler
-from maxtext.io import streams
-from maxtext.models.model import Model
-from maxtext.models.weights import Tree
+from maxtext.inference.engine import Engine
+from maxtext.inference.programs import MAX_STEPS
+from maxtext.inference.requests import Answer
 
-_CONTROL_CHARACTERS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 _CONTEXT_TOKENS = 4  # A token's text can depend on so many before it.
-log = logging.getLogger(__name__)
+_STEPS_BETWEEN_SEARCHES = 8  # For stop strings. What was drawn after one is dropped.
 
 
-def stop_tokens(origin: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+def stop_tokens(origin: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[int]:
     """Returns the tokens that end an answer.
 
     They are those of the Hugging Face model that the weights came from (see `Record.origin`), the
     tokenizer's end token, and the token with which the chat template ends a turn.
     """
-    listed = origin.get("generation_config", {}).get("eos_token_id")
-    end_of_turn = Chat(tokenizer, completion_only=True).end_of_turn
-    found = [*np.ravel(listed).tolist(), tokenizer.vocabulary.eos, end_of_turn]
+    found = np.ravel(origin.get("generation_config", {}).get("eos_token_id")).tolist()
+    if tokenizer:
+        found += [tokenizer.vocabulary.eos, Chat(tokenizer, completion_only=True).end_of_turn]
     return list(dict.fromkeys(token for token in found if isinstance(token, int)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """A prompt, and how to continue it."""
+class AnswerText:
+    """Turns one answer's tokens into text, up to the first stop string.
 
-    tokenizer: Tokenizer
-    prompt: list[int]
-    max_new_tokens: int
-    sampler: Sampler
+    It holds back an incomplete character, and whatever may turn out to start a stop string.
 
-    def print_answer(self, model: Model, params: Tree, stops: Sequence[int]) -> None:
-        """Generates until one of `stops` or the limit comes. Only process 0 prints."""
-        started, answer = time.perf_counter(), list[int]()
-        for piece in self._pieces(self._tokens(model, params, stops, answer)):
-            if sys.stdout.isatty():  # A model's text must not steer the terminal.
-                piece = re.sub(_CONTROL_CHARACTERS, "\ufffd", piece)
-            if jax.process_index() == 0:
-                print(piece, end="", flush=True)
-            if streams.output_is_closed() and jax.process_count() == 1:  # Others would wait for us.
-                return
-        cause = "the model ended its text"
-        if len(answer) == self.max_new_tokens:
-            cause = "max_new_tokens, or the model's last position, was reached"
-        seconds = time.perf_counter() - started
-        log.info(f"{len(answer)} tokens in {seconds:.1f} s, with compiling; {cause}")
+    Attributes:
+      tokens: how many it has read.
+      has_stopped: the last of them completed a stop string.
+    """
 
-    def _tokens(
-        self, model: Model, params: Tree, stops: Sequence[int], answer: list[int]
-    ) -> Iterator[int]:
-        """Yields each new token, and appends it to `answer`."""
-        decoding = Decoding(model, params, len(self.prompt) + self.max_new_tokens)
-        while len(answer) < self.max_new_tokens:
-            # Rows beyond the tokenizer's are padding, and have no text.
-            logits = decoding.feed(answer[-1:] or self.prompt)[: self.tokenizer.size]
-            if not np.isfinite(logits).all():
-                raise Overflow("the logits")
-            token = self.sampler(logits)
-            if token in stops:
-                return
-            answer.append(token)
-            yield token
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stop_strings: Sequence[str]
+    ) -> None:
+        self.tokens, self.has_stopped = 0, False
+        self._tokenizer, self._stop_strings, self._held = tokenizer, stop_strings, ""
+        self._start_after(prompt)
 
-    def _pieces(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Yields the text that each token adds, by decoding it after those just before it."""
-        ids = self.prompt[-_CONTEXT_TOKENS:]
-        shown = len(self.tokenizer.show(ids))
-        for token in tokens:
-            ids.append(token)
-            text = self.tokenizer.show(ids)
-            if not text.endswith("\ufffd"):  # Else a character may be incomplete.
-                yield text[shown:]
-                ids = ids[-_CONTEXT_TOKENS:]
-                shown = len(self.tokenizer.show(ids))
-        yield self.tokenizer.show(ids)[shown:] + "\n"
+    def add(self, token: int) -> str:
+        """Reads a token, and returns the text that is now certain."""
+        self.tokens += 1
+        self._ids.append(token)
+        text = self._tokenizer.show(self._ids)
+        complete = text.rstrip("\ufffd")
+        self._held += complete[self._read :]
+        self._read = max(self._read, len(complete))
+        if text == complete:
+            self._start_after(self._ids)
+        if found := [at for at in map(self._held.find, self._stop_strings) if at >= 0]:
+            self.has_stopped = True
+            return self._held[: min(found)]
+        certain = len(self._held) - max(map(self._overlap, self._stop_strings), default=0)
+        text, self._held = self._held[:certain], self._held[certain:]
+        return text
+
+    def rest(self) -> str:
+        """Returns what was held back, once no more tokens will come."""
+        return (
+            "" if self.has_stopped else self._held + self._tokenizer.show(self._ids)[self._read :]
+        )
+
+    def _start_after(self, ids: Sequence[int]) -> None:
+        self._ids = list(ids[-_CONTEXT_TOKENS:])
+        self._read = len(self._tokenizer.show(self._ids))  # Characters of the text of `_ids`.
+
+    def _overlap(self, stop: str) -> int:
+        """Returns the length of the longest start of a stop string that ends the held text."""
+        lengths = range(min(len(stop), len(self._held)), 0, -1)
+        return next((length for length in lengths if self._held.endswith(stop[:length])), 0)
+
+
+def run(
+    engine: Engine, tokenizer: Tokenizer | None, stop_strings: Sequence[str], streams: bool
+) -> Iterator[tuple[Answer, str]]:
+    """Runs an engine until it is idle. Yields an answer each time that it grows, with its new text.
+
+    A stop token or string is not in the text. With no tokenizer, there is no text.
+    """
+    steps = 1 if streams else _STEPS_BETWEEN_SEARCHES if stop_strings else MAX_STEPS
+    texts: dict[Answer, AnswerText] = {}
+    while engine.is_busy:
+        for answer in engine.advance(steps):
+            if tokenizer is None:
+                yield answer, ""
+                continue
+            if answer not in texts:
+                texts[answer] = AnswerText(tokenizer, answer.request.prompt, stop_strings)
+            new = _read_new_tokens(texts[answer], answer)
+            if texts[answer].has_stopped:
+                engine.cut(answer, texts[answer].tokens, "stop_string")
+            yield answer, new + (texts.pop(answer).rest() if answer.finish_reason else "")
+
+
+def _read_new_tokens(text: AnswerText, answer: Answer) -> str:
+    end, new = len(answer.tokens) - (answer.finish_reason == "stop_token"), ""
+    while text.tokens < end and not text.has_stopped:
+        new += text.add(answer.tokens[text.tokens])
+    return new

@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxtext.inference.decode import Decoding
+from maxtext.inference.capacity import Capacity
+from maxtext.inference.decoder import Decoder
+from maxtext.inference.engine import Drawing, Engine
+from maxtext.inference.requests import Request
+from maxtext.inference.sampling import Sampler
 from maxtext.models import families
 from maxtext.models.config import BlockConfig, DecoderConfig, Group, Names
 from maxtext.models.families import llama2
@@ -141,12 +145,24 @@ def test_it_resumes_unscanned_under_linen_with_accumulation_on_another_mesh(run,
         np.testing.assert_allclose(other.values(key), run.values(key)[2:], rtol=2e-5, err_msg=key)
 
 
-def test_its_export_loads_under_linen_and_decodes_to_the_logits_of_its_checkpoint(run, tmp_path):
-    ids, exported = list(range(3, 27)), hf.export(run.items(3), tmp_path / "out")
+def test_its_export_loads_under_linen_and_gives_the_logits_that_its_checkpoint_decodes(
+    run, tmp_path
+):
+    """Its recurrent state is forked, waits for a row, moves to another, and shares no prefix."""
+    prompts = [*range(3, 70)], [*range(3, 69), 9], [5]
+    requests = list(map(Request, prompts, (3, 2, 9), (3, 1, 1)))
 
     def decoded(model, params):
-        decoding = Decoding(model, params, len(ids))
-        return [decoding.feed([token]) for token in ids]
+        decoder, capacity = Decoder(model), Capacity.for_requests(requests, 2, False)
+        engine = Engine(decoder, decoder.prepare(params), capacity, Drawing(Sampler(1.0)))
+        return engine.generate(requests)
 
-    whole = hf.logits(exported, hf.chains([ids]), "enable_nnx=False")[0]
-    np.testing.assert_allclose(hf.on_weights(run.items(3), decoded), whole, atol=1e-4)
+    answers, exported = (
+        hf.on_weights(run.items(3), decoded),
+        hf.export(run.items(3), tmp_path / "o"),
+    )
+    rows = [[*own.request.prompt, *own.tokens, *[0] * 72][:72] for own in answers]
+    whole = jax.nn.log_softmax(hf.logits(exported, hf.chains(rows), "enable_nnx=False"))
+    for logprobs, own in zip(np.asarray(whole), answers, strict=True):
+        at = len(own.request.prompt) - 1 + np.arange(own.request.max_new_tokens)
+        np.testing.assert_allclose(own.logprobs, logprobs[at, own.tokens], atol=1e-4)

@@ -1,32 +1,11 @@
-"""`maxtext generate`, and its cache."""
+"""`maxtext generate`, on one prompt and on files. tests/inference has the engine's own tests."""
 
-import collections
-
-import numpy as np
 import pytest
 
-from maxtext.inference.decode import Decoding
-from maxtext.inference.sampling import Sampler
 from tests import helpers
 from tests import huggingface as hf
 
 ANSWER = "été → ok"
-
-
-@pytest.mark.parametrize(
-    "change", ["ici_tensor_parallelism=2", "attention_type=local_sliding sliding_window_size=9"]
-)
-def test_the_cache_gives_the_logits_of_the_whole_row(change):
-    ids = np.random.default_rng(0).integers(0, 128, 140).tolist()
-
-    def cached(model, params):
-        decoding = Decoding(model, params, len(ids))
-        return [decoding.feed(ids[:135]), *(decoding.feed([token]) for token in ids[135:])]
-
-    whole = hf.logits(hf.QWEN3, hf.chains([ids]), *change.split())[0]
-    np.testing.assert_allclose(
-        hf.on_weights(hf.QWEN3, cached, *change.split()), whole[134:], atol=1e-4
-    )
 
 
 @pytest.fixture(scope="module")
@@ -59,20 +38,3 @@ def test_a_draw_follows_its_seed(generate):
 )
 def test_refusals(generate, key, message):
     assert message in generate(key).refusal()
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "odds"),
-    [
-        (1, 0, 1, [1, 5, 3, 1]),
-        (0.5, 0, 1, [1, 25, 9, 1]),
-        (1, 2, 1, [0, 5, 3, 0]),
-        (1, 0, 0.4, [0, 1, 0, 0]),
-    ],
-)
-def test_draws_have_the_right_odds(temperature, top_k, top_p, odds):
-    draw = Sampler(temperature, top_k, top_p, np.random.default_rng(0))
-    counts = collections.Counter(draw(np.log([1, 5, 3, 1])) for _ in range(4000))
-    np.testing.assert_allclose(
-        [counts[i] / 4000 for i in range(4)], np.divide(odds, sum(odds)), atol=0.03
-    )

@@ -27,3 +27,8 @@ def conflicts(c: Config) -> Iterator[str]:
         yield "decode_sampling_nucleus_p needs decode_sampling_strategy=nucleus"
     if strategy == "greedy" and c.decode_sampling_temperature not in (0, 1):
         yield "decode_sampling_temperature needs decode_sampling_strategy=weighted"
+    if c.num_return_sequences > 1 and (strategy == "greedy" or not c.decode_sampling_temperature):
+        yield (
+            f"num_return_sequences={c.num_return_sequences} would give equal answers; set "
+            "decode_sampling_strategy=weighted, with a decode_sampling_temperature above 0"
+        )

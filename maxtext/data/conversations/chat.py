@@ -78,6 +78,16 @@ class Chat:
                 tokens, weights = self._path(prompt + reply, [len(prompt)], encoder)
                 yield TokenPath(tokens, weights * np.float32(message.weight))
 
+    def prompt(self, conversation: Conversation, notes: collections.Counter) -> list[int]:
+        """Returns the tokens after which the assistant's next turn is generated."""
+        dialect = self._dialect(has_tools=conversation.tools is not None)
+        messages = self._cleaned(conversation, notes)
+        variables = dialect.variables(conversation, notes)
+        text = dialect.template.render(dialect.messages(messages, notes), True, variables)
+        coverage.check_tools(conversation.tools, text, notes)
+        coverage.check_messages(messages, text, notes)
+        return self.tokenizer.encode_marked([text])[0]
+
     def from_pair(self, pair: TextPair, notes: collections.Counter) -> Iterator[TokenPath]:
         """Yields the path of a prompt and its completion.
 

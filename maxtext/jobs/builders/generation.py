@@ -1,37 +1,140 @@
-"""Builds a request to generate text, for `maxtext generate` and for the end of a run."""
+"""Turns prompts and the keys into an engine's work, for `maxtext generate` and the end of a run."""
 
+import collections
 import logging
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
+import jax
+from jax.sharding import Mesh
 
 from maxtext.configs.rules import sampling
 from maxtext.configs.schema import Config
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError, refuse
+from maxtext.inference import text
+from maxtext.inference.capacity import Capacity
+from maxtext.inference.decoder import PAGE, Decoder
+from maxtext.inference.engine import Drawing, Engine
+from maxtext.inference.requests import Answer, Request
 from maxtext.inference.sampling import Sampler
-from maxtext.inference.text import Request, stop_tokens
+from maxtext.io import streams as standard_streams
+from maxtext.jobs.builders import cache_room
 from maxtext.jobs.setup import Setup
 from maxtext.run.config import MakeHook, RunContext
 from maxtext.training.loop import CompletedStep, Hook
 from maxtext.training.state import model_params
 
 MAX_TOKENS = 2**20  # Of the prompt and the answer together.
+_ROWS_ON_A_CPU, _ROWS_ON_ACCELERATORS = 32, 128
+_CONTROL_CHARACTERS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+_ENDINGS = {
+    "stop_token": "at a stop token",
+    "stop_string": "at a stop string",
+    "length": "at max_new_tokens, or the model's last position",
+    None: "as standard output was closed",
+}
 log = logging.getLogger(__name__)
 
 
-def make_request(c: Config, tokenizer: Tokenizer | None) -> Request:
-    """Returns the request. It checks the keys, so call it before weights are loaded or trained."""
-    if tokenizer is None:
-        raise UserError("generating needs a tokenizer: set tokenizer_type and tokenizer_path")
-    sampler, prompt, count = _sampler(c), _prompt(c, tokenizer), c.max_new_tokens
-    if c.trainable_position_size > 0:
-        count = min(count, c.trainable_position_size - len(prompt) + 1)
-    if count < 1 or len(prompt) + count > MAX_TOKENS:
-        raise UserError(
-            f"a prompt of {len(prompt):,} tokens and max_new_tokens={c.max_new_tokens} "
-            f"are over the model's trainable_position_size, or the limit of {MAX_TOKENS:,}"
+class Prompt(NamedTuple):
+    """A prompt's tokens, with its place for a message: a key, or a file and a row."""
+
+    place: str
+    tokens: list[int]
+    max_new_tokens: int
+
+
+class Generation:
+    """Prompts, and how the keys say to answer them.
+
+    Making it checks them all, so do that before weights are loaded or trained. `context` is the
+    longest prompt that the weights are made for, if they say.
+    """
+
+    def __init__(
+        self,
+        c: Config,
+        tokenizer: Tokenizer | None,
+        prompts: Sequence[Prompt],
+        context: int | None = None,
+    ) -> None:
+        refuse(sampling.conflicts(c))
+        if c.stop_strings and tokenizer is None:
+            raise UserError("stop_strings needs a tokenizer: set tokenizer_type and tokenizer_path")
+        if (largest := max(c.stop_tokens or [0])) >= c.vocab_size:
+            raise UserError(f"stop_tokens: token {largest} is outside vocab_size={c.vocab_size}")
+        self._config, self._tokenizer, self._seconds = c, tokenizer, 0.0
+        self._requests = [_request(c, prompt, context) for prompt in prompts]
+        self._places = [prompt.place for prompt in prompts]
+
+    def capacity(self, decoder: Decoder, mesh: Mesh, resident: Any) -> Capacity:
+        """Returns the sizes of an engine that fits beside the `resident` arrays."""
+        default = _ROWS_ON_A_CPU if jax.default_backend() == "cpu" else _ROWS_ON_ACCELERATORS
+        rows, room = self._config.max_num_seqs or default, cache_room.free_bytes(mesh, resident)
+        return cache_room.fitted_capacity(decoder, self._requests, self._places, rows, room)
+
+    def drawing(self, origin: Mapping[str, Any]) -> Drawing:
+        """Returns how tokens are drawn, for weights of this origin."""
+        c, tokenizer = self._config, self._tokenizer
+        is_greedy, top_p = c.decode_sampling_strategy == "greedy", c.decode_sampling_nucleus_p
+        sampler = Sampler(
+            temperature=0 if is_greedy else c.decode_sampling_temperature,
+            top_k=max(0, c.decode_sampling_top_k),
+            top_p=1 if top_p == -1 else top_p,
+            vocab_size=tokenizer.size if tokenizer else None,
         )
-    return Request(tokenizer, prompt, count, sampler)
+        stops = text.stop_tokens(origin, tokenizer) if c.stop_tokens is None else c.stop_tokens
+        return Drawing(sampler, tuple(stops), c.init_weights_seed)
+
+    def add_to(self, engine: Engine) -> list[Answer]:
+        """Queues the prompts, and returns their answers in order, which `run` fills."""
+        return [answer for request in self._requests for answer in engine.add(request)]
+
+    def run(self, engine: Engine, streams: bool) -> Iterator[tuple[Answer, str]]:
+        """Yields each answer whenever it has grown, with its new text."""
+        started = time.perf_counter()
+        for grown in text.run(engine, self._tokenizer, self._config.stop_strings or (), streams):
+            self._seconds = time.perf_counter() - started
+            yield grown
+
+    def print_answers(self, engine: Engine) -> list[Answer]:
+        """Prints the answers one after another, as they come, and returns them."""
+        answers, unprinted = self.add_to(engine), collections.defaultdict[Answer, str](str)
+        queue, has_ended = collections.deque(answers), set[Answer]()
+        for answer, new in self.run(engine, streams=True):
+            unprinted[answer] += new
+            has_ended |= {answer} if answer.finish_reason else set()
+            while queue and queue[0] in has_ended:
+                _print(unprinted.pop(queue.popleft(), "") + ("\n---\n" if queue else "\n"))
+            if queue:
+                _print(unprinted.pop(queue[0], ""))
+            if standard_streams.output_is_closed() and jax.process_count() == 1:
+                break  # With other processes it goes on, as they would wait for this one.
+        return answers
+
+    def log_summary(self, engine: Engine, answers: Sequence[Answer]) -> None:
+        """Logs how the answers ended, what the cache saved, and the speed."""
+        counts, tokens = engine.counts, sum(len(answer.tokens) for answer in answers)
+        endings = collections.Counter(_ENDINGS[answer.finish_reason] for answer in answers)
+        if len(answers) == 1:
+            log.info(f"The answer ended {next(iter(endings))}")
+        else:
+            log.info("Answers ended: " + "; ".join(f"{n:,} {how}" for how, n in endings.items()))
+            given = sum(len(answer.request.prompt) for answer in answers)
+            log.info(
+                f"Prefilled {counts.prefilled_tokens:,} of their prompts' {given:,} tokens. At "
+                f"most {counts.peak_rows:,} answers ran at once, and {counts.peak_pages:,} pages "
+                f"of {PAGE} tokens were held"
+            )
+        seconds = self._seconds - counts.compile_seconds
+        log.info(
+            f"{tokens:,} tokens in {seconds:.2f} s, after {counts.compile_seconds:.1f} s of "
+            f"compiling: {tokens / seconds:,.1f} tokens a second"
+        )
 
 
 def sampling_hooks(setup: Setup) -> list[MakeHook]:
@@ -41,49 +144,79 @@ def sampling_hooks(setup: Setup) -> list[MakeHook]:
     if not setup.tokenizer:
         log.warning("sample_after_training prints nothing, as there is no tokenizer")
         return []
-    request = make_request(setup.config, setup.tokenizer)
+    prompt = prompt_of_the_key(setup.config, setup.tokenizer)
+    work = Generation(setup.config, setup.tokenizer, [prompt])
 
     def make_hook(run: RunContext) -> Hook:
-        stops = stop_tokens(run.origin, request.tokenizer)
+        decoder = Decoder(run.job.model)
+        capacity = work.capacity(decoder, run.job.mesh, run.job.abstract_state())
 
         def hook(done: CompletedStep) -> None:
             if done.is_last and not done.stop_requested:
                 log.info("A sample from the model:")
-                request.print_answer(run.job.model, model_params(done.state), stops)
+                weights = decoder.prepare(model_params(done.state))
+                engine = Engine(decoder, weights, capacity, work.drawing(run.origin))
+                work.log_summary(engine, work.print_answers(engine))
 
         return Hook(hook)
 
     return [make_hook]
 
 
-def _prompt(c: Config, tokenizer: Tokenizer) -> list[int]:
-    text, first = c.prompt, tokenizer.prefix.tolist()
+def prompt_of_the_key(c: Config, tokenizer: Tokenizer | None) -> Prompt:
+    """Returns the key `prompt` as tokens. If it is empty, they start a document."""
+    if tokenizer is None:
+        raise UserError("generating needs a tokenizer: set tokenizer_type and tokenizer_path")
     try:
-        text.encode()
-        if c.use_chat_template:
-            if not tokenizer.template:
-                raise ValueError("use_chat_template needs a template; set chat_template_path")
-            text, first = tokenizer.template.render([{"role": "user", "content": text}], True), []
+        c.prompt.encode()
+        if not c.use_chat_template:
+            tokens = text_tokens(tokenizer, c.prompt)
+        elif tokenizer.template:
+            turn = tokenizer.template.render([{"role": "user", "content": c.prompt}], True)
+            tokens = tokenizer.encode_marked([turn])[0]
         else:
-            text = tokenizer.without_bos(text)
+            raise ValueError("use_chat_template needs a template; set chat_template_path")
     except ValueError as error:
         raise UserError(f"prompt: {error}") from None
-    if tokens := first + tokenizer.encode_marked([text])[0]:
-        return tokens
-    # With nothing to go on from, start where a document would.
     vocabulary = tokenizer.vocabulary
     start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
+    if tokens:
+        return Prompt("prompt", tokens, c.max_new_tokens)
     if start is None:
         raise UserError("prompt is empty, and the tokenizer has no beginning token; give some text")
-    return [start]
+    return Prompt("prompt", [start], c.max_new_tokens)
 
 
-def _sampler(c: Config) -> Sampler:
-    refuse(sampling.conflicts(c))
-    is_greedy, top_p = c.decode_sampling_strategy == "greedy", c.decode_sampling_nucleus_p
-    return Sampler(
-        temperature=0 if is_greedy else c.decode_sampling_temperature,
-        top_k=max(0, c.decode_sampling_top_k),
-        top_p=1 if top_p == -1 else top_p,
-        rng=np.random.default_rng(c.init_weights_seed),
-    )
+def text_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """Returns the tokens of a document that starts with this text."""
+    return tokenizer.prefix.tolist() + tokenizer.encode_marked([tokenizer.without_bos(prompt)])[0]
+
+
+def _request(c: Config, prompt: Prompt, context: int | None) -> Request:
+    place, tokens, count = prompt
+    if not tokens:
+        raise UserError(f"{place}: the prompt has no tokens; give some text")
+    if (largest := max(tokens)) >= c.vocab_size:
+        raise UserError(f"{place}: token {largest} is outside vocab_size={c.vocab_size}")
+    too_long = f"{place}: the prompt has {len(tokens):,} tokens, and the model's context"
+    if (positions := c.trainable_position_size) > 0:
+        if len(tokens) > positions:
+            raise UserError(f"{too_long} is trainable_position_size={positions}; shorten it")
+        count = min(count, positions - len(tokens) + 1)
+    elif context and len(tokens) > context:
+        raise UserError(
+            f"{too_long} is {context:,}; shorten it, or raise max_target_length to try it anyway"
+        )
+    if len(tokens) + count > MAX_TOKENS:
+        raise UserError(
+            f"{place}: a prompt of {len(tokens):,} tokens and max_new_tokens={count} are over the "
+            f"limit of {MAX_TOKENS:,}"
+        )
+    return Request(tokens, count, c.num_return_sequences)
+
+
+def _print(piece: str) -> None:
+    if sys.stdout.isatty():  # A model's text must not steer the terminal.
+        piece = re.sub(_CONTROL_CHARACTERS, "\ufffd", piece)
+    if piece and jax.process_index() == 0:
+        print(piece, end="", flush=True)

@@ -1,0 +1,41 @@
+"""The keys input_file and output_file, of the commands that answer each row of a file."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from maxtext.configs.schema import Config
+from maxtext.errors import UserError
+from maxtext.io import storage
+
+log = logging.getLogger(__name__)
+
+
+def find_input(c: Config) -> storage.File:
+    """Returns the one file that input_file names."""
+    files = storage.find(c.input_file)
+    if len(files) != 1:
+        raise UserError(f"input_file={c.input_file} matches {len(files)} files, not 1")
+    return files[0]
+
+
+def checked_output(c: Config) -> str:
+    """Returns the path of output_file. Call it first, so that no work is lost to a bad one."""
+    output = storage.absolute(c.output_file)
+    inputs = [storage.absolute(c.input_file), *(file.path for file in storage.find(c.input_file))]
+    if storage.is_folder(output) or output in inputs:
+        raise UserError(f"output_file={output} is a folder, or the input; name another file")
+    storage.require_writable(os.path.dirname(output), "output_file")
+    return output
+
+
+def write(output: str, rows: Iterable[dict[str, Any]]) -> None:
+    """Writes JSON Lines, whole or not at all. All processes take the rows; process 0 writes."""
+    lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in rows]
+    if jax.process_index() == 0:
+        storage.write(output, "".join(lines).encode())
+    log.info("Wrote %d rows to %s", len(lines), output)

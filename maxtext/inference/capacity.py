@@ -1,0 +1,96 @@
+"""How much an engine holds at once. These sizes shape its programs, so they are round."""
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Sequence
+
+from maxtext.inference.decoder import PAGE
+from maxtext.inference.pages import full_pages
+from maxtext.inference.requests import Request
+
+SMALLEST_CHUNK = 32
+_SMALLEST_TABLE = 8  # Pages. So all short requests get the same programs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """The sizes of an engine. Engines of one capacity and model share their compiled programs.
+
+    Attributes:
+      rows: the answers that are decoded at once.
+      pages: of the cache, with the scrap page.
+      row_pages: the length of a row's page table.
+      chunk: the most tokens that are prefilled at once.
+    """
+
+    rows: int
+    pages: int
+    row_pages: int
+    chunk: int = 512
+
+    @classmethod
+    def for_requests(
+        cls, requests: Sequence[Request], rows: int, shares_prefixes: bool = True
+    ) -> "Capacity":
+        """Returns a capacity with which any `rows` of these requests' answers run together."""
+        rows = min(rows, _power_of_two(sum(request.answers for request in requests)))
+        row_pages = max(_SMALLEST_TABLE, _power_of_two(max(map(pages_of_an_answer, requests))))
+        shared = _shared_prefixes(requests) if shares_prefixes else [[] for _ in requests]
+        none_shared = _most_pages(requests, rows, [[] for _ in requests])
+        pages = min(none_shared, _most_pages(requests, rows, shared))
+        return cls(rows, 1 + pages + -pages % max(_SMALLEST_TABLE, row_pages // 4), row_pages)
+
+    @property
+    def spare_row(self) -> int:
+        """The cache's last row, which is never decoded. It holds a prompt that waits to fork."""
+        return self.rows
+
+    def rows_for(self, active: int) -> int:
+        """Returns the rows of the step that decodes so many answers: a power of 4, or all."""
+        return min(self.rows, 4 ** -(-(active - 1).bit_length() // 2))
+
+    def chunk_for(self, tokens: int) -> int:
+        """Returns the length to which a chunk of so many tokens is padded."""
+        return min(self.chunk, max(SMALLEST_CHUNK, _power_of_two(tokens)))
+
+
+def pages_of_an_answer(request: Request) -> int:
+    """Returns the pages that one answer takes at its longest, with its prompt's."""
+    return -(-request.cached_tokens // PAGE)
+
+
+def fewest_pages(request: Request) -> int:
+    """Returns the `Capacity.pages` with which a request can run, one answer after another."""
+    return 1 + pages_of_an_answer(request) + (request.answers > 1)
+
+
+def _most_pages(requests: Sequence[Request], rows: int, shared: Sequence[Sequence[int]]) -> int:
+    """Returns a bound on the pages of any `rows` answers, and of a prompt that waits to fork.
+
+    `shared` names the first pages of each request. Equal names are one page, which is counted once.
+    """
+    prompts, answers = [], []
+    for request, names in zip(requests, shared, strict=True):
+        full = (len(request.prompt) - 1) // PAGE
+        prompts.append(full - len(names))
+        answers += [pages_of_an_answer(request) - full] * min(rows, request.answers)
+    waiting = any(request.answers > 1 for request in requests)
+    own = sum(heapq.nlargest(rows + waiting, prompts)) + sum(heapq.nlargest(rows, answers))
+    return len(set().union(*shared)) + own + waiting
+
+
+def _shared_prefixes(requests: Sequence[Request]) -> list[list[int]]:
+    """Returns, for each prompt, a hash of each prefix of whole pages that another has too."""
+    chains = []
+    for request in requests:
+        chain = [0]
+        for tokens in full_pages(request.prompt[:-1], PAGE):
+            chain.append(hash((chain[-1], tokens)))
+        chains.append(chain[1:])
+    counts = collections.Counter(name for chain in chains for name in chain)
+    return [[name for name in chain if counts[name] > 1] for chain in chains]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

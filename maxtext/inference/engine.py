@@ -1,0 +1,285 @@
+"""Decodes many requests at once, and gives a finished answer's row and pages to the next.
+
+An answer is given all the pages that it may need when it starts, so none is ever interrupted. Every
+decision follows from the requests and the drawn tokens, so all processes of a job take the same.
+"""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxtext.errors import Overflow
+from maxtext.inference import chunks, programs
+from maxtext.inference.capacity import Capacity, fewest_pages, pages_of_an_answer
+from maxtext.inference.decoder import PAGE, Decoder, Weights
+from maxtext.inference.pages import SCRAP, Pages
+from maxtext.inference.requests import Answer, FinishReason, Request
+from maxtext.inference.sampling import Sampler, answer_key
+
+Fork = tuple[int, int, int, int]  # From a row, to a row; from a page, to a page.
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawing:
+    """How tokens are drawn. Another `seed` or `step` gives other draws, and compiles nothing."""
+
+    sampler: Sampler = dataclasses.field(default_factory=Sampler)
+    stop_tokens: tuple[int, ...] = ()
+    seed: int = 0
+    step: int = 0
+
+
+@dataclasses.dataclass
+class Counts:
+    """What an engine has done so far. A prompt's last token is decoded, not prefilled."""
+
+    prefilled_tokens: int = 0
+    drawn_tokens: int = 0
+    steps: int = 0
+    peak_rows: int = 0
+    peak_pages: int = 0
+    compile_seconds: float = 0
+
+
+@dataclasses.dataclass
+class _Waiting:
+    """A request's answers that have no row yet, and its prompt's pages once it is prefilled."""
+
+    request: Request
+    answers: collections.deque[Answer]
+    pages: list[int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Running:
+    answer: Answer
+    pages: list[int]
+    key: int
+
+
+def shares_prefixes(decoder: Decoder) -> bool:
+    """Returns whether pages hold all of a prefix: no layer keeps a state for each row."""
+    return decoder.cache_bytes(1, 1) == decoder.cache_bytes(1, 2)
+
+
+class Engine:
+    """A cache that is valid for one set of weights, and the answers that are decoded with it.
+
+    Call `generate`; or `add` and `advance` in any order, to stream or to react to what is drawn.
+    The pages of a finished answer stay until their room is needed, so a request that continues it,
+    such as a chat's next turn, prefills only the rest. For new weights, make a new engine.
+    The mesh must be current.
+    """
+
+    def __init__(
+        self, decoder: Decoder, weights: Weights, capacity: Capacity, drawing: Drawing
+    ) -> None:
+        self.counts = Counts()
+        self._decoder, self._weights = decoder, weights
+        self._capacity, self._drawing = capacity, drawing
+        self._shares_prefixes = shares_prefixes(decoder)
+        self._cache = decoder.empty_cache(capacity.pages, capacity.spare_row + 1)
+        self._pages = Pages(capacity.pages, PAGE)
+        self._running: dict[int, _Running] = {}  # By row.
+        self._waiting = collections.deque[_Waiting]()
+        self._requests, self._compiled = 0, set[tuple[Any, int]]()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any answer has not ended."""
+        return bool(self._running or self._waiting)
+
+    def generate(self, requests: Iterable[Request]) -> list[Answer]:
+        """Returns the finished answers to the requests, in their order."""
+        answers = [answer for request in requests for answer in self.add(request)]
+        while self.is_busy:
+            self.advance()
+        return answers
+
+    def add(self, request: Request) -> list[Answer]:
+        """Queues a request, and returns its answers, which `advance` fills."""
+        if min(len(request.prompt), request.max_new_tokens, request.answers) < 1:
+            raise ValueError("a request needs a prompt, and at least one answer of one token")
+        capacity = self._capacity
+        is_too_long = pages_of_an_answer(request) > capacity.row_pages
+        if is_too_long or fewest_pages(request) > capacity.pages:
+            raise ValueError(f"{request.cached_tokens} tokens do not fit {capacity}")
+        answers = [Answer(request, self._requests, number) for number in range(request.answers)]
+        self._waiting.append(_Waiting(request, collections.deque(answers)))
+        self._requests += 1
+        return answers
+
+    def advance(self, steps: int = programs.MAX_STEPS) -> list[Answer]:
+        """Starts the answers that have room, decodes up to `steps` tokens, and returns those run.
+
+        Raises:
+          Overflow: if the model's logits are not finite.
+        """
+        self._start_waiting()
+        if not self._running:
+            return []
+        size = self._capacity.rows_for(len(self._running))
+        self._move_rows_below(size)
+        drawn, self._cache = self._call(
+            programs.decode,
+            size,
+            self._decoder,
+            self._drawing.sampler,
+            self._drawing.stop_tokens,
+            self._weights,
+            self._cache,
+            self._rows(size),
+            np.int32(min(steps, programs.MAX_STEPS)),
+            np.int32(self._fewest_rows(size)),
+        )
+        return self._record(jax.device_get(drawn))
+
+    def cut(self, answer: Answer, length: int, reason: FinishReason) -> None:
+        """Ends an answer that `advance` has returned, and keeps only its first `length` tokens."""
+        del answer.tokens[length:], answer.logprobs[length:]
+        answer.finish_reason = reason
+        for row in [row for row, own in self._running.items() if own.answer is answer]:
+            self._release(row)
+
+    def _start_waiting(self) -> None:
+        """Gives rows to the waiting answers, in order, and prefills their prompts together."""
+        free = [row for row in range(self._capacity.rows) if row not in self._running]
+        pieces, forks = list[chunks.Piece](), list[Fork]()
+        while free and self._waiting:
+            waiting = self._waiting[0]
+            if waiting.pages is None:
+                forks += self._start_request(waiting, free, pieces)
+            else:  # It forks at once, as the next prompt may be prefilled into the spare row.
+                count = self._answers_that_fit(waiting, len(free), self._pages.available)
+                spare_row = self._capacity.spare_row
+                self._fork([self._start(waiting, spare_row, free.pop(0)) for _ in range(count)])
+            if waiting.answers:
+                break
+            self._waiting.popleft()
+        for chunk in chunks.pack(pieces, self._capacity):
+            arguments = self._decoder, self._weights, self._cache, chunk
+            self._cache = self._call(programs.prefill, len(chunk.tokens), *arguments)
+        self._fork(forks)
+        self.counts.prefilled_tokens += sum(piece.end - piece.start for piece in pieces)
+        self.counts.peak_rows = max(self.counts.peak_rows, len(self._running))
+        self.counts.peak_pages = max(self.counts.peak_pages, self._pages.held)
+
+    def _start_request(
+        self, waiting: _Waiting, free: list[int], pieces: list[chunks.Piece]
+    ) -> list[Fork]:
+        """Starts any answers that fit, in `free` rows, and adds their prompt to `pieces`.
+
+        Returns:
+          What to copy once the prompt is prefilled.
+        """
+        tokens = waiting.request.prompt[:-1]
+        found = self._pages.find(tokens)
+        new = -(-len(tokens) // PAGE) - len(found)
+        left = self._pages.available - self._pages.unheld(found) - new
+        if not (count := self._answers_that_fit(waiting, len(free), left)):
+            return []
+        waiting.pages = self._pages.share(found) + self._pages.allocate(new)
+        self._publish(tokens, waiting.pages)
+        row = free[count - 1] if count == len(waiting.answers) else self._capacity.spare_row
+        pieces.append(chunks.Piece(tokens, len(found) * PAGE, len(tokens), row, waiting.pages))
+        return [self._start(waiting, row, free.pop(0)) for _ in range(count)]
+
+    def _answers_that_fit(self, waiting: _Waiting, rows: int, pages: int) -> int:
+        """Returns how many of the answers can start with so many free rows and pages."""
+        full, rest = divmod(len(waiting.request.prompt) - 1, PAGE)
+        each, count = pages_of_an_answer(waiting.request) - full, len(waiting.answers)
+        if count <= rows and count * each - bool(rest) <= pages:  # The last takes the partial page.
+            return count
+        return max(0, min(count - 1, rows, pages // each))
+
+    def _start(self, waiting: _Waiting, source: int, row: int) -> Fork:
+        """Gives the next answer a row and its pages. Returns what to copy from the prompt's row."""
+        answer, prompt_pages = waiting.answers.popleft(), waiting.pages or []
+        full, rest = divmod(len(waiting.request.prompt) - 1, PAGE)
+        is_last = not waiting.answers  # It takes the prompt's own pages, and so copies none.
+        pages = prompt_pages if is_last else self._pages.share(prompt_pages[:full])
+        pages = pages + self._pages.allocate(pages_of_an_answer(waiting.request) - len(pages))
+        drawing = self._drawing
+        key = answer_key(drawing.seed, drawing.step, answer.request_number, answer.number)
+        self._running[row] = _Running(answer, pages, key)
+        if is_last or not rest:
+            return source, row, SCRAP, SCRAP
+        return source, row, prompt_pages[full], pages[full]
+
+    def _move_rows_below(self, size: int) -> None:
+        free = [row for row in range(size) if row not in self._running]
+        moves = list(zip(sorted(row for row in self._running if row >= size), free, strict=False))
+        for source, target in moves:
+            self._running[target] = self._running.pop(source)
+        self._fork([(source, target, SCRAP, SCRAP) for source, target in moves])
+
+    def _fork(self, forks: Sequence[Fork]) -> None:
+        has_states = not self._shares_prefixes
+        needed = [own for own in forks if own[2] != SCRAP or (has_states and own[0] != own[1])]
+        if needed:
+            padding = needed[-1:] * (self._capacity.rows - len(needed))  # The same copy again.
+            table = np.array(needed + padding, np.int32).T
+            self._cache = self._call(programs.fork, table.size, self._decoder, self._cache, table)
+
+    def _call(self, program: Any, size: int, *arguments: Any) -> Any:
+        """Runs a program. Its first call at each size is compiled apart, to count that time."""
+        if (program, size) not in self._compiled:
+            jax.block_until_ready(self._cache)
+            started = time.perf_counter()
+            program.lower(*arguments).compile()
+            self.counts.compile_seconds += time.perf_counter() - started
+            self._compiled.add((program, size))
+        return program(*arguments)
+
+    def _rows(self, size: int) -> programs.Rows:
+        tokens, positions, remaining = np.zeros((3, size), np.int32)
+        keys, pages = (
+            np.zeros(size, np.uint32),
+            np.zeros((size, self._capacity.row_pages), np.int32),
+        )
+        for row, own in self._running.items():
+            request, drawn = own.answer.request, own.answer.tokens
+            tokens[row] = (drawn or request.prompt)[-1]
+            positions[row] = len(request.prompt) + len(drawn) - 1
+            remaining[row] = request.max_new_tokens - len(drawn)
+            keys[row], pages[row, : len(own.pages)] = own.key, own.pages
+        return programs.Rows(tokens, positions, remaining, keys, pages)
+
+    def _fewest_rows(self, size: int) -> int:
+        """Returns the rows below which the loop returns: to refill one, or for a smaller step."""
+        if self._waiting:
+            return len(self._running)
+        return next(rows for rows in range(1, size + 1) if self._capacity.rows_for(rows) == size)
+
+    def _record(self, drawn: programs.Drawn) -> list[Answer]:
+        grown = []
+        for row, own in sorted(self._running.items()):
+            answer, count = own.answer, drawn.counts[row]
+            if np.isnan(drawn.logprobs[row, :count]).any():
+                raise Overflow("the logits")
+            answer.tokens += drawn.tokens[row, :count].tolist()
+            answer.logprobs += drawn.logprobs[row, :count].tolist()
+            if answer.tokens[-1] in self._drawing.stop_tokens:
+                answer.finish_reason = "stop_token"
+            elif len(answer.tokens) == answer.request.max_new_tokens:
+                answer.finish_reason = "length"
+            if answer.finish_reason:
+                self._release(row)
+            grown.append(answer)
+        self.counts.drawn_tokens += int(drawn.counts.sum())
+        self.counts.steps += int(drawn.counts.max())
+        return grown
+
+    def _release(self, row: int) -> None:
+        own = self._running.pop(row)
+        self._publish([*own.answer.request.prompt, *own.answer.tokens][:-1], own.pages)
+        self._pages.release(own.pages)
+
+    def _publish(self, tokens: Sequence[int], pages: Sequence[int]) -> None:
+        if self._shares_prefixes:
+            self._pages.publish(tokens, pages)

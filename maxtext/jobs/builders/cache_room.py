@@ -1,0 +1,81 @@
+"""Fits an engine's cache into the devices' memory, before any weight is loaded."""
+
+import bisect
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from maxtext.errors import UserError
+from maxtext.inference.capacity import Capacity, fewest_pages
+from maxtext.inference.decoder import PAGE, Decoder
+from maxtext.inference.engine import shares_prefixes
+from maxtext.inference.requests import Request
+from maxtext.runtime import cluster, hardware
+
+_SHARE = 0.75  # Of the memory that the weights leave. The rest is for a chunk's activations.
+_BYTES_OF_A_LOGIT = 16  # Sampling holds a few float32 arrays of the logits' size.
+_ACCELERATOR_CHUNK = 2048
+_MIB = 2**20
+log = logging.getLogger(__name__)
+
+
+def free_bytes(mesh: Mesh, resident: Any) -> float:
+    """Returns what a cache may take of each device, beside these arrays. All must call it."""
+    limit = hardware.memory_limit(list(mesh.devices.flat))
+    if not limit:
+        return math.inf
+    limit = int(cluster.gather(limit // _MIB).min()) * _MIB  # So that all processes decide alike.
+    taken = sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(resident)
+        if leaf.sharding.memory_kind != "pinned_host"
+    )
+    return _SHARE * max(0, limit - taken)
+
+
+def fitted_capacity(
+    decoder: Decoder, requests: Sequence[Request], places: Sequence[str], rows: int, room: float
+) -> Capacity:
+    """Returns the capacity for `rows` answers at once, or the largest that takes `room` bytes.
+
+    Raises:
+      UserError: if one answer alone does not fit. `places` name the requests for its message.
+    """
+
+    def size(pages: int, rows: int) -> int:
+        logits = rows * decoder.model.config.vocab_size * _BYTES_OF_A_LOGIT
+        return decoder.cache_bytes(pages, rows + 1) + logits
+
+    wanted = Capacity.for_requests(requests, rows, shares_prefixes(decoder))
+    if jax.default_backend() != "cpu":
+        wanted = dataclasses.replace(wanted, chunk=_ACCELERATOR_CHUNK)
+    if (wanted_size := size(wanted.pages, wanted.rows)) <= room:
+        return wanted
+    place, longest = max(zip(places, requests, strict=True), key=lambda own: fewest_pages(own[1]))
+    fewest, rows = fewest_pages(longest), wanted.rows
+    if size(fewest, 1) > room:
+        raise UserError(
+            f"{place}: the cache for its {len(longest.prompt):,} tokens and "
+            f"{longest.max_new_tokens:,} new ones would take {_amount(size(fewest, 1))} of each "
+            f"device, and the weights leave {_amount(room)} for it. Lower max_new_tokens, shorten "
+            "the prompt, or use more devices with ici_tensor_parallelism"
+        )
+    while size(max(fewest, rows + 1), rows) > room and rows > 1:
+        rows //= 2
+    pages = bisect.bisect_right(range(1, wanted.pages + 1), room, key=lambda n: size(n, rows))
+    if wanted.rows > 1:
+        log.warning(
+            f"The batch is made smaller: {wanted.rows:,} answers at once could take "
+            f"{_amount(wanted_size)} of each device, which has {_amount(room)} for them. Answers "
+            f"wait for room in a cache of {(pages - 1) * PAGE:,} tokens"
+        )
+    return dataclasses.replace(wanted, rows=rows, pages=pages)
+
+
+def _amount(size: float) -> str:
+    return f"{size / hardware.GIB:,.1f} GiB" if size >= hardware.GIB else f"{size / _MIB:,.1f} MiB"

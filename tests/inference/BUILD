@@ -1,0 +1,11 @@
+load("//tests:defs.bzl", "pytest_test")
+
+pytest_test(
+    name = "inference_test",
+    srcs = glob(
+        ["*_test.py"],
+        exclude = ["*_assets_test.py"],
+    ),
+    has_slow = True,
+    deps = ["//tests:helpers"],
+)
