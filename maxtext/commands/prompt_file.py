@@ -10,8 +10,7 @@ from maxtext.data.conversations import layouts
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.conversations.conversation import Conversation
 from maxtext.data.readers import json_text
-from maxtext.data.readers.documents import to_document
-from maxtext.data.readers.stream import Stream, open_stream
+from maxtext.data.readers.stream import open_stream
 from maxtext.errors import UserError, shorten
 from maxtext.jobs.builders import generation
 from maxtext.jobs.builders.generation import Prompt
@@ -40,7 +39,7 @@ class PromptFile:
                 stream.check_text(line, json.dumps(fields, ensure_ascii=False))
                 try:
                     row = layouts.Row(fields)
-                    prompt = Prompt(place, self._tokens(stream, line, row), self._limit(row))
+                    prompt = Prompt(place, self._tokens(row), self._limit(row))
                 except ValueError as error:
                     raise UserError(f"{place}: {error}") from None
                 self.rows.append(fields)
@@ -50,7 +49,7 @@ class PromptFile:
         for note, count in (+self._notes).items():
             log.warning(f"In input_file, {note}: {count:,}")
 
-    def _tokens(self, stream: Stream, line: int, row: layouts.Row) -> list[int]:
+    def _tokens(self, row: layouts.Row) -> list[int]:
         given = [name for name in _COLUMNS if row.peek(name) is not None]
         if not given and any(map(row.has, _COLUMNS)):
             raise ValueError(_EMPTY)
@@ -63,9 +62,8 @@ class PromptFile:
         if value in ("", []):
             raise ValueError(_EMPTY)
         if column == "tokens":
-            if not isinstance(value, list):
+            if not isinstance(value, list) or set(map(type, value)) != {int}:
                 raise ValueError(f'"tokens" must be a list of ids, not {shorten(value)}')
-            to_document(stream, line, value)  # Refuses what is not an id.
             return value
         if column == "messages" or isinstance(value, list):
             return self._conversation(row, column)

@@ -196,8 +196,9 @@ def _request(c: Config, prompt: Prompt, context: int | None) -> Request:
     place, tokens, count = prompt
     if not tokens:
         raise UserError(f"{place}: the prompt has no tokens; give some text")
-    if (largest := max(tokens)) >= c.vocab_size:
-        raise UserError(f"{place}: token {largest} is outside vocab_size={c.vocab_size}")
+    for token in min(tokens), max(tokens):
+        if not 0 <= token < c.vocab_size:
+            raise UserError(f"{place}: token {token} is outside vocab_size={c.vocab_size}")
     too_long = f"{place}: the prompt has {len(tokens):,} tokens, and the model's context"
     if (positions := c.trainable_position_size) > 0:
         if len(tokens) > positions:
