@@ -7,6 +7,7 @@
 PYBIND11_MODULE(_native, module) {
   const maxtext::Handlers groups[] = {
       maxtext::AttentionHandlers(),
+      maxtext::DecodeHandlers(),
       maxtext::MatmulHandlers(),
   };
   for (const maxtext::Handlers& group : groups) {

@@ -12,6 +12,7 @@ namespace maxtext {
 using Handlers = std::map<std::string, XLA_FFI_Handler*>;
 
 Handlers AttentionHandlers();
+Handlers DecodeHandlers();
 Handlers MatmulHandlers();
 
 }  // namespace maxtext

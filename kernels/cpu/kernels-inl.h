@@ -9,6 +9,12 @@
 #include "kernels/cpu/forward-inl.h"
 #include "kernels/cpu/matmul-inl.h"
 
+#include "kernels/cpu/panel-inl.h"
+
+#include "kernels/cpu/paged-inl.h"
+#include "kernels/cpu/product-inl.h"
+
 // `Narrow` is the lane for bfloat16 operands.
 template <class Narrow>
-constexpr Kernels kKernels = {Forward<Narrow>, Backward<Narrow>, MultiplyTiles<Narrow>};
+constexpr Kernels kKernels = {Forward<Narrow>, Backward<Narrow>, MultiplyTiles<Narrow>,
+                              decoding::kKernels};

@@ -13,6 +13,7 @@
 #include <thread>
 #include <utility>
 
+#include "kernels/cpu/decode_problem.h"
 #include "kernels/cpu/problem.h"
 #include "kernels/cpu/schedule.h"
 
@@ -48,6 +49,7 @@ struct Kernels {
   void (*backward)(const Problem&, const Schedule&, const BackwardArrays&, const Task&, Turn* turns,
                    float* scratch);
   void (*multiply)(const Matmul&, const Block&, float* scratch);
+  decode::Kernels decode;
 };
 
 // Each is defined only on the architecture that has it.

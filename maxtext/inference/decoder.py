@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from maxtext.inference.weights import Weights, prepare
 from maxtext.models import stack
 from maxtext.models.block import Block
 from maxtext.models.config import BlockConfig
@@ -19,13 +20,13 @@ from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.base import Context, LayerOptions
 from maxtext.models.layers.dropout import Dropout
 from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
-from maxtext.models.model import Model, head_logits
+from maxtext.models.layers.stored import StoredMatrix, products
+from maxtext.models.model import Model
 from maxtext.models.params import Stack, flatten, subtree
 from maxtext.models.weights import LAYER_AXIS, Tree
 
 __all__ = ["PAGE", "Cache", "Chunk", "Decoder", "Weights"]
 
-Weights = Any  # A pytree of arrays, from `Decoder.prepare`.
 Cache = tuple[Any, ...]  # A pytree of arrays: the mixers' own, for each of the model's stacks.
 _NO_DROPOUT = Dropout(None, 0.0)
 
@@ -36,9 +37,14 @@ class Decoder:
 
     Every method needs the mesh to be current. `prefill`, `step`, `logits` and `fork` are meant to
     be traced. Donate the cache to the jitted function, and it is updated in place.
+
+    Attributes:
+      model: what is run.
+      int8: `prepare` rounds the dense layers and the head to int8. Adapters are kept as they are.
     """
 
     model: Model
+    int8: bool = False
 
     def prepare(self, params: Tree, donate: bool = False) -> Weights:
         """Returns the weights that the other methods take. Do not trace it.
@@ -46,9 +52,10 @@ class Decoder:
         Args:
           params: the model's, scanned or not, with any adapters.
           donate: the caller has no more use for `params`, whose arrays may be deleted as they are
-            laid out for faster decoding. Otherwise the weights are those arrays, with no copy.
+            laid out for faster decoding. Otherwise the weights are those arrays, with no copy,
+            unless they are to be int8.
         """
-        return params
+        return prepare(self.model, params, self.int8, donate)
 
     def empty_cache(self, pages: int, rows: int) -> Cache:
         """Returns a cache of so many pages, the scrap page included, for up to `rows` rows."""
@@ -60,7 +67,7 @@ class Decoder:
         config = self.model.config
         return tuple(
             own.block.mixer.cache_shapes(
-                config.width, CacheSize(len(own.layers), pages, rows), config.dtype
+                config.width, config.options, CacheSize(len(own.layers), pages, rows), config.dtype
             )
             for own in self.model.stacking.stacks
         )
@@ -103,7 +110,7 @@ class Decoder:
 
     def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
         """Returns the float32 logits, [R, V], of the tokens that follow hidden states [R, E]."""
-        return head_logits(hidden, self.model.head(weights), self.model.config.head.tied)
+        return products(hidden, [weights.head], jnp.float32)[0]
 
     def fork(
         self,
@@ -127,40 +134,61 @@ class Decoder:
         place: Chunk | Step,
     ) -> tuple[jax.Array, Cache]:
         """Returns the head's input, [B, T, E], for tokens [B, T], and the new cache."""
-        model, stacking = self.model, self.model.stacking
+        model, stacking, params = self.model, self.model.stacking, weights.params
         context = Context(positions, None, _NO_DROPOUT, place)
-        x = model.embed(weights, tokens, context)
+        x = model.embed(params, tokens, context)
         contexts = dict(
             zip(stacking.stacks, stack.prepare_contexts(stacking, context), strict=True)
         )
         caches = dict(zip(stacking.stacks, cache, strict=True))
-        is_scanned = stacking.is_scanned(flatten(weights))
+        stacked = {}
+        if stacking.is_scanned(flatten(params)):
+            stacked = {own: _layers_first(subtree(params, own.path)) for own in stacking.stacks}
 
         def run_cycle(stacks: Sequence[Stack], repeat: Any, carry: Any) -> Any:
             x, own_caches = carry[0], list(carry[1])
             for i, own in enumerate(stacks):
-                if is_scanned:
-                    params = jax.tree.map(
-                        lambda w: jax.lax.dynamic_index_in_dim(w, repeat, LAYER_AXIS, False),
-                        subtree(weights, own.path),
-                    )
+                if stacked:
+                    layer = _take_layer(stacked[own], repeat)
                 else:
-                    params = subtree(weights, own.layer_paths[repeat])
+                    layer = subtree(params, own.layer_paths[repeat])
                 x, own_caches[i] = _run_block(
-                    own.block, model.config.options, params, x, contexts[own], own_caches[i], repeat
+                    own.block, model.config.options, layer, x, contexts[own], own_caches[i], repeat
                 )
             return x, own_caches
 
         for stacks in stacking.groups:
             carry, repeats = (x, [caches[own] for own in stacks]), len(stacks[0].layers)
-            if is_scanned:
+            if stacked:
                 carry = jax.lax.fori_loop(0, repeats, functools.partial(run_cycle, stacks), carry)
             else:
                 for repeat in range(repeats):
                     carry = run_cycle(stacks, repeat, carry)
             x = carry[0]
             caches.update(zip(stacks, carry[1], strict=True))
-        return model.finish(weights, x, _NO_DROPOUT), tuple(caches.values())
+        return model.finish(params, x, _NO_DROPOUT), tuple(caches.values())
+
+
+def _is_matrix(node: Any) -> bool:
+    return isinstance(node, StoredMatrix)
+
+
+def _layers_first(params: Tree) -> Tree:
+    """Returns scanned parameters with the layer axis first in all but matrices, which are large."""
+    return jax.tree.map(
+        lambda w: w if _is_matrix(w) else jnp.moveaxis(w, LAYER_AXIS, 0), params, is_leaf=_is_matrix
+    )
+
+
+def _take_layer(params: Tree, index: jax.Array) -> Tree:
+    """Returns one layer of the result of `_layers_first`. Matrices stay in their stacks."""
+
+    def take(w: Any) -> Any:
+        if _is_matrix(w):
+            return dataclasses.replace(w, layer=index)
+        return jax.lax.dynamic_index_in_dim(w, index, keepdims=False, allow_negative_indices=False)
+
+    return jax.tree.map(take, params, is_leaf=_is_matrix)
 
 
 def _zeros(shape: tuple[int, ...], dtype: Any, spec: jax.P) -> jax.Array:

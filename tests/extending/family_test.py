@@ -63,7 +63,7 @@ class PoolingConfig(MixerConfig):
     def multiply_adds(self, width, length):
         return width * (width + length / 2)
 
-    def cache_shapes(self, width, size, dtype):
+    def cache_shapes(self, width, options, size, dtype):
         whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
         return jax.ShapeDtypeStruct((size.layers, size.rows, width), dtype, sharding=whole)
 

@@ -24,3 +24,10 @@ cc_test(
     tags = ["native"],
     deps = ["//kernels/cpu:kernels"],
 )
+
+cc_test(
+    name = "decode_test",
+    srcs = ["decode_test.cc"],
+    tags = ["native"],
+    deps = ["//kernels/cpu:kernels"],
+)

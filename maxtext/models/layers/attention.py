@@ -8,9 +8,10 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.errors import UserError
 from maxtext.models.flax_nnx import nnx
-from maxtext.models.layers import kv_cache, rope
+from maxtext.models.layers import cpu_kv_cache, kv_cache, rope
 from maxtext.models.layers.base import Context, LayerOptions, MixerConfig, RowLosses
-from maxtext.models.layers.dense import Dense, Dimensions
+from maxtext.models.layers.cpu_kv_cache import CpuKeyValueCache
+from maxtext.models.layers.dense import Dense, Dimensions, apply_each
 from maxtext.models.layers.kv_cache import KeyValueCache
 from maxtext.models.layers.norm import Norm, NormConfig
 from maxtext.models.layers.paging import CacheSize, Forks
@@ -19,6 +20,8 @@ from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import masks
 from maxtext_kernels.operands import Masking, Options
+
+Cache = KeyValueCache | CpuKeyValueCache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +60,13 @@ class AttentionConfig(MixerConfig):
         projections = 2 * width * self.head_size * (self.heads + self.kv_heads)
         return projections + length * self.heads * self.head_size
 
-    def cache_shapes(self, width: int, size: CacheSize, dtype: str) -> KeyValueCache:
-        return KeyValueCache.shapes(size, self.kv_heads, self.head_size, dtype)
+    def cache_shapes(self, width: int, options: LayerOptions, size: CacheSize, dtype: str) -> Cache:
+        group, backend = self.heads // self.kv_heads, options.attention_backend
+        in_cpp = cpu_kv_cache.can_run(group, self.head_size, backend)
+        kind = CpuKeyValueCache if in_cpp else KeyValueCache
+        return kind.shapes(size, self.kv_heads, self.head_size, dtype)
 
-    def fork(self, cache: KeyValueCache, forks: Forks) -> KeyValueCache:
+    def fork(self, cache: Cache, forks: Forks) -> Cache:
         return jax.tree.map(lambda pool: kv_cache.copy_pages(pool, forks), cache)
 
     def prepare(self, context: Context) -> Context:
@@ -111,8 +117,8 @@ class Attention(nnx.Module):
         return checkpoint_name(self.out(y), "out_proj"), {}
 
     def decode(
-        self, x: jax.Array, context: Context, cache: KeyValueCache, layer: jax.Array
-    ) -> tuple[jax.Array, KeyValueCache]:
+        self, x: jax.Array, context: Context, cache: Cache, layer: jax.Array
+    ) -> tuple[jax.Array, Cache]:
         """Writes the keys and values of x into the cache, and attends to each token's row."""
         assert context.place is not None
         q, k, v = (y.reshape(-1, *y.shape[2:]) for y in self._project(x, context))
@@ -125,7 +131,7 @@ class Attention(nnx.Module):
         if self.config.fused_qkv:
             projections = jnp.unstack(checkpoint_name(self.qkv_proj(x), "qkv_proj"), axis=2)
         else:
-            projections = self.query(x), self.key(x), self.value(x)
+            projections = tuple(apply_each([self.query, self.key, self.value], x))
         q, k, v = (
             checkpoint_name(axes.constrain(y, "batch", "length", "heads", None), name)
             for y, name in zip(projections, ("query_proj", "key_proj", "value_proj"), strict=True)

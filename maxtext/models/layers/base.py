@@ -90,7 +90,7 @@ class MixerConfig(LayerConfig):
         """Returns the mixer, for a model of this width."""
 
     @abc.abstractmethod
-    def cache_shapes(self, width: int, size: CacheSize, dtype: str) -> Any:
+    def cache_shapes(self, width: int, options: LayerOptions, size: CacheSize, dtype: str) -> Any:
         """Returns the cache that `decode` takes, as a pytree of sharded `ShapeDtypeStruct`s.
 
         Its arrays start as zeros. Each holds all the layers, so that a loop updates it in place.

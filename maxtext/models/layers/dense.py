@@ -1,14 +1,16 @@
 """The dense layer. Quantisation and LoRA live here, so every layer that is built on it has both."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from maxtext import _compat
 from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers import stored
 from maxtext.models.layers.base import LayerOptions
+from maxtext.models.layers.stored import StoredMatrix
 from maxtext.models.weights import Role, Weight
 from maxtext.parallel import matmul
 
@@ -42,18 +44,45 @@ class Dense(nnx.Module):
             self.lora_b = _matrix(rank, outputs, Role.ADAPTER, 0.0)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel, options = self.kernel[...], self.options
-        if options.quantization:
-            dimensions = matmul.dimensions(x, self.contracted)
-            dtypes = _QUANTIZED[options.quantization]
-            y = _compat.quantized_dot_general(x, kernel.astype(x.dtype), dimensions, *dtypes)
-            y = y.astype(x.dtype)
-        else:
-            y = matmul.dense(x, kernel, self.contracted)
-        if options.lora_rank:
-            narrow = matmul.dense(x, self.lora_a[...], self.contracted) * options.lora_scale
-            y += matmul.dense(narrow, self.lora_b[...], 1)
-        return y + self.bias[...].astype(x.dtype) if self.has_bias else y
+        y = self._multiply(x)
+        if self.options.lora_rank:
+            narrow = _product(x, self.lora_a, self.contracted) * self.options.lora_scale
+            y += _product(narrow, self.lora_b, 1)
+        return self._add_bias(y)
+
+    def _multiply(self, x: jax.Array) -> jax.Array:
+        if not self.options.quantization:
+            return _product(x, self.kernel, self.contracted)
+        kernel = self.kernel.get_value()
+        kernel = kernel.kernel() if isinstance(kernel, StoredMatrix) else kernel
+        dimensions = matmul.dimensions(x, self.contracted)
+        dtypes = _QUANTIZED[self.options.quantization]
+        y = _compat.quantized_dot_general(x, kernel.astype(x.dtype), dimensions, *dtypes)
+        return y.astype(x.dtype)
+
+    def _add_bias(self, y: jax.Array) -> jax.Array:
+        return y + self.bias[...].astype(y.dtype) if self.has_bias else y
+
+
+def apply_each(layers: Sequence[Dense], x: jax.Array) -> list[jax.Array]:
+    """Returns the output of each layer for the same x.
+
+    When decoding, their products are one call, as each alone is too short to share among threads.
+    """
+    options, kernels = layers[0].options, [layer.kernel.get_value() for layer in layers]
+    if options.quantization or not isinstance(kernels[0], StoredMatrix):
+        return [layer(x) for layer in layers]
+    adapters = [layer.lora_a.get_value() for layer in layers if options.lora_rank]
+    ys = stored.products(x, kernels + adapters, x.dtype)
+    for i, narrow in enumerate(ys[len(layers) :]):
+        ys[i] += _product(narrow * options.lora_scale, layers[i].lora_b, 1)
+    return [layer._add_bias(y) for layer, y in zip(layers, ys, strict=False)]
+
+
+def _product(x: jax.Array, weight: nnx.Param, contracted: int) -> jax.Array:
+    if isinstance(matrix := weight.get_value(), StoredMatrix):
+        return stored.products(x, [matrix], x.dtype)[0]
+    return matmul.dense(x, matrix, contracted)
 
 
 def _matrix(

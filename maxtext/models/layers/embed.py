@@ -3,6 +3,7 @@
 import jax
 
 from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers.stored import StoredMatrix
 from maxtext.models.weights import Role, Weight
 from maxtext.parallel.axes import constrain
 
@@ -15,6 +16,8 @@ class Embed(nnx.Module):
         self.embedding = nnx.Param(Weight((entries, width), ("vocab", "embed"), role, std=1.0))
 
     def __call__(self, ids: jax.Array) -> jax.Array:
+        if isinstance(stored := self.embedding.get_value(), StoredMatrix):
+            return stored.rows(ids).astype(self.dtype)
         # Gathered first. Left split by width, it would make XLA gather every device's tokens.
         table = constrain(self.embedding[...], "vocab", None)
         if self.one_hot:

@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.base import Context, LayerConfig, LayerOptions, RowLosses
-from maxtext.models.layers.dense import Dense, Dimensions
+from maxtext.models.layers.dense import Dense, Dimensions, apply_each
 from maxtext.models.layers.dropout import Site
 from maxtext.models.layers.norm import Norm, NormConfig
 from maxtext.parallel.axes import constrain
@@ -56,14 +56,17 @@ class Mlp(nnx.Module):
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
         if self.config.input_norm:
             x = self.mlp_layer_norm(x)
+        projections = apply_each([getattr(self, name) for name in self.names], x)
         first, *others = (
-            ACTIVATIONS[activation](self._project(name, x))
-            for name, activation in zip(self.names, self.config.activations, strict=True)
+            ACTIVATIONS[activation](_named(y, name))
+            for y, name, activation in zip(
+                projections, self.names, self.config.activations, strict=True
+            )
         )
         hidden = constrain(math.prod(others, start=first), "batch", "length", "mlp")
         return checkpoint_name(self.wo(context.dropout(hidden, Site.MLP)), "mlpwo"), {}
 
-    def _project(self, name: str, x: jax.Array) -> jax.Array:
-        """Applies an input projection. MaxText's remat policies have names for the first two."""
-        tensor = f"mlp{name}" if name in ("wi_0", "wi_1") else "mlpwi"
-        return checkpoint_name(getattr(self, name)(x), tensor)
+
+def _named(y: jax.Array, name: str) -> jax.Array:
+    """Names an input projection's output. MaxText's remat policies have names for the first two."""
+    return checkpoint_name(y, f"mlp{name}" if name in ("wi_0", "wi_1") else "mlpwi")

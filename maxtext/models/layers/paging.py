@@ -44,6 +44,21 @@ class Chunk(NamedTuple):
     pages: Any
     first_table: Any
 
+    @property
+    def active(self) -> jax.Array:
+        """bool [T], false for padding."""
+        return self.rows >= 0
+
+    @property
+    def tables(self) -> jax.Array:
+        """[T, more than N], the pages of each token's row, as far as the token's own."""
+        count = len(self.tokens)
+        index = jnp.arange(len(self.first_table) + count // PAGE + 1)
+        # Where in the chunk the first token of each page is, if it is not before the chunk.
+        at = (jnp.arange(count) - self.positions)[:, None] + PAGE * index
+        cached = self.first_table.at[index].get(mode="clip")
+        return jnp.where(at > -PAGE, self.pages[jnp.clip(at, 0, count - 1)], cached)
+
     def ends(self) -> jax.Array:
         """Returns [T]: for each token, the index in the chunk at which its piece ends."""
         return masks.packed(jnp.cumsum(self.positions == 0))

@@ -1,0 +1,121 @@
+"""Turns a model's parameters into the weights that decoding reads."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import mmap
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxtext.models.layers.stored import Order, StoredMatrix
+from maxtext.models.model import Model
+from maxtext.models.params import EMBEDDING, HEAD, flatten, unflatten
+from maxtext.models.weights import LAYER_AXIS, Role, Tree, Weight
+from maxtext.parallel import matmul
+from maxtext_kernels.cpu_decode import PANEL
+
+_INT8_MAX = 127
+_MATRICES = Role.MATRIX, Role.HEAD, Role.ADAPTER
+
+
+class Weights(NamedTuple):
+    """A pytree of arrays."""
+
+    params: Tree  # With a `StoredMatrix` in place of each kernel, adapter and embedding.
+    head: StoredMatrix
+
+
+def prepare(model: Model, params: Tree, int8: bool, donate: bool) -> Weights:
+    """Returns the weights for these parameters. See `Decoder.prepare`.
+
+    Matrices are converted one at a time, so with `donate` only one ever exists twice.
+    """
+    config, leaves = model.config, flatten(params)
+    is_scanned = model.stacking.is_scanned(leaves)
+    declared = flatten(Model(dataclasses.replace(config, scan_layers=is_scanned)).weights)
+    head_path = EMBEDDING if config.head.tied else HEAD
+
+    def converted(array: jax.Array, weight: Weight, is_head: bool, donate: bool) -> StoredMatrix:
+        matrix = _as_it_lies(array, weight)
+        if not is_head and weight.role is not Role.MATRIX:
+            return matrix  # A step reads little of these.
+        if int8:
+            matrix = _quantized(matrix)
+        if donate or int8:
+            # Quantised training's products take a plain kernel.
+            matrix = _laid_out(matrix, plain=bool(config.options.quantization) and not is_head)
+        if donate and matrix.values is not array:
+            jax.block_until_ready(matrix)
+            array.delete()
+        return matrix
+
+    head, rounding = None, jnp.dtype(config.head.rounding)
+    if config.head.tied and rounding.itemsize < leaves[EMBEDDING].dtype.itemsize:
+        is_part_of_the_model = config.head.rounding != config.head.dtype
+        if is_part_of_the_model:  # The lookup is not rounded, so the head needs its own copy.
+            head = converted(leaves[EMBEDDING].astype(rounding), declared[EMBEDDING], True, True)
+    for path, weight in declared.items():
+        if weight.role in (*_MATRICES, Role.EMBEDDING, Role.POSITIONS):
+            is_head = path == head_path and head is None
+            leaves[path] = converted(leaves[path], weight, is_head, donate)
+    return Weights(unflatten(leaves), head or leaves[head_path])
+
+
+def _as_it_lies(array: jax.Array, weight: Weight) -> StoredMatrix:
+    if weight.role not in _MATRICES:
+        return StoredMatrix(array, None, None, weight.shape[1:], weight.shape[:1], Order.TABLE)
+    inputs, outputs = weight.shape[: weight.inputs], weight.shape[weight.inputs :]
+    order = Order.SCANNED if weight.layers else Order.SINGLE
+    return StoredMatrix(array, None, None, inputs, outputs, order)
+
+
+@jax.jit
+def _quantized(matrix: StoredMatrix) -> StoredMatrix:
+    """Returns the matrix in int8, with a scale for each output that keeps its largest weight."""
+    contracted: Any = range(len(matrix.inputs))
+    if matrix.order is Order.TABLE:
+        contracted = [1]
+    elif matrix.order is Order.SCANNED:
+        contracted = [axis + (axis >= LAYER_AXIS) for axis in contracted]
+    largest = jnp.abs(matrix.values).max(tuple(contracted), keepdims=True).astype(jnp.float32)
+    scales = jnp.where(largest > 0, largest / _INT8_MAX, 1)
+    values = jnp.round(matrix.values / scales).astype(jnp.int8)
+    return dataclasses.replace(matrix, values=values, scales=scales.reshape(-1, *matrix.outputs))
+
+
+def _laid_out(matrix: StoredMatrix, plain: bool) -> StoredMatrix:
+    """Returns the matrix with each layer in one piece, in the order in which a step reads it."""
+    if not matmul.on_single_cpu() or plain:
+        if matrix.order is not Order.SCANNED:
+            return matrix
+        values = _layers_first(matrix.values)
+        return dataclasses.replace(matrix, values=values, order=Order.LAYERS_FIRST)
+    source, order = np.asarray(matrix.values), Order.PANELS
+    if matrix.order is Order.TABLE:
+        target, order = _zeros_on_huge_pages(source.shape, source.dtype), Order.TABLE
+        target[...] = source
+    else:
+        layers = np.moveaxis(source, LAYER_AXIS, 0) if matrix.order is Order.SCANNED else [source]
+        inputs, outputs = math.prod(matrix.inputs), math.prod(matrix.outputs)
+        shape = len(layers), math.ceil(outputs / PANEL), inputs, PANEL
+        target = _zeros_on_huge_pages(shape, source.dtype)
+        for kernel, panels in zip(layers, target, strict=True):
+            columns = np.split(kernel.reshape(inputs, outputs), range(PANEL, outputs, PANEL), 1)
+            for own, panel in zip(columns, panels, strict=True):
+                panel[:, : own.shape[1]] = own
+    return dataclasses.replace(matrix, values=jax.device_put(target, jax.P()), order=order)
+
+
+_layers_first = jax.jit(functools.partial(jnp.moveaxis, source=LAYER_AXIS, destination=0))
+
+
+def _zeros_on_huge_pages(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns an array that is aligned, so that JAX takes it with no copy."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -1,0 +1,93 @@
+"""A matrix as decoding holds it: where it lies in a stack of layers, and in its stored dtype."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from flax import struct
+
+from maxtext.models.weights import LAYER_AXIS
+from maxtext.parallel import matmul
+from maxtext_kernels import cpu_decode
+
+
+class Order(enum.Enum):
+    """How the values of a `StoredMatrix` lie."""
+
+    SINGLE = enum.auto()  # One layer's kernel.
+    SCANNED = enum.auto()  # Kernels that are stacked at LAYER_AXIS, as training has them.
+    LAYERS_FIRST = enum.auto()  # Kernels that are stacked at axis 0.
+    PANELS = enum.auto()  # See `cpu_decode.Layout`. Only the C++ reads these.
+    TABLE = enum.auto()  # An embedding, [outputs, inputs].
+
+
+@struct.dataclass
+class StoredMatrix:
+    """Stands in an `nnx.Param` in place of an array, so that no layer is copied out of its stack.
+
+    Attributes:
+      values: float32, bfloat16 or int8.
+      scales: for int8 values, float32 [layers, *outputs]: the weight that 1 stands for.
+      layer: which of the stack's layers this is.
+      inputs: the dimensions that a product contracts.
+      outputs: the others.
+      order: of the values.
+    """
+
+    values: jax.Array
+    scales: jax.Array | None
+    layer: Any
+    inputs: tuple[int, ...] = struct.field(pytree_node=False)
+    outputs: tuple[int, ...] = struct.field(pytree_node=False)
+    order: Order = struct.field(pytree_node=False)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """Returns the rows of an embedding at these ids."""
+        rows = self.values[ids]
+        return rows if self.scales is None else rows * self.scales[0, ids][..., None]
+
+    def kernel(self) -> jax.Array:
+        """Returns the layer's weights, [*inputs, *outputs]. That may copy them."""
+        return self._scaled(self._unscaled_kernel())
+
+    def _unscaled_kernel(self) -> jax.Array:
+        if self.order in (Order.SINGLE, Order.TABLE):
+            return self.values.T if self.order is Order.TABLE else self.values
+        axis = {Order.SCANNED: LAYER_AXIS, Order.LAYERS_FIRST: 0}[self.order]
+        return jax.lax.dynamic_index_in_dim(self.values, self._index, axis, keepdims=False)
+
+    def _scaled(self, y: jax.Array) -> jax.Array:
+        if self.scales is None:
+            return y
+        return y * jax.lax.dynamic_index_in_dim(self.scales, self._index, keepdims=False)
+
+    @property
+    def _index(self) -> Any:
+        return 0 if self.layer is None else self.layer
+
+    def _for_cpu(self) -> cpu_decode.Stack:
+        values, layout = self.values, cpu_decode.Layout.KERNEL
+        if self.order is Order.SINGLE:
+            values = values.reshape(math.prod(self.inputs), 1, -1)
+        elif self.order is Order.TABLE:
+            values, layout = values[None], cpu_decode.Layout.TABLE
+        elif self.order is not Order.SCANNED:
+            layout = {Order.PANELS: cpu_decode.Layout.PANELS}[self.order]
+        return cpu_decode.Stack(values, layout, math.prod(self.outputs))
+
+
+def products(x: jax.Array, matrices: Sequence[StoredMatrix], dtype: Any) -> list[jax.Array]:
+    """Returns x [..., *inputs] times each matrix of one layer, [..., *outputs] in `dtype`."""
+    first = matrices[0]
+    if matmul.on_single_cpu():
+        rows = x.reshape(-1, math.prod(first.inputs))
+        flat = cpu_decode.products(rows, [matrix._for_cpu() for matrix in matrices], first._index)
+        leading = x.shape[: -len(first.inputs)]
+        ys = [y.reshape(*leading, *m.outputs) for y, m in zip(flat, matrices, strict=True)]
+    else:
+        dimensions = matmul.dimensions(x, len(first.inputs))
+        kernels = (matrix._unscaled_kernel().astype(x.dtype) for matrix in matrices)
+        ys = [jax.lax.dot_general(x, w, dimensions, preferred_element_type=dtype) for w in kernels]
+    return [matrix._scaled(y).astype(dtype) for y, matrix in zip(ys, matrices, strict=True)]
