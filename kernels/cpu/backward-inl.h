@@ -5,8 +5,7 @@
 
 struct KeyTile {
   Span span;
-  float* keys;
-  float *keys_transposed, *values_transposed, *d_keys_transposed, *d_values_transposed;
+  float *keys, *keys_transposed, *values_transposed, *d_keys, *d_values;
   alignas(64) int32_t mask[kTile];  // 0 on padding.
 };
 
@@ -28,14 +27,14 @@ void StartKeys(const Problem& p, const Task& task, int64_t tile, float* scratch,
   keys.keys = scratch;
   keys.keys_transposed = scratch + block_size;
   keys.values_transposed = scratch + 2 * block_size;
-  keys.d_keys_transposed = scratch + 3 * block_size;
-  keys.d_values_transposed = scratch + 4 * block_size;
+  keys.d_keys = scratch + 3 * block_size;
+  keys.d_values = scratch + 4 * block_size;
   const auto k = KeyRows<const T>(p, p.k, task.row, keys.span, task.kv_head);
   const auto v = KeyRows<const T>(p, p.v, task.row, keys.span, task.kv_head);
   Lane::PackDown(k, keys.keys);
   Lane::PackAcrossAsDown(k, keys.keys_transposed);
   Lane::PackAcrossAsDown(v, keys.values_transposed);
-  std::fill_n(keys.d_keys_transposed, 2 * block_size, 0.f);
+  std::fill_n(keys.d_keys, 2 * block_size, 0.f);
   std::fill_n(keys.mask, kTile, 0);
   std::copy_n(p.mask + task.row * p.keys + keys.span.first, keys.span.count, keys.mask);
 }
@@ -74,43 +73,32 @@ void PrefetchNextVisit(const Problem& p, const Schedule& schedule, const Backwar
   for (const void* array : {p.q, arrays.d_out, arrays.out}) {
     ahead.Add(QueryRows<const T>(p, array, task.row, span, head));
   }
-  if (schedule.AnyVisible(task.row, tile, 0, task.begin))
+  if (schedule.AnyVisible(task.row, tile, 0, task.begin)) {
     ahead.Add(QueryRows<float>(p, arrays.d_q_sum, task.row, span, head));
+  }
 }
 
-// In place, for kN vectors of a part's columns at a time: dots become probabilities, and the
-// probabilities' gradient that of the dots.
-template <bool kPartial, int kN = 4>
-void SoftmaxGradient(Part part, int done, const QueryTile& q, const KeyTile& keys, float scale,
-                     float* scores, float* gradient) {
-  for (; RoundUpToLanes(part.keys) - done >= kN * kLanes; done += kN * kLanes) {
-    const int key = part.first_key + done;
-    const int32_t first_key = keys.span.first + key, first_position = q.first_position;
-    for (int row = 0; row < part.queries; ++row) {
-      const int query = part.first_query + row, at = row * kTile + done;
-      const float logsumexp = q.logsumexp[query], mean = q.mean[query];
-      Vec probability[kN];
-      UNROLL for (int n = 0; n < kN; ++n) {
-        Vec score = Scaled(Load(scores + at + n * kLanes), scale);
-        if (kPartial) {
-          const Ints index = Iota(Lanes{}) + (first_key + n * kLanes);
-          const Ints end = LoadAs<Ints>(keys.mask + key + n * kLanes);
-          const int32_t position = first_position + query;
-          score = (index <= position) & (end > position) ? score : Splat(kMasked);
-        }
-        probability[n] = score - logsumexp;
+// In place: a part's dots become probabilities, and the probabilities' gradient that of the dots.
+template <bool kPartial>
+void SoftmaxGradient(Part part, const QueryTile& q, const KeyTile& keys, float scale, float* scores,
+                     float* gradient) {
+  const int32_t first_key = keys.span.first + part.first_key;
+  for (int row = 0; row < part.queries; ++row) {
+    const int query = part.first_query + row;
+    const Vec logsumexp = Splat(q.logsumexp[query]), mean = Splat(q.mean[query]);
+    const int32_t position = q.first_position + query;
+    for (int column = 0; column < (kPartial ? part.keys : kTile); column += kLanes) {
+      const int at = row * kTile + column;
+      Vec score = Scaled(Load(scores + at), scale);
+      if (kPartial) {
+        const Ints index = Iota(Lanes{}) + (first_key + column);
+        const Ints end = LoadAs<Ints>(keys.mask + part.first_key + column);
+        score = (index <= position) & (end > position) ? score : Splat(kMasked);
       }
-      ExpEach(probability);
-      UNROLL for (int n = 0; n < kN; ++n) {
-        float* const d = gradient + at + n * kLanes;
-        Store(scores + at + n * kLanes, probability[n]);
-        Store(d, (Load(d) - mean) * scale * probability[n]);
-      }
+      const Vec probability = Exp(score - logsumexp);
+      Store(scores + at, probability);
+      Store(gradient + at, (Load(gradient + at) - mean) * scale * probability);
     }
-  }
-  if constexpr (kN > 1) {
-    if (done < part.keys)
-      SoftmaxGradient<kPartial, kN / 2>(part, done, q, keys, scale, scores, gradient);
   }
 }
 
@@ -133,22 +121,19 @@ template <class Lane>
 void BackwardPart(Prefetcher& ahead, const Problem& p, TileKind kind, Part part, QueryTile& q,
                   KeyTile& keys, float* scores, float* gradient) {
   const int m = part.queries, n = part.keys, size = p.head_size;
-  const int row = part.first_query * kTile, column = part.first_key;
-  Dots<Lane>(ahead, m, n, size, q.queries + row, keys.keys_transposed + column, scores);
-  Dots<Lane>(ahead, m, n, size, q.d_out + row, keys.values_transposed + column, gradient);
+  // Where the part's tokens start in a plain block, and in one that is packed down.
+  const int query = part.first_query * kTile, query_down = query / Lane::kPerLane;
+  const int key = part.first_key * kTile, key_down = key / Lane::kPerLane;
+  Dots<Lane>(ahead, m, n, size, q.queries + query, keys.keys_transposed + part.first_key, scores);
+  Dots<Lane>(ahead, m, n, size, q.d_out + query, keys.values_transposed + part.first_key, gradient);
   const auto softmax = kind == TileKind::kPartial ? SoftmaxGradient<true> : SoftmaxGradient<false>;
-  softmax(part, 0, q, keys, p.scale, scores, gradient);
-  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.d_out_down + row / Lane::kPerLane,
-                          Lane::Down(scores, m, scores), keys.d_values_transposed + column);
-  AddWeighted<kAdd, Lane>(ahead, n, m, size, q.queries_down + row / Lane::kPerLane,
-                          Lane::Down(gradient, m, scores), keys.d_keys_transposed + column);
-  const float* const left = Lane::Across(gradient, m, scores);
-  const float* const right = keys.keys + column / Lane::kPerLane * kTile;
-  for (int chunk = 0; chunk * kTile < size; ++chunk) {
-    Multiply<kPlain, kAdd, Lane>(ahead, m, ChunkWidth(size, chunk), CeilDiv(n, Lane::kPerLane),
-                                 left, right + chunk * kTileSize,
-                                 q.d_queries + row + chunk * kTileSize);
-  }
+  softmax(part, q, keys, p.scale, scores, gradient);
+  AddWeighted<kTransposed, kAdd, Lane>(ahead, n, m, size, Lane::Down(scores, m, scores),
+                                       q.d_out_down + query_down, keys.d_values + key);
+  AddWeighted<kTransposed, kAdd, Lane>(ahead, n, m, size, Lane::Down(gradient, m, scores),
+                                       q.queries_down + query_down, keys.d_keys + key);
+  AddWeighted<kPlain, kAdd, Lane>(ahead, m, n, size, Lane::Across(gradient, m, scores),
+                                  keys.keys + key_down, q.d_queries + query);
 }
 
 template <class T, class Lane>
@@ -173,10 +158,7 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
   // Last queries first: every task of a causal row starts there, so each trails the one before
   // it by a single tile, and none waits long for its turn.
   for (q.tile = p.query_tiles() - 1; q.tile >= 0; --q.tile) {
-    int tiles = 0;
-    for (int i = 0; i < count; ++i)
-      tiles += schedule.Kind(task.row, q.tile, task.begin + i) != TileKind::kEmpty;
-    if (tiles == 0) continue;
+    if (!schedule.AnyVisible(task.row, q.tile, task.begin, task.end)) continue;
     q.span = TileSpan(q.tile, p.queries);
     for (q.head = task.kv_head * p.group(); q.head < (task.kv_head + 1) * p.group(); ++q.head) {
       Turn& turn = turns[(task.row * p.heads + q.head) * p.query_tiles() + q.tile];
@@ -188,11 +170,10 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
       ahead.Clear();
       is_last ? ahead.Add(d_q) : ahead.Add(d_q_sum);
       PrefetchNextVisit<T>(p, schedule, arrays, task, q, ahead);
-      ahead.FinishWithin((5 * tiles - 2) * p.chunks());
       for (int i = 0; i < count; ++i) {
         const TileKind kind = schedule.Kind(task.row, q.tile, task.begin + i);
         if (kind == TileKind::kEmpty) continue;
-        for (const Part part : schedule.CutByKeys(task.row, q.tile, task.begin + i, kStrip)) {
+        for (const Part part : schedule.CutByKeys(task.row, q.tile, task.begin + i)) {
           BackwardPart<Lane>(ahead, p, kind, part, q, block[i], scores, gradient);
         }
       }
@@ -202,10 +183,8 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
   }
   for (int i = 0; i < count; ++i) {
     const KeyTile& keys = block[i];
-    UnpackTransposed(keys.d_keys_transposed,
-                     KeyRows<T>(p, arrays.d_k, task.row, keys.span, task.kv_head));
-    UnpackTransposed(keys.d_values_transposed,
-                     KeyRows<T>(p, arrays.d_v, task.row, keys.span, task.kv_head));
+    Unpack(keys.d_keys, KeyRows<T>(p, arrays.d_k, task.row, keys.span, task.kv_head));
+    Unpack(keys.d_values, KeyRows<T>(p, arrays.d_v, task.row, keys.span, task.kv_head));
   }
 }
 

@@ -8,7 +8,7 @@ struct Panel {
   bool started;
   Span span;
   float* queries;  // Transposed.
-  float* out;      // Transposed, not yet divided by `sum`.
+  float* out;      // Not yet divided by `sum`.
   alignas(64) float max[kTile];
   alignas(64) float sum[kTile];
 };
@@ -41,12 +41,12 @@ INLINE void SoftmaxColumns(int keys, float scale, Visibility seen, float* scores
     }
   }
   for (int key = 0; key < keys; ++key) {
-    float* at = scores + key * kTile;
-    Vec probability[kN];
-    UNROLL for (int n = 0; n < kN; ++n) probability[n] = Load(at + n * kLanes) - max[n];
-    ExpEach(probability);
-    UNROLL for (int n = 0; n < kN; ++n) sum[n] += probability[n],
-        Store(at + n * kLanes, probability[n]);
+    UNROLL for (int n = 0; n < kN; ++n) {
+      float* at = scores + key * kTile + n * kLanes;
+      const Vec probability = Exp(Load(at) - max[n]);
+      sum[n] += probability;
+      Store(at, probability);
+    }
   }
   UNROLL for (int n = 0; n < kN; ++n) {
     const int at = n * kLanes;
@@ -88,7 +88,7 @@ template <class T, class Lane>
 void StartPanel(const Problem& p, int64_t row, Panel& panel) {
   panel.started = true;
   Lane::PackAcrossAsDown(QueryRows<const T>(p, p.q, row, panel.span, panel.head), panel.queries);
-  std::fill_n(panel.out, RoundUpToLanes(p.head_size) * kTile, 0.f);
+  std::fill_n(panel.out, p.chunks() * kTileSize, 0.f);
   // Finite, so that a query which has seen no key yet gets exp(-inf) and not exp(-inf + inf).
   std::fill_n(panel.max, kTile, std::numeric_limits<float>::lowest());
   std::fill_n(panel.sum, kTile, 0.f);
@@ -96,14 +96,14 @@ void StartPanel(const Problem& p, int64_t row, Panel& panel) {
 
 template <class T>
 void FinishPanel(const Problem& p, const ForwardArrays& arrays, int64_t row, const Panel& panel) {
-  for (int column = 0; column < panel.span.count; column += kLanes) {
-    const Vec inverse = 1.f / Load(panel.sum + column);
-    for (int element = 0; element < p.head_size; ++element) {
-      float* at = panel.out + element * kTile + column;
-      Store(at, Load(at) * inverse);
+  const auto out = QueryRows<T>(p, arrays.out, row, panel.span, panel.head);
+  for (int token = 0; token < out.count; ++token) {
+    const float inverse = 1 / panel.sum[token];
+    for (int i = 0; i < out.width; i += kLanes) {
+      StoreFirst(out.first + token * out.stride + i, Load(panel.out + Packed(token, i)) * inverse,
+                 out.width - i);
     }
   }
-  UnpackTransposed(panel.out, QueryRows<T>(p, arrays.out, row, panel.span, panel.head));
   float* logsumexp = arrays.logsumexp + p.StatisticIndex(row, panel.span.first, panel.head);
   for (int i = 0; i < panel.span.count; ++i) logsumexp[i] = panel.max[i] + std::log(panel.sum[i]);
 }
@@ -116,22 +116,42 @@ void ForwardTile(Prefetcher& ahead, const Problem& p, const Schedule& schedule, 
   const bool partial = schedule.Kind(row, panel.tile, key_tile) == TileKind::kPartial;
   const auto softmax = partial ? Softmax<true> : Softmax<false>;
   alignas(64) float factors[kTile];
-  for (const Part part : schedule.CutByQueries(row, panel.tile, key_tile, kStrip)) {
+  for (const Part part : schedule.CutByQueries(row, panel.tile, key_tile)) {
     const int32_t first_key = key_tile * kTile + part.first_key;
     const int32_t first_position = p.offset[row] + panel.span.first + part.first_query;
     const Visibility seen{first_position, first_key, p.mask + row * p.keys + first_key};
     Dots<Lane>(ahead, part.keys, part.queries, p.head_size, keys + part.first_key * kTile,
                panel.queries + part.first_query, scores);
     softmax(part, 0, p.scale, seen, scores, panel, factors);
-    AddWeighted<kRescaleAdd, Lane>(ahead, part.queries, part.keys, p.head_size,
-                                   values + part.first_key / Lane::kPerLane * kTile,
-                                   Lane::Down(scores, part.keys, scores),
-                                   panel.out + part.first_query, factors);
+    AddWeighted<kTransposed, kRescaleAdd, Lane>(ahead, part.queries, part.keys, p.head_size,
+                                                Lane::Down(scores, part.keys, scores),
+                                                values + part.first_key / Lane::kPerLane * kTile,
+                                                panel.out + part.first_query * kTile, factors);
+  }
+}
+
+// The queries of the panels that start at this key tile, the outputs of those that finish at it,
+// and then the next keys and values.
+template <class T>
+void PrefetchDuring(const Problem& p, const ForwardArrays& arrays, const Task& task,
+                    int64_t key_tile, Panel* const* panels, int count, Prefetcher& ahead) {
+  ahead.Clear();
+  for (int i = 1; i < count; ++i) {  // The first panel needs its queries at once.
+    if (panels[i]->started) continue;
+    ahead.Add(QueryRows<const T>(p, p.q, task.row, panels[i]->span, panels[i]->head));
+  }
+  for (int i = 0; i < count; ++i) {
+    if (panels[i]->last_key_tile != key_tile) continue;
+    ahead.Add(QueryRows<T>(p, arrays.out, task.row, panels[i]->span, panels[i]->head));
+  }
+  if (key_tile == panels[count - 1]->last_key_tile) return;
+  for (const void* array : {p.k, p.v}) {
+    ahead.Add(KeyRows<const T>(p, array, task.row, TileSpan(key_tile + 1, p.keys), task.kv_head));
   }
 }
 
 // A panel starts at its first tile of keys and finishes at its last, so that its queries and its
-// output are prefetched behind the matmuls of the other panels.
+// output are fetched behind the matmuls of the other panels.
 template <class T, class Lane>
 void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& arrays,
                const Task& task, float* scratch) {
@@ -146,41 +166,24 @@ void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& 
   for (int i = 0; i < count; ++i) {
     PlacePanel(p, schedule, task, task.begin + i, values + (1 + 2 * i) * block_size, panels[i]);
   }
-  const int64_t last_key_tile = panels[count - 1].last_key_tile;
-  for (int64_t key_tile = 0; key_tile <= last_key_tile; ++key_tile) {
+  for (int64_t key_tile = 0; key_tile <= panels[count - 1].last_key_tile; ++key_tile) {
     Panel* seeing[kMaxBlock];
-    int tiles = 0;
+    int seeing_count = 0;
     for (int i = 0; i < count; ++i) {
-      if (schedule.Kind(task.row, panels[i].tile, key_tile) != TileKind::kEmpty)
-        seeing[tiles++] = &panels[i];
+      if (schedule.Kind(task.row, panels[i].tile, key_tile) == TileKind::kEmpty) continue;
+      seeing[seeing_count++] = &panels[i];
     }
-    if (tiles == 0) continue;
-
-    ahead.Clear();
-    for (int i = 1; i < tiles; ++i) {
-      const Panel& panel = *seeing[i];
-      if (!panel.started) ahead.Add(QueryRows<const T>(p, p.q, task.row, panel.span, panel.head));
-    }
-    for (int i = 0; i < tiles; ++i) {
-      const Panel& panel = *seeing[i];
-      if (panel.last_key_tile == key_tile)
-        ahead.Add(QueryRows<T>(p, arrays.out, task.row, panel.span, panel.head));
-    }
-    if (key_tile < last_key_tile) {
-      const Span next = TileSpan(key_tile + 1, p.keys);
-      for (const void* x : {p.k, p.v})
-        ahead.Add(KeyRows<const T>(p, x, task.row, next, task.kv_head));
-    }
-    ahead.FinishWithin((2 * tiles - 1) * p.chunks());
+    if (seeing_count == 0) continue;
 
     const Span span = TileSpan(key_tile, p.keys);
     Lane::PackAcross(KeyRows<const T>(p, p.k, task.row, span, task.kv_head), keys);
     Lane::PackDown(KeyRows<const T>(p, p.v, task.row, span, task.kv_head), values);
-    for (int i = 0; i < tiles; ++i) {
+    PrefetchDuring<T>(p, arrays, task, key_tile, seeing, seeing_count, ahead);
+    for (int i = 0; i < seeing_count; ++i) {
       if (!seeing[i]->started) StartPanel<T, Lane>(p, task.row, *seeing[i]);
       ForwardTile<Lane>(ahead, p, schedule, task.row, key_tile, keys, values, *seeing[i], scores);
     }
-    for (int i = 0; i < tiles; ++i) {
+    for (int i = 0; i < seeing_count; ++i) {
       if (seeing[i]->last_key_tile == key_tile) FinishPanel<T>(p, arrays, task.row, *seeing[i]);
     }
   }

@@ -51,14 +51,14 @@ Schedule::Schedule(const Problem& problem) : problem_(problem) {
   }
 }
 
-Parts Schedule::CutByQueries(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const {
+Parts Schedule::CutByQueries(int64_t row, int64_t query_tile, int64_t key_tile) const {
   const Span queries = TileSpan(query_tile, problem_.queries);
   const Span keys = TileSpan(key_tile, problem_.keys);
   if (Kind(row, query_tile, key_tile) == TileKind::kFull) return Whole(queries, keys);
   const int32_t* mask = problem_.mask + row * problem_.keys + keys.first;
   Parts parts;
-  for (int query = 0; query < queries.count; query += strip) {
-    const int count = std::min(strip, queries.count - query);
+  for (int query = 0; query < queries.count; query += kStrip) {
+    const int count = std::min(kStrip, queries.count - query);
     const int64_t position = problem_.offset[row] + queries.first + query;
     int begin = 0, end = std::clamp<int64_t>(position + count - keys.first, 0, keys.count);
     while (begin < end && mask[begin] <= position) ++begin;
@@ -70,15 +70,15 @@ Parts Schedule::CutByQueries(int64_t row, int64_t query_tile, int64_t key_tile, 
   return parts;
 }
 
-Parts Schedule::CutByKeys(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const {
+Parts Schedule::CutByKeys(int64_t row, int64_t query_tile, int64_t key_tile) const {
   const Span queries = TileSpan(query_tile, problem_.queries);
   const Span keys = TileSpan(key_tile, problem_.keys);
   if (Kind(row, query_tile, key_tile) == TileKind::kFull) return Whole(queries, keys);
   const int32_t* mask = problem_.mask + row * problem_.keys + keys.first;
   const int64_t position = problem_.offset[row] + queries.first;
   Parts parts;
-  for (int key = 0; key < keys.count; key += strip) {
-    const int count = std::min(strip, keys.count - key);
+  for (int key = 0; key < keys.count; key += kStrip) {
+    const int count = std::min(kStrip, keys.count - key);
     const int32_t greatest = *std::max_element(mask + key, mask + key + count);
     const int begin = std::clamp<int64_t>(keys.first + key - position, 0, queries.count);
     const int end = std::clamp<int64_t>(greatest - position, 0, queries.count);

@@ -22,6 +22,9 @@ inline Span TileSpan(int64_t tile, int64_t length, int size = kTile) {
   return {tile * size, static_cast<int>(std::min<int64_t>(size, length - tile * size))};
 }
 
+// A partial tile is cut into strips of this many tokens: a whole number of vectors on any CPU.
+inline constexpr int kStrip = 16;
+
 // A rectangle of a tile, counted from the tile's first query and first key.
 struct Part {
   int first_query, queries, first_key, keys;
@@ -30,9 +33,6 @@ struct Part {
 // Rectangles that together hold every visible pair of a tile, each pair once.
 class Parts {
  public:
-  // A tile is cut into strips of at least this many tokens.
-  static constexpr int kMinStrip = 16;
-
   // Joins the part to the last one if they make a rectangle, as wide matmuls are faster.
   void Add(Part part);
 
@@ -40,7 +40,7 @@ class Parts {
   const Part* end() const { return parts_ + count_; }
 
  private:
-  Part parts_[kTile / kMinStrip];
+  Part parts_[kTile / kStrip];
   int count_ = 0;
 };
 
@@ -60,11 +60,11 @@ class Schedule {
                                                                : TileKind::kPartial;
   }
 
-  // Cuts a tile into strips of `strip` queries, and trims each to the keys that it sees. A part's
+  // Cuts a tile into strips of queries, and trims each to the keys that it sees. A part's
   // first key is even, so that it splits no pair of bfloat16.
-  Parts CutByQueries(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const;
+  Parts CutByQueries(int64_t row, int64_t query_tile, int64_t key_tile) const;
   // The same with queries and keys exchanged.
-  Parts CutByKeys(int64_t row, int64_t query_tile, int64_t key_tile, int strip) const;
+  Parts CutByKeys(int64_t row, int64_t query_tile, int64_t key_tile) const;
 
   // Whether any of the key tiles [begin, end) is seen from the query tile.
   bool AnyVisible(int64_t row, int64_t query_tile, int64_t begin, int64_t end) const;

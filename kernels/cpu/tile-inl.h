@@ -118,27 +118,11 @@ struct FloatsAcross {
   }
 };
 
-template <class T>
-void UnpackTransposed(const float* from, Rows<T> to) {
-  for (int token = 0; token < to.count; token += kLanes) {
-    for (int element = 0; element < to.width; element += kLanes) {
-      Vec square[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
-          Load(from + (element + i) * kTile + token);
-      Transpose(square);
-      UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (token + i >= to.count) break;
-        StoreFirst(to.first + (token + i) * to.stride + element, square[i], to.width - element);
-      }
-    }
-  }
-}
-
 // Brings what will be packed next into L2 while matmuls are being computed. Its rows lie far
 // apart, so the hardware cannot guess them, and packing would wait on memory for each.
 class Prefetcher {
  public:
-  void Clear() { count_ = current_ = 0, lines_per_step_ = kLinesPerStep; }
+  void Clear() { count_ = current_ = 0; }
 
   template <class T>
   void Add(Rows<T> rows) {
@@ -147,18 +131,9 @@ class Prefetcher {
                         rows.count, static_cast<int>(rows.width * sizeof(T))};
   }
 
-  // Sets the pace at which all that was added arrives within this many matmuls of whole tiles.
-  void FinishWithin(int matmuls) {
-    constexpr int kSteps = kTile / kBlockRows * kTile / (kBlockVectors * kLanes);
-    int lines = 0;
-    for (int i = 0; i < count_; ++i) lines += queue_[i].count * CeilDiv(queue_[i].width, 64);
-    lines_per_step_ =
-        std::min<int>(CeilDiv(lines, std::max(1, matmuls) * kSteps), 3 * kLinesPerStep);
-  }
-
   // Few lines at a time: a core has only about ten misses in flight, and stalls on the next.
   INLINE void Step() {
-    for (int lines = 0; lines < lines_per_step_ && current_ < count_;) {
+    for (int lines = 0; lines < kLinesPerStep && current_ < count_;) {
       Rows<const char>& rows = queue_[current_];
       for (int at = 0; at < rows.width; at += 64, ++lines)
         __builtin_prefetch(rows.first + at, 0, 2);
@@ -174,11 +149,11 @@ class Prefetcher {
   static constexpr int kCapacity = 2 * kMaxBlock + 4;
   static constexpr int kLinesPerStep = kLanes * kBlockVectors > 16 ? 8 : 4;
   Rows<const char> queue_[kCapacity];
-  int count_ = 0, current_ = 0, lines_per_step_ = kLinesPerStep;
+  int count_ = 0, current_ = 0;
 };
 
 enum Left { kPlain, kTransposed };      // Whether the left operand is a[m][k] or a[k][m].
-enum Into { kSet, kAdd, kRescaleAdd };  // c = ab, c += ab, or c = c * factors[n] + ab.
+enum Into { kSet, kAdd, kRescaleAdd };  // c = ab, c += ab, or c = c * factors[m] + ab.
 
 // What a lane of a packed operand holds: here one float, and in pairs-inl.h two bfloat16.
 struct Floats {
@@ -222,7 +197,7 @@ INLINE void MultiplyBlock(int k, const float* a, const float* b, float* c, const
     UNROLL for (int n = 0; n < kN; ++n) {
       float* to = c + m * kTile + n * kLanes;
       if (kInto == kAdd) sums[m][n] += Load(to);
-      if (kInto == kRescaleAdd) sums[m][n] += Load(to) * Load(factors + n * kLanes);
+      if (kInto == kRescaleAdd) sums[m][n] += Load(to) * factors[m];
       Store(to, sums[m][n]);
     }
   }
@@ -234,8 +209,7 @@ INLINE void MultiplyRows(Prefetcher& ahead, int done, int n, int k, const float*
                          float* c, const float* factors) {
   for (; RoundUpToLanes(n) - done >= kN * kLanes; done += kN * kLanes) {
     ahead.Step();
-    MultiplyBlock<kLeft, kInto, Lane, kM, kN>(k, a, b + done, c + done,
-                                              kInto == kRescaleAdd ? factors + done : nullptr);
+    MultiplyBlock<kLeft, kInto, Lane, kM, kN>(k, a, b + done, c + done, factors);
   }
   if constexpr (kN > 1) {
     if (done < n) MultiplyRows<kLeft, kInto, Lane, kM, kN / 2>(ahead, done, n, k, a, b, c, factors);
@@ -247,10 +221,18 @@ INLINE void MultiplyRows(Prefetcher& ahead, int done, int n, int k, const float*
 template <Left kLeft, Into kInto, class Lane, int kM = kBlockRows>
 void Multiply(Prefetcher& ahead, int m, int n, int k, const float* a, const float* b, float* c,
               const float* factors = nullptr) {
+  if constexpr (kM == kBlockRows && kBlockVectors > 2) {
+    // A single column of vectors needs more rows to keep enough sums in flight.
+    for (; n <= kLanes && m >= 8; m -= 8, a += kLeft == kPlain ? 8 * kTile : 8, c += 8 * kTile) {
+      MultiplyRows<kLeft, kInto, Lane, 8, 1>(ahead, 0, n, k, a, b, c, factors);
+      if (kInto == kRescaleAdd) factors += 8;
+    }
+  }
   // Eight rows go as two fours, since single rows are slow.
   for (; m >= kM && (kM != 6 || m != 8);
        m -= kM, a += kLeft == kPlain ? kM * kTile : kM, c += kM * kTile) {
     MultiplyRows<kLeft, kInto, Lane, kM, kBlockVectors>(ahead, 0, n, k, a, b, c, factors);
+    if (kInto == kRescaleAdd) factors += kM;
   }
   if constexpr (kM > 1) {
     if (m > 0) Multiply<kLeft, kInto, Lane, (kM > 4 ? 4 : 1)>(ahead, m, n, k, a, b, c, factors);
@@ -269,19 +251,17 @@ void Dots(Prefetcher& ahead, int m, int n, int head_size, const float* plain,
   }
 }
 
-// Adds to a transposed block of n tokens the k tokens of a plain block, weighted by weights[k][n].
-template <Into kInto, class Lane>
-void AddWeighted(Prefetcher& ahead, int n, int k, int head_size, const float* plain,
-                 const float* weights, float* transposed, const float* factors = nullptr) {
+// Adds to each of the m tokens of `sums` the k tokens of `terms`, weighted by the left operand
+// `weights`. Both blocks are plain.
+template <Left kLeft, Into kInto, class Lane>
+void AddWeighted(Prefetcher& ahead, int m, int k, int head_size, const float* weights,
+                 const float* terms, float* sums, const float* factors = nullptr) {
   for (int chunk = 0; chunk * kTile < head_size; ++chunk) {
-    Multiply<kTransposed, kInto, Lane>(ahead, ChunkWidth(head_size, chunk), n,
-                                       CeilDiv(k, Lane::kPerLane), plain + chunk * kTileSize,
-                                       weights, transposed + chunk * kTileSize, factors);
+    Multiply<kLeft, kInto, Lane>(ahead, m, ChunkWidth(head_size, chunk), CeilDiv(k, Lane::kPerLane),
+                                 weights, terms + chunk * kTileSize, sums + chunk * kTileSize,
+                                 factors);
   }
 }
-
-// Partial tiles are cut into strips this wide. A single vector would leave too few sums in flight.
-constexpr int kStrip = std::max(Parts::kMinStrip, 2 * kLanes);
 
 // Scores are scaled, and not the queries, which in bfloat16 would be rounded again.
 // Adding 0 keeps the product from fusing with a later subtraction. So both passes round a score

@@ -100,28 +100,18 @@ INLINE float Sum(Vec x) {
 }
 
 // e^x for x up to a little over 0, to about 2e-7. Exactly 0 below -88, so also for a masked score.
-// Each step is taken for all kN vectors in turn, so that none waits for the step before.
-template <int kN>
-INLINE void ExpEach(Vec (&x)[kN]) {
+INLINE Vec Exp(Vec x) {
+  const Vec t = Max(Splat(-127.f), x * 1.44269504f);  // In this order NaN stays NaN.
   // Adding 1.5 * 2^23 rounds t to a whole n and leaves n + 127 in the low bits: the exponent of
   // 2^n.
   constexpr float kRound = 12582912.f + 127.f;
+  const Vec shifted = t + kRound;
+  const Vec f = t - (shifted - kRound);
   // A minimax fit of 2^f on [-1/2, 1/2], with 2^0 exact.
-  constexpr float kFit[] = {0.00132647291f, 0.00967151264f, 0.0555073374f,
-                            0.240222421f,   0.693146978f,   1.f};
-  Vec t[kN], f[kN], shifted[kN];
-  // In this order NaN stays NaN.
-  UNROLL for (int n = 0; n < kN; ++n) t[n] = Max(Splat(-127.f), x[n] * 1.44269504f);
-  UNROLL for (int n = 0; n < kN; ++n) shifted[n] = t[n] + kRound;
-  UNROLL for (int n = 0; n < kN; ++n) f[n] = t[n] - (shifted[n] - kRound), x[n] = Splat(kFit[0]);
-  UNROLL for (int i = 1; i < 6; ++i) {
-    UNROLL for (int n = 0; n < kN; ++n) x[n] = x[n] * f[n] + kFit[i];
-  }
-  UNROLL for (int n = 0; n < kN; ++n) x[n] *= (Vec)((Bits)shifted[n] << 23);
-}
-
-INLINE Vec Exp(Vec x) {
-  Vec one[] = {x};
-  ExpEach(one);
-  return one[0];
+  Vec p = f * 0.00132647291f + 0.00967151264f;
+  p = p * f + 0.0555073374f;
+  p = p * f + 0.240222421f;
+  p = p * f + 0.693146978f;
+  p = p * f + 1.f;
+  return p * (Vec)((Bits)shifted << 23);
 }
