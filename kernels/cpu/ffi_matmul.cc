@@ -5,25 +5,30 @@
 namespace maxtext {
 namespace {
 
-// A third operand, if there is one, must be the result's own buffer: the matmul is added to it.
+// b is one layer of a stack, [rows, layers, columns]. A further operand, if there is one, must be
+// the result's own buffer: the matmul is added to it.
 ffi::Future Multiply(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
-                     std::string_view instruction_set, Buffer a, Buffer b, ffi::RemainingArgs rest,
-                     Result c) {
+                     std::string_view instruction_set, Buffer a, Buffer b,
+                     ffi::BufferR0<ffi::S32> layer, ffi::RemainingArgs rest, Result c) {
   const Kernels* kernels = FindKernels(instruction_set);
-  const Shape left = ShapeOf(a), right = ShapeOf(b);
+  const Shape left = ShapeOf(a), stack = ShapeOf(b);
   if (!kernels) return Refuse("matmul: this CPU cannot run " + std::string(instruction_set));
-  if (left.size() != 2 || right.size() != 2) return Refuse("matmul: a and b need two axes");
+  if (left.size() != 2 || stack.size() != 3) return Refuse("matmul: a needs two axes, and b three");
+  const int64_t number = *layer.typed_data();
+  if (number < 0 || number >= stack[1]) return Refuse("matmul: b has no such layer");
+  const Shape right = {stack[0], stack[2]};
   const int64_t m = left[transpose_a], k = left[!transpose_a], n = right[!transpose_b];
   if (k == 0 || right[transpose_b] != k || ShapeOf(*c) != Shape{m, n}) {
     return Refuse("matmul: the shapes do not match");
   }
-  if (!IsFloat(a.element_type()) || !IsFloat(c->element_type()) ||
-      a.element_type() != b.element_type()) {
-    return Refuse("matmul: a and b must both be float32 or both bfloat16");
+  if (!IsFloat(a.element_type()) || !IsFloat(b.element_type()) || !IsFloat(c->element_type())) {
+    return Refuse("matmul: the arrays must be float32 or bfloat16");
   }
   if (!rest.empty() && rest.get<Buffer>(0)->untyped_data() != c->untyped_data()) {
     return Refuse("matmul: the sum must be aliased to the result");
   }
+  const Dtype b_dtype = ToDtype(b.element_type());
+  const char* first = static_cast<char*>(b.untyped_data()) + number * stack[2] * ByteSize(b_dtype);
   const Matmul matmul{m,
                       n,
                       k,
@@ -32,8 +37,8 @@ ffi::Future Multiply(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
                       !rest.empty(),
                       ToDtype(a.element_type()),
                       ToDtype(c->element_type()),
-                      a.untyped_data(),
-                      b.untyped_data(),
+                      {a.untyped_data(), left[1], ToDtype(a.element_type())},
+                      {first, stack[1] * stack[2], b_dtype},
                       c->untyped_data()};
   return Start(pool, Plan(matmul, *kernels, Threads(pool)));
 }
@@ -46,6 +51,7 @@ XLA_FFI_DEFINE_HANDLER(kMatmul, Multiply,
                            .Attr<std::string_view>("instruction_set")
                            .Arg<Buffer>()
                            .Arg<Buffer>()
+                           .Arg<ffi::BufferR0<ffi::S32>>()
                            .RemainingArgs()
                            .Ret<Buffer>());
 

@@ -9,6 +9,7 @@ PYBIND11_MODULE(_native, module) {
       maxtext::AttentionHandlers(),
       maxtext::DecodeHandlers(),
       maxtext::MatmulHandlers(),
+      maxtext::RowwiseHandlers(),
   };
   for (const maxtext::Handlers& group : groups) {
     for (const auto& [name, handler] : group) {
@@ -16,5 +17,6 @@ PYBIND11_MODULE(_native, module) {
     }
   }
   module.attr("MAX_HEAD_SIZE") = maxtext::kMaxHeadSize;
+  module.def("rows_of_task", &maxtext::RowsOfTask);
   module.def("instruction_sets", &maxtext::InstructionSets);
 }

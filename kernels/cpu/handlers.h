@@ -14,6 +14,7 @@ using Handlers = std::map<std::string, XLA_FFI_Handler*>;
 Handlers AttentionHandlers();
 Handlers DecodeHandlers();
 Handlers MatmulHandlers();
+Handlers RowwiseHandlers();
 
 }  // namespace maxtext
 

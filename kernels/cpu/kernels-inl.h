@@ -8,6 +8,7 @@
 #include "kernels/cpu/backward-inl.h"
 #include "kernels/cpu/forward-inl.h"
 #include "kernels/cpu/matmul-inl.h"
+#include "kernels/cpu/rowwise-inl.h"
 
 #include "kernels/cpu/panel-inl.h"
 
@@ -16,5 +17,5 @@
 
 // `Narrow` is the lane for bfloat16 operands.
 template <class Narrow>
-constexpr Kernels kKernels = {Forward<Narrow>, Backward<Narrow>, MultiplyTiles<Narrow>,
-                              decoding::kKernels};
+constexpr Kernels kKernels = {Forward<Narrow>, Backward<Narrow>, MultiplyBlockOfResult<Narrow>,
+                              RunRowwise<>, decoding::kKernels};

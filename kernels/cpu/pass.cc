@@ -65,17 +65,17 @@ class FlushDenormals {
   const uint64_t saved_ = Get();
 };
 
-// Kept for the life of the thread: fresh pages would cost more than a small call does. It is one
-// huge page where the system allows, as small ones land unevenly in L2 and evict each other.
+// Kept for the life of the thread: fresh pages would cost more than a small call does. It is in
+// huge pages where the system allows, as small ones land unevenly in L2 and evict each other.
 float* ThreadScratch() {
   constexpr size_t kHugePage = 2 << 20;
   struct alignas(kHugePage) Scratch {
     Scratch() {
 #ifdef MADV_HUGEPAGE
-      madvise(this, kHugePage, MADV_HUGEPAGE);
+      madvise(this, sizeof *this, MADV_HUGEPAGE);
 #endif
     }
-    float data[kScratchTiles * kTileSize];
+    float data[std::max(kScratchTiles * kTileSize, kMatmulScratch)];
   };
   thread_local const auto scratch = std::make_unique<Scratch>();
   return scratch->data;

@@ -16,6 +16,7 @@ inline constexpr int kMaxHeadSize = 256;
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 enum class Dtype { kFloat32, kBfloat16 };
+constexpr int ByteSize(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 struct Problem {
   int64_t batch, queries, keys, heads, kv_heads, head_size;
@@ -60,14 +61,21 @@ struct BackwardArrays {
   float* d_q_sum;            // [B, T, H, D] of scratch; may be d_q itself in float32.
 };
 
+// A matrix whose rows are `stride` elements apart.
+struct Operand {
+  const void* data;
+  int64_t stride;
+  Dtype dtype;
+};
+
 // c[m][n] = a[m][k] b[k][n], summed in float32 whatever the arrays hold.
 struct Matmul {
   int64_t m, n, k;
   bool transpose_a, transpose_b;  // The array is a[k][m], or b[n][k].
   bool accumulate;                // Add to c.
-  Dtype dtype, c_dtype;
-  const void* a;
-  const void* b;
+  Dtype dtype;  // Of the products. If that is bfloat16, a float32 operand is rounded as it is read.
+  Dtype c_dtype;
+  Operand a, b;
   void* c;
 };
 

@@ -15,6 +15,7 @@
 
 #include "kernels/cpu/decode_problem.h"
 #include "kernels/cpu/problem.h"
+#include "kernels/cpu/rowwise_problem.h"
 #include "kernels/cpu/schedule.h"
 
 namespace maxtext {
@@ -36,12 +37,17 @@ struct Task {
 // of the last task that added.
 using Turn = std::atomic<int32_t>;
 
-// The tiles of a matmul's result that one task makes, at most kMaxMatmulBlock each way.
-inline constexpr int kMaxMatmulBlock = 6;
-static_assert(kMaxMatmulBlock * (kMaxMatmulBlock + 2) + 1 <= kScratchTiles);
+// The part of a matmul's result that one task makes.
 struct Block {
-  int64_t first_row, rows, first_column, columns;
+  Span rows, columns;
+  int panel_size;  // The floats of b that it keeps packed at a time.
 };
+// The most rows and columns of a block, lanes of k in a step, and floats in a panel.
+inline constexpr int kMatmulRows = 576, kMatmulColumns = 1536, kMatmulDepth = 384;
+inline constexpr int kMatmulPanel = 128 * 1024;
+inline constexpr int kMatmulStride = kMatmulDepth + 16;
+// A block's packed rows, its panel and its sums. Pages that a task does not touch cost nothing.
+inline constexpr int kMatmulScratch = kMatmulRows * (kMatmulStride + kMatmulColumns) + kMatmulPanel;
 
 struct Kernels {
   void (*forward)(const Problem&, const Schedule&, const ForwardArrays&, const Task&,
@@ -49,6 +55,7 @@ struct Kernels {
   void (*backward)(const Problem&, const Schedule&, const BackwardArrays&, const Task&, Turn* turns,
                    float* scratch);
   void (*multiply)(const Matmul&, const Block&, float* scratch);
+  void (*rowwise)(const Rowwise&, Span rows);
   decode::Kernels decode;
 };
 

@@ -12,6 +12,7 @@ from maxtext.models.layers.base import Context, LayerOptions, RowLosses
 from maxtext.models.layers.dropout import Site
 from maxtext.models.layers.norm import Norm
 from maxtext.models.remat import BLOCK_INPUT
+from maxtext.models.weights import Tree
 from maxtext.parallel.axes import constrain
 
 
@@ -69,6 +70,11 @@ class Block(nnx.Module):
 
     def _norm(self, name: str | None, x: jax.Array) -> jax.Array:
         return getattr(self, name)(x) if name else x
+
+
+def declared_weights(module: nnx.Module) -> Tree:
+    """Returns the tree of `Weight`s of a module that has just been built."""
+    return nnx.to_pure_dict(nnx.state(module))
 
 
 def add_losses(total: RowLosses, more: RowLosses) -> RowLosses:

@@ -12,8 +12,8 @@ from flax import struct
 from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
-from maxtext.models import init, linen_stack, nnx_stack, offload, stack
-from maxtext.models.block import Block
+from maxtext.models import cpu_stack, init, linen_stack, nnx_stack, offload, stack
+from maxtext.models.block import Block, declared_weights
 from maxtext.models.config import ModelConfig
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.base import Context, LayerOptions, RowLosses
@@ -95,13 +95,13 @@ class Model:
         """The parameter tree, with a `Weight` at each leaf."""
         config, blocks = self.config, {}
         for own in self.stacking.stacks:
-            declared = _declared_weights(Block(own.block, config.width, config.options))
+            declared = declared_weights(Block(own.block, config.width, config.options))
             if config.scan_layers:
                 count = len(own.layers)
                 blocks[own.path] = jax.tree.map(lambda w, n=count: w.stacked(n), declared)
             else:
                 blocks |= dict.fromkeys(own.layer_paths, declared)
-        return merge(_declared_weights(_OuterLayers(config)), blocks)
+        return merge(declared_weights(_OuterLayers(config)), blocks)
 
     @property
     def parameter_count(self) -> int:
@@ -128,16 +128,12 @@ class Model:
         dropout = Dropout(dropout_keys if config.dropout_rate else None, config.dropout_rate)
         positions = constrain(batch.positions, "batch", "length")
         context = Context(positions, batch.mask, dropout, is_causal=batch.is_causal)
-        api = linen_stack if config.linen else nnx_stack
-        run = functools.partial(api.run_segment, config, bool(feature_layers))
-        if config.remat and config.remat.on_host and not config.scan_layers:
-            run = functools.partial(offload.run_and_wait, run)
         x, row_losses, features = stack.walk(
             self.stacking,
             params,
             self.embed(params, batch.tokens, context),
             stack.prepare_contexts(self.stacking, context),
-            run,
+            self._segment_runner(keep_features=bool(feature_layers)),
             scanned=config.scan_layers,
             feature_layers=feature_layers,
         )
@@ -183,11 +179,17 @@ class Model:
         )
         return 6.0 * length * (blocks + width * self.config.vocab_size)
 
+    def _segment_runner(self, keep_features: bool) -> stack.RunSegment:
+        config = self.config
+        api = linen_stack if config.linen else nnx_stack
+        run = functools.partial(api.run_segment, config, keep_features)
+        if config.scan_layers and matmul.on_single_cpu():
+            return functools.partial(cpu_stack.run_segment, config, run)
+        if config.remat and config.remat.on_host and not config.scan_layers:
+            return functools.partial(offload.run_and_wait, run)
+        return run
+
     def _outer_layers(self, params: Tree) -> _OuterLayers:
         outer = _OuterLayers(self.config)
         nnx.update(outer, self.stacking.without_blocks(params))
         return outer
-
-
-def _declared_weights(module: nnx.Module) -> Tree:
-    return nnx.to_pure_dict(nnx.state(module))

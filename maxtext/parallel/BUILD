@@ -5,6 +5,7 @@ py_library(
     deps = [
         "//kernels/maxtext_kernels",
         "//maxtext:base",
+        "@pypi//:flax",
         "@pypi//:jax",
         "@pypi//:numpy",
     ],

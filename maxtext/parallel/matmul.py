@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from maxtext_kernels import cpu_matmul
 
@@ -19,12 +20,35 @@ def dimensions(x: jax.Array, contracted: int) -> jax.lax.DotDimensionNumbers:
     return (tuple(range(x.ndim - contracted, x.ndim)), tuple(range(contracted))), ((), ())
 
 
-def dense(x: jax.Array, kernel: jax.Array, contracted: int) -> jax.Array:
-    """Contracts the last axes of x with the first of the kernel, in x's dtype."""
+@struct.dataclass
+class LayerOfStack:
+    """Stands for one layer's kernel, [K, ...], so that the C++ can read it where it lies.
+
+    Attributes:
+      kernel: stack[:, number]. It gets the gradient, and is never computed.
+      stack: [K, layers, ...]
+      number: of the layer.
+    """
+
+    kernel: jax.Array
+    stack: jax.Array
+    number: jax.Array
+
+
+def dense(
+    x: jax.Array, kernel: jax.Array | LayerOfStack, contracted: int, add_to: jax.Array | None = None
+) -> jax.Array:
+    """Contracts the last axes of x with the first of the kernel, in x's dtype; plus `add_to`."""
+    source = None
+    if isinstance(kernel, LayerOfStack):
+        stack = kernel.stack.reshape(*kernel.stack.shape[:2], -1)
+        kernel, source = kernel.kernel, cpu_matmul.Layer(stack, kernel.number)
     if not on_single_cpu():
-        return jax.lax.dot_general(x, kernel.astype(x.dtype), dimensions(x, contracted))
-    size = math.prod(kernel.shape[:contracted])
-    y = cpu_matmul.dense(x.reshape(-1, size), kernel.reshape(size, -1))
+        y = jax.lax.dot_general(x, kernel.astype(x.dtype), dimensions(x, contracted))
+        return y if add_to is None else add_to + y
+    matrix = kernel.reshape(math.prod(kernel.shape[:contracted]), -1)
+    add_to = None if add_to is None else add_to.reshape(-1, matrix.shape[1])
+    y = cpu_matmul.dense(x.reshape(-1, len(matrix)), matrix, add_to, source)
     return y.reshape(*x.shape[:-contracted], *kernel.shape[contracted:])
 
 

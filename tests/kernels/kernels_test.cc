@@ -19,13 +19,13 @@ int failures = 0;
 
 int Below(int bound) { return generator() % bound; }
 
-// float32 or bfloat16 values, random at first.
+// float32 or bfloat16 values, random at first: multiples of 1 / `steps` from -2 to 2.
 class Array {
  public:
-  Array(int64_t count, Dtype dtype)
+  Array(int64_t count, Dtype dtype, int steps = 1000)
       : width_(dtype == Dtype::kFloat32 ? 4 : 2), bytes_(count * width_) {
     for (int64_t i = 0; i < count; ++i) {
-      const float value = (Below(4001) - 2000) / 1000.f;
+      const float value = (Below(4 * steps + 1) - 2 * steps) / float(steps);
       std::memcpy(&bytes_[i * width_], reinterpret_cast<const char*>(&value) + 4 - width_, width_);
     }
   }
@@ -133,16 +133,30 @@ void CheckAttention(Problem p, int reach) {
   Expect(!FindError(p).empty(), "a mask that points past the keys is an error");
 }
 
-void CheckMatmul(Matmul p) {
-  Array a(p.m * p.k, p.dtype), b(p.k * p.n, p.dtype), before(p.m * p.n, p.c_dtype);
-  p.a = a.data(), p.b = b.data();
-  std::vector<double> exact(p.m * p.n);
-  for (int64_t at = 0; at < p.m * p.n; ++at) {
-    const int64_t i = at / p.n, j = at % p.n;
-    exact[at] = p.accumulate ? before[at] : 0;
+// Returns x as a matmul of this dtype reads it.
+double ReadAs(Dtype dtype, float x) {
+  if (dtype == Dtype::kFloat32 || x == 0) return x;
+  const double unit = std::ldexp(1.0, std::ilogb(x) - 7);
+  return std::nearbyint(x / unit) * unit;
+}
+
+// b's rows are longer than the matmul reads, as when it is one layer of a stack.
+void CheckMatmul(Matmul p, Dtype b_dtype) {
+  const int64_t a_stride = p.transpose_a ? p.m : p.k, b_stride = (p.transpose_b ? p.k : p.n) + 3;
+  const int steps = p.k > 200 ? 8 : 1000;  // Long sums of eighths are exact in float32.
+  Array a(p.m * p.k, p.dtype, steps), b((p.transpose_b ? p.n : p.k) * b_stride - 3, b_dtype, steps);
+  Array before(p.m * p.n, p.c_dtype);
+  p.a = {a.data(), a_stride, p.dtype}, p.b = {b.data(), b_stride, b_dtype};
+  std::vector<double> exact(p.m * p.n), column(p.k);
+  for (int64_t j = 0; j < p.n; ++j) {
     for (int64_t x = 0; x < p.k; ++x) {
-      exact[at] += a[p.transpose_a ? x * p.m + i : i * p.k + x] *
-                   b[p.transpose_b ? j * p.k + x : x * p.n + j];
+      column[x] = ReadAs(p.dtype, b[p.transpose_b ? j * b_stride + x : x * b_stride + j]);
+    }
+    for (int64_t i = 0; i < p.m; ++i) {
+      double& sum = exact[i * p.n + j] = p.accumulate ? before[i * p.n + j] : 0;
+      for (int64_t x = 0; x < p.k; ++x) {
+        sum += a[p.transpose_a ? x * a_stride + i : i * a_stride + x] * column[x];
+      }
     }
   }
   for (const std::string& name : InstructionSets()) {
@@ -170,13 +184,19 @@ int main() {
     CheckAttention({1, 130, 130, 2, 1, 256, dtype}, 100);
     CheckAttention({1, 500, 500, 2, 1, 5, dtype}, 5000);   // Many tasks take turns on one head.
     CheckAttention({1, 2100, 2100, 4, 4, 3, dtype}, 150);  // Blocks of the greatest size.
-    for (int flags = 0; flags < 16; ++flags) {
-      const int64_t m = 1 + Below(150), n = 1 + Below(150), k = 1 + Below(140);
+    for (int flags = 0; flags < 32; ++flags) {
       const Dtype c_dtype = flags & 8 ? Dtype::kBfloat16 : Dtype::kFloat32;
-      CheckMatmul({m, n, k, bool(flags & 1), bool(flags & 2), bool(flags & 4), dtype, c_dtype});
+      const Dtype b_dtype = flags & 16 ? Dtype::kBfloat16 : Dtype::kFloat32;
+      const auto check = [&](int64_t m, int64_t n, int64_t k) {
+        CheckMatmul({m, n, k, bool(flags & 1), bool(flags & 2), bool(flags & 4), dtype, c_dtype},
+                    b_dtype);
+      };
+      check(1 + Below(100), 1 + Below(150), 1 + Below(70));
+      check(1 + Below(8), 1 + Below(20), 800 + Below(900));  // Several steps of k.
     }
+    CheckMatmul({7, 1600, 800, false, true, false, dtype, dtype}, dtype);  // Several panels.
+    CheckMatmul({1200, 1, 800, true, false, false, dtype, dtype}, dtype);  // The most rows.
   }
-  CheckMatmul({767, 760, 3, false, true, false, Dtype::kFloat32, Dtype::kFloat32});
   std::printf("%d checks failed\n", failures);
   return failures > 0;
 }

@@ -29,6 +29,12 @@ def test_bfloat16_activations_give_a_float32_kernel_its_exact_gradient():
     np.testing.assert_allclose(backward(d_y)[1], expected, atol=2e-5, rtol=2e-5)
 
 
+@pytest.mark.parametrize("dtype, stored", [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_a_kernel_is_read_as_if_it_were_cast(dtype, stored):
+    x, kernel = X.astype(dtype), KERNEL.astype(stored)
+    np.testing.assert_array_equal(dense(x, kernel), dense(x, kernel.astype(dtype)))
+
+
 def test_adding_leaves_the_callers_array_alone():
     before = jnp.asarray(D_Y)
     total = contract(X, 1, KERNEL, 0, jnp.float32, add_to=before)

@@ -120,7 +120,11 @@ def test_what_each_policy_keeps_and_where(policy, stack):
 
 
 def test_none_keeps_more_than_any_policy():
-    assert kept("remat_policy=none").total() > tensors(*KEPT["minimal"]).total()
+    def values(policy):
+        arrays = residuals(model_of(f"remat_policy={policy}"))
+        return sum(x.size for x in arrays if x.shape[:1] == (LAYERS,))
+
+    assert values("none") > values("minimal") > values("full")
 
 
 def test_the_mlp_s_output_is_not_kept_where_no_gradient_reads_it():

@@ -47,7 +47,7 @@ class Dense(nnx.Module):
         y = self._multiply(x)
         if self.options.lora_rank:
             narrow = _product(x, self.lora_a, self.contracted) * self.options.lora_scale
-            y += _product(narrow, self.lora_b, 1)
+            y = _product(narrow, self.lora_b, 1, add_to=y)
         return self._add_bias(y)
 
     def _multiply(self, x: jax.Array) -> jax.Array:
@@ -79,10 +79,13 @@ def apply_each(layers: Sequence[Dense], x: jax.Array) -> list[jax.Array]:
     return [layer._add_bias(y) for layer, y in zip(layers, ys, strict=False)]
 
 
-def _product(x: jax.Array, weight: nnx.Param, contracted: int) -> jax.Array:
-    if isinstance(matrix := weight.get_value(), StoredMatrix):
-        return stored.products(x, [matrix], x.dtype)[0]
-    return matmul.dense(x, matrix, contracted)
+def _product(
+    x: jax.Array, weight: nnx.Param, contracted: int, add_to: jax.Array | None = None
+) -> jax.Array:
+    if not isinstance(matrix := weight.get_value(), StoredMatrix):
+        return matmul.dense(x, matrix, contracted, add_to)
+    (y,) = stored.products(x, [matrix], x.dtype)
+    return y if add_to is None else add_to + y
 
 
 def _matrix(

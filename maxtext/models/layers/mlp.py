@@ -13,6 +13,8 @@ from maxtext.models.layers.dense import Dense, Dimensions, apply_each
 from maxtext.models.layers.dropout import Site
 from maxtext.models.layers.norm import Norm, NormConfig
 from maxtext.parallel.axes import constrain
+from maxtext.parallel.matmul import on_single_cpu
+from maxtext_kernels import cpu_rowwise
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear": lambda x: x,
@@ -57,14 +59,17 @@ class Mlp(nnx.Module):
         if self.config.input_norm:
             x = self.mlp_layer_norm(x)
         projections = apply_each([getattr(self, name) for name in self.names], x)
-        first, *others = (
-            ACTIVATIONS[activation](_named(y, name))
-            for y, name, activation in zip(
-                projections, self.names, self.config.activations, strict=True
-            )
-        )
-        hidden = constrain(math.prod(others, start=first), "batch", "length", "mlp")
+        hidden = self._activate(list(map(_named, projections, self.names)))
+        hidden = constrain(hidden, "batch", "length", "mlp")
         return checkpoint_name(self.wo(context.dropout(hidden, Site.MLP)), "mlpwo"), {}
+
+    def _activate(self, projections: list[jax.Array]) -> jax.Array:
+        if self.config.activations == ("silu", "linear") and on_single_cpu():
+            gate, up = (x.reshape(-1, self.config.hidden_width) for x in projections)
+            return cpu_rowwise.swiglu(gate, up).reshape(projections[0].shape)
+        pairs = zip(self.config.activations, projections, strict=True)
+        first, *others = (ACTIVATIONS[activation](x) for activation, x in pairs)
+        return math.prod(others, start=first)
 
 
 def _named(y: jax.Array, name: str) -> jax.Array:

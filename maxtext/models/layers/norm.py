@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.weights import Role, Weight
+from maxtext.parallel.matmul import on_single_cpu
+from maxtext_kernels import cpu_rowwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +30,11 @@ class Norm(nnx.Module):
             self.bias = nnx.Param(Weight((size,), ("norm",), Role.BIAS))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y, scale = x.astype(jnp.float32), self.scale[...].astype(jnp.float32)
+        scale = self.scale[...].astype(jnp.float32)
+        if on_single_cpu() and not self.config.layer_norm:
+            rows = x.reshape(-1, len(scale))
+            return cpu_rowwise.rms_norm(rows, scale, self.config.epsilon).reshape(x.shape)
+        y = x.astype(jnp.float32)
         if self.config.layer_norm:
             y -= y.mean(-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.config.epsilon)

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from maxtext.parallel.matmul import on_single_cpu
+from maxtext_kernels import cpu_rowwise
+
 
 @dataclasses.dataclass(frozen=True)
 class RopeConfig:
@@ -30,6 +33,9 @@ class Rotation:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Rotates queries or keys, [B, T, heads, D], in float32."""
+        if on_single_cpu() and not self.interleaved:
+            cos, sin = (table.reshape(-1, table.shape[-1]) for table in (self.cos, self.sin))
+            return cpu_rowwise.rotate(x.reshape(-1, *x.shape[2:]), cos, sin).reshape(x.shape)
         pair_axis = -1 if self.interleaved else -2
         pairs = x.reshape(*x.shape[:-1], *((-1, 2) if self.interleaved else (2, -1)))
         u, w = jnp.unstack(pairs.astype(jnp.float32), axis=pair_axis)

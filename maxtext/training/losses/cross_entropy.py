@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from maxtext.models.model import Output
+from maxtext.parallel.matmul import on_single_cpu
 from maxtext.training.losses import tiled_logits
-from maxtext.training.losses.tiled_logits import Values
+from maxtext.training.losses.tiled_logits import Values, Weighting
 from maxtext.training.losses.vocabulary import ShardedVocabulary
+from maxtext_kernels import cpu_rowwise
 
 
 def summed_loss(output: Output, targets: jax.Array, weights: jax.Array, z: float) -> Values:
@@ -19,11 +21,20 @@ def summed_loss(output: Output, targets: jax.Array, weights: jax.Array, z: float
 
 
 def tile(
-    vocabulary: ShardedVocabulary, logits: list[jax.Array], targets: jax.Array, z: jax.Array
+    vocabulary: ShardedVocabulary,
+    logits: list[jax.Array],
+    targets: jax.Array,
+    z: jax.Array,
+    weighting: Weighting,
 ) -> tuple[Values, jax.Array]:
     """The `TileFunction` of that loss."""
-    (own,), targets = logits, targets[:, None]
-    logsumexp = vocabulary.logsumexp(own)
+    (own,) = logits
+    if on_single_cpu():
+        results = cpu_rowwise.cross_entropy(own, targets, weighting.weights, z, weighting.dtype)
+        logsumexp, of_target, d_logits = results[0][:, None], results[1][:, None], results[2]
+    else:
+        logsumexp, of_target = vocabulary.logsumexp(own), vocabulary.take(own, targets[:, None])
+        is_target = vocabulary.ids() == targets[:, None]
+        d_logits = weighting(jnp.exp(own - logsumexp) * (1 + 2 * z * logsumexp) - is_target)
     z_loss = z * logsumexp**2
-    d_logits = jnp.exp(own - logsumexp) * (1 + 2 * z * logsumexp) - (vocabulary.ids() == targets)
-    return {"loss": logsumexp - vocabulary.take(own, targets) + z_loss, "z_loss": z_loss}, d_logits
+    return {"loss": logsumexp - of_target + z_loss, "z_loss": z_loss}, d_logits

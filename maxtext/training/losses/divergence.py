@@ -12,7 +12,7 @@ from maxtext.data.batch import Batch
 from maxtext.data.top_k import TAIL_TEMPERATURES, TEACHER, TopK
 from maxtext.models.model import Output
 from maxtext.training.losses import tiled_logits
-from maxtext.training.losses.tiled_logits import Values
+from maxtext.training.losses.tiled_logits import Values, Weighting
 from maxtext.training.losses.vocabulary import ShardedVocabulary
 
 
@@ -48,7 +48,7 @@ def top_k(teacher: Output, targets: jax.Array, count: int) -> TopK:
     """Returns what offline distillation keeps of a teacher's logits, for targets [B, T]."""
 
     def tile(
-        vocabulary: ShardedVocabulary, logits: list[jax.Array], targets: jax.Array, _: None
+        vocabulary: ShardedVocabulary, logits: list[jax.Array], targets: jax.Array, *_: Any
     ) -> tuple[Values, None]:
         (own,) = logits
         values, ids = vocabulary.top(own, count)
@@ -63,7 +63,11 @@ def top_k(teacher: Output, targets: jax.Array, count: int) -> TopK:
 
 
 def _tile(
-    vocabulary: ShardedVocabulary, logits: list[jax.Array], tokens: Any, blend: Blend
+    vocabulary: ShardedVocabulary,
+    logits: list[jax.Array],
+    tokens: Any,
+    blend: Blend,
+    weighting: Weighting,
 ) -> tuple[Values, jax.Array]:
     student, targets, top = logits[0], tokens[0][:, None], tokens[1]
     compare: Callable[[Any], _Comparison] = (
@@ -92,7 +96,7 @@ def _tile(
         + jnp.exp(student - plain.logsumexp) * (hard + 2 * blend.z * plain.logsumexp)
         - hard * (vocabulary.ids() == targets)
     )
-    return values | {"loss": loss}, d_logits
+    return values | {"loss": loss}, weighting(d_logits)
 
 
 def _with_all(

@@ -24,9 +24,24 @@ from maxtext.training.losses.vocabulary import ShardedVocabulary
 Values = dict[str, jax.Array]
 
 
-# Takes the vocabulary, each model's logits [N, its part], a tile of `tokens`, and `settings`.
-# Returns values [N, something] by name, and the gradient of "loss" by the first model's logits.
-TileFunction = Callable[[ShardedVocabulary, list[jax.Array], Any, Any], tuple[Values, Any]]
+@dataclasses.dataclass(frozen=True)
+class Weighting:
+    """What a tile's gradient is multiplied by, [N], and the dtype in which it is wanted."""
+
+    weights: jax.Array
+    dtype: jnp.dtype
+
+    def __call__(self, d_logits: jax.Array) -> jax.Array:
+        """Returns the weighted gradient, for that of each token's own loss, [N, V]."""
+        return _weighted(d_logits, self.weights).astype(self.dtype)
+
+
+# Takes the vocabulary, each model's logits [N, its part], a tile of `tokens`, `settings`, and the
+# weighting. Returns values [N, something] by name, and the weighted gradient of "loss" by the first
+# model's logits.
+TileFunction = Callable[
+    [ShardedVocabulary, list[jax.Array], Any, Any, Weighting], tuple[Values, Any]
+]
 
 
 def per_token(
@@ -167,10 +182,11 @@ def _on_device(
         hiddens, tokens, weights = arrays
         heads = zip(hiddens, kernels, outputs, strict=True)
         logits = [head_logits(hidden, kernel, output.tied) for hidden, kernel, output in heads]
-        values, d_logits = function(vocabulary, logits, tokens, settings)
         if weights is None:
-            return None, (values, None)
-        d_logits = _weighted(d_logits, weights).astype(kernel.dtype)
+            no_gradient = Weighting(jnp.zeros(size), jnp.dtype(jnp.float32))
+            return None, (function(vocabulary, logits, tokens, settings, no_gradient)[0], None)
+        weighting = Weighting(weights, kernel.dtype)
+        values, d_logits = function(vocabulary, logits, tokens, settings, weighting)
         left, right = (hiddens[0], d_logits) if layout.vocab_axis else (d_logits, hiddens[0])
         d_hidden = contract(d_logits, 1, kernel, layout.vocab_axis)
         return contract(left, 0, right, 0, add_to=d_kernel), (values, d_hidden)
