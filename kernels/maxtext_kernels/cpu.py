@@ -22,6 +22,7 @@ def _instruction_sets() -> list[str]:
 
 
 INSTRUCTION_SETS = _instruction_sets()
+MULTIPLIES_BFLOAT16 = INSTRUCTION_SETS[0] == "avx512_bf16"  # The others widen it to float32.
 MAX_HEAD_SIZE: int = _native.MAX_HEAD_SIZE
 
 jax.ffi.register_ffi_target("maxtext_attention_forward", _native.forward, platform="cpu")

@@ -74,7 +74,7 @@ def plan(invocation: Invocation) -> None:
         print(f"  {seconds:.3g} s if it reaches {_ASSUMED_MFU:.0%} MFU")
     if not measured.fits:
         print("To make it fit, try first")
-        for change in list(_changes(config, mesh, measured))[:_CHANGES_SHOWN]:
+        for change in list(_changes(setup.config, mesh, measured))[:_CHANGES_SHOWN]:
             print(f"  {change}")
     if path and measured.refused:
         raise RunError(f"{path} was not written, as the compiler refused a step that does not fit")

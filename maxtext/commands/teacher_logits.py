@@ -30,7 +30,7 @@ from maxtext.data.top_k import TEACHER
 from maxtext.errors import Overflow, UserError, refuse, shorten
 from maxtext.io import storage
 from maxtext.jobs import teacher
-from maxtext.jobs.builders import batches, devices, room
+from maxtext.jobs.builders import automatic, batches, devices, room
 from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation, make_loader, total_steps
 from maxtext.jobs.setup import Setup
@@ -58,6 +58,8 @@ def write_logits(invocation: Invocation) -> None:
     if config.top_k > config.vocab_size:
         raise UserError(f"top_k={config.top_k} is over vocab_size={config.vocab_size}; lower it")
     with devices.on_mesh(config) as mesh:
+        begun = teacher_logits.read_manifest(folder)
+        setup.config = automatic.with_dtype(config, begun.teacher if begun else {})
         source = teacher.build_teacher(setup, mesh)
         room.require_room_to_run(source.config, mesh, "per_device_batch_size")
         step_rows = batches.batch_size(config, "train", mesh)

@@ -97,12 +97,12 @@ lora.train_embeddings: false
 
 # Computation
 attention: "autoselected"
-dtype: "bfloat16"
+dtype: "auto"  # MaxText: bfloat16
 weight_dtype: "float32"
 logits_dot_in_fp32: false
 matmul_precision: "default"
 quantization: ""
-remat_policy: "full"
+remat_policy: "auto"  # MaxText: full
 scan_layers: true
 use_iota_embed: false
 enable_dropout: true

@@ -27,6 +27,8 @@ Ramp = Literal["constant", "linear", "cosine"]
 Place = Literal["remat", "device", "offload"]
 Columns = Annotated[list[str], Field(min_length=1, max_length=3)]
 
+AUTO = "auto"  # A value that the machine decides.
+
 
 class Run(Keys):
     """The run"""
@@ -96,8 +98,8 @@ class Computation(Keys):
         "xla",
     ]
     """The first four take the device's best kernel. dot_product is dense; the rest name ours."""
-    dtype: Dtype
-    """The dtype of activations and matmuls."""
+    dtype: Literal["auto", "float32", "bfloat16"]
+    """Of activations and matmuls. auto is float32 on a CPU, unless bfloat16 trains faster there."""
     weight_dtype: Dtype
     """The dtype of the stored weights. Updates to bfloat16 are rounded stochastically."""
     logits_dot_in_fp32: bool
@@ -107,6 +109,7 @@ class Computation(Keys):
     quantization: Literal["", "int8", "fp8"]
     """Quantise the blocks' dense matmuls, forward and backward."""
     remat_policy: Literal[
+        "auto",
         "none",
         "minimal_with_context",
         "minimal_flash",

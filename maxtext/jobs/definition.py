@@ -13,7 +13,7 @@ from maxtext.configs.schema import Config
 from maxtext.data.dataset import Dataset
 from maxtext.data.loader import Loader
 from maxtext.errors import UserError
-from maxtext.jobs.builders import batches, data, training
+from maxtext.jobs.builders import automatic, batches, data, training
 from maxtext.jobs.builders.model import build_model, check_sharding
 from maxtext.jobs.corpus import Corpus, Documents
 from maxtext.jobs.setup import Setup
@@ -54,9 +54,12 @@ class JobDefinition(abc.ABC):
     def make_job(self, setup: Setup, mesh: Mesh) -> Job:
         """Returns the job, on the current mesh. It opens the data only to count the steps."""
         loader = self.loader(setup, "train", mesh)
-        config = setup.config  # The data may have chosen a tokenizer.
-        model = build_model(config, mesh, loader.abstract_batch().is_causal)
+        setup.config = automatic.with_dtype(setup.config, setup.resumed_keys)
         frozen = self.frozen(setup, mesh)
+        models = [own.model for own in frozen.values()]
+        config = automatic.with_remat_policy(setup.config, mesh, models, setup.resumed_keys)
+        setup.config = config
+        model = build_model(config, mesh, loader.abstract_batch().is_causal)
         objective = self.objective(setup, model, frozen)
         check_sharding(config, model, mesh)
         step = training.step_config(config, model, mesh, total_steps(config, loader))

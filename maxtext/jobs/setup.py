@@ -19,6 +19,7 @@ from maxtext.errors import UserError
 from maxtext.io import hub
 from maxtext.jobs import default_tokenizer, tokenizer_choice
 from maxtext.jobs.stored_keys import follow_weights
+from maxtext.models.config import ModelConfig
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 
@@ -33,6 +34,7 @@ class Setup:
       config: with the keys that the weights decide, and with the vocabulary grown for the tags of
         parallel_threads, if they need that. Its tokenizer's keys follow what has been opened.
       may_download: the command will run the model, so what is on the hub may be fetched now.
+      resumed_keys: those of the run that is being resumed; empty if there is none.
       training_files: the paths of the training data that has been opened.
     """
 
@@ -43,7 +45,8 @@ class Setup:
         self._is_resuming = resumed is not None
         self._copy = resumed.tokenizer if resumed else _tokenizer_copy_of_weights(config)
         config = tokenizer_choice.with_recorded_paths(config, self._copy)
-        self.config = follow_weights(config, may_download, resumed.record.config if resumed else {})
+        self.resumed_keys = resumed.record.config if resumed else {}
+        self.config = follow_weights(config, may_download, self.resumed_keys)
         self.may_download, self.training_files = may_download, set[str]()
         self._make_room_for_tags()
 
@@ -138,7 +141,7 @@ class Setup:
             seed=config.init_weights_seed,
         )
         if source is self.weights:
-            _warn_of_rounding(config, source)
+            _warn_of_rounding(model.config, source)
         return adapt.load_parameters(source, model, mesh, additions)
 
 
@@ -147,7 +150,7 @@ def _tokenizer_copy_of_weights(config: Config) -> TokenizerCopy | None:
     return OrbaxSource(path).tokenizer_copy if path else None
 
 
-def _warn_of_rounding(config: Config, source: WeightSource) -> None:
+def _warn_of_rounding(config: ModelConfig, source: WeightSource) -> None:
     """Warns if a fine-tune that bfloat16 can undo is about to run in it."""
     narrow = [key for key in ("dtype", "weight_dtype") if getattr(config, key) == "bfloat16"]
     if narrow and source.is_undone_by_bfloat16:

@@ -1,5 +1,6 @@
 """Accelerators' published figures, and compile-only devices for hardware that is not here."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import os
@@ -16,6 +17,11 @@ from maxtext.runtime.topology import GPUS_IN_A_HOST, Topology
 
 GIB = 2**30
 _H100_BYTES = 84_942_979_072
+# Under version 2 of Linux's control groups, and under version 1.
+_CONTAINER_LIMITS = [
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,11 +79,20 @@ def memory_limit(devices: Sequence[jax.Device]) -> int | None:
     device = devices[0]
     if device.platform == "cpu":
         local = sum(other.process_index == device.process_index for other in devices)
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local
+        return host_memory() // local
     if device.platform == jax.default_backend():
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     share = gpu_share() if device.platform == "gpu" else 1
     return int(found.memory * share) if (found := chip(device.device_kind)) else None
+
+
+def host_memory() -> int:
+    """Returns the bytes of this machine's memory, or of its container's if that has less."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # It says "max" if there is no limit.
+            sizes.append(int(path.read_text()))
+    return min(sizes)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

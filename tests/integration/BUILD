@@ -6,6 +6,7 @@ OPTIMIZED = {"XLA_FLAGS": "--xla_backend_extra_options=xla_cpu_disable_new_fusio
 pytest_test(
     name = "pretraining_test",
     srcs = [
+        "automatic_test.py",
         "bfloat16_test.py",
         "damage_test.py",
         "equalities_test.py",

@@ -106,7 +106,9 @@ def tensors(on_device, on_host):
 
 
 def test_every_policy_and_every_tensor_is_tested():
-    assert {*KEPT, "none"} == set(schema.Config.model_fields["remat_policy"].annotation.__args__)
+    assert {*KEPT, "none", "auto"} == set(
+        schema.Config.model_fields["remat_policy"].annotation.__args__
+    )
     assert set(SHAPES) == set(schema.CustomRemat.model_fields)
 
 

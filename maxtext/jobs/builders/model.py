@@ -43,7 +43,7 @@ def model_config(c: Config) -> ModelConfig:
     """Returns the model's config, for the current mesh. Raises UserError if keys conflict."""
     refuse(model_rules.obstacles_to_a_model(c))
     decoder = families.get(c.decoder_block).decoder(c)
-    head_dtype = "float32" if c.logits_dot_in_fp32 else c.dtype
+    head_dtype = "float32" if c.logits_dot_in_fp32 else compute_dtype(c)
     head = HeadConfig(
         tied=c.logits_via_embedding,
         normalize=c.logits_via_embedding and c.normalize_embedding_logits,
@@ -61,7 +61,7 @@ def model_config(c: Config) -> ModelConfig:
         options=LayerOptions(c.quantization, rank, scale, backend, tiles.wanted_tiles(c)),
         one_hot_lookup=c.use_iota_embed,
         dropout_rate=c.dropout_rate if c.enable_dropout else 0.0,
-        dtype=c.dtype,
+        dtype=compute_dtype(c),
         weight_dtype=c.weight_dtype,
         scan_layers=c.scan_layers,
         # On a CPU, XLA copies all that a scan saves for the backward pass. Without remat that is
@@ -72,10 +72,20 @@ def model_config(c: Config) -> ModelConfig:
     )
 
 
+def compute_dtype(c: Config) -> str:
+    """Returns the dtype of activations. A job that trains has already replaced `auto`."""
+    return inference_dtype() if c.dtype == schema.AUTO else c.dtype
+
+
+def inference_dtype() -> str:
+    """Returns what `auto` means on the current mesh, where a model is run and not trained."""
+    return "float32" if current_target().platform == "cpu" else "bfloat16"
+
+
 def remat_policy(c: Config) -> remat.Policy | None:
     """Returns what a block keeps for the backward pass, or None for everything."""
     places = {tensor: getattr(c, tensor) for tensor in schema.CustomRemat.model_fields}
-    return remat.policy(c.remat_policy, places)
+    return remat.policy("full" if c.remat_policy == schema.AUTO else c.remat_policy, places)
 
 
 def validated_model(c: Config) -> Model:
@@ -117,7 +127,7 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
         c.decoder_block,
         "Linen" if model.config.linen else "NNX",
         "scanned" if c.scan_layers else "unscanned",
-        c.dtype,
+        model.config.dtype,
         attention,
         "C++ kernel" if matmul.on_single_cpu() and not c.quantization else "XLA",
     )
@@ -187,4 +197,4 @@ def _attention_problem(c: Config, is_causal: bool) -> limits.Problem:
     pieces, length = shape.get("context", 1), c.max_target_length
     rows = math.ceil(c.per_device_batch_size * shape.get("tensor", 1) * pieces)
     is_causal = is_causal and not c.sliding_window_size and pieces == 1
-    return limits.Problem(rows, length, length, c.head_dim, c.dtype, is_causal)
+    return limits.Problem(rows, length, length, c.head_dim, compute_dtype(c), is_causal)

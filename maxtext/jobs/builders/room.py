@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
+from maxtext.jobs.builders.model import compute_dtype
 from maxtext.run.job import Job
 from maxtext.runtime import hardware
 
@@ -43,7 +44,7 @@ def require_room_to_train(c: Config, job: Job) -> None:
 def require_room_to_run(c: Config, mesh: Mesh, rows_key: str, layers_kept: int = 1) -> None:
     """Raises UserError if the hidden states of one batch are too large. A key gives its rows."""
     slots = getattr(c, rows_key) * c.max_target_length
-    size = slots * c.width * jnp.dtype(c.dtype).itemsize * layers_kept
+    size = slots * c.width * jnp.dtype(compute_dtype(c)).itemsize * layers_kept
     _require_room(c, mesh, size, "the activations", rows_key, "max_target_length", "base_emb_dim")
 
 
