@@ -51,6 +51,7 @@ py_binary(
     deps = [":train_step"],
 ) for name in [
     "distill",
+    "fine_tuning",
     "trees",
 ]]
 

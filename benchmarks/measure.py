@@ -8,6 +8,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -21,6 +22,14 @@ from maxtext_kernels import cpu
 
 HERE = Path(__file__).absolute().parent
 _SHORT_SECONDS = 2
+# Our command makes glibc keep freed memory, on huge pages. This does the same for a peer.
+_MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff:glibc.malloc.hugetlb=1"
+# What holds PyTorch and its libraries to AVX2, as MAXTEXT_MAX_ISA=avx2 holds us.
+AS_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 Timer = Callable[[], float]  # Does the work once, and returns its seconds.
 
 
@@ -98,21 +107,39 @@ def peer_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
+def wait_for_peak_bytes(process: subprocess.Popen[str]) -> int:
+    """Waits for a process to end, and returns the most memory that it had resident."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class TorchPeer:
     """PyTorch in a process of its own: it is never a dependency of ours."""
 
     def __init__(self, python: str, case: str, **variables: str) -> None:
         self.version = ""  # Stays empty if the interpreter lacks what the case needs.
+        self.peak_bytes = 0  # Known once it has ended.
+        if cpu.INSTRUCTION_SETS[0] == "avx2":
+            variables |= AS_AVX2
         if shutil.which(python):
             self._process = subprocess.Popen(
                 [python, HERE / "torch_peer.py", case],
-                env=peer_environment() | variables,
+                env=peer_environment() | {"GLIBC_TUNABLES": _MALLOC} | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
             )
             self.version = self._reply()
         print(f"PyTorch: {self.version or f'not installed for {python} (see --torch)'}")
+
+    def __enter__(self) -> "TorchPeer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.version and self._process.stdin:
+            self._process.stdin.close()
+            self.peak_bytes = wait_for_peak_bytes(self._process)
 
     def timers(self, **arguments: Any) -> dict[str, Timer]:
         """Returns PyTorch's timer for a case with these arguments; none if it is not installed."""

@@ -7,12 +7,15 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 try:
     import torch
 
-    if sys.argv[1] == "train_step":
+    if sys.argv[1] != "attention":
         import transformers
+    if sys.argv[1] == "fine_tuning":
+        import peft
 except ImportError:
     sys.exit()
 
@@ -53,15 +56,35 @@ def train_step(
         use_cache=False,
         attn_implementation="sdpa",
     )
-    model = transformers.LlamaForCausalLM(config).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-5, (0.9, 0.95), fused=True)
-    tokens = torch.randint(vocab, (rows, length))
+    return _step(transformers.LlamaForCausalLM(config), torch.randint(vocab, (rows, length)), dtype)
+
+
+def fine_tuning(
+    model: str, rows: int, length: int, rank: int, dtype: str, compiled: bool
+) -> Callable[[], object]:
+    """Returns a function that makes one training step of a stored model, or of LoRA on it."""
+    transformers.utils.logging.disable_progress_bar()
+    network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="sdpa", use_cache=False
+    )
+    tokens = torch.randint(network.config.vocab_size, (rows, length))
+    if compiled:
+        for layer in network.model.layers:
+            layer.compile()
+    if rank:
+        network = peft.get_peft_model(network, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    return _step(network, tokens, dtype)
+
+
+def _step(model: Any, tokens: Any, dtype: str) -> Callable[[], object]:
+    trained = [weight for weight in model.train().parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 3e-5, (0.9, 0.95), fused=True)
 
     def run() -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -72,6 +95,7 @@ if __name__ == "__main__":
     cases: dict[str, Callable[..., Callable[[], object]]] = {
         "attention": attention,
         "train_step": train_step,
+        "fine_tuning": fine_tuning,
     }
     print(f"{torch.__version__}, {torch.get_num_threads()} threads", flush=True)
     for line in sys.stdin:

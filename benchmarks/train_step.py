@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -23,6 +24,7 @@ from maxtext.runtime import hardware
 MODEL = {"width": 512, "mlp": 1408, "layers": 4, "heads": 8, "vocab": 8192}
 SMALL = {"width": 256, "mlp": 1024, "layers": 4, "heads": 4, "vocab": 2048}
 SHAPES = [(4, 512), (1, 2048), (1, 8192)]
+SFT = "maxtext.trainers.post_train.sft.train_sft"
 MAXTEXT_LIMIT = 2048  # Its attention on a CPU is dense.
 
 
@@ -58,10 +60,17 @@ def our_step(
     return measure.timer(run), job.tflops * 1e12
 
 
+class Launched(NamedTuple):
+    """What a trainer's process did."""
+
+    steps: list[tuple[float, float]]  # When each step's line came, and the seconds that it gives.
+    peak_bytes: int
+
+
 def launch(
     python: str, arguments: Sequence[str], module: str = "maxtext.trainers.pre_train.train"
-) -> list[tuple[float, float]]:
-    """Runs a trainer. Returns, for each step, when its line came and the seconds that it gives."""
+) -> Launched:
+    """Runs a trainer to its end."""
     ours = python == sys.executable
     quiet = {"DECOUPLE_GCLOUD": "TRUE", "JAX_PLATFORMS": "cpu", "NO_GCE_CHECK": "true"}
     local = [] if ours else ["skip_jax_distributed_system=True", "attention=dot_product"]
@@ -80,9 +89,10 @@ def launch(
                 lines.append(line)
                 if match := re.search(r"completed step: \d+, seconds: ([\d.]+)", line):
                     steps.append((time.perf_counter() - started, float(match[1])))
+            peak_bytes = measure.wait_for_peak_bytes(process)
     if process.returncode:
         sys.exit(f"{python} failed:\n{''.join(lines[-20:])}")
-    return steps
+    return Launched(steps, peak_bytes)
 
 
 def pace(steps: Sequence[tuple[float, float]]) -> float:
@@ -98,14 +108,14 @@ def start_up(maxtext: str, rounds: int) -> None:
         for _ in range(rounds if python else 0):
             with tempfile.TemporaryDirectory() as cache:
                 runs = [launch(python, [*arguments, f"jax_cache_dir={cache}"]) for _ in range(2)]
-            times.append([steps[0][0] for steps in runs])
+            times.append([run.steps[0][0] for run in runs])
         if times:
             cold, cached = map(statistics.median, zip(*times, strict=True))
             rows.append(
                 {"Launch to first step": name, "Cold": f"{cold:.1f} s", "Cached": f"{cached:.1f} s"}
             )
     measure.print_table(rows)
-    steps = launch(
+    steps, _ = launch(
         sys.executable, [*arguments, "steps=40", "save_checkpoint_on_start=False", "jax_cache_dir="]
     )
     inside = statistics.mean(seconds for _, seconds in steps[3:])
@@ -139,14 +149,14 @@ def main() -> None:
     for count, length in SHAPES:
         if options.only not in (name := f"{count} x {length}"):
             continue
-        arguments = [*keys(count, length, **MODEL), "remat_policy=none", f"dtype={options.dtype}"]
+        arguments = [*keys(count, length, **MODEL), f"dtype={options.dtype}"]
         timer, flops = our_step(arguments)
         peer = torch.timers(rows=count, length=length, dtype=options.dtype, **MODEL)
         timers = {"ours": timer} | peer
         seconds = measure.race(timers | peak, options.rounds)
         if options.maxtext and length <= MAXTEXT_LIMIT:
             extra = "steps=6", "enable_checkpointing=False", "jax_cache_dir="
-            seconds["MaxText"] = pace(launch(options.maxtext, [*arguments, *extra]))
+            seconds["MaxText"] = pace(launch(options.maxtext, [*arguments, *extra]).steps)
         rows.append({"Rows x length": name} | measure.cells(seconds, flops))
         results[name] = seconds
     measure.print_table(rows)
