@@ -73,6 +73,8 @@ class PromptFile:
             columns = {name: row.peek(name) for name in row.names}
             turn = [{"role": "user", "content": value}]
             return self._conversation(layouts.Row(columns | {"messages": turn}), "messages")
+        if row.peek("system"):
+            self._notes['rows whose "system" is left out, as use_chat_template is off'] += 1
         return generation.text_tokens(self._opened_chat().tokenizer, value)
 
     def _conversation(self, row: layouts.Row, column: str) -> list[int]:

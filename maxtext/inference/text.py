@@ -1,8 +1,10 @@
 """The text of answers as their tokens come, and the tokens and strings that end them."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from maxtext.data.conversations.chat import Chat
@@ -13,6 +15,7 @@ from maxtext.inference.requests import Answer
 
 _CONTEXT_TOKENS = 4  # A token's text can depend on so many before it.
 _STEPS_BETWEEN_SEARCHES = 8  # For stop strings. What was drawn after one is dropped.
+_SECONDS_BETWEEN_WRITES = 0.05
 
 
 def stop_tokens(origin: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[int]:
@@ -84,10 +87,10 @@ def run(
 
     A stop token or string is not in the text. With no tokenizer, there is no text.
     """
-    steps = 1 if streams else _STEPS_BETWEEN_SEARCHES if stop_strings else MAX_STEPS
+    most = _STEPS_BETWEEN_SEARCHES if stop_strings else MAX_STEPS
     texts: dict[Answer, AnswerText] = {}
-    while engine.is_busy:
-        for answer in engine.advance(steps):
+    for grown in _stream(engine, most) if streams else _batches(engine, most):
+        for answer in grown:
             if tokenizer is None:
                 yield answer, ""
                 continue
@@ -97,6 +100,23 @@ def run(
             if texts[answer].has_stopped:
                 engine.cut(answer, texts[answer].tokens, "stop_string")
             yield answer, new + (texts.pop(answer).rest() if answer.finish_reason else "")
+
+
+def _batches(engine: Engine, steps: int) -> Iterator[list[Answer]]:
+    while engine.is_busy:
+        yield engine.advance(steps)
+
+
+def _stream(engine: Engine, most: int) -> Iterator[list[Answer]]:
+    """Advances by as many steps as no reader would notice, as each return to Python takes time."""
+    steps = 1
+    while engine.is_busy:
+        started, before = time.perf_counter(), engine.counts.steps
+        grown = engine.advance(steps)
+        if jax.process_count() == 1:  # Several must decide alike, and their clocks differ.
+            speed = (engine.counts.steps - before) / (time.perf_counter() - started)
+            steps = max(1, min(most, int(speed * _SECONDS_BETWEEN_WRITES)))
+        yield grown
 
 
 def _read_new_tokens(text: AnswerText, answer: Answer) -> str:

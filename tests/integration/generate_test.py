@@ -133,7 +133,7 @@ def test_a_batch_that_does_not_fit_is_made_smaller_and_a_row_is_refused(
     page = 2 * 2 * 64 * 2 * 16 * 4  # Bytes: keys and values, layers, tokens, heads, their size.
     monkeypatch.setattr(cache_room, "free_bytes", lambda *_: 4 * page)
     refusal = llama("generate", tmp_path, ROWS, *DRAWS).refusal()
-    assert "(row 1): the cache for its 150 tokens and 6 new ones would take 0.2 MiB" in refusal
+    assert "(row 1): a cache of 156 tokens, for it and its answer, would take 0.2 MiB" in refusal
     monkeypatch.setattr(cache_room, "free_bytes", lambda *_: 5.5 * page)
     log = llama("generate", tmp_path, ROWS, *DRAWS).succeeded().log
     assert "The batch is made smaller" in log

@@ -60,10 +60,10 @@ def fitted_capacity(
     fewest, rows = fewest_pages(longest), wanted.rows
     if size(fewest, 1) > room:
         raise UserError(
-            f"{place}: the cache for its {len(longest.prompt):,} tokens and "
-            f"{longest.max_new_tokens:,} new ones would take {_amount(size(fewest, 1))} of each "
-            f"device, and the weights leave {_amount(room)} for it. Lower max_new_tokens, shorten "
-            "the prompt, or use more devices with ici_tensor_parallelism"
+            f"{place}: a cache of {longest.cached_tokens + 1:,} tokens, for it and its answer, "
+            f"would take {_amount(size(fewest, 1))} of each device, and the weights leave "
+            f"{_amount(room)} for one. Lower max_new_tokens, shorten the prompt, or use more "
+            "devices with ici_tensor_parallelism"
         )
     while size(max(fewest, rows + 1), rows) > room and rows > 1:
         rows //= 2
