@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from maxtext.inference.decoder import Cache, Chunk, Decoder, Weights
 from maxtext.inference.sampling import Sampler
 from maxtext.models import hash_rng
+from maxtext.parallel.axes import constrain
 
 MAX_STEPS = 64  # Of one call of `decode`.
 
@@ -81,7 +82,7 @@ def decode(
         hidden, cache = decoder.step(
             weights, cache, rows.tokens, rows.positions, rows.pages, active
         )
-        logits = _on_every_device(decoder.logits(weights, hidden))
+        logits = constrain(decoder.logits(weights, hidden), "batch", None)
         tokens, logprobs = sampler(logits, hash_rng.fold_in(rows.keys, rows.positions))
         has_ended = jnp.isin(tokens, jnp.array(stop_tokens, jnp.int32)) | jnp.isnan(logprobs)
         remaining = jnp.where(active & ~has_ended, rows.remaining - 1, 0)
@@ -97,8 +98,4 @@ def decode(
     shape = len(rows.tokens), MAX_STEPS
     empty = Drawn(jnp.zeros_like(rows.tokens), jnp.zeros(shape, jnp.int32), jnp.zeros(shape))
     _, _, drawn, cache = jax.lax.while_loop(goes_on, draw, (jnp.int32(0), rows, empty, cache))
-    return _on_every_device(drawn), cache
-
-
-def _on_every_device(tree: Any) -> Any:
-    return jax.lax.with_sharding_constraint(tree, jax.P())
+    return jax.lax.with_sharding_constraint(drawn, jax.P()), cache  # Every process reads it.

@@ -5,6 +5,9 @@ import re
 
 import jax
 
+from maxtext.inference import programs
+from maxtext.inference.decoder import Decoder
+from maxtext.inference.sampling import Sampler
 from maxtext.runtime import hardware
 from maxtext_kernels import attention
 from tests import helpers
@@ -39,6 +42,19 @@ def passes(topology, size, dtype, length=LENGTH):
 def step(topology, api):
     with helpers.job(*api, *STEP, f"compile_topology={topology}") as job:
         return compiled(job.lower(job.abstract_state()))
+
+
+def traced_decoding(model, mesh, rows=16, pages=256):
+    """The engine's loop, and the bytes of its cache on each device."""
+
+    def whole(*shape, dtype="int32"):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+    decoder, sampler = Decoder(model), Sampler(temperature=0.7, top_p=0.9)
+    weights = jax.eval_shape(decoder.prepare, model.abstract_params(mesh))
+    state = programs.Rows(*[whole(rows)] * 3, whole(rows, dtype="uint32"), whole(rows, 8))
+    arrays = weights, decoder.abstract_cache(pages, rows), state, whole(), whole()
+    return programs.decode.trace(decoder, sampler, (2,), *arrays), decoder.cache_bytes(pages, rows)
 
 
 def compiled(lowered, options=None):

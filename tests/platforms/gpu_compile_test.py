@@ -32,6 +32,15 @@ def test_the_whole_step(api, check):
     check(*compiling.step("h100-8", api))
 
 
+def test_the_decoding_loop_updates_its_cache_in_place():
+    keys = "head_dim=128", "dtype=bfloat16", "ici_tensor_parallelism=2", "compile_topology=h100-8"
+    with helpers.job(*keys) as job:
+        traced, cache_bytes = compiling.traced_decoding(job.model, job.mesh, pages=4096)
+        memory = traced.lower().compile().memory_analysis()
+    assert memory.alias_size_in_bytes == cache_bytes
+    assert memory.temp_size_in_bytes < cache_bytes / 8
+
+
 def test_a_plan_divides_the_state_among_the_devices():
     keys = *helpers.TINY, "vocab_size=1048576", "base_emb_dim=512", "compile_topology=h100-8"
     report = helpers.maxtext("plan", *keys).succeeded().out

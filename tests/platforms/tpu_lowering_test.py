@@ -85,6 +85,14 @@ def traced_step(kind, keys, **sizes):
         return job.trace(job.abstract_state())
 
 
+def test_the_decoding_loop_calls_nothing_of_the_cpu_s_and_sorts_nothing():
+    with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", fsdp=2, tensor=2)):
+        traced, _ = compiling.traced_decoding(validated_model(helpers.config()), mesh)
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "stablehlo.while" in text
+    assert not re.search(r"custom_call|stablehlo\.sort", text)
+
+
 def matmuls_of_kernels(jaxpr):
     """By the name of each kernel: its blocks of queries and keys, and its matmuls' results."""
     found = {}
