@@ -4,13 +4,27 @@ import collections
 import dataclasses
 import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
 
 from maxtext.inference.decoder import PAGE
 from maxtext.inference.pages import full_pages
 from maxtext.inference.requests import Request
 
-SMALLEST_CHUNK = 32
 _SMALLEST_TABLE = 8  # Pages. So all short requests get the same programs.
+
+
+class Buckets(NamedTuple):
+    """The rows of the steps that are smaller than the whole batch, and the lengths of chunks."""
+
+    rows: tuple[int, ...]
+    chunks: tuple[int, ...]
+
+
+# A CPU's time grows with every row and token. An accelerator's hardly does, and it compiles slowly.
+ON_A_CPU = Buckets(rows=(1, 4, 8, 16, 32, 64), chunks=(32, 64, 128, 256, 512))
+ON_ACCELERATORS = Buckets(rows=(8, 32, 128), chunks=(256, 1024, 4096))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +35,13 @@ class Capacity:
       rows: the answers that are decoded at once.
       pages: of the cache, with the scrap page.
       row_pages: the length of a row's page table.
-      chunk: the most tokens that are prefilled at once.
+      buckets: the sizes that are compiled.
     """
 
     rows: int
     pages: int
     row_pages: int
-    chunk: int = 512
+    buckets: Buckets = ON_A_CPU
 
     @classmethod
     def for_requests(
@@ -39,7 +53,9 @@ class Capacity:
         shared = _shared_prefixes(requests) if shares_prefixes else [[] for _ in requests]
         none_shared = _most_pages(requests, rows, [[] for _ in requests])
         pages = min(none_shared, _most_pages(requests, rows, shared))
-        return cls(rows, 1 + pages + -pages % max(_SMALLEST_TABLE, row_pages // 4), row_pages)
+        pages += -pages % max(_SMALLEST_TABLE, row_pages // 4)
+        buckets = ON_A_CPU if jax.default_backend() == "cpu" else ON_ACCELERATORS
+        return cls(rows, 1 + pages, row_pages, buckets)
 
     @property
     def spare_row(self) -> int:
@@ -47,12 +63,18 @@ class Capacity:
         return self.rows
 
     def rows_for(self, active: int) -> int:
-        """Returns the rows of the step that decodes so many answers: a power of 4, or all."""
-        return min(self.rows, 4 ** -(-(active - 1).bit_length() // 2))
+        """Returns the rows of the step that decodes so many answers."""
+        return min([self.rows, *(size for size in self.buckets.rows if size >= active)])
 
-    def chunk_for(self, tokens: int) -> int:
-        """Returns the length to which a chunk of so many tokens is padded."""
-        return min(self.chunk, max(SMALLEST_CHUNK, _power_of_two(tokens)))
+    def chunks_for(self, tokens: int) -> list[int]:
+        """Returns the lengths of the chunks that prefill so many tokens. The last is padded."""
+        sizes = self.buckets.chunks
+        whole, rest = divmod(tokens, sizes[-1])
+        endings = [[size] for size in sizes] + [[a, b] for a in sizes for b in sizes if b < a]
+        fitting = (ending for ending in endings if sum(ending[:-1]) < rest <= sum(ending))
+        # Another chunk reads the weights again, and may be another program to compile.
+        cheapest = min(fitting, key=lambda own: sum(own) + sizes[0] * len(own), default=[])
+        return [sizes[-1]] * whole + cheapest
 
 
 def pages_of_an_answer(request: Request) -> int:

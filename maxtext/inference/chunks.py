@@ -1,5 +1,6 @@
 """Packs prompts into the chunks that are prefilled: short ones together, long ones in parts."""
 
+import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,28 +22,30 @@ class Piece(NamedTuple):
 
 def pack(pieces: Iterable[Piece], capacity: Capacity) -> Iterator[Chunk]:
     """Yields the pieces' chunks in order, so one may continue pages that an earlier one fills."""
-    packed, room = list[Piece](), capacity.chunk
-    for piece in pieces:
-        while piece.start < piece.end:
-            if packed and (piece.start or not room):  # Only a chunk's first piece sees the cache.
-                yield _chunk(packed, capacity)
-                packed, room = [], capacity.chunk
-            end = min(piece.end, piece.start + room)
-            packed.append(piece._replace(end=end))
-            room, piece = room - (end - piece.start), piece._replace(start=end)
-    if packed:
-        yield _chunk(packed, capacity)
+    runs: list[collections.deque[Piece]] = []
+    for piece in (piece for piece in pieces if piece.start < piece.end):
+        if piece.start or not runs:  # Only the first piece of a chunk sees the cache.
+            runs.append(collections.deque())
+        runs[-1].append(piece)
+    for run in runs:
+        for length in capacity.chunks_for(sum(piece.end - piece.start for piece in run)):
+            yield _chunk(_take(run, length), length, capacity.row_pages)
 
 
-def page_table(pages: Sequence[int], length: int) -> np.ndarray:
-    """Returns a row's pages as int32 [length], padded with the scrap page."""
-    table = np.zeros(length, np.int32)
-    table[: len(pages)] = pages
-    return table
+def _take(run: collections.deque[Piece], room: int) -> list[Piece]:
+    """Removes and returns the first `room` tokens of the pieces, and cuts a piece if it must."""
+    taken = []
+    while run and room:
+        piece = run.popleft()
+        end = min(piece.end, piece.start + room)
+        taken.append(piece._replace(end=end))
+        if end < piece.end:
+            run.appendleft(piece._replace(start=end))
+        room -= end - piece.start
+    return taken
 
 
-def _chunk(pieces: Sequence[Piece], capacity: Capacity) -> Chunk:
-    length = capacity.chunk_for(sum(piece.end - piece.start for piece in pieces))
+def _chunk(pieces: Sequence[Piece], length: int, row_pages: int) -> Chunk:
     tokens, positions, pages = np.zeros((3, length), np.int32)
     rows, at = np.full(length, -1, np.int32), 0
     for piece in pieces:
@@ -50,4 +53,6 @@ def _chunk(pieces: Sequence[Piece], capacity: Capacity) -> Chunk:
         tokens[slots], rows[slots] = piece.tokens[piece.start : piece.end], piece.row
         positions[slots] = np.arange(piece.start, piece.end)
         pages[slots], at = np.take(piece.pages, positions[slots] // PAGE), slots.stop
-    return Chunk(tokens, positions, rows, pages, page_table(pieces[0].pages, capacity.row_pages))
+    first_table = np.zeros(row_pages, np.int32)
+    first_table[: len(pieces[0].pages)] = pieces[0].pages
+    return Chunk(tokens, positions, rows, pages, first_table)

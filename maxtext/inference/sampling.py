@@ -103,7 +103,8 @@ def _draw_from_nucleus(odds: jax.Array, top_p: float, keys: jax.Array) -> jax.Ar
         is_open &= (above >= limit) & (above > 0)
         return odds, block_odds, hash_rng.fold_in(keys, 2), tokens, is_open
 
-    first = odds, block_odds, keys, jnp.zeros(len(odds), jnp.int32), jnp.ones(len(odds), bool)
+    tokens, is_open = jnp.zeros(len(odds), jnp.int32), jnp.ones(len(odds), bool)
+    first: tuple[jax.Array, ...] = odds, block_odds, keys, tokens, is_open
     return jax.lax.while_loop(lambda state: state[-1].any(), attempt, first)[3]
 
 

@@ -45,6 +45,7 @@ class AnswerText:
     ) -> None:
         self.tokens, self.has_stopped = 0, False
         self._tokenizer, self._stop_strings, self._held = tokenizer, stop_strings, ""
+        self._ids, self._read = list[int](), 0  # The last tokens, and their characters read.
         self._start_after(prompt)
 
     def add(self, token: int) -> str:
@@ -71,8 +72,11 @@ class AnswerText:
         )
 
     def _start_after(self, ids: Sequence[int]) -> None:
-        self._ids = list(ids[-_CONTEXT_TOKENS:])
-        self._read = len(self._tokenizer.show(self._ids))  # Characters of the text of `_ids`.
+        """Keeps the last few tokens. One stray byte can spoil all after it, so it skips any."""
+        show, last = self._tokenizer.show, list(ids[-_CONTEXT_TOKENS:])
+        ends = (last[start:] for start in range(len(last)))
+        self._ids = next((end for end in ends if not show(end).startswith("\ufffd")), last)
+        self._read = len(show(self._ids))
 
     def _overlap(self, stop: str) -> int:
         """Returns the length of the longest start of a stop string that ends the held text."""

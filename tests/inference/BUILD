@@ -7,7 +7,10 @@ pytest_test(
         exclude = ["*_assets_test.py"],
     ),
     has_slow = True,
-    deps = ["//tests:helpers"],
+    deps = [
+        "//tests:helpers",
+        "@pypi//:tokenizers",
+    ],
 )
 
 # It downloads a model by name.

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from maxtext.data.batch import pack_chains
 from maxtext.errors import Overflow
-from maxtext.inference.capacity import Capacity, fewest_pages
+from maxtext.inference.capacity import Buckets, Capacity, fewest_pages
 from maxtext.inference.decoder import PAGE, Decoder
 from maxtext.inference.engine import Drawing, Engine
 from maxtext.inference.requests import Request
@@ -21,7 +21,7 @@ from tests import helpers
 
 TEXT = np.random.default_rng(0).integers(256, size=6 * PAGE).tolist()
 DRAWING = Drawing(Sampler(temperature=1.5, top_p=0.95), stop_tokens=tuple(range(8)), seed=3)
-CAPACITY = Capacity(rows=6, pages=33, row_pages=8, chunk=32)
+CAPACITY = Capacity(rows=6, pages=33, row_pages=8, buckets=Buckets(rows=(1, 4), chunks=(32,)))
 REQUESTS = [
     Request(TEXT[:5], 9),
     Request(TEXT[: 2 * PAGE + 7], 70, answers=4),  # It forks within a page.
@@ -203,6 +203,14 @@ def test_a_prompt_compiles_two_programs_and_new_weights_or_draws_none():
         others = tokens(20, other_params), tokens(20, params, step=1), tokens(20, params, seed=1)
         assert len({first, *others, tokens(9, params), tokens(20, params)}) == 5
     assert not names
+
+
+def test_prefill_is_padded_little_and_takes_few_sizes():
+    capacity = Capacity(1, 1, 1)
+    for tokens in range(1, 1100):
+        sizes = capacity.chunks_for(tokens)
+        assert sum(sizes[:-1]) < tokens <= sum(sizes) <= 1.34 * tokens + 64
+        assert len(set(sizes) - {512}) <= 2
 
 
 def test_logits_that_are_not_finite_raise_overflow():

@@ -1,5 +1,6 @@
 """Streamed text is the text of all the tokens, up to the first stop string."""
 
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -39,3 +40,13 @@ def test_text_is_held_back_only_while_it_may_start_a_stop_string():
 
 def test_a_character_that_is_never_completed_is_shown_as_such():
     assert "".join(pieces("a", "b→".encode()[:-1], [])[0]) == "b\ufffd"
+
+
+def test_a_run_of_characters_that_fall_back_to_bytes_is_whole(tmp_path):
+    """As in Llama 2's tokenizer.json, whose decoder spoils a run of bytes that starts badly."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    library.decoder = tokenizers.decoders.ByteFallback()
+    library.save(str(tmp_path / "tokenizer.json"))
+    text = AnswerText(Tokenizer(TokenizerConfig("huggingface", str(tmp_path))), [97], [])
+    assert "".join(map(text.add, "→←↑↓".encode())) + text.rest() == "→←↑↓"

@@ -64,6 +64,19 @@ def test_refusals(generate, key, message):
     assert message in generate(*key.split()).refusal()
 
 
+@pytest.mark.slow
+def test_a_run_s_sample_from_live_adapters_is_its_checkpoint_s(tmp_path):
+    run, asking = helpers.Run(tmp_path), ("prompt=ab", "max_new_tokens=12")
+    lora = "lora.enable_lora=True", "lora.lora_rank=8", "learning_rate=0.1"
+    live = run.attempt(*lora, *asking, "sample_after_training=True", "checkpoint_period=1")
+
+    def stored(step):
+        weights = f"load_parameters_path={run.items(step)}", "dtype=float32"
+        return helpers.maxtext("generate", *weights, *asking).succeeded().out
+
+    assert live.succeeded().out == stored(3) != stored(0)
+
+
 def files(folder, rows):
     source = hf.write_rows(folder / "in.jsonl", rows)
     return f"input_file={source}", f"output_file={folder}/out.jsonl"

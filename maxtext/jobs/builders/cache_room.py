@@ -19,7 +19,6 @@ from maxtext.runtime import cluster, hardware
 
 _SHARE = 0.75  # Of the memory that the weights leave. The rest is for a chunk's activations.
 _BYTES_OF_A_LOGIT = 16  # Sampling holds a few float32 arrays of the logits' size.
-_ACCELERATOR_CHUNK = 2048
 _MIB = 2**20
 log = logging.getLogger(__name__)
 
@@ -52,8 +51,6 @@ def fitted_capacity(
         return decoder.cache_bytes(pages, rows + 1) + logits
 
     wanted = Capacity.for_requests(requests, rows, shares_prefixes(decoder))
-    if jax.default_backend() != "cpu":
-        wanted = dataclasses.replace(wanted, chunk=_ACCELERATOR_CHUNK)
     if (wanted_size := size(wanted.pages, wanted.rows)) <= room:
         return wanted
     place, longest = max(zip(places, requests, strict=True), key=lambda own: fewest_pages(own[1]))
