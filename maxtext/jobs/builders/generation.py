@@ -31,11 +31,10 @@ from maxtext.training.state import model_params
 MAX_TOKENS = 2**20  # Of the prompt and the answer together.
 _ROWS_ON_A_CPU, _ROWS_ON_ACCELERATORS = 32, 128
 _CONTROL_CHARACTERS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-_ENDINGS = {
+_ENDINGS: dict[str | None, str] = {
     "stop_token": "at a stop token",
     "stop_string": "at a stop string",
     "length": "at max_new_tokens, or the model's last position",
-    None: "as standard output was closed",
 }
 log = logging.getLogger(__name__)
 
@@ -118,6 +117,8 @@ class Generation:
 
     def log_summary(self, engine: Engine, answers: Sequence[Answer]) -> None:
         """Logs how the answers ended, what the cache saved, and the speed."""
+        if engine.is_busy:  # The reader of standard output has gone.
+            return
         counts, tokens = engine.counts, sum(len(answer.tokens) for answer in answers)
         endings = collections.Counter(_ENDINGS[answer.finish_reason] for answer in answers)
         if len(answers) == 1:
