@@ -93,7 +93,8 @@ void SoftmaxGradient(Part part, const QueryTile& q, const KeyTile& keys, float s
       if (kPartial) {
         const Ints index = Iota(Lanes{}) + (first_key + column);
         const Ints end = LoadAs<Ints>(keys.mask + part.first_key + column);
-        score = (index <= position) & (end > position) ? score : Splat(kMasked);
+        const Ints visible = (index <= position) & (end > position);
+        score = visible ? score : Splat(kMasked);
       }
       const Vec probability = Exp(score - logsumexp);
       Store(scores + at, probability);

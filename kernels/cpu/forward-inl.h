@@ -33,8 +33,8 @@ INLINE void SoftmaxColumns(int keys, float scale, Visibility seen, float* scores
       Vec score = Scaled(Load(at), scale);
       if (kPartial) {
         const Ints position = Iota(Lanes{}) + (seen.first_position + n * kLanes);
-        score = (position >= seen.first_key + key) & (position < seen.mask[key]) ? score
-                                                                                 : Splat(kMasked);
+        const Ints visible = (position >= seen.first_key + key) & (position < seen.mask[key]);
+        score = visible ? score : Splat(kMasked);
       }
       max[n] = Max(max[n], score);
       Store(at, score);
@@ -68,8 +68,9 @@ void Softmax(Part part, int done, float scale, Visibility seen, float* scores, P
         panel.max + query, panel.sum + query, factors + done);
   }
   if constexpr (kN > 1) {
-    if (done < part.queries)
+    if (done < part.queries) {
       Softmax<kPartial, kN / 2>(part, done, scale, seen, scores, panel, factors);
+    }
   }
 }
 

@@ -154,6 +154,20 @@ def test_scores_near_minus_100_and_a_row_of_padding(length):
             )
 
 
+def test_both_passes_round_a_huge_score_alike():
+    """Each query's best key gets a weight of 1, which the least difference would overflow."""
+    q, k, v, d_out, d_logsumexp = operands(np.random.default_rng(8), 1, 150, 150, 1, 1, 16)
+    q *= 1e10
+    scores = np.float64(q[0, :, 0]) @ k[0, :, 0].T
+    best = np.where(np.tri(150), scores, -np.inf).argmax(1)
+    d_v = np.zeros_like(v)
+    np.add.at(d_v[0], best, d_out[0])
+    arrays = [q, k, v, d_out, d_logsumexp]
+    for results in computed(arrays, masks.causal(1, 150), np.zeros(1, np.int32), 0.3).values():
+        np.testing.assert_array_equal(results["out"], v[:, best])
+        np.testing.assert_allclose(results["d_v"], d_v, 2e-5, 2e-5)
+
+
 @pytest.mark.parametrize("scale", [0.3, -0.3])
 def test_the_dense_reference_is_right_and_a_scale_may_be_negative(scale):
     rng = np.random.default_rng(4)

@@ -1,5 +1,6 @@
 // The C++ kernels against plain loops in double, on real threads and without Python, so that the
 // sanitizers and an emulator can run them. Every array has exactly its size, for AddressSanitizer.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -99,6 +100,42 @@ std::vector<std::vector<double>> ExactAttention(const Problem& p, const Array& q
   return {out, d_q, d_k, d_v, logsumexp};
 }
 
+// The pairs of one tile that the parts hold, each as often as it is held.
+std::vector<int> Held(const Parts& parts) {
+  std::vector<int> held(kTileSize);
+  for (const Part& part : parts) {
+    for (int query = part.first_query; query < part.first_query + part.queries; ++query) {
+      for (int key = part.first_key; key < part.first_key + part.keys; ++key) {
+        ++held[query * kTile + key];
+      }
+    }
+  }
+  return held;
+}
+
+// Two documents in one tile. Both cuts hold each visible pair once, and no pair that is a whole
+// strip away from the triangles.
+void CheckParts(int second_document) {
+  std::vector<int32_t> mask(kTile, kTile);
+  std::fill_n(mask.begin(), second_document, second_document);
+  const int32_t offset = 0;
+  Problem p{1, kTile, kTile, 1, 1, 1};
+  p.mask = mask.data(), p.offset = &offset;
+  const Schedule schedule(p);
+  for (const Parts& parts : {schedule.CutByQueries(0, 0, 0), schedule.CutByKeys(0, 0, 0)}) {
+    const std::vector<int> held = Held(parts);
+    bool whole = true, tight = true;
+    for (int at = 0; at < kTileSize; ++at) {
+      const int query = at / kTile, key = at % kTile;
+      if (key <= query && query < mask[key]) whole &= held[at] == 1;
+      const bool far = query >= second_document + kStrip && key < second_document - kStrip;
+      if (key >= query + kStrip || far) tight &= held[at] == 0;
+    }
+    Expect(whole, "the parts hold each visible pair once");
+    Expect(tight, "the parts leave out what is far from any visible pair");
+  }
+}
+
 void CheckAttention(Problem p, int reach) {
   const int64_t like_q = p.QueryIndex(p.batch, 0, 0), like_k = p.KeyIndex(p.batch, 0, 0);
   Array q(like_q, p.dtype), k(like_k, p.dtype), v(like_k, p.dtype), d_out(like_q, p.dtype);
@@ -178,6 +215,7 @@ void CheckMatmul(Matmul p, Dtype b_dtype) {
 int main() {
   using namespace maxtext;
   for (const std::string& name : InstructionSets()) std::printf("checking %s\n", name.c_str());
+  for (int first = 0; first < kTile; ++first) CheckParts(first);
   for (const Dtype dtype : {Dtype::kFloat32, Dtype::kBfloat16}) {
     CheckAttention({1, 1, 1, 1, 1, 1, dtype}, 1);
     CheckAttention({2, 70, 131, 4, 2, 37, dtype}, 1000);
