@@ -5,6 +5,13 @@ cc_binary(
     deps = ["//kernels/cpu:kernels"],
 )
 
+cc_binary(
+    name = "memory_bandwidth",
+    srcs = ["memory_bandwidth.cc"],
+    copts = ["-O3"],
+    linkopts = ["-pthread"],
+)
+
 py_library(
     name = "measure",
     srcs = ["measure.py"],
@@ -63,6 +70,19 @@ py_binary(
     "checks",
     "soak",
 ]]
+
+py_binary(
+    name = "decoding",
+    srcs = ["decoding.py"],
+    data = [
+        "decoding_peer.py",
+        ":memory_bandwidth",
+    ],
+    deps = [
+        ":measure",
+        "//maxtext:main",
+    ],
+)
 
 py_binary(
     name = "bucket",

@@ -52,6 +52,11 @@ class WeightSource(abc.ABC):
         """Whether the weights are known to hold a fine-tune that rounding to bfloat16 can undo."""
         return False
 
+    @property
+    def is_all_bfloat16(self) -> bool:
+        """Whether every weight is known to be stored as bfloat16."""
+        return False
+
     def require_present(self) -> None:  # noqa: B027
         """Raises UserError if there are no weights at the path, which opening may not notice.
 
@@ -111,6 +116,10 @@ class OrbaxSource(WeightSource):
         is_full_fine_tune = keys.get("load_parameters_path") and not keys.get("lora.enable_lora")
         return bool(is_full_fine_tune) and keys["dtype"] == keys["weight_dtype"] == "float32"
 
+    @property
+    def is_all_bfloat16(self) -> bool:
+        return self.keys.get("weight_dtype") == "bfloat16"
+
     def require_present(self) -> None:
         record.require_arrays(self.name, "load_parameters_path")
 
@@ -156,6 +165,12 @@ class HuggingFaceSource(WeightSource):
     @property
     def is_undone_by_bfloat16(self) -> bool:
         return self._folder.read_json("config.json").get(settings.UNDONE_BY_BFLOAT16) is True
+
+    @property
+    def is_all_bfloat16(self) -> bool:
+        from maxtext.checkpoints.huggingface.read import stored_dtypes
+
+        return stored_dtypes(self._folder) == {"BF16"}  # config.json may say otherwise.
 
     def vocab_size(self, default: int) -> int:
         return self._architecture["vocab_size"]

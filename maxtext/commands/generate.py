@@ -10,12 +10,10 @@ from maxtext.commands.prompt_file import PromptFile
 from maxtext.configs import loader
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
-from maxtext.inference.decoder import Decoder
 from maxtext.inference.engine import Engine
 from maxtext.inference.requests import Answer
 from maxtext.jobs.builders import devices, generation
 from maxtext.jobs.builders.generation import Generation
-from maxtext.jobs.builders.model import build_model
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.reporting import console
@@ -42,7 +40,8 @@ def generate(invocation: Invocation) -> None:
         prompts = [generation.prompt_of_the_key(setup.config, tokenizer)]
     work = Generation(setup.config, tokenizer, prompts, _context(setup))
     with devices.on_mesh(setup.config) as mesh:
-        decoder = Decoder(model := build_model(setup.config, mesh))
+        decoder = generation.decoder_of_stored_weights(setup, mesh)
+        model = decoder.model
         capacity = work.capacity(decoder, mesh, model.abstract_params(mesh))
         weights = decoder.prepare(setup.load_parameters(model, mesh), donate=True)
         engine = Engine(decoder, weights, capacity, work.drawing(setup.weights.origin))

@@ -267,6 +267,7 @@ stop_strings: null
 stop_tokens: null
 num_return_sequences: 1
 max_num_seqs: null
+decode_weight_dtype: ""
 sample_after_training: false
 
 # For `maxtext export`

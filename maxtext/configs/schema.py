@@ -556,6 +556,8 @@ class Generating(Keys):
     """Answers to each prompt, which share its prefill and its cache."""
     max_num_seqs: Annotated[int, Field(gt=0, le=2**16)] | None
     """The most answers that are decoded at once. null: 32 on a CPU, and else 128."""
+    decode_weight_dtype: Literal["", "int8"]
+    """int8 rounds the dense layers and the head for decoding, with a scale for each output."""
     sample_after_training: bool
     """End a training run by generating once, with the keys above."""
 

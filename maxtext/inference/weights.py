@@ -43,8 +43,11 @@ def prepare(model: Model, params: Tree, int8: bool, donate: bool) -> Weights:
         matrix = _as_it_lies(array, weight)
         if not is_head and weight.role is not Role.MATRIX:
             return matrix  # A step reads little of these.
+        dtype = jnp.dtype(config.head.dtype if is_head else config.dtype)
         if int8:
             matrix = _quantized(matrix)
+        elif donate and dtype.itemsize < array.dtype.itemsize:
+            matrix = dataclasses.replace(matrix, values=array.astype(dtype))
         if donate or int8:
             # Quantised training's products take a plain kernel.
             matrix = _laid_out(matrix, plain=bool(config.options.quantization) and not is_head)
@@ -53,11 +56,10 @@ def prepare(model: Model, params: Tree, int8: bool, donate: bool) -> Weights:
             array.delete()
         return matrix
 
-    head, rounding = None, jnp.dtype(config.head.rounding)
-    if config.head.tied and rounding.itemsize < leaves[EMBEDDING].dtype.itemsize:
-        is_part_of_the_model = config.head.rounding != config.head.dtype
-        if is_part_of_the_model:  # The lookup is not rounded, so the head needs its own copy.
-            head = converted(leaves[EMBEDDING].astype(rounding), declared[EMBEDDING], True, True)
+    head, rounding = None, config.head.rounding
+    if rounding == "bfloat16" and rounding not in (config.head.dtype, leaves[head_path].dtype.name):
+        # The lookup of a token is not rounded, so the head needs a copy of its own.
+        head = converted(leaves[head_path].astype(rounding), declared[head_path], True, True)
     for path, weight in declared.items():
         if weight.role in (*_MATRICES, Role.EMBEDDING, Role.POSITIONS):
             is_head = path == head_path and head is None

@@ -8,6 +8,8 @@ import pytest
 
 from maxtext.data.batch import pack_chains
 from maxtext.inference.decoder import PAGE, Chunk, Decoder
+from maxtext.models.params import EMBEDDING, flatten, unflatten
+from maxtext.models.weights import LAYER_AXIS, Role
 from tests import helpers
 
 RNG = np.random.default_rng(0)
@@ -79,25 +81,105 @@ WINDOW = "attention_type=local_sliding sliding_window_size=9"
 LORA = "lora.enable_lora=True lora.lora_rank=4"
 
 
+TIED = "logits_via_embedding=True"
+MESH = {"fsdp": 2, "tensor": 2}
+
+
+def assert_decodes_as(model, params, decoder, given, donate, atol=5e-5):
+    whole = whole_logits(model, params, LONG, SHORT, LONG[:-4] + OTHER, SHORT)
+    long, short, fork = decoded_logits(decoder, decoder.prepare(given, donate))
+    np.testing.assert_allclose(long, whole[0, : len(LONG)], atol=atol)
+    np.testing.assert_allclose(short, whole[1, :7], atol=atol)
+    np.testing.assert_allclose(fork, whole[2, len(LONG) - 4 : len(LONG)], atol=atol)
+
+
 @pytest.mark.parametrize(
-    ("keys", "shape"),
+    ("keys", "shape", "donate"),
     [
-        (f"decoder_block=qwen3 use_qk_norm=True logits_via_embedding=True {LORA}", {}),
-        (f"{WINDOW} scan_layers=False", {}),
-        (f"{WINDOW} {LORA}", {"fsdp": 2, "tensor": 2}),
-        helpers.slow("decoder_block=gpt3 trainable_position_size=320 base_num_kv_heads=4", {}),
-        helpers.slow("scan_layers=False", {"context": 2, "tensor": 4}),
+        (f"decoder_block=qwen3 use_qk_norm=True {TIED} {LORA}", {}, False),
+        (f"{WINDOW} scan_layers=False weight_dtype=bfloat16", {}, True),
+        (f"{WINDOW} {LORA}", MESH, False),
+        helpers.slow(
+            "decoder_block=gpt3 trainable_position_size=320 base_num_kv_heads=4", {}, True
+        ),
+        helpers.slow("scan_layers=False", {"context": 2, "tensor": 4}, True),
+        helpers.slow(f"attention=xla {TIED} tied_head_dtype=bfloat16", {}, True),
     ],
 )
-def test_prefills_forks_and_steps_give_the_logits_of_whole_rows(keys, shape):
+def test_prefills_forks_and_steps_give_the_logits_of_whole_rows(keys, shape, donate):
     with jax.set_mesh(mesh := helpers.mesh(**shape)):
         model = helpers.model(*keys.split())
-        params, decoder = random_params(model, mesh), Decoder(model)
-        whole = whole_logits(model, params, LONG, SHORT, LONG[:-4] + OTHER, SHORT)
-        long, short, fork = decoded_logits(decoder, decoder.prepare(params))
-    np.testing.assert_allclose(long, whole[0, : len(LONG)], atol=5e-5)
-    np.testing.assert_allclose(short, whole[1, :7], atol=5e-5)
-    np.testing.assert_allclose(fork, whole[2, len(LONG) - 4 : len(LONG)], atol=5e-5)
+        params = random_params(model, mesh)
+        assert_decodes_as(model, params, Decoder(model), params, donate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("key", "atol"), [("dtype=bfloat16", 0.15), ("quantization=int8", 0.15)])
+def test_coarse_arithmetic_differs_from_trainings_only_by_its_rounding(key, atol):
+    with jax.set_mesh(mesh := helpers.mesh()):
+        model = helpers.model(key)
+        params = random_params(model, mesh)
+        assert_decodes_as(model, params, Decoder(model), params, True, atol)
+
+
+@pytest.mark.parametrize(("keys", "shape"), [(f"{TIED} {LORA}", {}), helpers.slow("", MESH)])
+def test_int8_gives_the_logits_of_the_rounded_model(keys, shape):
+    with jax.set_mesh(mesh := helpers.mesh(**shape)):
+        model = helpers.model(*keys.split())
+        params = flatten(random_params(model, mesh))
+        rounded = dict(params)
+        for path, weight in flatten(model.weights).items():
+            inputs = [axis + (axis >= LAYER_AXIS) for axis in range(weight.inputs)]
+            if weight.role in (Role.MATRIX, Role.HEAD) or (path == EMBEDDING and TIED in keys):
+                w = np.asarray(params[path])
+                step = abs(w).max(tuple(inputs or [1]), keepdims=True) / 127
+                rounded[path] = np.round(w / step) * step
+        decoder = Decoder(model, int8=True)
+        assert_decodes_as(model, unflatten(rounded), decoder, unflatten(params), False)
+
+
+def test_live_weights_are_not_copied_and_donated_ones_do_not_stay():
+    with jax.set_mesh(mesh := helpers.mesh()):
+        model = helpers.model(TIED, "weight_dtype=bfloat16")
+        params = model.initial_params(0, mesh)
+        live = jax.tree.leaves(Decoder(model).prepare(params))
+        assert set(map(id, live)) == set(map(id, jax.tree.leaves(params)))
+        laid_out = jax.tree.leaves(Decoder(model).prepare(params, donate=True))
+    assert {x.dtype.name for x in laid_out} == {"bfloat16"}
+    assert all(x.is_deleted() != ("norm" in path) for path, x in flatten(params).items())
+
+
+def test_on_one_cpu_a_token_has_the_same_bits_in_any_batch_prefilled_or_stepped():
+    with jax.set_mesh(mesh := helpers.mesh()):
+        model = helpers.model()
+        decoder = Decoder(model)
+        weights = decoder.prepare(random_params(model, mesh))
+        in_a_batch = decoded_logits(decoder, weights)[1]
+        cache, alone = decoder.empty_cache(2, 1), []
+        for position, token in enumerate(SHORT[:7]):
+            row = np.int32([token]), np.int32([position]), np.int32([[1]]), np.array([True])
+            logits, cache = run(decoder, "step", weights, cache, *row)
+            alone.append(logits[0])
+    np.testing.assert_array_equal(alone, in_a_batch)
+
+
+@pytest.mark.parametrize(("keys", "shape"), [(f"{TIED} weight_dtype=bfloat16", {}), ("", MESH)])
+def test_a_step_copies_neither_the_cache_nor_a_stack_of_weights(keys, shape):
+    sizes = "base_emb_dim=256", "base_mlp_dim=1024", "base_num_decoder_layers=16", "vocab_size=4096"
+    with jax.set_mesh(mesh := helpers.mesh(**shape)):
+        model = helpers.model(*keys.split(), *sizes)
+        decoder = Decoder(model)
+        params = model.abstract_params(mesh)
+        row = np.int32([0]), np.int32([0]), np.int32([[1]]), np.array([True])
+        step = jax.jit(
+            lambda p, *rest: run(decoder, "step", decoder.prepare(p), *rest), donate_argnums=1
+        )
+        sizes = (
+            step.lower(params, decoder.abstract_cache(4096, 1), *row).compile().memory_analysis()
+        )
+        assert sizes.alias_size_in_bytes == decoder.cache_bytes(4096, 1)
+    one_layer = 256 * 1024 * 2  # XLA's own matmuls take a copy of each layer in turn.
+    assert sizes.temp_size_in_bytes < (8 * one_layer if shape else one_layer / 4)
 
 
 def test_cache_bytes_are_those_on_one_device():

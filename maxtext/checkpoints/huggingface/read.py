@@ -60,6 +60,13 @@ def read_weights(
     return params.unflatten(arrays)
 
 
+def stored_dtypes(folder: Folder) -> set[str]:
+    """Returns the format's names for the types of the weights, from the files' headers."""
+    with contextlib.ExitStack() as cleanup:
+        stored = _open(folder, cleanup)
+        return {x.get_dtype() for name, x in stored.items() if not name.endswith(".inv_freq")}
+
+
 def _open(folder: Folder, cleanup: contextlib.ExitStack) -> dict[str, Any]:
     """Returns each tensor by name, to be sliced. Nothing but headers is read yet."""
     listed = folder.read_json(INDEX).get("weight_map")

@@ -23,6 +23,7 @@ from maxtext.inference.requests import Answer, Request
 from maxtext.inference.sampling import Sampler
 from maxtext.io import streams as standard_streams
 from maxtext.jobs.builders import cache_room
+from maxtext.jobs.builders.model import build_model
 from maxtext.jobs.setup import Setup
 from maxtext.run.config import MakeHook, RunContext
 from maxtext.training.loop import CompletedStep, Hook
@@ -138,6 +139,18 @@ class Generation:
         )
 
 
+def decoder_of_stored_weights(setup: Setup, mesh: Mesh) -> Decoder:
+    """Returns the decoder for load_parameters_path. Weights that are bfloat16 there stay so.
+
+    Widening them would change no result, and double both their memory and the time of a step.
+    """
+    c = setup.config
+    if setup.weights.is_all_bfloat16 and not c.parallel_threads:  # That may add finer rows.
+        c = c.model_copy(update={"weight_dtype": "bfloat16"})
+    log.info(f"Decoding with {c.decode_weight_dtype or c.weight_dtype} weights")
+    return Decoder(build_model(c, mesh), int8=c.decode_weight_dtype == "int8")
+
+
 def sampling_hooks(setup: Setup) -> list[MakeHook]:
     """Returns the hook of sample_after_training, or no hook if there is nothing to print."""
     if not setup.config.sample_after_training:
@@ -149,7 +162,7 @@ def sampling_hooks(setup: Setup) -> list[MakeHook]:
     work = Generation(setup.config, setup.tokenizer, [prompt])
 
     def make_hook(run: RunContext) -> Hook:
-        decoder = Decoder(run.job.model)
+        decoder = Decoder(run.job.model, int8=setup.config.decode_weight_dtype == "int8")
         capacity = work.capacity(decoder, run.job.mesh, run.job.abstract_state())
 
         def hook(done: CompletedStep) -> None:
