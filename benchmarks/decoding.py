@@ -160,14 +160,12 @@ class Transformers:
 
 
 def llama_cpp(program: Path, model: Path, case: Case) -> dict[str, Contender]:
-    """Returns llama.cpp's own benchmark at its best. It feeds random tokens, and draws none."""
+    """Returns llama.cpp's benchmark at its best. It feeds one row random tokens, and draws none."""
 
     def run(count: int, flash: str) -> Seconds:
-        context = case.rows * (case.length + case.count + 256)
-        options = f"-t {CORES} -c {context} -fa {flash} --output-format jsonl"
-        options += f" -npp {case.length} -ntg {count - 1} -npl {case.rows}"
+        options = f"-t {CORES} -c 512 -fa {flash} --output-format jsonl"
+        options += f" -npp {case.length} -ntg {count - 1} -npl 1"
         command = [str(program), "-m", str(model), *options.split()]
-        command += ["-pps", "-kvu"] if case.answers > 1 else []
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         (line,) = (x for x in (done.stdout + done.stderr).splitlines() if '"t_tg"' in x)
         result = json.loads(line[line.index("{") :])
@@ -270,7 +268,7 @@ def main() -> None:
                 contenders[name] = functools.partial(own.run, case, prompts)
                 contenders[name]()  # Compiles.
             contenders |= peer.contenders(case, prompts) | bandwidth(ours["ours"].weight_bytes)
-            if gguf.exists():
+            if gguf.exists() and case.rows == 1 and case.length <= PAGE:
                 contenders |= llama_cpp(options.llama / "llama-batched-bench", gguf, case)
             seconds[title] = race(contenders, options.rounds)
             print(f"\n{title} tokens, and {case.count} new ones")

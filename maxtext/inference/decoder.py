@@ -191,8 +191,9 @@ def _take_layer(params: Tree, index: jax.Array) -> Tree:
     return jax.tree.map(take, params, is_leaf=_is_matrix)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _zeros(shape: tuple[int, ...], dtype: Any, spec: jax.P) -> jax.Array:
-    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=spec)(shape, dtype)
+    return jax.lax.with_sharding_constraint(jnp.zeros(shape, dtype), spec)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # Traced once for all equal blocks.

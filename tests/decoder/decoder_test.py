@@ -170,7 +170,7 @@ def test_a_step_copies_neither_the_cache_nor_a_stack_of_weights(keys, shape):
         model = helpers.model(*keys.split(), *sizes)
         decoder = Decoder(model)
         params = model.abstract_params(mesh)
-        row = np.int32([0]), np.int32([0]), np.int32([[1]]), np.array([True])
+        row = np.int32([0]), np.int32([0]), np.int32([[1] * 16]), np.array([True])
         step = jax.jit(
             lambda p, *rest: run(decoder, "step", decoder.prepare(p), *rest), donate_argnums=1
         )

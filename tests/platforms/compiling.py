@@ -6,7 +6,7 @@ import re
 import jax
 
 from maxtext.inference import programs
-from maxtext.inference.decoder import Decoder
+from maxtext.inference.decoder import Chunk, Decoder
 from maxtext.inference.sampling import Sampler
 from maxtext.runtime import hardware
 from maxtext_kernels import attention
@@ -55,6 +55,25 @@ def traced_decoding(model, mesh, rows=16, pages=256):
     state = programs.Rows(*[whole(rows)] * 3, whole(rows, dtype="uint32"), whole(rows, 8))
     arrays = weights, decoder.abstract_cache(pages, rows), state, whole(), whole()
     return programs.decode.trace(decoder, sampler, (2,), *arrays), decoder.cache_bytes(pages, rows)
+
+
+def traced_decoder(mesh):
+    """A prefill, a fork and a step as one program on live weights; and the bytes of its cache."""
+    decoder = Decoder(helpers.model(*STEP, "base_num_decoder_layers=8"))
+    weights = decoder.prepare(decoder.model.abstract_params(mesh))
+
+    def ids(*shape):
+        return jax.ShapeDtypeStruct(shape, "int32", sharding=jax.NamedSharding(mesh, jax.P()))
+
+    def decode(weights, cache, chunk, forks, rows, tables):
+        cache = decoder.fork(decoder.prefill(weights, cache, chunk)[1], *forks)
+        hidden, cache = decoder.step(weights, cache, rows[0], rows[1], tables, rows[2] > 0)
+        return decoder.logits(weights, hidden), cache
+
+    arguments = Chunk(*[ids(256)] * 4, ids(16)), ids(4, 8), ids(3, 8), ids(8, 16)
+    program = jax.jit(decode, donate_argnums=1)
+    cache = decoder.abstract_cache(4096, 8)
+    return program.trace(weights, cache, *arguments), decoder.cache_bytes(4096, 8)
 
 
 def compiled(lowered, options=None):

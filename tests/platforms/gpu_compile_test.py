@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from maxtext.jobs.builders import devices
 from tests import helpers
 from tests.platforms import compiling
 
@@ -39,6 +40,16 @@ def test_the_decoding_loop_updates_its_cache_in_place():
         memory = traced.lower().compile().memory_analysis()
     assert memory.alias_size_in_bytes == cache_bytes
     assert memory.temp_size_in_bytes < cache_bytes / 8
+
+
+@pytest.mark.parametrize("mesh_keys", ["h100-1", "h100-8 ici_tensor_parallelism=2"])
+def test_a_prefill_a_fork_and_a_step_update_the_cache_in_place(mesh_keys):
+    config = helpers.config(*f"compile_topology={mesh_keys}".split())
+    with devices.on_mesh(config, compile_only=True) as mesh:
+        traced, cache_bytes = compiling.traced_decoder(mesh)
+        sizes = traced.lower().compile().memory_analysis()
+    assert sizes.alias_size_in_bytes == cache_bytes
+    assert sizes.temp_size_in_bytes < cache_bytes / 32  # One layer's keys are a 16th.
 
 
 def test_a_plan_divides_the_state_among_the_devices():

@@ -146,3 +146,8 @@ def test_the_whole_step(api, replicas):
     keys = *api, *compiling.STEP, "remat_policy=none"
     traced = traced_step("TPU v6 lite", keys, data=replicas, fsdp=2, context=2, tensor=2)
     assert kernels(traced) == 3
+
+
+def test_decoding_prefills_with_the_kernel():
+    with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite", fsdp=2, tensor=2)):
+        assert kernels(compiling.traced_decoder(mesh)[0]) == 1
