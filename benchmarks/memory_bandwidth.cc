@@ -24,7 +24,7 @@ void Read(const char* memory, size_t bytes) {
     for (size_t i = 0; i < each; i += kLine) {
       for (int stream = 0; stream < kStreams; ++stream) {
         const char* const line = memory + stream * each + i;
-        if (kAhead) __builtin_prefetch(line + kAhead, 0, 2);
+        if (kAhead) __builtin_prefetch(line + kAhead);
         (void)*static_cast<const volatile char*>(line);
       }
     }
@@ -45,7 +45,7 @@ int main(int argc, char** argv) {
 #endif
   std::memset(memory, 1, bytes);
   double best = 0;
-  for (const auto read : {Read<1, 0>, Read<2, 0>, Read<1, 4096>, Read<2, 2048>, Read<4, 1024>}) {
+  for (const auto read : {Read<1, 0>, Read<2, 0>, Read<1, 8192>, Read<2, 4096>, Read<4, 2048>}) {
     const auto started = std::chrono::steady_clock::now();
     for (size_t i = 0; i < threads.size(); ++i) {
       threads[i] = std::thread(read, memory + i * share, share);

@@ -57,7 +57,7 @@ class Stream {
 
   INLINE void Advance() {
     for (owed_ += pace_; owed_ > 0; owed_ -= kWholeLine) {
-      __builtin_prefetch((const void*)next_, 0, 2);
+      __builtin_prefetch((const void*)next_);
       if ((next_ += kLine) >= row_end_) {
         row_end_ += stride_;
         next_ = row_end_ - row_bytes_;

@@ -1,7 +1,8 @@
 // One patch of a product of a few rows with a matrix of weights. Included by each isa_*.cc.
 namespace decoding {
 
-constexpr int kBytesAhead = 4096;  // How far prefetching leads in one stream of weights.
+// The least by which prefetching leads in one stream of weights.
+constexpr size_t kBytesAhead = 8192;
 
 static_assert(kPanelScratch + kMaxRows * kMaxPanels * kPanel <= kScratchTiles * kTileSize);
 
@@ -21,8 +22,8 @@ void MultiplyPanels(const Product& p, const Patch& patch, float* scratch) {
   for (int64_t done = 0; done < patch.columns; done += kPanel) {
     const Strided<const T> w{(const T*)p.w + (patch.first_column + done) * p.k, kPanel};
     for (int64_t i = 0; i < p.k; i += kDepth) {
-      // With several blocks of rows, the first reads all of these weights at once.
-      Stream ahead(w.Row(i), patch.rows > 1 ? 2 * kDepth * kPanel * sizeof(T) : kBytesAhead);
+      // The first block of rows reads all of these weights, so it is the next that are fetched.
+      Stream ahead(w.Row(i), std::max(kBytesAhead, kDepth * kPanel * sizeof(T)));
       AddPanel(x.From(0, i), patch.rows, w.From(i, 0), std::min<int64_t>(kDepth, p.k - i), kPanel,
                sums, i == 0, ahead, scratch);
     }
@@ -36,7 +37,7 @@ void MultiplyPanels(const Product& p, const Patch& patch, float* scratch) {
 template <class T>
 void MultiplyKernel(const Product& p, const Patch& patch, float* scratch) {
   const Strided<const float> x{p.x + patch.first_row * p.k, p.k};
-  const int64_t most = patch.rows <= kBlockRows ? 8 : patch.rows <= 32 ? 32 : kDepth;
+  const int64_t most = patch.rows <= kBlockRows ? 16 : patch.rows <= 32 ? 32 : kDepth;
   const Strided<float> sums{scratch + kPanelScratch, CeilDiv(patch.columns, kPanel) * kPanel};
   const auto offset = [&](int64_t i) {
     return i / p.run * p.run_stride + i % p.run * p.row_stride + patch.first_column;
