@@ -119,9 +119,8 @@ def on_accelerator(options: argparse.Namespace) -> None:
 def on_cpu(options: argparse.Namespace) -> None:
     """Prints the speed of the C++ kernel, beside PyTorch's and XLA's."""
     peak = measure.describe_machine(options.isa)
-    as_avx2 = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
     torch = measure.TorchPeer(
-        options.torch, "attention", **as_avx2 if options.isa == "avx2" else {}
+        options.torch, "attention", **measure.AS_AVX2 if options.isa == "avx2" else {}
     )
     rows, results = [], {}
     for case in (case for case in CASES if options.only in str(case)):
