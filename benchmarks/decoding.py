@@ -242,7 +242,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama")
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--text", type=Path, help="plain text, for the prompts and the perplexity")
-    parser.set_defaults(rounds=5)
+    parser.set_defaults(rounds=3)
     options = parser.parse_args()
     measure.describe_machine()
     keys = [f"load_parameters_path={options.model}", "dtype=float32"]
