@@ -38,12 +38,12 @@ _SCORED_ROWS, _SCORED_LENGTH = 16, 512
 
 
 class Case(NamedTuple):
-    """So many prompts of one length, each with so many answers of `count` tokens."""
+    """So many prompts of one length, each with so many answers of `new` tokens."""
 
     prompts: int
     length: int
     answers: int = 1
-    count: int = 64
+    new: int = 64
 
     @property
     def rows(self) -> int:
@@ -54,8 +54,8 @@ class Case(NamedTuple):
 CASES = {
     "One prompt of 32": Case(1, 32),
     "16 prompts of 32": Case(16, 32),
-    "One answer to 1,024": Case(1, 1024, count=32),
-    "8 answers to 1,024": Case(1, 1024, answers=8, count=32),
+    "One answer to 1,024": Case(1, 1024, new=32),
+    "8 answers to 1,024": Case(1, 1024, answers=8, new=32),
 }
 
 
@@ -80,7 +80,7 @@ class Ours:
 
     def run(self, case: Case, prompts: list[list[int]]) -> Seconds:
         """Answers the prompts with a new engine, which has none of them cached."""
-        requests = [Request(prompt, case.count, case.answers) for prompt in prompts]
+        requests = [Request(prompt, case.new, case.answers) for prompt in prompts]
         drawing = Drawing(Sampler(temperature=1 if case.answers > 1 else 0))
         started = time.perf_counter()
         capacity = Capacity.for_requests(requests, case.rows)
@@ -90,7 +90,7 @@ class Ours:
         first = time.perf_counter()
         while engine.is_busy:
             engine.advance()
-        step = (time.perf_counter() - first) / (case.count - 1)
+        step = (time.perf_counter() - first) / (case.new - 1)
         self.tokens, self.pages = [answer.tokens for answer in answers], engine.counts.peak_pages
         return Seconds(first - started, step)
 
@@ -101,7 +101,7 @@ class Ours:
 
     def step_bytes(self, case: Case) -> float:
         """Returns what an average step must read: the weights, and each cached token once."""
-        tokens = case.prompts * case.length + case.rows * case.count / 2
+        tokens = case.prompts * case.length + case.rows * case.new / 2
         return self.weight_bytes + tokens * self.decoder.cache_bytes(1, 1) / PAGE
 
     def perplexity(self, rows: np.ndarray) -> float:
@@ -136,14 +136,17 @@ class Transformers:
                 stdout=subprocess.PIPE,
                 text=True,
             )
-            self.version = self._process.stdout.readline().strip()
+            self.version = self._reply().strip()
         print(f"transformers: {self.version or f'not installed for {python} (see --torch)'}")
 
     def generate(self, prompts: list[list[int]], count: int, dtype: str, cache: str) -> Any:
         """Returns the results of the peer's `generate`."""
         request = {"prompts": prompts, "count": count, "dtype": dtype, "cache": cache}
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+        return json.loads(self._reply())
+
+    def _reply(self) -> str:
+        return self._process.stdout.readline()
 
     def contenders(self, case: Case, prompts: list[list[int]]) -> dict[str, Contender]:
         """Returns transformers at its best. It shares no prompt, so sits out the long ones."""
@@ -156,7 +159,7 @@ class Transformers:
         settings = itertools.product(["float32", "bfloat16"], ["dynamic", "static"])
         dtype, cache = fastest(run, settings, case)
         name = f"transformers, {dtype}, {cache} cache"
-        return {name: functools.partial(run, case.count, dtype, cache)}
+        return {name: functools.partial(run, case.new, dtype, cache)}
 
 
 def llama_cpp(program: Path, model: Path, case: Case) -> dict[str, Contender]:
@@ -172,7 +175,7 @@ def llama_cpp(program: Path, model: Path, case: Case) -> dict[str, Contender]:
         return Seconds(result["t_pp"], result["t_tg"] / (count - 1))
 
     (flash,) = fastest(run, [("on",), ("off",)], case)
-    return {f"llama.cpp, f16, flash attention {flash}": functools.partial(run, case.count, flash)}
+    return {f"llama.cpp, f16, flash attention {flash}": functools.partial(run, case.new, flash)}
 
 
 def fastest(run: Callable[..., Seconds], settings: Iterable[tuple], case: Case) -> tuple:
@@ -182,7 +185,7 @@ def fastest(run: Callable[..., Seconds], settings: Iterable[tuple], case: Case) 
 
 def total(seconds: Seconds, case: Case) -> float:
     """Returns the seconds of a whole run."""
-    return seconds.prompt + seconds.step * (case.count - 1)
+    return seconds.prompt + seconds.step * (case.new - 1)
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Seconds]:
@@ -271,10 +274,10 @@ def main() -> None:
             if gguf.exists() and case.rows == 1 and case.length <= PAGE:
                 contenders |= llama_cpp(options.llama / "llama-batched-bench", gguf, case)
             seconds[title] = race(contenders, options.rounds)
-            print(f"\n{title} tokens, and {case.count} new ones")
+            print(f"\n{title} tokens, and {case.new} new ones")
             measure.print_table(table(case, dict(seconds[title]), ours))
             if peer.version and case.rows == 1:
-                theirs = peer.generate(prompts, case.count, "float32", "dynamic")["tokens"]
+                theirs = peer.generate(prompts, case.new, "float32", "dynamic")["tokens"]
                 print(f"The tokens equal transformers' in float32: {theirs == ours['ours'].tokens}")
         if options.only in "Perplexity":
             rows = rows_of_text(setup, options.text, _SCORED_ROWS, _SCORED_LENGTH)
