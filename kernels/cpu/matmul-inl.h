@@ -1,8 +1,8 @@
 // One block of a matmul. Included by each isa_*.cc.
 //
-// The task walks along k in steps. At each it packs its rows of a once, and then takes b a panel at
-// a time. The panel stays in L2 while the rows pass it, kBlockRows at a time, each summed over the
-// whole step in registers. Whatever is read next is prefetched between the multiply-adds.
+// The task walks along k in steps. At each it packs b a panel at a time. The panel stays in L2
+// while the rows of a pass it, kBlockRows at a time, each summed over the whole step in registers.
+// Whatever is read next is prefetched between the multiply-adds.
 namespace matmul {
 
 constexpr int kStrip = kBlockVectors * kLanes;  // The columns that are summed at once.
@@ -135,6 +135,23 @@ struct InStrips {
   }
 };
 
+// Rows of a as the multiply-adds read them: packed, or in a itself if that already holds lanes.
+struct Slab {
+  const char* first;
+  int64_t stride;  // In bytes.
+};
+
+// Adds step i of k to a register block's sums.
+template <class Lane, int kN>
+INLINE void MultiplyAdd(Slab a, const float* b, int i, Vec (&sums)[kBlockRows][kN]) {
+  Vec right[kN];
+  UNROLL for (int n = 0; n < kN; ++n) right[n] = Load(b + i * kStrip + n * kLanes);
+  UNROLL for (int m = 0; m < kBlockRows; ++m) {
+    const float left = LoadAs<float>(a.first + m * a.stride + i * sizeof(float));
+    UNROLL for (int n = 0; n < kN; ++n) sums[m][n] = Lane::MultiplyAdd(&left, right[n], sums[m][n]);
+  }
+}
+
 // Where the sums of a register block go.
 struct Target {
   const float* earlier;  // The sums of the earlier steps, if any.
@@ -166,27 +183,18 @@ struct Ahead {
 
 // kBlockRows rows by kN vectors, of which `rows` and `columns` are real.
 template <class Lane, int kN>
-void SumBlock(int depth, const float* a, const float* b, const Target& to, int rows, int columns,
+void SumBlock(int depth, Slab a, const float* b, const Target& to, int rows, int columns,
               Ahead& ahead) {
   constexpr int kRun = 8;  // Steps of k between prefetches.
   Vec sums[kBlockRows][kN];
   UNROLL for (int m = 0; m < kBlockRows; ++m) {
     UNROLL for (int n = 0; n < kN; ++n) sums[m][n] = Vec{};
   }
-#define MULTIPLY_ADD(i)                                                                    \
-  {                                                                                        \
-    Vec right[kN];                                                                         \
-    UNROLL for (int n = 0; n < kN; ++n) right[n] = Load(b + (i) * kStrip + n * kLanes);    \
-    UNROLL for (int m = 0; m < kBlockRows; ++m) {                                          \
-      UNROLL for (int n = 0; n < kN; ++n) {                                                \
-        sums[m][n] = Lane::MultiplyAdd(a + m * kMatmulStride + (i), right[n], sums[m][n]); \
-      }                                                                                    \
-    }                                                                                      \
-  }
   const char* result = to.wide ? (const char*)to.wide : (const char*)to.narrow;
   const int size = to.wide ? 4 : 2;
   LinePrefetcher next = ahead.rows, panel = ahead.panel;
-  for (int run = 0; run < depth / kRun; ++run, a += kRun, b += kRun * kStrip) {
+  for (int run = 0; run < depth / kRun;
+       ++run, a.first += kRun * sizeof(float), b += kRun * kStrip) {
     if (run < rows) {
       UNROLL for (int at = 0; at < kN * kLanes * 4; at += 64) {
         __builtin_prefetch(result + run * to.stride * size + at, 1, 2);
@@ -194,10 +202,9 @@ void SumBlock(int depth, const float* a, const float* b, const Target& to, int r
     } else {
       UNROLL for (int i = 0; i < (kStrip > 16 ? 2 : 1); ++i) next.Step() || panel.Step();
     }
-    _Pragma("GCC unroll 2") for (int i = 0; i < kRun; ++i) MULTIPLY_ADD(i)
+    _Pragma("GCC unroll 2") for (int i = 0; i < kRun; ++i) MultiplyAdd<Lane>(a, b, i, sums);
   }
-  for (int i = 0; i < depth % kRun; ++i) MULTIPLY_ADD(i)
-#undef MULTIPLY_ADD
+  for (int i = 0; i < depth % kRun; ++i) MultiplyAdd<Lane>(a, b, i, sums);
   ahead = {next, panel};
 
   if (to.wide && rows == kBlockRows && columns == kN * kLanes) {
@@ -244,7 +251,7 @@ class Task {
                        : step + 1 < steps_ ? LinePrefetcher(B(step + 1, 0))
                                            : LinePrefetcher();
         for (int slab = 0; slab * kSlab < block_.rows.count; ++slab) {
-          if (panel == 0) {
+          if (panel == 0 && !IsReadInPlace(step, slab)) {
             const InRows rows{rows_ + slab * kSlab * kMatmulStride};
             p_.transpose_a ? PackPart<false, true, Lane, kNarrow>(A(step, slab), rows)
                            : PackPart<true, false, Lane, kNarrow>(A(step, slab), rows);
@@ -286,14 +293,27 @@ class Task {
     return p_.transpose_b ? PartOf(p_.b, columns, K(step)) : PartOf(p_.b, K(step), columns);
   }
 
-  // The rows that are used next: from a itself for a step's first panel, and else packed.
+  // Whether a slab lies in a as whole register blocks of whole lanes, and so needs no packing.
+  bool IsReadInPlace(int64_t step, int slab) const {
+    const Part part = A(step, slab);
+    return !p_.transpose_a && part.dtype == p_.dtype &&
+           ByteSize(part.dtype) * Lane::kPerLane == sizeof(float) && part.count % kBlockRows == 0 &&
+           part.width % Lane::kPerLane == 0;
+  }
+
+  Slab SlabAt(int64_t step, int slab) const {
+    if (IsReadInPlace(step, slab)) return {A(step, slab).first, A(step, slab).stride};
+    return {reinterpret_cast<const char*>(rows_ + slab * kSlab * kMatmulStride), kMatmulStride * 4};
+  }
+
+  // The rows that are used next. A slab is packed for a step's first panel, and kept for the rest.
   LinePrefetcher SlabAfter(int64_t step, int panel, bool is_last_panel, int slab) const {
     if (++slab * kSlab >= block_.rows.count) slab = 0, ++panel;
     if (slab == 0 && is_last_panel) panel = 0, ++step;
     if (step == steps_) return {};
-    if (panel == 0) return LinePrefetcher(A(step, slab));
-    const char* packed = reinterpret_cast<const char*>(rows_ + slab * kSlab * kMatmulStride);
-    return LinePrefetcher({packed, kMatmulStride * 4, kSlab, Lanes(step), Dtype::kFloat32});
+    if (panel == 0 || IsReadInPlace(step, slab)) return LinePrefetcher(A(step, slab));
+    const Slab packed = SlabAt(step, slab);
+    return LinePrefetcher({packed.first, packed.stride, kSlab, Lanes(step), Dtype::kFloat32});
   }
 
   // A float32 result is summed in place. A bfloat16 one is summed in scratch, and rounded once.
@@ -313,8 +333,9 @@ class Task {
   void MultiplySlab(int64_t step, Span rows, int slab, int panel, InStrips strips) {
     const Span columns = Within(block_.columns, panel, panel_width_);
     const int depth = Lanes(step);
+    const Slab left = SlabAt(step, slab);
     for (int row = 0; row < rows.count; row += kBlockRows) {
-      const float* a = rows_ + (slab * kSlab + row) * kMatmulStride;
+      const Slab a{left.first + row * left.stride, left.stride};
       for (int column = 0; column < columns.count; column += kStrip) {
         const int width = std::min(kStrip, columns.count - column);
         const auto sum = width <= kLanes       ? SumBlock<Lane, 1>

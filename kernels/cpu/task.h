@@ -43,7 +43,7 @@ struct Block {
   int panel_size;  // The floats of b that it keeps packed at a time.
 };
 // The most rows and columns of a block, lanes of k in a step, and floats in a panel.
-inline constexpr int kMatmulRows = 576, kMatmulColumns = 1536, kMatmulDepth = 384;
+inline constexpr int kMatmulRows = 576, kMatmulColumns = 1536, kMatmulDepth = 576;
 inline constexpr int kMatmulPanel = 128 * 1024;
 inline constexpr int kMatmulStride = kMatmulDepth + 16;
 // A block's packed rows, its panel and its sums. Pages that a task does not touch cost nothing.

@@ -15,9 +15,10 @@ from maxtext_kernels.tiled import RESIDUALS
 
 BLOCK_INPUT = "decoder_layer_input"
 CONTEXT = "context"  # The attention kernel's output and log-sum-exp.
+ADAPTER = "adapter"  # The output of LoRA's first matrix, which is as narrow as its rank.
 _QKV = frozenset({"query_proj", "key_proj", "value_proj", "qkv_proj"})
 _ATTENTION_MATMULS = _QKV | {"out_proj"}
-_ALL_MATMULS = _ATTENTION_MATMULS | {"mlpwi", "mlpwi_0", "mlpwi_1", "mlpwo"}
+_ALL_MATMULS = _ATTENTION_MATMULS | {"mlpwi", "mlpwi_0", "mlpwi_1", "mlpwo", ADAPTER}
 
 # Every one of these policies also keeps CONTEXT on the device: it takes linear memory, and
 # quadratic time to make again. So MaxText's names with and without it mean the same here.

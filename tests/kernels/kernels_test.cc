@@ -230,10 +230,10 @@ int main() {
                     b_dtype);
       };
       check(1 + Below(100), 1 + Below(150), 1 + Below(70));
-      check(1 + Below(8), 1 + Below(20), 800 + Below(900));  // Several steps of k.
+      check(1 + Below(8), 1 + Below(20), 1200 + Below(1300));  // Several steps of k.
     }
-    CheckMatmul({7, 1600, 800, false, true, false, dtype, dtype}, dtype);  // Several panels.
-    CheckMatmul({1200, 1, 800, true, false, false, dtype, dtype}, dtype);  // The most rows.
+    CheckMatmul({7, 1600, 1200, false, true, false, dtype, dtype}, dtype);  // Several panels.
+    CheckMatmul({1200, 1, 1200, true, false, false, dtype, dtype}, dtype);  // The most rows.
   }
   std::printf("%d checks failed\n", failures);
   return failures > 0;

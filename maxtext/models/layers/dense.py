@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from maxtext import _compat
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import stored
 from maxtext.models.layers.base import LayerOptions
 from maxtext.models.layers.stored import StoredMatrix
+from maxtext.models.remat import ADAPTER
 from maxtext.models.weights import Role, Weight
 from maxtext.parallel import matmul
 
@@ -47,7 +49,7 @@ class Dense(nnx.Module):
         y = self._multiply(x)
         if self.options.lora_rank:
             narrow = _product(x, self.lora_a, self.contracted) * self.options.lora_scale
-            y = _product(narrow, self.lora_b, 1, add_to=y)
+            y = _product(checkpoint_name(narrow, ADAPTER), self.lora_b, 1, add_to=y)
         return self._add_bias(y)
 
     def _multiply(self, x: jax.Array) -> jax.Array:
