@@ -22,7 +22,7 @@ from maxtext_kernels import cpu
 
 HERE = Path(__file__).absolute().parent
 _SHORT_SECONDS = 2
-# Our command makes glibc keep freed memory, on huge pages. This does the same for a peer.
+# Our command makes glibc keep freed memory. This does so for a peer, and gives it huge pages too.
 _MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff:glibc.malloc.hugetlb=1"
 # What holds PyTorch and its libraries to AVX2, as MAXTEXT_MAX_ISA=avx2 holds us.
 AS_AVX2 = {

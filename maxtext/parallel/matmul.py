@@ -42,7 +42,8 @@ def dense(
     source = None
     if isinstance(kernel, LayerOfStack):
         stack = kernel.stack.reshape(*kernel.stack.shape[:2], -1)
-        kernel, source = kernel.kernel, cpu_matmul.Layer(stack, kernel.number)
+        source = cpu_matmul.Layer(stack, kernel.number)
+        kernel = kernel.kernel
     if not on_single_cpu():
         y = jax.lax.dot_general(x, kernel.astype(x.dtype), dimensions(x, contracted))
         return y if add_to is None else add_to + y

@@ -16,7 +16,7 @@ THEIRS = {
     key: json.loads(value)
     for key, value in (line.split("\t") for line in (REFERENCE / "keys_base.tsv").open())
 }
-DIFFERENT_ON_PURPOSE = {"grain_num_threads", "hardware", "use_truncation"}
+DIFFERENT_ON_PURPOSE = {"dtype", "grain_num_threads", "hardware", "remat_policy", "use_truncation"}
 DIFFERENT_ON_PURPOSE |= {key for key in THEIRS if key.startswith("sa_block_")}
 
 

@@ -32,9 +32,8 @@ def with_dtype(c: Config, resumed: Mapping[str, Any]) -> Config:
 
     `resumed` has the keys of the run that is being resumed, if any.
     """
-    dtype, overrides = c.dtype, dict(c.teacher_overrides)
-    if dtype == AUTO:
-        dtype = _say("dtype", *_dtype(resumed.get("dtype")))
+    dtype = _say("dtype", *_dtype(resumed.get("dtype"))) if c.dtype == AUTO else c.dtype
+    overrides = dict(c.teacher_overrides)
     if overrides.get("dtype") == AUTO:
         recorded = resumed.get("teacher_overrides", {}).get("dtype", resumed.get("dtype"))
         overrides["dtype"] = _say("teacher_overrides.dtype", *_dtype(recorded))
