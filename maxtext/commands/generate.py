@@ -32,13 +32,14 @@ def generate(invocation: Invocation) -> None:
     setup = Setup.for_weights(config)
     if has_file:
         output, file = row_files.checked_output(config), PromptFile(setup)
-        prompts = file.prompts
+        prompts, context = file.prompts, _context(setup)
         setup.forgo_download_of_tokenizer()  # It is open by now, if a row has text.
         tokenizer = setup.tokenizer_for_text() if config.stop_strings else setup.tokenizer
     else:
         tokenizer = setup.tokenizer_for_text()
         prompts = [generation.prompt_of_the_key(setup.config, tokenizer)]
-    work = Generation(setup.config, tokenizer, prompts, _context(setup))
+        context = None  # The key has always been answered at any length. A warning follows.
+    work = Generation(setup.config, tokenizer, prompts, context)
     with devices.on_mesh(setup.config) as mesh:
         decoder = generation.decoder_of_stored_weights(setup, mesh)
         model = decoder.model

@@ -199,6 +199,13 @@ def test_max_target_length_lifts_the_context_with_a_warning(tmp_path):
     assert "1 of 1 answers went past the 512 positions" in log
 
 
+def test_the_key_prompt_is_answered_beyond_the_context_with_a_warning(tmp_path):
+    model = hf.export(helpers.Run(tmp_path).train("steps=1").items(0), tmp_path / "model")
+    keys = f"load_parameters_path={model}", "tokenizer_type=bytes", "max_new_tokens=1"
+    log = helpers.maxtext("generate", *keys, "prompt=" + "a" * 40).succeeded().log
+    assert "1 of 1 answers went past the 32 positions" in log
+
+
 @pytest.mark.slow
 def test_learned_positions_end_an_answer_and_refuse_a_longer_prompt(tmp_path):
     keys = (
