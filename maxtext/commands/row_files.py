@@ -27,8 +27,10 @@ def checked_output(c: Config) -> str:
     """Returns the path of output_file. Call it first, so that no work is lost to a bad one."""
     output = storage.absolute(c.output_file)
     inputs = [storage.absolute(c.input_file), *(file.path for file in storage.find(c.input_file))]
-    if storage.is_folder(output) or output in inputs:
+    if storage.is_folder(output) or any(_is_same_file(output, own) for own in inputs):
         raise UserError(f"output_file={output} is a folder, or the input; name another file")
+    if os.path.exists(output) and not os.path.isfile(output):  # Writing would replace it.
+        raise UserError(f"output_file={output} is a pipe or a device; name a regular file")
     storage.require_writable(os.path.dirname(output), "output_file")
     return output
 
@@ -39,3 +41,9 @@ def write(output: str, rows: Iterable[dict[str, Any]]) -> None:
     if jax.process_index() == 0:
         storage.write(output, "".join(lines).encode())
     log.info("Wrote %d rows to %s", len(lines), output)
+
+
+def _is_same_file(path: str, other: str) -> bool:
+    """Returns whether the paths are equal, or lead to one local file by way of links."""
+    are_local = os.path.exists(path) and os.path.exists(other)
+    return os.path.samefile(path, other) if are_local else path == other

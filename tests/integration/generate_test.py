@@ -1,6 +1,7 @@
 """`maxtext generate`, on one prompt and on files. tests/inference has the engine's own tests."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -191,6 +192,19 @@ def test_a_bad_row_is_named_before_weights_are_loaded(row, message, tmp_path, mo
     assert "in.jsonl, line 2 (row 2): " in refusal
     assert message in refusal
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_output_file_replaces_neither_the_input_nor_a_pipe(tmp_path):
+    def refusal(name):
+        source = files(tmp_path, [{"tokens": [1]}])[0]
+        keys = f"load_parameters_path={hf.LLAMA}", source, f"output_file={tmp_path / name}"
+        return helpers.maxtext("generate", *keys).refusal()
+
+    (tmp_path / "link").symlink_to(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    assert "or the input" in refusal("in.jsonl")
+    assert "or the input" in refusal("link/in.jsonl")
+    assert "is a pipe or a device" in refusal("pipe")
 
 
 def test_max_target_length_lifts_the_context_with_a_warning(tmp_path):
