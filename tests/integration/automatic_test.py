@@ -90,6 +90,9 @@ def test_a_run_with_the_old_defaults_resumes_exactly(tmp_path):
     assert "Chose dtype=bfloat16, as the run has used it so far" in run.log
     assert "Chose remat_policy=full, as the run has used it so far" in run.log
     assert run.values() == unbroken.values()
+    state = f"load_full_state_path={run.items(1)}"
+    other = helpers.Run(tmp_path, "other").train("dtype=auto", *old[1:], state)
+    assert other.values() == unbroken.values()[2:]
 
 
 def test_a_new_run_says_and_records_what_it_chose(tmp_path):

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from maxtext.checkpoints.source import OrbaxSource
 from maxtext.configs.schema import AUTO, Config
 from maxtext.jobs.builders.model import inference_dtype, model_config
 from maxtext.models.model import Model
@@ -30,8 +31,11 @@ log = logging.getLogger(__name__)
 def with_dtype(c: Config, resumed: Mapping[str, Any]) -> Config:
     """Returns the config with a dtype to train in, and one for its teacher, on the current mesh.
 
-    `resumed` has the keys of the run that is being resumed, if any.
+    `resumed` has the keys of the run that is being resumed, if any. A new run that goes on from
+    load_full_state_path keeps the dtypes of that state's run.
     """
+    if not resumed and c.load_full_state_path:
+        resumed = OrbaxSource(c.load_full_state_path).keys
     dtype = _say("dtype", *_dtype(resumed.get("dtype"))) if c.dtype == AUTO else c.dtype
     overrides = dict(c.teacher_overrides)
     if overrides.get("dtype") == AUTO:
