@@ -18,6 +18,15 @@ from maxtext.jobs.setup import Setup
 
 _COLUMNS = "prompt", "messages", "tokens"
 _EMPTY = "the prompt is empty; fill it in, or remove the row"
+# Columns that steer other generators. Here they are only copied, and these do their work.
+_SETTINGS = {
+    "max_tokens": 'the column "max_new_tokens"',
+    "temperature": "the key decode_sampling_temperature",
+    "top_k": "the key decode_sampling_top_k",
+    "top_p": "the key decode_sampling_nucleus_p",
+    "stop": "the key stop_strings",
+    "stop_strings": "the key stop_strings",
+}
 log = logging.getLogger(__name__)
 
 
@@ -42,6 +51,7 @@ class PromptFile:
                     prompt = Prompt(place, self._tokens(row), self._limit(row))
                 except ValueError as error:
                     raise UserError(f"{place}: {error}") from None
+                self._note_settings(row)
                 self.rows.append(fields)
                 self.prompts.append(prompt)
         if not self.rows:
@@ -99,6 +109,11 @@ class PromptFile:
         if type(limit) not in (int, float) or limit < 1 or limit % 1:  # A table may write 8.0.
             raise ValueError(f'"max_new_tokens" must be a count from 1 up, not {shorten(limit)}')
         return int(limit)
+
+    def _note_settings(self, row: layouts.Row) -> None:
+        for name, instead in _SETTINGS.items():
+            if row.peek(name) is not None:
+                self._notes[f'rows whose "{name}" has no effect (use {instead})'] += 1
 
     def _opened_chat(self) -> Chat:
         if self._chat is None:

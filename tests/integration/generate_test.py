@@ -194,6 +194,12 @@ def test_a_bad_row_is_named_before_weights_are_loaded(row, message, tmp_path, mo
     assert not (tmp_path / "out.jsonl").exists()
 
 
+def test_a_column_that_looks_like_a_setting_is_not_ignored_silently(tmp_path):
+    rows = [{"tokens": [1], "temperature": 0.7}, {"tokens": [1], "temperature": None}]
+    log = llama("generate", tmp_path, rows, "max_new_tokens=1").succeeded().log
+    assert '"temperature" has no effect (use the key decode_sampling_temperature): 1' in log
+
+
 def test_output_file_replaces_neither_the_input_nor_a_pipe(tmp_path):
     def refusal(name):
         source = files(tmp_path, [{"tokens": [1]}])[0]
