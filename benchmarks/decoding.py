@@ -131,7 +131,7 @@ class Transformers:
         if shutil.which(python):
             self._process: Any = subprocess.Popen(
                 [python, measure.HERE / "decoding_peer.py", *arguments],
-                env=measure.peer_environment(),
+                env=measure.torch_environment(),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

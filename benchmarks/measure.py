@@ -107,6 +107,12 @@ def peer_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
+def torch_environment() -> dict[str, str]:
+    """Returns a peer's variables, with PyTorch's best malloc, and AVX2 if that is all we use."""
+    held = AS_AVX2 if cpu.INSTRUCTION_SETS[0] == "avx2" else {}
+    return peer_environment() | {"GLIBC_TUNABLES": _MALLOC} | held
+
+
 def wait_for_peak_bytes(process: subprocess.Popen[str]) -> int:
     """Waits for a process to end, and returns the most memory that it had resident."""
     _, status, usage = os.wait4(process.pid, 0)
@@ -120,12 +126,10 @@ class TorchPeer:
     def __init__(self, python: str, case: str, **variables: str) -> None:
         self.version = ""  # Stays empty if the interpreter lacks what the case needs.
         self.peak_bytes = 0  # Known once it has ended.
-        if cpu.INSTRUCTION_SETS[0] == "avx2":
-            variables |= AS_AVX2
         if shutil.which(python):
             self._process = subprocess.Popen(
                 [python, HERE / "torch_peer.py", case],
-                env=peer_environment() | {"GLIBC_TUNABLES": _MALLOC} | variables,
+                env=torch_environment() | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

@@ -1,6 +1,7 @@
-"""Draws docs/performance.svg: `python benchmarks/plot.py ATTENTION.json STEP.json OUT.svg`.
+"""Draws docs/performance.svg: `python benchmarks/plot.py FOLDER OUT.svg`.
 
-The inputs come from the benchmarks' --json. It needs Matplotlib, which is not a dependency of ours.
+The folder has the --json of each benchmark below, under its name.
+It needs Matplotlib, which is not a dependency of ours.
 """
 
 import json
@@ -9,18 +10,24 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
+# Each benchmark's label and colour.
+BENCHMARKS = {
+    "fine_tuning": ("SmolLM2-135M", "#2e8b57"),
+    "train_step": ("21M step", "#d9822b"),
+    "attention": ("attention", "#2a6fb0"),
+}
 
-def main(attention: str, step: str, output: str) -> None:
-    """Draws the two benchmarks' JSON files as one chart."""
-    ratios = {
-        f"{kind}, {case}": seconds["PyTorch"] / seconds["ours"]
-        for kind, path in (("attention", attention), ("whole step", step))
-        for case, seconds in json.loads(Path(path).read_text()).items()
-        if "PyTorch" in seconds
-    }
+
+def main(folder: str, output: str) -> None:
+    """Draws the benchmarks' JSON files as one chart."""
+    ratios, colours = {}, []
+    for name, (label, colour) in BENCHMARKS.items():
+        for case, seconds in json.loads(Path(folder, f"{name}.json").read_text()).items():
+            if "PyTorch" in seconds:
+                ratios[f"{label}, {case}"] = seconds["PyTorch"] / seconds["ours"]
+                colours.append(colour)
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, chart = pyplot.subplots(figsize=(8, 3.6), layout="constrained")
-    colours = ["#2a6fb0" if name.startswith("attention") else "#d9822b" for name in ratios]
+    figure, chart = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
     chart.bar_label(chart.barh(list(ratios), list(ratios.values()), color=colours), fmt=" %.1fx")
     chart.axvline(1, color="black", linewidth=1)
     chart.set_xlabel("Our speed as a multiple of PyTorch's (float32, forward and backward)")
