@@ -8,7 +8,6 @@ import re
 import shutil
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -113,11 +112,14 @@ def torch_environment() -> dict[str, str]:
     return peer_environment() | {"GLIBC_TUNABLES": _MALLOC} | held
 
 
-def wait_for_peak_bytes(process: subprocess.Popen[str]) -> int:
-    """Waits for a process to end, and returns the most memory that it had resident."""
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def peak_bytes(process: subprocess.Popen[str]) -> int:
+    """Returns the most memory that a running process has had resident; 0 if that is not known.
+
+    The figure that `wait4` gives would count this process's own peak too.
+    """
+    status = Path(f"/proc/{process.pid}/status")
+    found = re.search(r"VmHWM:\s+(\d+) kB", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else 0
 
 
 class TorchPeer:
@@ -142,8 +144,9 @@ class TorchPeer:
 
     def __exit__(self, *_: object) -> None:
         if self.version and self._process.stdin:
+            self.peak_bytes = peak_bytes(self._process)
             self._process.stdin.close()
-            self.peak_bytes = wait_for_peak_bytes(self._process)
+            self._process.wait()
 
     def timers(self, **arguments: Any) -> dict[str, Timer]:
         """Returns PyTorch's timer for a case with these arguments; none if it is not installed."""

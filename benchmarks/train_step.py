@@ -64,7 +64,7 @@ class Launched(NamedTuple):
     """What a trainer's process did."""
 
     steps: list[tuple[float, float]]  # When each step's line came, and the seconds that it gives.
-    peak_bytes: int
+    peak_bytes: int  # Resident, up to its last line.
 
 
 def launch(
@@ -76,7 +76,7 @@ def launch(
     local = [] if ours else ["skip_jax_distributed_system=True", "attention=dot_product"]
     with tempfile.TemporaryDirectory() as folder:
         command = [python, "-m", module, *arguments, *local]
-        started, steps, lines = time.perf_counter(), [], []
+        started, steps, lines, peak_bytes = time.perf_counter(), [], [], 0
         with subprocess.Popen(
             [*command, f"base_output_directory={folder}"],
             env=os.environ if ours else measure.peer_environment() | quiet,
@@ -87,9 +87,9 @@ def launch(
         ) as process:
             for line in process.stdout or []:
                 lines.append(line)
+                peak_bytes = max(peak_bytes, measure.peak_bytes(process))
                 if match := re.search(r"completed step: \d+, seconds: ([\d.]+)", line):
                     steps.append((time.perf_counter() - started, float(match[1])))
-            peak_bytes = measure.wait_for_peak_bytes(process)
     if process.returncode:
         sys.exit(f"{python} failed:\n{''.join(lines[-20:])}")
     return Launched(steps, peak_bytes)
