@@ -31,7 +31,7 @@ class Checksums(NamedTuple):
 def checksums(arrays: Mapping[str, jax.Array]) -> dict[str, Checksums]:
     """Returns the checksums of each array."""
     names = sorted(arrays)
-    take = _with_numpy if all(map(_is_on_cpus, arrays.values())) else _on_devices
+    take = _with_numpy if all(map(is_on_cpus, arrays.values())) else _on_devices
     sums = take([arrays[name] for name in names])
     return {name: Checksums(*pair.tolist()) for name, pair in zip(names, sums, strict=True)}
 
@@ -42,7 +42,8 @@ def checksum(tree: Any) -> int:
     return sum(own.plain for own in checksums(leaves).values()) % 2**32
 
 
-def _is_on_cpus(array: jax.Array) -> bool:
+def is_on_cpus(array: jax.Array) -> bool:
+    """Returns whether the array's devices are CPUs."""
     device: Any = next(iter(array.devices()))
     return device.platform == "cpu"
 

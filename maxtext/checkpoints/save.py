@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,31 +14,45 @@ from etils import epath
 
 from maxtext import errors
 from maxtext.checkpoints import tokenizer_copy
-from maxtext.checkpoints.checksum import checksums
+from maxtext.checkpoints.checksum import checksums, is_on_cpus
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.record import TOKENIZER_FOLDER, Record
 from maxtext.io import orbax_s3, storage
 from maxtext.models.params import leaves_by_path
 
+_LARGE_BYTES = 250_000_000  # Of a state that a CPU takes care not to hold twice.
 log = logging.getLogger(__name__)
 
 
 class Saver:
     """Saves a run's state with Orbax. A save that fails raises RunError."""
 
-    def __init__(self, config: SaveConfig, step: int) -> None:
-        """`step` is the first that will be saved."""
+    def __init__(self, config: SaveConfig, step: int, state: Any) -> None:
+        """`step` is the first that will be saved, and `state` is like those that will be."""
+        leaves = jax.tree.leaves(state)
+        # A CPU's state lies in the memory that Orbax encodes it in. And while a save in the
+        # background reads it there, the next step must copy it, and shares its cores too.
+        spares_memory = is_on_cpus(leaves[0]) and sum(x.nbytes for x in leaves) > _LARGE_BYTES
+        waits = spares_memory and not storage.is_remote(config.folder)
+        if waits and config.in_background:
+            log.info(
+                "Steps wait for saves, as a CPU would need a second copy of the state to go on"
+            )
+        # Orbax refuses an array that is not under its limit.
+        in_flight_gb = math.ceil(max(_LARGE_BYTES, *(x.nbytes + 1 for x in leaves)) / 1e7) / 100
         self._folder, self._step = config.folder, step
         self._tokenizer_digests = tokenizer_copy.digests(config.tokenizer_files)
         orbax_s3.enable(config.folder)
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         handler = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=config.use_ocdbt, use_zarr3=config.use_zarr3
+            use_ocdbt=config.use_ocdbt,
+            use_zarr3=config.use_zarr3,
+            save_concurrent_gb=in_flight_gb if spares_memory else None,
         )
         handlers.add("items", ocp.args.PyTreeSave, handler)
         handlers.add(TOKENIZER_FOLDER, _SaveTokenizer, _TokenizerHandler(config.tokenizer_files))
         options = ocp.CheckpointManagerOptions(
-            enable_async_checkpointing=config.in_background,
+            enable_async_checkpointing=config.in_background and not waits,
             preservation_policy=ocp.checkpoint_managers.LatestN(config.keep),
             **orbax_s3.manager_options(config.folder),
         )
@@ -55,7 +70,10 @@ class Saver:
         self._step = step
         log.info("Saving step %d to %s/%d", step, self._folder, step)
         metadata = self._with_checksums(record, state).to_metadata()
-        parts = {"items": ocp.args.PyTreeSave(state), TOKENIZER_FOLDER: _SaveTokenizer()}
+        parts = {
+            "items": ocp.args.PyTreeSave(jax.tree.map(_alias, state)),
+            TOKENIZER_FOLDER: _SaveTokenizer(),
+        }
         with self._explaining_failure():
             arguments = ocp.args.Composite(**parts)
             self._manager.save(step, args=arguments, force=True, custom_metadata=metadata)
@@ -109,6 +127,18 @@ class Saver:
         if not storage.is_remote(self._folder):
             temporary = f"{self._folder}/{self._step}.orbax-checkpoint-tmp"
             shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _alias(array: jax.Array) -> jax.Array:
+    """Returns another array on the same buffers, if they are a CPU's.
+
+    Orbax leaves a NumPy view on each array that it saves. While that lives, the next step cannot
+    reuse the buffer, and would copy it.
+    """
+    if not is_on_cpus(array):
+        return array
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 class _TokenizerHandler(ocp.AsyncCheckpointHandler):

@@ -425,7 +425,7 @@ class Checkpoints(Keys):
     save_checkpoint_on_completion: bool
     """Save after the last step."""
     async_checkpointing: bool
-    """Write checkpoints in the background."""
+    """Write checkpoints in the background. A CPU waits for large local ones, to spare memory."""
     max_num_checkpoints_to_keep: Size | None
     """Delete all but the newest so many; empty keeps all."""
     checkpoint_storage_use_ocdbt: bool

@@ -123,7 +123,7 @@ class _Saving:
             if not self._saver:  # Orbax is slow to import, so the first step does not wait for it.
                 from maxtext.checkpoints.save import Saver
 
-                self._saver = Saver(self._config.storage, done.step)
+                self._saver = Saver(self._config.storage, done.step, done.state)
             self._saver.save(done.step, done.state, self._run.record(done.step))
 
     def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
