@@ -19,6 +19,7 @@ from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.record import TOKENIZER_FOLDER, Record
 from maxtext.io import orbax_s3, storage
 from maxtext.models.params import leaves_by_path
+from maxtext.runtime import hardware
 
 _LARGE_BYTES = 250_000_000  # Of a state that a CPU takes care not to hold twice.
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Saver:
         # A CPU's state lies in the memory that Orbax encodes it in. And while a save in the
         # background reads it there, the next step must copy it, and shares its cores too.
         spares_memory = is_on_cpus(leaves[0]) and sum(x.nbytes for x in leaves) > _LARGE_BYTES
+        self._spares_memory = spares_memory
         waits = spares_memory and not storage.is_remote(config.folder)
         if waits and config.in_background:
             log.info(
@@ -69,6 +71,9 @@ class Saver:
         self.wait()
         self._step = step
         log.info("Saving step %d to %s/%d", step, self._folder, step)
+        # What a save allocates may split the step's free block, and the step then takes another.
+        if self._spares_memory:
+            hardware.release_freed_memory()
         metadata = self._with_checksums(record, state).to_metadata()
         parts = {
             "items": ocp.args.PyTreeSave(jax.tree.map(_alias, state)),

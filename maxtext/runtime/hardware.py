@@ -1,9 +1,11 @@
 """Accelerators' published figures, and compile-only devices for hardware that is not here."""
 
 import contextlib
+import ctypes
 import dataclasses
 import importlib.util
 import os
+import platform
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -93,6 +95,12 @@ def host_memory() -> int:
         with contextlib.suppress(OSError, ValueError):  # It says "max" if there is no limit.
             sizes.append(int(path.read_text()))
     return min(sizes)
+
+
+def release_freed_memory() -> None:
+    """Gives the system back the memory that glibc has kept for the next step, if it has."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

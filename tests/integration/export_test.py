@@ -134,9 +134,9 @@ def test_the_narrowest_dtype_that_keeps_the_training(keys, expected, source, tmp
 @pytest.mark.slow
 def test_running_a_fine_tune_in_bfloat16_draws_a_warning(source, tuned, tmp_path):
     for path in tuned, hf.export(tuned, tmp_path / "out"):
-        assert "set dtype=float32" in score(path, tmp_path).succeeded().log
+        assert "set dtype=float32" in score(path, tmp_path, "dtype=bfloat16").succeeded().log
         assert "set dtype=float32" not in score(path, tmp_path, "dtype=float32").succeeded().log
-    assert "set dtype=float32" not in score(source, tmp_path).succeeded().log
+    assert "set dtype=float32" not in score(source, tmp_path, "dtype=bfloat16").succeeded().log
 
 
 @pytest.mark.slow
