@@ -29,7 +29,7 @@ def test_an_ordered_checksum_changes_with_any_swap_or_flipped_bit():
 
 
 def as_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(checksum, "_is_on_cpus", lambda array: False)
+    monkeypatch.setattr(checksum, "is_on_cpus", lambda array: False)
 
 
 def test_devices_take_the_same_checksums_and_send_no_array_to_the_host(monkeypatch):
