@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from maxtext.checkpoints.source import OrbaxSource
 from maxtext.configs.schema import AUTO, Config
 from maxtext.jobs.builders.model import inference_dtype, model_config
+from maxtext.jobs.builders.room import device_bytes
 from maxtext.models.model import Model
 from maxtext.models.weights import Role, Weight
 from maxtext.parallel import axes, matmul
@@ -78,18 +79,13 @@ def _remat_policy(c: Config, mesh: Mesh, frozen: Iterable[Model]) -> tuple[str, 
     if not (limit := int(cluster.gather(own_limit // _MIB).min()) * _MIB):
         return "full", "the memory of these devices is not known"
     model = Model(model_config(c))
-    state = _weight_bytes(model, mesh) * _copies_of_the_weights(c)
-    free = max(0, limit - state - sum(_weight_bytes(own, mesh) for own in frozen))
+    state = device_bytes(model.abstract_params(mesh)) * _copies_of_the_weights(c)
+    free = max(0, limit - state - device_bytes([own.abstract_params(mesh) for own in frozen]))
     kept = _kept_bytes(c, model)
     sizes = f"{kept / hardware.GIB:,.2f} GiB of the {free / hardware.GIB:,.1f} GiB that are free"
     if kept <= free * _SHARE_OF_FREE_MEMORY:
         return "minimal", f"it computes no matmul twice, and keeps about {sizes}"
     return "full", f"minimal would keep about {sizes}, which is over a third"
-
-
-def _weight_bytes(model: Model, mesh: Mesh) -> int:
-    leaves = jax.tree.leaves(model.abstract_params(mesh))
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def _copies_of_the_weights(c: Config) -> int:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from maxtext.errors import UserError
@@ -15,6 +14,7 @@ from maxtext.inference.capacity import Capacity, fewest_pages
 from maxtext.inference.decoder import PAGE, Decoder
 from maxtext.inference.engine import shares_prefixes
 from maxtext.inference.requests import Request
+from maxtext.jobs.builders.room import device_bytes
 from maxtext.runtime import cluster, hardware
 
 _SHARE = 0.75  # Of the memory that the weights leave. The rest is for a chunk's activations.
@@ -29,12 +29,7 @@ def free_bytes(mesh: Mesh, resident: Any) -> float:
     if not limit:
         return math.inf
     limit = int(cluster.gather(limit // _MIB).min()) * _MIB  # So that all processes decide alike.
-    taken = sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(resident)
-        if leaf.sharding.memory_kind != "pinned_host"
-    )
-    return _SHARE * max(0, limit - taken)
+    return _SHARE * max(0, limit - device_bytes(resident))
 
 
 def fitted_capacity(

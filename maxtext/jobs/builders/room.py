@@ -4,6 +4,7 @@ These are lower bounds, to catch a slip of a few zeros. `maxtext plan` has the r
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +23,18 @@ _SIZES_OF_A_MODEL = (
 )
 
 
-def require_room_to_train(c: Config, job: Job) -> None:
-    """Raises UserError if the state, a batch or a microbatch's activations alone are too large."""
-    leaves = jax.tree.leaves(job.abstract_state())
-    state = sum(
+def device_bytes(arrays: Any) -> int:
+    """Returns what a tree of arrays takes of each device. Those offloaded to the host take none."""
+    return sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in leaves
+        for leaf in jax.tree.leaves(arrays)
         if leaf.sharding.memory_kind != "pinned_host"
     )
+
+
+def require_room_to_train(c: Config, job: Job) -> None:
+    """Raises UserError if the state, a batch or a microbatch's activations alone are too large."""
+    state = device_bytes(job.abstract_state())
     _require_room(c, job.mesh, state, "the weights and the optimizer", *_SIZES_OF_A_MODEL)
     rows_key = "global_batch_size" if c.global_batch_size else "gradient_accumulation_steps"
     batch = job.loader.batch_size * c.max_target_length * _BYTES_OF_A_SLOT / job.mesh.size
