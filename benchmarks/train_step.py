@@ -155,7 +155,7 @@ def main() -> None:
         timers = {"ours": timer} | peer
         seconds = measure.race(timers | peak, options.rounds)
         if options.maxtext and length <= MAXTEXT_LIMIT:
-            extra = "steps=6", "enable_checkpointing=False", "jax_cache_dir="
+            extra = "steps=6", "remat_policy=none", "enable_checkpointing=False", "jax_cache_dir="
             seconds["MaxText"] = pace(launch(options.maxtext, [*arguments, *extra]).steps)
         rows.append({"Rows x length": name} | measure.cells(seconds, flops))
         results[name] = seconds
