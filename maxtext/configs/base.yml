@@ -88,12 +88,24 @@ rope_min_timescale: 1
 rope_max_timescale: 10000
 attention_type: "global"
 sliding_window_size: 0
+num_experts: 1
+num_experts_per_tok: 1
+base_moe_mlp_dim: -1
+renormalize_routing: null
+routed_bias: false
+mlp_bias: false
 
 # LoRA (recorded in our checkpoints)
 lora.enable_lora: false
 lora.lora_rank: 0
 lora.lora_alpha: 0.0
 lora.train_embeddings: false
+
+# Training a mixture of experts
+load_balance_loss_weight: 0.0
+routed_bias_update_rate: 0.0
+sparse_matmul: true
+capacity_factor: -1.0
 
 # Computation
 attention: "autoselected"

@@ -5,11 +5,12 @@
 acts: [
   adam_b1, adam_b2, adam_eps, adam_eps_root, adam_weight_decay, adamw_mask, add_bos, add_eos,
   async_checkpointing, attention, attention_bias, attention_type, base_emb_dim, base_mlp_dim,
-  base_num_decoder_layers, base_num_kv_heads, base_num_query_heads, base_output_directory,
-  chat_template, chat_template_path, checkpoint_period, checkpoint_storage_use_ocdbt,
-  checkpoint_storage_use_zarr3, compile_topology, compile_topology_num_slices, compile_xla_flags,
-  compiled_trainstep_file, context, data_shuffle_seed, dataset_name, dataset_path, dataset_type,
-  dcn_context_parallelism, dcn_data_parallelism, dcn_expert_parallelism, dcn_fsdp_parallelism,
+  base_moe_mlp_dim, base_num_decoder_layers, base_num_kv_heads, base_num_query_heads,
+  base_output_directory, capacity_factor, chat_template, chat_template_path, checkpoint_period,
+  checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, compile_topology,
+  compile_topology_num_slices, compile_xla_flags, compiled_trainstep_file, context,
+  data_shuffle_seed, dataset_name, dataset_path, dataset_type, dcn_context_parallelism,
+  dcn_data_parallelism, dcn_expert_parallelism, dcn_fsdp_parallelism,
   dcn_fsdp_transpose_parallelism, dcn_tensor_parallelism, debug_sharding, decode_sampling_nucleus_p,
   decode_sampling_strategy, decode_sampling_temperature, decode_sampling_top_k, decoder_block,
   decoder_layer_input, distill_alpha, distill_alpha_end, distill_alpha_schedule, distill_beta,
@@ -25,26 +26,28 @@ acts: [
   ici_context_parallelism, ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
   ici_fsdp_transpose_parallelism, ici_tensor_parallelism, init_weights_seed, jax_cache_dir,
   jax_distributed_initialization_timeout, key_proj, learning_rate, learning_rate_final_fraction,
-  learning_rate_schedule_steps, load_full_state_path, load_parameters_path, log_config, log_period,
-  logits_dot_in_fp32, logits_via_embedding, lora.enable_lora, lora.lora_alpha, lora.lora_rank,
-  lr_schedule_type, matmul_precision, max_num_checkpoints_to_keep, max_num_seqs, max_target_length,
-  metrics_file, mlp_activations, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name, monitor_goodput,
-  mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, normalization_layer_epsilon,
-  normalize_embedding_logits, num_epoch, num_slices, offline_data_dir, opt_type,
+  learning_rate_schedule_steps, load_balance_loss_weight, load_full_state_path,
+  load_parameters_path, log_config, log_period, logits_dot_in_fp32, logits_via_embedding,
+  lora.enable_lora, lora.lora_alpha, lora.lora_rank, lr_schedule_type, matmul_precision,
+  max_num_checkpoints_to_keep, max_num_seqs, max_target_length, metrics_file, mlp_activations,
+  mlp_bias, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name, monitor_goodput, mu_dtype, muon_beta,
+  muon_consistent_rms, muon_weight_decay, normalization_layer_epsilon, normalize_embedding_logits,
+  num_epoch, num_experts, num_experts_per_tok, num_slices, offline_data_dir, opt_type,
   optimizer_memory_host_offload, out_proj, override_model_config, packing, per_device_batch_size,
   profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, qkv_proj, quantization, query_proj,
   remat_policy, reuse_example_batch, rope_max_timescale, rope_min_timescale, rope_type,
-  rope_use_scale, run_name, sa_block_kv, sa_block_kv_compute, sa_block_kv_dkv,
-  sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q, sa_block_q_dkv, sa_block_q_dq,
-  save_checkpoint_on_completion, save_checkpoint_on_start, save_config_to_gcs, scan_layers,
-  sft_train_on_completion_only, shard_optimizer_over_data, sharding_tolerance, shardy,
+  rope_use_scale, routed_bias, routed_bias_update_rate, run_name, sa_block_kv, sa_block_kv_compute,
+  sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q, sa_block_q_dkv,
+  sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start, save_config_to_gcs,
+  scan_layers, sft_train_on_completion_only, shard_optimizer_over_data, sharding_tolerance, shardy,
   skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
-  skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, steps, stop_strings,
-  student_overrides, target_eval_loss, teacher_overrides, tokenize_eval_data, tokenize_train_data,
-  tokenizer_path, tokenizer_type, train_data_columns, train_split, trainable_parameters_mask,
-  trainable_position_size, use_chat_template, use_iota_embed, use_qk_norm, use_sft, use_truncation,
-  use_tunix_gradient_accumulation, value_proj, vocab_size, wandb_project_name, wandb_run_name,
-  warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction, wsd_decay_style, z_loss_multiplier,
+  skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, sparse_matmul, steps,
+  stop_strings, student_overrides, target_eval_loss, teacher_overrides, tokenize_eval_data,
+  tokenize_train_data, tokenizer_path, tokenizer_type, train_data_columns, train_split,
+  trainable_parameters_mask, trainable_position_size, use_chat_template, use_iota_embed,
+  use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation, value_proj, vocab_size,
+  wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction,
+  wsd_decay_style, z_loss_multiplier,
 ]
 
 # They cannot change results or lose data here: accepted at any value, and named once in the log,
@@ -146,7 +149,6 @@ unused:
     keys:
       mla_qk_head_chunk_size: 0
       megablox: true
-      sparse_matmul: true
       num_moe_token_chunks: 1
       moe_chunk_barrier: false
       use_custom_sort_vjp: true
@@ -597,22 +599,14 @@ refused:
       padded_base_moe_mlp_dim: null
       float32_weight_sum: true
       float32_gate_logits: false
-      num_experts: 1
-      num_experts_per_tok: 1
-      capacity_factor: -1.0
       ragged_buffer_factor: -1.0
       moe_expert_input_dim: -1
-      base_moe_mlp_dim: -1
-      load_balance_loss_weight: 0.0
       use_random_routing: false
       norm_topk_prob: false
       first_num_dense_layers: 0
       shared_experts: 0
       routed_scaling_factor: 1.0
       routed_score_func: ""
-      routed_bias: false
-      routed_bias_update_rate: 0.0
-      mlp_bias: false
       n_routing_groups: -1
       first_num_hash_layers: 0
       topk_routing_group: -1

@@ -149,6 +149,19 @@ class Computation(Keys):
     """Make a GPU's results the same in every run, at some cost in speed. Others' always are."""
 
 
+class Routing(Keys):
+    """Training a mixture of experts"""
+
+    load_balance_loss_weight: Amount
+    """Weight of the loss that evens out the experts' load. It is taken for each row and layer."""
+    routed_bias_update_rate: Amount
+    """For deepseek: the step by which a router's bias moves each expert towards the mean load."""
+    sparse_matmul: bool
+    """No token is dropped. False lets capacity_factor act, and computes in the same way."""
+    capacity_factor: Annotated[float, Field(le=2**20)]
+    """With sparse_matmul=False, an expert takes only so many times its even share of a row."""
+
+
 class CustomRemat(Keys):
     """For remat_policy=custom: compute it again, keep it on the device, or keep it on the host"""
 
@@ -587,6 +600,7 @@ class Config(
     Architecture,
     Lora,  # type: ignore[valid-type, misc]
     Computation,
+    Routing,
     CustomRemat,
     TpuTiles,
     Optimizer,

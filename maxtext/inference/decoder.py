@@ -135,7 +135,7 @@ class Decoder:
     ) -> tuple[jax.Array, Cache]:
         """Returns the head's input, [B, T, E], for tokens [B, T], and the new cache."""
         model, stacking, params = self.model, self.model.stacking, weights.params
-        context = Context(positions, None, _NO_DROPOUT, place)
+        context = Context(positions, None, place.active.reshape(tokens.shape), _NO_DROPOUT, place)
         x = model.embed(params, tokens, context)
         contexts = dict(
             zip(stacking.stacks, stack.prepare_contexts(stacking, context), strict=True)

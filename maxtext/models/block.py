@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.config import BlockConfig, Names
 from maxtext.models.flax_nnx import nnx
-from maxtext.models.layers.base import Context, LayerOptions, RowLosses
+from maxtext.models.layers.base import LOAD, Context, LayerOptions, RowLosses
 from maxtext.models.layers.dropout import Site
 from maxtext.models.layers.norm import Norm
 from maxtext.models.remat import BLOCK_INPUT
@@ -21,6 +21,7 @@ class Aux(NamedTuple):
 
     row_losses: RowLosses
     features: jax.Array | None  # The mixer's output, [B, T, E], if the block was asked for it.
+    load: jax.Array | None  # The tokens that chose each expert, [B, N], if it has a mixture.
 
 
 class Block(nnx.Module):
@@ -49,7 +50,9 @@ class Block(nnx.Module):
         if self.config.output_dropout:
             x = constrain(context.dropout(x, Site.BLOCK), "batch", "length", None)
         features = mixed if self.keep_features else None
-        return x, Aux(add_losses(mixer_losses, feed_forward_losses), features)
+        losses = add_losses(mixer_losses, feed_forward_losses)
+        load = losses.pop(LOAD, None)
+        return x, Aux(losses, features, load)
 
     def decode(
         self, x: jax.Array, context: Context, cache: Any, layer: jax.Array

@@ -58,6 +58,16 @@ class DecoderConfig:
     groups: tuple[Group, ...]
     final_norm: NormConfig
 
+    @property
+    def mixtures(self) -> int:
+        """The number of blocks whose feed-forward layer is a mixture of experts."""
+        return sum(
+            group.repeats
+            for group in self.groups
+            for block in group.cycle
+            if block.feed_forward.routed_experts
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class HeadConfig:

@@ -48,16 +48,28 @@ class Forward(NamedTuple):
       output: for each slot, the hidden state that predicts its target; and the head.
       row_losses: the layers' auxiliary losses, each [B], summed over the layers.
       features: the mixer's output, [B, T, E], of each layer that was asked for.
+      loads: how many of the batch's tokens chose each expert. Empty for a dense model.
     """
 
     output: Output
     row_losses: RowLosses
     features: list[jax.Array]
+    loads: stack.Loads
 
 
 def at_sources(x: jax.Array, batch: Batch) -> jax.Array:
     """Returns, for each slot, the value of x [B, T, ...] at the token that predicts the slot."""
     return x if batch.sources is None else jax.vmap(lambda row, at: row[at])(x, batch.sources)
+
+
+def real_tokens(batch: Batch) -> jax.Array:
+    """Returns bool [B, T], false for padding, which is a lone root that predicts nothing."""
+    slots, counts = jnp.arange(batch.mask.shape[1]), batch.weights != 0
+    if batch.sources is not None:
+        counts = jax.vmap(lambda own, at: jnp.zeros_like(own).at[at].max(own))(
+            counts, batch.sources
+        )
+    return (batch.positions > 0) | (batch.mask > slots + 1) | counts
 
 
 class _OuterLayers(nnx.Module):
@@ -127,8 +139,9 @@ class Model:
         config = self.config
         dropout = Dropout(dropout_keys if config.dropout_rate else None, config.dropout_rate)
         positions = constrain(batch.positions, "batch", "length")
-        context = Context(positions, batch.mask, dropout, is_causal=batch.is_causal)
-        x, row_losses, features = stack.walk(
+        is_real = constrain(real_tokens(batch), "batch", "length")
+        context = Context(positions, batch.mask, is_real, dropout, is_causal=batch.is_causal)
+        x, row_losses, features, loads = stack.walk(
             self.stacking,
             params,
             self.embed(params, batch.tokens, context),
@@ -139,7 +152,8 @@ class Model:
         )
         hidden = at_sources(self.finish(params, x, dropout), batch)
         hidden = constrain(hidden, "batch", "length", None)
-        return Forward(Output(hidden, self.head(params), config.head.tied), row_losses, features)
+        output = Output(hidden, self.head(params), config.head.tied)
+        return Forward(output, row_losses, features, loads)
 
     def output(self, params: Tree, batch: Batch) -> Output:
         """Runs the model for its logits alone, with no dropout: to score, or as a reference."""

@@ -16,6 +16,7 @@ from maxtext_kernels.tiled import RESIDUALS
 BLOCK_INPUT = "decoder_layer_input"
 CONTEXT = "context"  # The attention kernel's output and log-sum-exp.
 ADAPTER = "adapter"  # The output of LoRA's first matrix, which is as narrow as its rank.
+CHOICES = "expert_choices"  # A router's, which every policy keeps on the device.
 _QKV = frozenset({"query_proj", "key_proj", "value_proj", "qkv_proj"})
 _ATTENTION_MATMULS = _QKV | {"out_proj"}
 _ALL_MATMULS = _ATTENTION_MATMULS | {"mlpwi", "mlpwi_0", "mlpwi_1", "mlpwo", ADAPTER}
@@ -51,6 +52,8 @@ class Policy:
         name = params["name"] if primitive.name == "name" else None
         if name == RESIDUALS or cudnn.is_forward_pass(primitive):
             name = CONTEXT
+        if name == CHOICES:
+            return ad_checkpoint.Saveable
         if name in self.on_host:
             return ad_checkpoint.Offloadable(src="device", dst="pinned_host")
         return ad_checkpoint.Saveable if name in self.on_device else ad_checkpoint.Recompute

@@ -12,6 +12,10 @@ from maxtext.models.layers.base import Context, RowLosses
 from maxtext.models.params import Stacking, subtree
 from maxtext.models.weights import Tree
 
+# The tokens that chose each expert, float32 [layers, N], by the numbers of those layers. There is
+# an entry for each stack of mixtures, or for each mixture in a model that is not scanned.
+Loads = dict[tuple[int, ...], jax.Array]
+
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
@@ -52,15 +56,15 @@ def walk(
     *,
     scanned: bool,
     feature_layers: Sequence[int] = (),
-) -> tuple[jax.Array, RowLosses, list[jax.Array]]:
+) -> tuple[jax.Array, RowLosses, list[jax.Array], Loads]:
     """Runs every block on x, [B, T, E], in order.
 
     Returns:
-      The last block's output; the auxiliary losses, summed over the blocks; and the features of
-      `feature_layers`, which `run` must keep.
+      The last block's output; the auxiliary losses, summed over the blocks; the features of
+      `feature_layers`, which `run` must keep; and the experts' loads.
     """
     losses: RowLosses = {}
-    features = {}
+    features, loads = {}, {}
     for segment in _segments(stacking, params, contexts, scanned):
         x, results = run(segment, x)
         for layers, aux in zip(segment.layers, results, strict=True):
@@ -71,7 +75,9 @@ def walk(
                 if layer in feature_layers:
                     assert aux.features is not None
                     features[int(layer)] = aux.features[index]
-    return x, losses, [features[layer] for layer in feature_layers]
+            if aux.load is not None:
+                loads[tuple(layers.ravel().tolist())] = aux.load.sum(-2).reshape(layers.size, -1)
+    return x, losses, [features[layer] for layer in feature_layers], loads
 
 
 def _segments(

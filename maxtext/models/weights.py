@@ -19,6 +19,9 @@ class Role(enum.Enum):
     """What a weight is for. Shared code asks this, and does not search the name."""
 
     MATRIX = enum.auto()  # The kernel of a dense layer inside a block.
+    EXPERTS = enum.auto()  # A kernel for each expert of a mixture: [experts, inputs, outputs].
+    ROUTER = enum.auto()  # The kernel that scores the experts.
+    BALANCE = enum.auto()  # A bias that evens out the experts' load. It is always float32.
     EMBEDDING = enum.auto()  # The table of tokens, which is also the head if that is tied.
     POSITIONS = enum.auto()  # A learned table of positions.
     HEAD = enum.auto()  # The kernel that makes the logits.
@@ -61,6 +64,7 @@ class Weight:
         if self.layers:
             shape, names = with_layer_axis(shape, self.layers), with_layer_axis(names, None)
         sharding = NamedSharding(mesh, axes.spec(shape, names))
+        dtype = "float32" if self.role is Role.BALANCE else dtype  # Its steps are too fine.
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
 
 

@@ -19,6 +19,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "vocab": ("tensor",),
     # In this order, a gather over fsdp_transpose leaves each device its own part for `tensor`.
     "mlp": ("tensor", "fsdp_transpose"),
+    "expert": (),
     "heads": ("tensor",),
     "head_size": ("tensor",),  # Only where the heads themselves do not divide.
 }

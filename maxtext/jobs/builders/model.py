@@ -52,13 +52,22 @@ def model_config(c: Config) -> ModelConfig:
     )
     rank, scale = _lora_rank_and_scale(c)
     backend = _ALIASES.get(c.attention, c.attention)
+    options = LayerOptions(
+        c.quantization,
+        rank,
+        scale,
+        backend,
+        tiles.wanted_tiles(c),
+        balance_weight=c.load_balance_loss_weight / max(1, decoder.mixtures),  # A mean of layers.
+        capacity_factor=0.0 if c.sparse_matmul else max(0.0, c.capacity_factor),
+    )
     return ModelConfig(
         width=c.width,
         vocab_size=c.vocab_size,
         learned_positions=max(0, c.trainable_position_size),
         decoder=decoder,
         head=head,
-        options=LayerOptions(c.quantization, rank, scale, backend, tiles.wanted_tiles(c)),
+        options=options,
         one_hot_lookup=c.use_iota_embed,
         dropout_rate=c.dropout_rate if c.enable_dropout else 0.0,
         dtype=compute_dtype(c),

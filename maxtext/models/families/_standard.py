@@ -6,9 +6,12 @@ from maxtext.errors import UserError, refuse
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import BlockConfig, DecoderConfig, Group
 from maxtext.models.layers.attention import AttentionConfig
+from maxtext.models.layers.experts import ExpertsConfig
+from maxtext.models.layers.mixture import MixtureConfig
 from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.norm import NormConfig
 from maxtext.models.layers.rope import RopeConfig
+from maxtext.models.layers.router import RouterConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,22 @@ def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionCon
         qkv_bias=a.attention_bias,
         folded_scale=folded,
     )
+
+
+def mixture(a: Architecture, expert_width: int) -> MixtureConfig:
+    """Returns experts of this width, and a router that takes the softmax of its logits."""
+    if len(a.mlp_activations) != 2:
+        raise UserError(
+            f"mlp_activations={a.mlp_activations}: an expert is a gated MLP, so it needs two, such "
+            "as [silu,linear]"
+        )
+    experts = ExpertsConfig(a.num_experts, expert_width, tuple(a.mlp_activations), a.mlp_bias)
+    router = RouterConfig(
+        a.num_experts_per_tok,
+        renormalize=a.renormalize_routing is not False,
+        bias="logits" if a.routed_bias else "",
+    )
+    return MixtureConfig(experts, router)
 
 
 def llama_block(a: Architecture, traits: Traits, output_dropout: bool = True) -> BlockConfig:

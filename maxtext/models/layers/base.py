@@ -14,6 +14,8 @@ from maxtext_kernels.operands import TUNED_TILES, PassTiles
 # Auxiliary losses by name, such as a router's balance loss. Each is [B]: one value for each row,
 # so that a step's loss does not depend on how its rows are split into microbatches.
 RowLosses = dict[str, jax.Array]
+# Beside its losses, a mixture returns under this name the tokens that chose each expert, [B, N].
+LOAD = "expert_load"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,8 @@ class LayerOptions:
     lora_scale: float = 0.0
     attention_backend: str = "auto"
     tpu_tiles: PassTiles = TUNED_TILES  # Of attention.
+    balance_weight: float = 0.0  # Of each mixture's balance loss.
+    capacity_factor: float = 0.0  # Times its even share is the most that an expert takes. 0: all.
 
 
 @struct.dataclass
@@ -34,6 +38,7 @@ class Context:
     Attributes:
       positions: [B, T], each token's depth in its tree.
       mask: [B, T], as in `Batch`. None when decoding.
+      is_real: bool [B, T], false for padding.
       dropout: with the keys of this block.
       place: when decoding, where in the cache these tokens go. A `Chunk` is [1, T], and a `Step`
         is [R, 1].
@@ -43,6 +48,7 @@ class Context:
 
     positions: jax.Array
     mask: Any
+    is_real: jax.Array
     dropout: Dropout
     place: Chunk | Step | None = None
     prepared: Any = None
@@ -72,6 +78,11 @@ class Mixer(Layer, Protocol):
 
 class LayerConfig(abc.ABC):
     """Describes a layer. Subclasses are frozen dataclasses, as JAX and Flax hash them."""
+
+    @property
+    def routed_experts(self) -> int:
+        """How many experts the layer chooses among; 0 unless it is a mixture."""
+        return 0
 
     @abc.abstractmethod
     def build(self, width: int, options: LayerOptions) -> Layer:

@@ -18,7 +18,7 @@ class NextToken(Objective):
     z_multiplier: float = 0.0
 
     def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
-        output, row_losses, _ = self.model.forward(params, batch, context.dropout_keys)
+        output, row_losses, *_ = self.model.forward(params, batch, context.dropout_keys)
         sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
         loss, weight = sums["loss"], batch.row_weights.sum()
         result = LossSums(loss, weight, {"lm_loss": loss}, {"z_loss": sums["z_loss"]})
@@ -26,7 +26,7 @@ class NextToken(Objective):
 
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         """Reports the auxiliary losses beside the loss, so that its exponent is a perplexity."""
-        output, row_losses, _ = self.model.forward(params, batch)
+        output, row_losses, *_ = self.model.forward(params, batch)
         sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
         result = LossSums(sums["loss"], batch.row_weights.sum(), {"z_loss": sums["z_loss"]})
         result = result.with_row_losses(row_losses, batch.row_weights)
