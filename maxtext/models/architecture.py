@@ -16,8 +16,8 @@ MAX_EXPERTS = 2**14
 ExpertCount = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 
 
-class Architecture(Keys):
-    """Architecture (recorded in our checkpoints)"""
+class CommonKeys(Keys):
+    """The architecture keys that every family reads."""
 
     decoder_block: str
     """The model family."""
@@ -75,18 +75,6 @@ class Architecture(Keys):
     """local_sliding limits every layer to sliding_window_size."""
     sliding_window_size: Count
     """Tokens that a query sees, itself included."""
-    num_experts: ExpertCount
-    """Experts in each mixture."""
-    num_experts_per_tok: ExpertCount
-    """How many of them each token takes."""
-    base_moe_mlp_dim: Annotated[int, Field(ge=-1, le=2**20)]
-    """Width of an expert, for qwen3_moe and deepseek. The other mixtures take base_mlp_dim."""
-    renormalize_routing: bool | None
-    """Divide the chosen experts' scores by their sum. Empty: as MaxText does for the family."""
-    routed_bias: bool
-    """The router has a bias. In deepseek it only steers the choice, and has no gradient."""
-    mlp_bias: bool
-    """The experts' projections have biases."""
 
     @property
     def heads(self) -> int:
@@ -102,11 +90,6 @@ class Architecture(Keys):
     def mlp_width(self) -> int:
         """The width of the MLP, after global_parameter_scale."""
         return self.base_mlp_dim * self._multipliers()[0]
-
-    @property
-    def expert_width(self) -> int:
-        """base_moe_mlp_dim, after global_parameter_scale."""
-        return self.base_moe_mlp_dim * self._multipliers()[0]
 
     @property
     def width(self) -> int:
@@ -128,11 +111,6 @@ class Architecture(Keys):
             yield f"{kv_heads} must divide {heads}"
         elif self.fused_qkv and self.heads != self.kv_heads:
             yield f"fused_qkv needs {kv_heads} to equal {heads}; or set fused_qkv=False"
-        if self.num_experts_per_tok > self.num_experts:
-            yield (
-                f"num_experts_per_tok={self.num_experts_per_tok} is more than "
-                f"num_experts={self.num_experts}"
-            )
         if self.rope_scaling and self.rope_type != "default":
             yield f"rope_type={self.rope_type} has its own scaling; remove rope_scaling"
         if (self.attention_type == "local_sliding") != (self.sliding_window_size > 0):
@@ -149,3 +127,37 @@ class Architecture(Keys):
         """
         doublings = self.global_parameter_scale.bit_length() - 1
         return tuple(2 ** ((doublings + turn) // 3) for turn in (2, 1, 0))
+
+
+class Architecture(CommonKeys):
+    """Architecture (recorded in our checkpoints)"""
+
+    # A family lists those of the keys below that it reads. It is refused the others.
+    num_experts: ExpertCount
+    """Experts in each mixture."""
+    num_experts_per_tok: ExpertCount
+    """How many of them each token takes."""
+    base_moe_mlp_dim: Annotated[int, Field(ge=-1, le=2**20)]
+    """Width of an expert, for qwen3_moe and deepseek. The other mixtures take base_mlp_dim."""
+    renormalize_routing: bool | None
+    """Divide the chosen experts' scores by their sum. Empty: as MaxText does for the family."""
+    routed_bias: bool
+    """The router has a bias. In deepseek it only steers the choice, and has no gradient."""
+    mlp_bias: bool
+    """The experts' projections have biases."""
+
+    @property
+    def expert_width(self) -> int:
+        """base_moe_mlp_dim, after global_parameter_scale."""
+        return self.base_moe_mlp_dim * self._multipliers()[0]
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.num_experts_per_tok > self.num_experts:
+            yield (
+                f"num_experts_per_tok={self.num_experts_per_tok} is more than "
+                f"num_experts={self.num_experts}"
+            )
+
+
+FAMILY_KEYS = [key for key in Architecture.model_fields if key not in CommonKeys.model_fields]

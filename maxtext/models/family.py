@@ -69,11 +69,13 @@ class Family:
       huggingface: None if transformers has no such model.
       exported_as: returns the name of the family whose format an export takes. None means this
         one. It is for keys that can turn one of transformers' classes into another.
+      keys: those of `architecture.FAMILY_KEYS` that it reads. The others must be at their defaults.
     """
 
     decoder: Callable[[Architecture], DecoderConfig]
     huggingface: HuggingFaceFormat | None = None
     exported_as: Callable[[Architecture], str] | None = None
+    keys: Sequence[str] = ()
 
 
 def require_one_of(name: str, value: Any, choices: Iterable[Any]) -> None:

@@ -1,12 +1,16 @@
 """Rules for the model: its architecture, its adapters, and the shards that it must divide into."""
 
+import functools
 from collections.abc import Iterator
 
 from maxtext.configs import schema
+from maxtext.configs.overrides import packaged
 from maxtext.configs.rules import mesh
 from maxtext.configs.schema import Config
-from maxtext.errors import collected
+from maxtext.configs.validation import validate
+from maxtext.errors import collected, shorten
 from maxtext.models import families
+from maxtext.models.architecture import FAMILY_KEYS
 
 
 def obstacles_to_a_model(c: Config) -> Iterator[str]:
@@ -52,8 +56,24 @@ def _refusals_of_the_family(c: Config) -> list[str]:
 
     That loads JAX, so it is left to the run unless the keys are unusual.
     """
-    obstacles: list[str] = []
-    if c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2"):
-        with collected(obstacles):
-            families.get(c.decoder_block).decoder(c)
+    changed = [key for key in FAMILY_KEYS if getattr(c, key) != getattr(_defaults(), key)]
+    if not (changed or c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2")):
+        return []
+    family = families.get(c.decoder_block)
+    obstacles = [_not_read(c, key) for key in changed if key not in family.keys]
+    with collected(obstacles):
+        family.decoder(c)
     return obstacles
+
+
+@functools.cache
+def _defaults() -> Config:
+    return validate(packaged("base.yml"))
+
+
+def _not_read(c: Config, key: str) -> str:
+    readers = [name for name in families.names() if key in families.get(name).keys]
+    return (
+        f"{key}={shorten(getattr(c, key))} would not act in decoder_block={c.decoder_block}; "
+        f"remove it, or take {' or '.join(readers)}"
+    )

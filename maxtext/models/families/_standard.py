@@ -13,6 +13,15 @@ from maxtext.models.layers.norm import NormConfig
 from maxtext.models.layers.rope import RopeConfig
 from maxtext.models.layers.router import RouterConfig
 
+# The keys that `mixture` reads.
+MIXTURE_KEYS = (
+    "num_experts",
+    "num_experts_per_tok",
+    "renormalize_routing",
+    "routed_bias",
+    "mlp_bias",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Traits:

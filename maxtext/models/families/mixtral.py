@@ -18,4 +18,4 @@ def decoder(a: Architecture) -> DecoderConfig:
     return _standard.repeated(a, block)
 
 
-FAMILY = Family(decoder)
+FAMILY = Family(decoder, keys=(*_standard.MIXTURE_KEYS, "base_moe_mlp_dim"))
