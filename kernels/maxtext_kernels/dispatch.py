@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from maxtext_kernels import limits, masks, selection
+from maxtext_kernels import limits, masks, selection, tiled
 from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import current_target
 
@@ -55,7 +55,8 @@ def attention(
     Args:
       q: [B, T, H, D], float32 or bfloat16.
       k: [B, S, K, D], with S >= T. Query head h uses key-value head h // (H / K).
-      v: like k. All three must be finite even where they are masked, as 0 * NaN is NaN.
+      v: [B, S, K, Dv], with Dv <= D. All three must be finite even where they are masked, as
+        0 * NaN is NaN.
       mask: int32 [B, S]. The query at position i sees key j exactly when j <= i < mask[j], and
         j < mask[j] <= S. Causal if None. See `masks` for builders.
       scale: 1 / sqrt(D) if None.
@@ -67,7 +68,7 @@ def attention(
       return_logsumexp: whether to return the log-sum-exp too.
 
     Returns:
-      The output, [B, T, H, D] in q's dtype; or `(out, logsumexp)`. The log-sum-exp is float32
+      The output, [B, T, H, Dv] in q's dtype; or `(out, logsumexp)`. The log-sum-exp is float32
       [B, T, H], in base e, of the scaled scores that each query sees. Both are differentiable.
     """
     _check_operands(q, k, v)
@@ -133,11 +134,14 @@ def attend(
     _check_offset(offset, batch, keys - queries)
 
     is_causal = masking.is_causal and masking.offset is None
-    problem = limits.Problem(batch, queries, keys, size, q.dtype.name, is_causal)
+    problem = limits.Problem(
+        batch, queries, keys, size, q.dtype.name, is_causal, bool(options.soft_cap)
+    )
     run = selection.load(_resolve_backend(backend, problem, return_logsumexp))
     offset = jnp.broadcast_to(jnp.asarray(offset, jnp.int32), (batch,))
     masking = dataclasses.replace(masking, ends=jnp.asarray(masking.ends), offset=offset)
-    out, logsumexp = run(q, k, v, masking, options)
+    out, logsumexp = run(q, k, tiled.pad(v, size, axis=3), masking, options)
+    out = out[..., : v.shape[3]]
     if not return_logsumexp:
         return out
     assert logsumexp is not None
@@ -165,10 +169,12 @@ def _check_operands(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     shapes = f"q {q.shape}, k {k.shape}, v {v.shape}"
     if q.ndim != 4 or k.ndim != 4:
         raise ValueError(f"q, k and v must be [batch, length, heads, size]; got {shapes}")
-    if k.shape != v.shape or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+    if k.shape[:3] != v.shape[:-1] or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
         raise ValueError(f"k and v must match, with q's batch and head size; got {shapes}")
     if 0 in (*q.shape[2:], k.shape[2]) or q.shape[2] % k.shape[2]:
         raise ValueError(f"q's heads must be a positive multiple of k's; got {shapes}")
+    if not 0 < v.shape[3] <= k.shape[3]:
+        raise ValueError(f"v's head size must be from 1 to that of k; got {shapes}")
     if q.shape[1] > k.shape[1]:
         raise ValueError(f"there cannot be more queries than keys; got {shapes}")
     if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype:

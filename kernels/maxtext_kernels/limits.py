@@ -25,6 +25,7 @@ class Problem:
     head_size: int
     dtype: str
     is_causal: bool  # `Masking.is_causal` is set, and no offset was given.
+    has_cap: bool = False  # `Options.soft_cap` is set.
 
 
 def tpu_max_tile(target: Target) -> int:
@@ -82,4 +83,6 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
             f"takes even lengths, not {p.keys}": p.keys % 2 == 0,
         },
     }
+    if p.has_cap and backend in needs:
+        return "takes no cap on scores"
     return next((cause for cause, holds in needs.get(backend, {}).items() if not holds), "")

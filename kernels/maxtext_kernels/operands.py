@@ -4,6 +4,7 @@ Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head siz
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -56,13 +57,18 @@ class Options:
     Attributes:
       scale: what q k^T is multiplied by before the softmax. It cannot be traced.
       tpu_tiles: the largest tiles that the `tpu` backend may take. The others do not read it.
+      soft_cap: if not 0, each scaled score s becomes soft_cap * tanh(s / soft_cap).
     """
 
     scale: float
     tpu_tiles: PassTiles = TUNED_TILES
+    soft_cap: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "scale", float(self.scale))  # An array would not be hashable.
+        object.__setattr__(self, "soft_cap", float(self.soft_cap))
+        if not 0 <= self.soft_cap < math.inf:
+            raise ValueError(f"soft_cap must be positive and finite, or 0, not {self.soft_cap}")
 
 
 class Results(NamedTuple):

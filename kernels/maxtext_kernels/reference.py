@@ -17,8 +17,11 @@ def attention(
 
     grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, size)
     scores = jnp.einsum("BTKGD,BSKD->BKGTS", grouped, k, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible[:, None, None], scores * options.scale, -jnp.inf)
+    scores *= options.scale
+    if options.soft_cap:
+        scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
+    scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
     weights = jax.nn.softmax(scores).astype(v.dtype)
     out = jnp.einsum("BKGTS,BSKD->BTKGD", weights, v, preferred_element_type=jnp.float32)
     logsumexp = jax.nn.logsumexp(scores, axis=-1).reshape(batch, heads, queries)
-    return Results(out.reshape(q.shape).astype(q.dtype), logsumexp)
+    return Results(out.reshape(batch, queries, heads, v.shape[3]).astype(q.dtype), logsumexp)

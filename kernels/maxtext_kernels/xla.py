@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from maxtext_kernels import schedule, tiled
+from maxtext_kernels import schedule, scores, tiled
 from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.tiled import Arrays
 
@@ -42,14 +42,17 @@ def _join(x: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _for_each_tile(
-    visit: Callable[[Any, Any, jax.Array, Arrays], Arrays],
+    visit: Callable[[Any, Any, jax.Array, jax.Array, Arrays], Arrays],
     sums: Arrays,
     q: jax.Array,
     k: jax.Array,
     masking: Masking,
     options: Options,
 ) -> Arrays:
-    """Calls `visit(query tile, key tile, masked scores, sums)`. q and k are already split."""
+    """Calls `visit(query tile, key tile, capped dots, masked scores, sums)`.
+
+    q and k are already split.
+    """
     query_tile, key_tile = q.shape[4], k.shape[4]
     kinds = schedule.tile_kinds(masking, len(q) * query_tile, query_tile, key_tile)
     indices, count = schedule.visits((kinds != schedule.EMPTY).any(0))
@@ -60,8 +63,9 @@ def _for_each_tile(
         position = first + jnp.arange(query_tile)[:, None]
         end = jax.lax.dynamic_slice_in_dim(masking.ends, j * key_tile, key_tile, axis=1)[:, None]
         seen = schedule.visible(position, j * key_tile + jnp.arange(key_tile), end)
-        scores = _matmul("BKGTD,BKSD->BKGTS", q[i], k[j, :, :, 0]) * options.scale
-        return visit(i, j, jnp.where(seen[:, None, None], scores, -jnp.inf), sums)
+        dots = scores.capped(_matmul("BKGTD,BKSD->BKGTS", q[i], k[j, :, :, 0]), options)
+        masked = jnp.where(seen[:, None, None], dots * scores.unit(options), -jnp.inf)
+        return visit(i, j, dots, masked, sums)
 
     return jax.lax.fori_loop(0, count, step, sums)
 
@@ -73,10 +77,10 @@ def _forward(
     queries = _split(q, query_tile, kv_heads)
     keys, values = (_split(x, key_tile, kv_heads) for x in (k, v))
 
-    def visit(i: Any, j: Any, scores: jax.Array, sums: Arrays) -> Arrays:
+    def visit(i: Any, j: Any, _: jax.Array, masked: jax.Array, sums: Arrays) -> Arrays:
         out, total, maximum = (x[i] for x in sums)
-        greatest = jnp.maximum(maximum, scores.max(-1, keepdims=True))
-        weights, factor = jnp.exp(scores - greatest), jnp.exp(maximum - greatest)
+        greatest = jnp.maximum(maximum, masked.max(-1, keepdims=True))
+        weights, factor = jnp.exp(masked - greatest), jnp.exp(maximum - greatest)
         added = _matmul("BKGTS,BKSD->BKGTD", weights.astype(v.dtype), values[j, :, :, 0])
         new = out * factor + added, total * factor + weights.sum(-1, keepdims=True), greatest
         return tuple(x.at[i].set(part) for x, part in zip(sums, new, strict=True))
@@ -106,11 +110,13 @@ def _backward(
     )
     keys, values = (_split(x, key_tile, kv_heads) for x in (k, v))
 
-    def visit(i: Any, j: Any, scores: jax.Array, sums: Arrays) -> Arrays:
+    def visit(i: Any, j: Any, dots: jax.Array, masked: jax.Array, sums: Arrays) -> Arrays:
         d_q, d_k, d_v = sums
-        weights = jnp.exp(scores - logsumexp[i])
+        weights = jnp.exp(masked - logsumexp[i])
         d_weights = _matmul("BKGTD,BKSD->BKGTS", d_outs[i], values[j, :, :, 0])
-        d_scores = (weights * (d_weights - mean[i])).astype(q.dtype)
+        d_scores = scores.through_cap(weights * (d_weights - mean[i]), dots, options).astype(
+            q.dtype
+        )
         over_queries = functools.partial(_matmul, "BKGTS,BKGTD->BKSD")
         return (
             d_q.at[i].set(d_q[i] + _matmul("BKGTS,BKSD->BKGTD", d_scores, keys[j, :, :, 0])),

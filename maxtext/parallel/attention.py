@@ -28,12 +28,19 @@ def sharded_attention(
     options: Options,
     backend: str,
     return_logsumexp: bool = False,
+    sinks: jax.Array | None = None,
 ) -> Any:
     """Runs the attention op under shard_map, with its arguments and results.
 
     Left to itself, XLA would gather the operands of a custom call onto every device. With an
     offset, as in decoding, the queries are few and are not split over `context`.
+
+    `sinks`, float32 [H], are one more score for each head, with no value.
     """
+    if sinks is not None:
+        out, logsumexp = sharded_attention(q, k, v, masking, options, backend, True)
+        out = (out * jax.nn.sigmoid(logsumexp - sinks)[..., None]).astype(out.dtype)
+        return (out, jnp.logaddexp(logsumexp, sinks)) if return_logsumexp else out
     attend = functools.partial(
         dispatch.attend, options=options, backend=backend, return_logsumexp=return_logsumexp
     )

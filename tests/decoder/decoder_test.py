@@ -1,5 +1,6 @@
 """Decoding with the paged cache gives what the training forward pass gives."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 
 from maxtext.data.batch import pack_chains
 from maxtext.inference.decoder import PAGE, Chunk, Decoder
+from maxtext.models.model import Model
 from maxtext.models.params import EMBEDDING, flatten, unflatten
 from maxtext.models.weights import LAYER_AXIS, Role
 from tests import helpers
@@ -111,6 +113,20 @@ def test_prefills_forks_and_steps_give_the_logits_of_whole_rows(keys, shape, don
         model = helpers.model(*keys.split())
         params = random_params(model, mesh)
         assert_decodes_as(model, params, Decoder(model), params, donate)
+
+
+@pytest.mark.parametrize("shape", [{}, helpers.slow({"tensor": 2})])
+def test_a_cap_sinks_and_a_scale_act_as_in_training(shape):
+    with jax.set_mesh(mesh := helpers.mesh(**shape)):
+        config = helpers.model(*WINDOW.split(), "fold_query_scale=False").config
+        (group,) = config.decoder.groups
+        (block,) = group.cycle
+        mixer = dataclasses.replace(block.mixer, scale=0.7, soft_cap=1.5, sinks=True)
+        group = dataclasses.replace(group, cycle=(dataclasses.replace(block, mixer=mixer),))
+        decoder = dataclasses.replace(config.decoder, groups=(group,))
+        model = Model(dataclasses.replace(config, decoder=decoder))
+        params = random_params(model, mesh)
+        assert_decodes_as(model, params, Decoder(model), params, False)
 
 
 @pytest.mark.slow

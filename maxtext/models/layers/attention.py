@@ -1,4 +1,4 @@
-"""Softmax attention, with grouped heads, RoPE and a sliding window."""
+"""Softmax attention, with grouped heads, RoPE, a sliding window, a cap on scores and sinks."""
 
 import dataclasses
 
@@ -16,6 +16,7 @@ from maxtext.models.layers.kv_cache import KeyValueCache
 from maxtext.models.layers.norm import Norm, NormConfig
 from maxtext.models.layers.paging import CacheSize, Forks
 from maxtext.models.layers.rope import RopeConfig
+from maxtext.models.weights import Role, Weight
 from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import masks
@@ -38,7 +39,11 @@ class AttentionConfig(MixerConfig):
       qk_norm: normalises each query and key before it is rotated.
       qkv_bias: biases on the queries, keys and values.
       out_bias: a bias on the output projection.
-      folded_scale: 1 / sqrt(D) is in the query kernel, and is not applied at run time.
+      folded_scale: the scale is in the query kernel, and is not applied at run time.
+      scale: what the dot of a query and a key is multiplied by. None for 1 / sqrt(head_size).
+      soft_cap: if not 0, each score s becomes soft_cap * tanh(s / soft_cap).
+      sinks: each head has one more learned score, which takes a share of the softmax and has no
+        value. It is neither scaled nor capped.
     """
 
     heads: int
@@ -51,6 +56,14 @@ class AttentionConfig(MixerConfig):
     qkv_bias: bool = False
     out_bias: bool = False
     folded_scale: bool = False
+    scale: float | None = None
+    soft_cap: float = 0.0
+    sinks: bool = False
+
+    @property
+    def score_scale(self) -> float:
+        """The scale of the scores, whether it is folded or applied at run time."""
+        return self.head_size**-0.5 if self.scale is None else self.scale
 
     def build(self, width: int, options: LayerOptions) -> "Attention":
         return Attention(self, width, options)
@@ -63,6 +76,7 @@ class AttentionConfig(MixerConfig):
     def cache_shapes(self, width: int, options: LayerOptions, size: CacheSize, dtype: str) -> Cache:
         group, backend = self.heads // self.kv_heads, options.attention_backend
         in_cpp = cpu_kv_cache.can_run(group, self.head_size, backend)
+        in_cpp &= not (self.soft_cap or self.sinks)
         kind = CpuKeyValueCache if in_cpp else KeyValueCache
         return kind.shapes(size, self.kv_heads, self.head_size, dtype)
 
@@ -93,27 +107,31 @@ class Attention(nnx.Module):
 
     def __init__(self, config: AttentionConfig, width: int, options: LayerOptions) -> None:
         self.config, self.backend = config, options.attention_backend
-        scale = 1.0 if config.folded_scale else config.head_size**-0.5
-        self.kernel_options = Options(scale, options.tpu_tiles)
+        scale = 1.0 if config.folded_scale else config.score_scale
+        self.kernel_options = Options(scale, options.tpu_tiles, config.soft_cap)
         embed: Dimensions = {"embed": width}
         heads: Dimensions = {"heads": config.heads, "head_size": config.head_size}
         kv_heads: Dimensions = {"heads": config.kv_heads, "head_size": config.head_size}
         if config.fused_qkv:
             self.qkv_proj = Dense(embed, {None: 3, **heads}, options, bias=config.qkv_bias)
         else:
-            gain = config.head_size**-0.5 / scale
+            gain = config.score_scale if config.folded_scale else 1.0
             self.query = Dense(embed, heads, options, bias=config.qkv_bias, gain=gain)
             self.key = Dense(embed, kv_heads, options, bias=config.qkv_bias)
             self.value = Dense(embed, kv_heads, options, bias=config.qkv_bias)
         if config.qk_norm:
             self.query_norm = Norm(config.head_size, config.qk_norm)
             self.key_norm = Norm(config.head_size, config.qk_norm)
+        if config.sinks:
+            self.sinks = nnx.Param(Weight((config.heads,), (None,), Role.BIAS))
         self.out = Dense(heads, embed, options, bias=config.out_bias)
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
         masking = Masking(context.mask, is_causal=context.is_causal)
         q, k, v = self._project(x, context)
-        y = sharded_attention(q, k, v, masking, self.kernel_options, self.backend)
+        y = sharded_attention(
+            q, k, v, masking, self.kernel_options, self.backend, sinks=self._sinks()
+        )
         return checkpoint_name(self.out(y), "out_proj"), {}
 
     def decode(
@@ -122,9 +140,12 @@ class Attention(nnx.Module):
         """Writes the keys and values of x into the cache, and attends to each token's row."""
         assert context.place is not None
         q, k, v = (y.reshape(-1, *y.shape[2:]) for y in self._project(x, context))
-        rule = kv_cache.Rule(self.kernel_options, self.backend, self.config.window)
+        rule = kv_cache.Rule(self.kernel_options, self.backend, self.config.window, self._sinks())
         y, cache = cache.attend(layer, q, k, v, context.place, rule)
         return self.out(y.reshape(*x.shape[:2], *y.shape[1:])), cache
+
+    def _sinks(self) -> jax.Array | None:
+        return self.sinks[...].astype(jnp.float32) if self.config.sinks else None
 
     def _project(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns q [B, T, H, D], and k and v [B, T, K, D]."""

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
 from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
-from maxtext_kernels import masks
+from maxtext_kernels import masks, scores
 from maxtext_kernels.operands import Masking, Options
 
 _PAGES_AT_A_TIME = 4  # Of each row, in a step. Only so many are ever gathered from the pool.
@@ -23,6 +23,7 @@ class Rule(NamedTuple):
     options: Options
     backend: str
     window: int  # 0: none.
+    sinks: jax.Array | None = None  # float32 [H], as in `sharded_attention`.
 
 
 class KeyValueCache(NamedTuple):
@@ -97,7 +98,9 @@ def _attend_chunk(
     ends = jax.lax.dynamic_update_slice_in_dim(ends, own_ends, cached, 0)[None]
     masking = Masking(masks.window(ends, rule.window) if rule.window else ends, cached)
     keys, values = row(cache.keys, k), row(cache.values, v)
-    return sharded_attention(q[None], keys, values, masking, rule.options, rule.backend)[0]
+    return sharded_attention(
+        q[None], keys, values, masking, rule.options, rule.backend, sinks=rule.sinks
+    )[0]
 
 
 class _Softmax(NamedTuple):
@@ -131,10 +134,11 @@ def _attend_step(
         sees = (first[:, None] <= slots) & (slots <= last[:, None])
         # A used page may hold a NaN, which a weight of 0 would not hide.
         v = jnp.where((sees.any(0) if is_shared else sees)[..., None, None], v, 0)
-        scores = jnp.einsum(f"rkgd,{r}skd->rkgs", q, k, preferred_element_type=jnp.float32)
-        scores = jnp.where(sees[:, None, None], scores * rule.options.scale, -jnp.inf)
-        greatest = jnp.maximum(so_far.greatest, scores.max(-1, keepdims=True))
-        odds, kept = jnp.exp(scores - greatest), jnp.exp(so_far.greatest - greatest)
+        dots = jnp.einsum(f"rkgd,{r}skd->rkgs", q, k, preferred_element_type=jnp.float32)
+        masked = scores.capped(dots, rule.options) * scores.unit(rule.options)
+        masked = jnp.where(sees[:, None, None], masked, -jnp.inf)
+        greatest = jnp.maximum(so_far.greatest, masked.max(-1, keepdims=True))
+        odds, kept = jnp.exp(masked - greatest), jnp.exp(so_far.greatest - greatest)
         out = jnp.einsum(
             f"rkgs,{r}skd->rkgd", odds.astype(v.dtype), v, preferred_element_type=jnp.float32
         )
@@ -147,6 +151,8 @@ def _attend_step(
     shared = jnp.clip(jnp.cumprod(agrees).sum(), start, jnp.maximum(start, stop))
     zero = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     softmax = _Softmax(zero + jnp.finfo(jnp.float32).min, zero, jnp.zeros(q.shape, jnp.float32))
+    if rule.sinks is not None:  # A sink is a first key, whose value is 0.
+        softmax = _Softmax(zero + rule.sinks.reshape(zero.shape[1:]), zero + 1, softmax.out)
     softmax = jax.lax.fori_loop(start, shared, functools.partial(add_span, True), softmax)
     softmax = jax.lax.fori_loop(shared, stop, functools.partial(add_span, False), softmax)
     out = jnp.where(step.active[:, None, None, None], softmax.out / softmax.total, 0)

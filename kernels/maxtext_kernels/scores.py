@@ -1,0 +1,31 @@
+"""From the dots of queries and keys to their scores: the scale and the cap, for all JAX kernels."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from maxtext_kernels.operands import Options
+
+
+def unit(options: Options) -> float:
+    """Returns what `capped` dots are multiplied by to give scores.
+
+    It is kept apart so that a kernel can fuse it with the softmax's own multiplication.
+    """
+    return options.soft_cap or options.scale
+
+
+def capped(
+    dots: jax.Array, options: Options, tanh: Callable[[jax.Array], jax.Array] = jnp.tanh
+) -> jax.Array:
+    """Returns the scores over `unit`. With no cap, those are the dots as they are."""
+    return tanh(dots * (options.scale / options.soft_cap)) if options.soft_cap else dots
+
+
+def through_cap(d_scores: jax.Array, capped_dots: jax.Array, options: Options) -> jax.Array:
+    """Returns the gradient of the scaled dots, from that of the scores.
+
+    `capped_dots` are from `capped`, and not yet masked.
+    """
+    return d_scores * (1 - capped_dots * capped_dots) if options.soft_cap else d_scores
