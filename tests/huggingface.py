@@ -33,6 +33,7 @@ STYLES = {
     "mistral": "decoder_block=mistral attention_type=local_sliding sliding_window_size=5",
     "qwen2": "decoder_block=qwen2 attention_bias=True rope_scaling=linear base_mlp_dim=128",
     "qwen3": "decoder_block=qwen3 use_qk_norm=True rope_type=llama3.1",
+    "yarn": "rope_type=yarn rope_factor=4 original_max_position_embeddings=16",
 }
 
 

@@ -6,8 +6,8 @@ acts: [
   adam_b1, adam_b2, adam_eps, adam_eps_root, adam_weight_decay, adamw_mask, add_bos, add_eos,
   async_checkpointing, attention, attention_bias, attention_type, base_emb_dim, base_mlp_dim,
   base_moe_mlp_dim, base_num_decoder_layers, base_num_kv_heads, base_num_query_heads,
-  base_output_directory, capacity_factor, chat_template, chat_template_path, checkpoint_period,
-  checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, compile_topology,
+  base_output_directory, beta_fast, beta_slow, capacity_factor, chat_template, chat_template_path,
+  checkpoint_period, checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, compile_topology,
   compile_topology_num_slices, compile_xla_flags, compiled_trainstep_file, context,
   data_shuffle_seed, dataset_name, dataset_path, dataset_type, dcn_context_parallelism,
   dcn_data_parallelism, dcn_expert_parallelism, dcn_fsdp_parallelism,
@@ -29,13 +29,15 @@ acts: [
   learning_rate_schedule_steps, load_balance_loss_weight, load_full_state_path,
   load_parameters_path, log_config, log_period, logits_dot_in_fp32, logits_via_embedding,
   lora.enable_lora, lora.lora_alpha, lora.lora_rank, lr_schedule_type, matmul_precision,
-  max_num_checkpoints_to_keep, max_num_seqs, max_target_length, metrics_file, mlp_activations,
-  mlp_bias, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name, monitor_goodput, mu_dtype, muon_beta,
-  muon_consistent_rms, muon_weight_decay, normalization_layer_epsilon, normalize_embedding_logits,
-  num_epoch, num_experts, num_experts_per_tok, num_slices, offline_data_dir, opt_type,
-  optimizer_memory_host_offload, out_proj, override_model_config, packing, per_device_batch_size,
+  max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings, max_target_length,
+  metrics_file, mlp_activations, mlp_bias, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name,
+  monitor_goodput, mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay,
+  normalization_layer_epsilon, normalize_embedding_logits, num_epoch, num_experts,
+  num_experts_per_tok, num_slices, offline_data_dir, opt_type, optimizer_memory_host_offload,
+  original_max_position_embeddings, out_proj, override_model_config, packing, per_device_batch_size,
   profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, qkv_proj, quantization, query_proj,
-  remat_policy, reuse_example_batch, rope_max_timescale, rope_min_timescale, rope_type,
+  remat_policy, reuse_example_batch, rope_attention_scaling, rope_factor, rope_interleave,
+  rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale, rope_truncate, rope_type,
   rope_use_scale, routed_bias, routed_bias_update_rate, run_name, sa_block_kv, sa_block_kv_compute,
   sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q, sa_block_q_dkv,
   sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start, save_config_to_gcs,
@@ -756,25 +758,16 @@ refused:
       rampup_samples_per_increment_to_load,
     ]
   - lacks: "such rotary embedding"
-    instead: "rope_type and rope_scaling give Llama's and the linear one"
+    instead: "rope_type and rope_scaling give Llama's, YaRN and the linear one"
     keys:
       use_untrainable_positional_embedding: false
       nope_layer_interval: -1
       partial_rotary_factor: 1.0
-      rope_linear_scaling_factor: 1.0
       local_rope_max_timescale: -1
       global_rope_max_timescale: -1
       global_rope_proportion: 0.25
       local_rope_proportion: 1.0
-      max_position_embeddings: 163840
-      original_max_position_embeddings: 4096
-      rope_factor: 40
-      beta_fast: 32
-      beta_slow: 1
       mscale: 1.0
-      rope_interleave: true
-      rope_truncate: true
-      rope_attention_scaling: false
       rope_pairwise: false
   - lacks: "such layer"
     instead: "take a model of the Llama, Mistral, Qwen2, Qwen3 or GPT-3 family"

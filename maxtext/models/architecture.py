@@ -57,8 +57,8 @@ class CommonKeys(Keys):
     """Keep 1 / sqrt(head_dim) in the query kernel. Empty: as MaxText does for the family."""
     trainable_position_size: Annotated[int, Field(ge=-1, le=2**24)]
     """Learn an embedding for this many positions; -1 for none."""
-    rope_type: Literal["default", "llama3.1"]
-    """llama3.1 rotates neighbouring elements; default pairs the two halves of a head."""
+    rope_type: Literal["default", "llama3.1", "yarn"]
+    """default pairs the two halves of a head; llama3.1, neighbours; yarn has rope_interleave."""
     rope_use_scale: bool
     """With rope_type=llama3.1, stretch the long wavelengths."""
     rope_scaling: Literal["", "linear", "llama3"]
@@ -67,6 +67,30 @@ class CommonKeys(Keys):
     """How far they are stretched."""
     rope_original_length: Size
     """Llama 3's scaling stretches the wavelengths above this."""
+    rope_low_freq_factor: Positive
+    """Llama 3's scaling stretches the waves that turn at most so often in rope_original_length."""
+    rope_high_freq_factor: Positive
+    """It keeps those that turn at least so often, and blends the ones between."""
+    rope_linear_scaling_factor: Positive
+    """With rope_type=default, stretch all wavelengths by this, as rope_scaling=linear does."""
+    rope_factor: Positive
+    """How far YaRN stretches the long wavelengths."""
+    original_max_position_embeddings: Size
+    """The length that the model was trained on before YaRN."""
+    max_position_embeddings: Size
+    """The length that YaRN extends it to, for an export to state. Longer rows are not refused."""
+    beta_fast: Positive
+    """YaRN keeps the waves that turn at least so often in the original length."""
+    beta_slow: Positive
+    """It stretches those that turn at most so often, and blends the ones between."""
+    rope_truncate: bool
+    """Widen YaRN's blend to whole pairs of elements."""
+    rope_interleave: bool
+    """YaRN rotates neighbouring elements, and not the two halves of a head."""
+    rope_attention_scaling: bool
+    """YaRN multiplies the rotated queries and keys by 1 + 0.1 ln(rope_factor)."""
+    rope_attention_factor: Positive | None
+    """YaRN multiplies them by this instead."""
     rope_min_timescale: Positive
     """The shortest rotary timescale."""
     rope_max_timescale: Positive
@@ -111,14 +135,29 @@ class CommonKeys(Keys):
             yield f"{kv_heads} must divide {heads}"
         elif self.fused_qkv and self.heads != self.kv_heads:
             yield f"fused_qkv needs {kv_heads} to equal {heads}; or set fused_qkv=False"
-        if self.rope_scaling and self.rope_type != "default":
-            yield f"rope_type={self.rope_type} has its own scaling; remove rope_scaling"
+        yield from self._rope_conflicts()
         if (self.attention_type == "local_sliding") != (self.sliding_window_size > 0):
             yield (
                 f"attention_type={self.attention_type} with "
                 f"sliding_window_size={self.sliding_window_size}: a window needs both "
                 "attention_type=local_sliding and a positive size"
             )
+
+    def _rope_conflicts(self) -> Iterator[str]:
+        if self.rope_scaling and self.rope_type != "default":
+            yield f"rope_type={self.rope_type} has its own scaling; remove rope_scaling"
+        elif self.rope_scaling and self.rope_linear_scaling_factor != 1:
+            yield (
+                f"rope_scaling={self.rope_scaling} and rope_linear_scaling_factor="
+                f"{self.rope_linear_scaling_factor} both stretch the wavelengths; remove one"
+            )
+        if self.rope_low_freq_factor >= self.rope_high_freq_factor:
+            yield (
+                f"rope_low_freq_factor={self.rope_low_freq_factor} must be below "
+                f"rope_high_freq_factor={self.rope_high_freq_factor}"
+            )
+        if self.rope_type == "yarn" and self.rope_max_timescale <= 1:
+            yield f"rope_type=yarn needs rope_max_timescale above 1, not {self.rope_max_timescale}"
 
     def _multipliers(self) -> tuple[int, ...]:
         """Returns the multipliers of the heads and the MLP, of the width, and of the depth.

@@ -76,7 +76,7 @@ def test_a_gpt3_has_the_count_in_its_name(name, layers, width, rows, billions):
 def test_attention_follows_the_name_as_in_maxtext(name):
     found = attention(f"model_name={name}")
     is_new_rope = name.startswith("llama3.1")
-    assert (found.rope.interleaved, found.rope.scaling == "llama3") == (is_new_rope, is_new_rope)
+    assert (found.rope.interleaved, bool(found.rope.scaling)) == (is_new_rope, is_new_rope)
     assert found.folded_scale == name.startswith(("llama", "mistral"))
     assert (found.qkv_bias, found.out_bias) == (name.startswith("qwen2"), False)
     assert bool(found.qk_norm) == name.startswith("qwen3")

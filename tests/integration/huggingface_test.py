@@ -93,7 +93,7 @@ def test_an_export_has_the_logits_of_its_checkpoint(style, tmp_path):
     [
         ({"model_type": "gemma2"}, "model_type='gemma2' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}, "rope_parameters": None}, "'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type='dynamic' is not"),
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"hidden_size": None}, "lacks 'hidden_size'"),

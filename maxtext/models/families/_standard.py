@@ -5,12 +5,12 @@ import dataclasses
 from maxtext.errors import UserError, refuse
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import BlockConfig, DecoderConfig, Group
+from maxtext.models.families import _rope
 from maxtext.models.layers.attention import AttentionConfig
 from maxtext.models.layers.experts import ExpertsConfig
 from maxtext.models.layers.mixture import MixtureConfig
 from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.norm import NormConfig
-from maxtext.models.layers.rope import RopeConfig
 from maxtext.models.layers.router import RouterConfig
 
 # The keys that `mixture` reads.
@@ -32,19 +32,6 @@ class Traits:
     takes_attention_bias: bool = False
 
 
-def rope(a: Architecture) -> RopeConfig:
-    """Returns the rotary embedding that the rope_* keys describe."""
-    is_llama3 = a.rope_type == "llama3.1"
-    return RopeConfig(
-        a.rope_min_timescale,
-        a.rope_max_timescale,
-        interleaved=is_llama3,
-        scaling="llama3" if is_llama3 and a.rope_use_scale else a.rope_scaling,
-        factor=a.rope_scaling_factor,
-        original_length=a.rope_original_length,
-    )
-
-
 def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionConfig:
     """Returns the attention layer that the keys describe. Raises UserError if they conflict."""
     refuse(a.conflicts())
@@ -57,7 +44,7 @@ def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionCon
         a.heads,
         a.kv_heads,
         a.head_dim,
-        rope=rope(a) if traits.rotary else None,
+        rope=_rope.from_keys(a) if traits.rotary else None,
         window=a.sliding_window_size,
         fused_qkv=a.fused_qkv,
         qk_norm=norm if a.use_qk_norm else None,

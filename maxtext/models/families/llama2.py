@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.errors import UserError, shorten
+from maxtext.errors import UserError
 from maxtext.models import families, params
 from maxtext.models.architecture import MAX_LAYERS, Architecture
 from maxtext.models.config import DecoderConfig
-from maxtext.models.families import _standard
+from maxtext.models.families import _rope, _standard
 from maxtext.models.family import (
     Family,
     HuggingFaceFormat,
@@ -52,10 +52,7 @@ _FIXED_SETTINGS = {
     "attention_bias": False,
     "mlp_bias": False,
     "attention_dropout": 0,
-    "partial_rotary_factor": 1,
     "rope_interleaved": False,
-    "low_freq_factor": 1,
-    "high_freq_factor": 4,
     "quantization_config": None,
 }
 # How transformers computes these models, where MaxText has another way too.
@@ -88,24 +85,11 @@ def closest_family(a: Architecture) -> str:
     return "mistral" if a.sliding_window_size or a.decoder_block == "mistral" else "llama2"
 
 
-def _rope_settings(settings: Settings) -> Settings:
-    """transformers 4 has rope_theta and rope_scaling; 5 has both in rope_parameters."""
-    rope: Settings = {}
-    for name in "rope_parameters", "rope_scaling":
-        if not isinstance(part := settings.get(name, {}), dict):
-            raise ValueError(f"{name}={shorten(part)} must be an object, or null")
-        rope |= {key: value for key, value in part.items() if value is not None}
-    return rope
-
-
 def _require_possible(settings: Settings) -> None:
     """Raises ValueError, which names the setting, for a value that no model can have."""
     for name, most in _SIZE_LIMITS.items():
         require_sizes(settings, name, most=most)
-    require_sizes(settings, "max_position_embeddings", "original_max_position_embeddings")
     require_between(settings, "rms_norm_eps", 1e-30, 1)
-    require_between(settings, "rope_theta", 1, 1e30)
-    require_between(settings, "factor", 1e-3, 1e9)
     require_one_of("tie_word_embeddings", settings.get("tie_word_embeddings", False), [False, True])
     heads = settings["num_attention_heads"]
     if heads % (kv_heads := settings.get("num_key_value_heads", heads)):
@@ -118,20 +102,17 @@ class LlamaFormat(HuggingFaceFormat):
     model_type = "llama"
     class_name = "LlamaForCausalLM"
     tensors: Mapping[str, str] = _TENSORS
-    fixed_keys = (*_CONVENTIONS, "decoder_block", "mlp_activations")
+    fixed_keys = (*_CONVENTIONS, "decoder_block", "mlp_activations", "rope_interleave")
     fixed_settings: Mapping[str, Any] = _FIXED_SETTINGS
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
-        rope = _rope_settings(settings)
-        _require_possible(settings | rope)
+        _require_possible(settings)
         for name, value in self.fixed_settings.items():
-            require_one_of(name, (settings | rope).get(name, value), [value])
-        scaling = rope.get("rope_type", rope.get("type", "default"))
-        require_one_of("rope_type", scaling, ["default", "linear", "llama3"])
+            require_one_of(name, settings.get(name, value), [value])
         activation = settings.get("hidden_act", "silu")
         require_one_of("hidden_act", activation, _ACTIVATIONS)
         heads, window = settings["num_attention_heads"], self.window(settings)
-        keys = _CONVENTIONS | {
+        return _CONVENTIONS | {
             "vocab_size": settings["vocab_size"],
             "base_emb_dim": settings["hidden_size"],
             "base_mlp_dim": settings["intermediate_size"],
@@ -144,16 +125,10 @@ class LlamaFormat(HuggingFaceFormat):
             "logits_via_embedding": settings.get("tie_word_embeddings", False),
             "use_qk_norm": False,
             "attention_bias": False,
-            "rope_max_timescale": rope.get("rope_theta", settings.get("rope_theta", 10_000)),
-            "rope_scaling": "" if scaling == "default" else scaling,
+            **_rope.read_settings(settings),
             "attention_type": "local_sliding" if window else "global",
             "sliding_window_size": window,
         }
-        if scaling != "default":
-            keys["rope_scaling_factor"] = rope["factor"]
-        if scaling == "llama3":
-            keys["rope_original_length"] = rope["original_max_position_embeddings"]
-        return keys
 
     def head_dim(self, settings: Settings) -> int:
         """Returns the size of a head that a config.json gives, or implies."""
@@ -175,19 +150,12 @@ class LlamaFormat(HuggingFaceFormat):
             "mlp_activations": activation not in their_names or others != ["linear"],
             "fused_qkv": a.fused_qkv,
             "trainable_position_size": a.trainable_position_size > 0,
-            "rope_min_timescale": a.rope_min_timescale != 1,
             "attention_bias": a.attention_bias and a.use_qk_norm,
         }
         if key := next((key for key, is_set in unsupported.items() if is_set), None):
             raise UserError(
                 f"{key}={getattr(a, key)} cannot be exported: no Llama, Mistral or Qwen has that"
             )
-        rope = _standard.rope(a)
-        scaling: Settings = {"rope_type": rope.scaling, "factor": rope.factor}
-        if rope.scaling == "llama3":
-            scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-            scaling |= {"original_max_position_embeddings": rope.original_length}
-            positions = max(positions, int(rope.original_length * rope.factor))
         return {
             "vocab_size": a.vocab_size,
             "hidden_size": a.width,
@@ -199,11 +167,7 @@ class LlamaFormat(HuggingFaceFormat):
             "hidden_act": their_names[activation],
             "rms_norm_eps": a.normalization_layer_epsilon,
             "tie_word_embeddings": a.logits_via_embedding,
-            "max_position_embeddings": positions,
-            # The older spellings, which every version reads. 4.51 silently ignores the newer.
-            "rope_theta": rope.max_timescale,
-            "rope_scaling": scaling if rope.scaling else None,
-        }
+        } | _rope.write_settings(a, positions)
 
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
         """Undoes a folded query scale, neighbouring rotary pairs and a normalised tied head."""

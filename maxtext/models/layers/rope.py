@@ -1,6 +1,7 @@
 """Rotary position embeddings."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,79 @@ from maxtext_kernels import cpu_rowwise
 
 
 @dataclasses.dataclass(frozen=True)
+class LinearScaling:
+    """Stretches every wavelength by `factor`."""
+
+    factor: float
+
+    def kept(self, frequency: np.ndarray, theta: float) -> np.ndarray:
+        """Returns the share of each frequency that is left unstretched."""
+        return np.zeros_like(frequency)
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama3Scaling:
+    """Stretches the waves that turn at most `low` times in the original length.
+
+    Those that turn `high` times or more are kept, and the ones between are blended.
+    """
+
+    factor: float
+    original_length: int
+    low: float = 1.0
+    high: float = 4.0
+
+    def kept(self, frequency: np.ndarray, theta: float) -> np.ndarray:
+        """Returns the share of each frequency that is left unstretched."""
+        turns = self.original_length * frequency / (2 * np.pi)
+        return np.clip((turns - self.low) / (self.high - self.low), 0, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class YarnScaling:
+    """YaRN: stretches the waves that turn at most `beta_slow` times in the original length.
+
+    Those that turn `beta_fast` times or more are kept. The blend between them is linear in the
+    number of the pair, and `truncate` widens it to whole pairs.
+    """
+
+    factor: float
+    original_length: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+
+    def kept(self, frequency: np.ndarray, theta: float) -> np.ndarray:
+        """Returns the share of each frequency that is left unstretched."""
+        pairs = len(frequency)
+        first, last = (
+            pairs * math.log(self.original_length / (2 * math.pi * turns)) / math.log(theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        # The bound is the head's last element, and not its last pair: models were trained so.
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return 1 - np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+
+
+Scaling = LinearScaling | Llama3Scaling | YarnScaling
+
+
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    """Returns YaRN's multiplier of queries and keys, for waves that are stretched by `factor`."""
+    return 1 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
+
+
+@dataclasses.dataclass(frozen=True)
 class RopeConfig:
     """The frequencies of a rotary embedding, and which elements of a head it pairs."""
 
     min_timescale: float
     max_timescale: float
     interleaved: bool = False  # A pair is elements 2i and 2i + 1; else i and i + D / 2.
-    scaling: str = ""  # "", "linear" or "llama3"
-    factor: float = 1.0  # By which the scaling stretches wavelengths.
-    original_length: int = 0  # For "llama3".
+    scaling: Scaling | None = None
+    magnitude: float = 1.0  # Multiplies cos and sin, and so both queries and keys.
 
 
 @struct.dataclass
@@ -47,14 +112,11 @@ def rotation(config: RopeConfig, head_size: int, positions: jax.Array) -> Rotati
     """Returns the tables for positions [B, T]."""
     ratio = config.max_timescale / config.min_timescale
     frequency = 1 / (config.min_timescale * ratio ** (np.arange(0, head_size, 2) / head_size))
-    if config.scaling == "linear":
-        frequency /= config.factor
-    elif config.scaling == "llama3":
-        # Waves longer than the original length are stretched, those under a quarter of it are
-        # kept, and the ones between are blended.
-        kept = np.clip((config.original_length * frequency / (2 * np.pi) - 1) / 3, 0, 1)
-        frequency = kept * frequency + (1 - kept) * frequency / config.factor
+    if scaling := config.scaling:
+        kept = scaling.kept(frequency, config.max_timescale)
+        frequency = kept * frequency + (1 - kept) * frequency / scaling.factor
     angle = positions[:, :, None, None] * frequency.astype(np.float32)
+    tables = config.magnitude * jnp.cos(angle), config.magnitude * jnp.sin(angle)
     # Without the barrier, XLA fuses the tables into their uses, and works them out for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+    cos, sin = jax.lax.optimization_barrier(tables)
     return Rotation(cos, sin, config.interleaved)
