@@ -81,7 +81,8 @@ def train(definition, config, mesh):
 
 
 def logits(output):
-    return output.hidden @ (output.kernel.T if output.tied else output.kernel)
+    products = output.hidden @ (output.kernel.T if output.tied else output.kernel)
+    return output.cap * jax.numpy.tanh(products / output.cap) if output.cap else products
 
 
 def mesh(data=1, fsdp=1, tensor=1, context=1, fsdp_transpose=1):

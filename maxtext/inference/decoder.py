@@ -21,7 +21,7 @@ from maxtext.models.layers.base import Context, LayerOptions
 from maxtext.models.layers.dropout import Dropout
 from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
 from maxtext.models.layers.stored import StoredMatrix, products
-from maxtext.models.model import Model
+from maxtext.models.model import Model, soft_cap
 from maxtext.models.params import Stack, flatten, subtree
 from maxtext.models.weights import LAYER_AXIS, Tree
 
@@ -110,7 +110,8 @@ class Decoder:
 
     def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
         """Returns the float32 logits, [R, V], of the tokens that follow hidden states [R, E]."""
-        return products(hidden, [weights.head], jnp.float32)[0]
+        (logits,) = products(hidden, [weights.head], jnp.float32)
+        return soft_cap(logits, self.model.config.decoder.logit_cap)
 
     def fork(
         self,

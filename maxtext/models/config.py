@@ -53,10 +53,21 @@ class Group:
 
 @dataclasses.dataclass(frozen=True)
 class DecoderConfig:
-    """The layers that a family puts between the embedding and the head."""
+    """The layers that a family puts between the embedding and the head.
+
+    Attributes:
+      groups: of blocks, in order.
+      final_norm: after the last block.
+      embedding_multiplier: of each token's embedding. A tied head does not have it.
+      logit_multiplier: of the logits, before any cap.
+      logit_cap: a logit y becomes cap * tanh(y / cap). 0 for no cap.
+    """
 
     groups: tuple[Group, ...]
     final_norm: NormConfig
+    embedding_multiplier: float = 1.0
+    logit_multiplier: float = 1.0
+    logit_cap: float = 0.0
 
     @property
     def mixtures(self) -> int:

@@ -29,16 +29,22 @@ from maxtext.parallel.axes import constrain
 
 @struct.dataclass
 class Output:
-    """The two factors of the logits. A loss multiplies them in tiles, so the model never does."""
+    """What the logits are made of. A loss makes them in tiles, so the model never does."""
 
     hidden: Any  # [B, T, E]
     kernel: Any  # [E, V], or [V, E] if tied.
     tied: bool = struct.field(pytree_node=False)
+    cap: float = struct.field(pytree_node=False, default=0.0)  # See `soft_cap`.
+
+    def logits(self) -> jax.Array:
+        """Returns the float32 logits [N, V], if `hidden` is a tile [N, E]. It has no gradient."""
+        products = matmul.contract(self.hidden, 1, self.kernel, 1 if self.tied else 0)
+        return soft_cap(products, self.cap)
 
 
-def head_logits(hidden: jax.Array, kernel: jax.Array, tied: bool) -> jax.Array:
-    """Returns the float32 logits [N, V] of a few hidden states [N, E]. It has no gradient."""
-    return matmul.contract(hidden, 1, kernel, 1 if tied else 0)
+def soft_cap(logits: jax.Array, cap: float) -> jax.Array:
+    """Returns the logits squeezed smoothly between -cap and cap; or as they are, if that is 0."""
+    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 class Forward(NamedTuple):
@@ -152,7 +158,7 @@ class Model:
         )
         hidden = at_sources(self.finish(params, x, dropout), batch)
         hidden = constrain(hidden, "batch", "length", None)
-        output = Output(hidden, self.head(params), config.head.tied)
+        output = Output(hidden, self.head(params), config.head.tied, config.decoder.logit_cap)
         return Forward(output, row_losses, features, loads)
 
     def output(self, params: Tree, batch: Batch) -> Output:
@@ -163,6 +169,8 @@ class Model:
         """Returns the first block's input, [B, T, E], for tokens [B, T]."""
         outer = self._outer_layers(params)
         x = outer.token_embedder(constrain(tokens, "batch", "length"))
+        if (multiplier := self.config.decoder.embedding_multiplier) != 1:
+            x *= multiplier
         x = context.dropout.fold_in(0)(x, Site.EMBEDDING)
         if self.config.learned_positions:
             x += outer.decoder["position_embedder"](context.positions)
@@ -171,6 +179,8 @@ class Model:
     def finish(self, params: Tree, x: jax.Array, dropout: Dropout) -> jax.Array:
         """Returns the head's input for the last block's output. Both are [B, T, E]."""
         head, x = self.config.head, self._outer_layers(params).decoder["decoder_norm"](x)
+        if (multiplier := self.config.decoder.logit_multiplier) != 1:
+            x = x.astype(jnp.float32) * multiplier  # In bfloat16, the factor would be rounded.
         x = dropout.fold_in(0)(x, Site.OUTPUT).astype(head.dtype)
         return x * self.config.width**-0.5 if head.normalize else x
 

@@ -3,7 +3,8 @@
 They run under shard_map. A head is gathered once, and stays split over `tensor` by vocabulary;
 inside the loop only a few numbers for each token cross devices. (With a plain scan, XLA gathers the
 head and reduces its gradient on every tile.) The gradient is made while each tile's logits are at
-hand, so no matmul is computed twice.
+hand, so no matmul is computed twice. A model's cap on its logits is applied here, in both
+directions, so a `TileFunction` knows nothing of it.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from maxtext.models.model import Output, head_logits
+from maxtext.models.model import Output
 from maxtext.parallel import axes
 from maxtext.parallel.matmul import contract
 from maxtext.training.losses.tile_size import tiling
@@ -145,7 +146,10 @@ def _run(
     """Returns the values and, if there are weights, the gradient of the weighted loss."""
     layouts = list(map(_HeadSharding.of, outputs))
     by_token = PartitionSpec(axes.split(*axes.ROWS), "context")
-    specs = [Output(by_token, at.spec, x.tied) for x, at in zip(outputs, layouts, strict=True)]
+    specs = [
+        dataclasses.replace(x, hidden=by_token, kernel=at.spec)
+        for x, at in zip(outputs, layouts, strict=True)
+    ]
     return jax.shard_map(
         functools.partial(_on_device, function, layouts),
         in_specs=(specs, by_token, PartitionSpec(), by_token),
@@ -181,12 +185,14 @@ def _on_device(
     def one_tile(d_kernel: Any, arrays: Any) -> tuple[Any, tuple[Values, Any]]:
         hiddens, tokens, weights = arrays
         heads = zip(hiddens, kernels, outputs, strict=True)
-        logits = [head_logits(hidden, kernel, output.tied) for hidden, kernel, output in heads]
+        logits = [dataclasses.replace(x, hidden=h, kernel=k).logits() for h, k, x in heads]
         if weights is None:
             no_gradient = Weighting(jnp.zeros(size), jnp.dtype(jnp.float32))
             return None, (function(vocabulary, logits, tokens, settings, no_gradient)[0], None)
-        weighting = Weighting(weights, kernel.dtype)
+        weighting = Weighting(weights, jnp.dtype(jnp.float32) if first.cap else kernel.dtype)
         values, d_logits = function(vocabulary, logits, tokens, settings, weighting)
+        if first.cap:
+            d_logits = _through_cap(d_logits, logits[0], first.cap).astype(kernel.dtype)
         left, right = (hiddens[0], d_logits) if layout.vocab_axis else (d_logits, hiddens[0])
         d_hidden = contract(d_logits, 1, kernel, layout.vocab_axis)
         return contract(left, 0, right, 0, add_to=d_kernel), (values, d_hidden)
@@ -198,4 +204,11 @@ def _on_device(
     if d_kernel is None:
         return values, None
     d_hidden = jax.lax.psum(d_hidden, vocabulary.shards).astype(first.hidden.dtype)
-    return values, Output(d_hidden, layout.reduce(d_kernel).astype(kernel.dtype), first.tied)
+    d_kernel = layout.reduce(d_kernel).astype(kernel.dtype)
+    return values, dataclasses.replace(first, hidden=d_hidden, kernel=d_kernel)
+
+
+def _through_cap(d_logits: jax.Array, logits: jax.Array, cap: float) -> jax.Array:
+    """Returns the gradient by the head's products, for that by their capped logits."""
+    # A token of no weight must get 0, even if its logits are NaN.
+    return jnp.where(d_logits == 0, 0, d_logits * (1 - jnp.square(logits / cap)))
