@@ -22,7 +22,7 @@ from maxtext.models.layers.dropout import Dropout
 from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
 from maxtext.models.layers.stored import StoredMatrix, products
 from maxtext.models.model import Model, soft_cap
-from maxtext.models.params import Stack, flatten, subtree
+from maxtext.models.params import Stack, flatten
 from maxtext.models.weights import LAYER_AXIS, Tree
 
 __all__ = ["PAGE", "Cache", "Chunk", "Decoder", "Weights"]
@@ -142,17 +142,20 @@ class Decoder:
             zip(stacking.stacks, stack.prepare_contexts(stacking, context), strict=True)
         )
         caches = dict(zip(stacking.stacks, cache, strict=True))
-        stacked = {}
-        if stacking.is_scanned(flatten(params)):
-            stacked = {own: _layers_first(subtree(params, own.path)) for own in stacking.stacks}
+        is_scanned = stacking.is_scanned(flatten(params))
+        stacked = {
+            own: _layers_first(own.params_at(params, own.path))
+            for own in stacking.stacks
+            if is_scanned and own.is_stacked
+        }
 
         def run_cycle(stacks: Sequence[Stack], repeat: Any, carry: Any) -> Any:
             x, own_caches = carry[0], list(carry[1])
             for i, own in enumerate(stacks):
-                if stacked:
+                if own in stacked:
                     layer = _take_layer(stacked[own], repeat)
                 else:
-                    layer = subtree(params, own.layer_paths[repeat])
+                    layer = stacking.block_params(params, own.layers[repeat])
                 x, own_caches[i] = _run_block(
                     own.block, model.config.options, layer, x, contexts[own], own_caches[i], repeat
                 )
@@ -160,7 +163,7 @@ class Decoder:
 
         for stacks in stacking.groups:
             carry, repeats = (x, [caches[own] for own in stacks]), len(stacks[0].layers)
-            if stacked:
+            if stacks[0] in stacked:
                 carry = jax.lax.fori_loop(0, repeats, functools.partial(run_cycle, stacks), carry)
             else:
                 for repeat in range(repeats):

@@ -36,14 +36,33 @@ class BlockConfig:
     feed_forward_names: Names = Names("mlp", "post_self_attention_layer_norm")
     output_dropout: bool = True
 
+    @property
+    def names(self) -> set[str]:
+        """The names of its layers and norms in the parameter tree."""
+        branches = self.mixer_names, self.feed_forward_names
+        return {name for branch in branches for name in dataclasses.astuple(branch) if name}
+
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """A cycle of blocks that is repeated. A scan compiles the cycle once."""
+    """A cycle of blocks that is repeated. A scan compiles the cycle once.
+
+    Attributes:
+      name: in the parameter tree. `params.py` shows the paths that these attributes make.
+      cycle: the blocks.
+      repeats: of the cycle.
+      unscanned_name: replaces `name` in a model that is not scanned. Groups that share it number
+        their blocks in one sequence.
+      is_stacked: false for a single pass through the cycle, which is never scanned.
+      is_one_layer: the cycle's blocks lie side by side as one layer, so their names must differ.
+    """
 
     name: str
     cycle: tuple[BlockConfig, ...]
     repeats: int
+    unscanned_name: str | None = None
+    is_stacked: bool = True
+    is_one_layer: bool = False
 
     @property
     def layers(self) -> int:

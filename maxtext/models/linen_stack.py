@@ -20,6 +20,7 @@ class Cycle(nn.Module):
     config: ModelConfig
     blocks: tuple[BlockConfig, ...]
     keep_features: bool
+    is_in_scan: bool
 
     @nn.compact
     def __call__(
@@ -27,7 +28,7 @@ class Cycle(nn.Module):
     ) -> tuple[jax.Array, Sequence[Aux]]:
         config, bridge, results = self.config, nnx.bridge.ToLinen, []
         if config.remat:
-            bridge = nn.remat(bridge, policy=config.remat, prevent_cse=not config.scan_layers)
+            bridge = nn.remat(bridge, policy=config.remat, prevent_cse=not self.is_in_scan)
         for index, block in enumerate(self.blocks):
             arguments = block, config.width, config.options, self.keep_features
             module = bridge(Block, arguments, skip_rng=True, name=f"block_{index}")
@@ -49,5 +50,5 @@ def run_segment(
             unroll=config.unroll,
         )
     params = {f"block_{index}": own for index, own in enumerate(segment.params)}
-    module = cycle(config, segment.blocks, keep_features)
+    module = cycle(config, segment.blocks, keep_features, segment.is_in_scan)
     return module.apply({"params": params}, x, segment.contexts, segment.layers)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
 from maxtext.models import cpu_stack, init, linen_stack, nnx_stack, offload, stack
-from maxtext.models.block import Block, declared_weights
+from maxtext.models.block import Aux, Block, declared_weights
 from maxtext.models.config import ModelConfig
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.base import Context, LayerOptions, RowLosses
@@ -111,14 +112,14 @@ class Model:
     @functools.cached_property
     def weights(self) -> Tree:
         """The parameter tree, with a `Weight` at each leaf."""
-        config, blocks = self.config, {}
+        config = self.config
+        blocks: Tree = {}
         for own in self.stacking.stacks:
             declared = declared_weights(Block(own.block, config.width, config.options))
-            if config.scan_layers:
-                count = len(own.layers)
-                blocks[own.path] = jax.tree.map(lambda w, n=count: w.stacked(n), declared)
-            else:
-                blocks |= dict.fromkeys(own.layer_paths, declared)
+            if config.scan_layers and own.is_stacked:
+                declared = jax.tree.map(operator.methodcaller("stacked", len(own.layers)), declared)
+            for path in [own.path] if config.scan_layers else own.layer_paths:
+                blocks[path] = blocks.get(path, {}) | declared
         return merge(declared_weights(_OuterLayers(config)), blocks)
 
     @property
@@ -152,7 +153,7 @@ class Model:
             params,
             self.embed(params, batch.tokens, context),
             stack.prepare_contexts(self.stacking, context),
-            self._segment_runner(keep_features=bool(feature_layers)),
+            functools.partial(self._run_segment, bool(feature_layers)),
             scanned=config.scan_layers,
             feature_layers=feature_layers,
         )
@@ -203,15 +204,17 @@ class Model:
         )
         return 6.0 * length * (blocks + width * self.config.vocab_size)
 
-    def _segment_runner(self, keep_features: bool) -> stack.RunSegment:
+    def _run_segment(
+        self, keep_features: bool, segment: stack.Segment, x: jax.Array
+    ) -> tuple[jax.Array, Sequence[Aux]]:
         config = self.config
         api = linen_stack if config.linen else nnx_stack
         run = functools.partial(api.run_segment, config, keep_features)
-        if config.scan_layers and matmul.on_single_cpu():
-            return functools.partial(cpu_stack.run_segment, config, run)
-        if config.remat and config.remat.on_host and not config.scan_layers:
-            return functools.partial(offload.run_and_wait, run)
-        return run
+        if segment.is_scanned and matmul.on_single_cpu():
+            return cpu_stack.run_segment(config, run, segment, x)
+        if config.remat and config.remat.on_host and not segment.is_scanned:
+            return offload.run_and_wait(run, segment, x)
+        return run(segment, x)
 
     def _outer_layers(self, params: Tree) -> _OuterLayers:
         outer = _OuterLayers(self.config)

@@ -21,7 +21,7 @@ def run_segment(
         nnx.update(block, params)
     run_block = _run_block
     if config.remat:
-        run_block = nnx.remat(run_block, policy=config.remat, prevent_cse=not config.scan_layers)
+        run_block = nnx.remat(run_block, policy=config.remat, prevent_cse=not segment.is_in_scan)
 
     def run_cycle(
         blocks: Sequence[Block], x: jax.Array, contexts: Sequence[Context], layers: Sequence

@@ -6,11 +6,15 @@ them, and they seed the initial weights. For a group of blocks that is named GRO
     decoder/GROUP/...            scanned, if its cycle is one block
     decoder/GROUP/layers_J/...   scanned: block J of a longer cycle
     decoder/GROUP_I/...          not scanned: the group's block I, counted from 0
+
+A group that `is_one_layer` has all the blocks of its cycle at decoder/GROUP, or for repeat I at
+decoder/GROUP_I. One that is not `is_stacked` has its block J at decoder/GROUP/layers_J in a scanned
+model, with no layer axis.
 """
 
 import collections
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -101,15 +105,22 @@ class Stack:
 
     Attributes:
       block: the config of each of them.
-      path: of the stacked weights.
+      path: of their weights in a scanned model.
       layers: each one's number in the whole model.
       layer_paths: each one's path when they are not scanned.
+      is_stacked: false for a single block that a scanned model, too, keeps as it is.
     """
 
     block: BlockConfig
     path: str
     layers: tuple[int, ...]
     layer_paths: tuple[str, ...]
+    is_stacked: bool
+
+    def params_at(self, params: Tree, path: str) -> Tree:
+        """Returns the block's parameters at one of those paths, where others may lie too."""
+        names = self.block.names
+        return {name: x for name, x in subtree(params, path).items() if name in names}
 
 
 class Location(NamedTuple):
@@ -120,12 +131,14 @@ class Location(NamedTuple):
       stack: the blocks that it is one of.
       repeat: which of them; None if it holds them all, stacked.
       name: its path inside the block, such as "mlp/wo/kernel".
+      is_scanned: the path is one of a scanned model.
     """
 
     prefix: str
     stack: Stack
     repeat: int | None
     name: str
+    is_scanned: bool
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -152,18 +165,17 @@ class Stacking:
     """
 
     def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups: list[list[Stack]] = []
-        first_layer = 0
-        for group in groups:
-            self.groups.append([_stack(group, j, first_layer) for j in range(len(group.cycle))])
-            first_layer += group.layers
+        self.groups = list(_stacks_by_group(groups))
         self.stacks = [stack for stacks in self.groups for stack in stacks]
-        self._blocks: dict[str, tuple[Stack, int | None]] = {}
+        self._blocks: dict[str, list[Location]] = {}  # What lies at each path.
         for stack in self.stacks:
-            self._blocks[stack.path] = stack, None
-            self._blocks |= {path: (stack, i) for i, path in enumerate(stack.layer_paths)}
-        if len(self._blocks) != len(self.stacks) + first_layer:
-            raise ValueError(f"groups need distinct names, not {[group.name for group in groups]}")
+            places = [(stack.path, None if stack.is_stacked else 0, True)]
+            places += [(path, repeat, False) for repeat, path in enumerate(stack.layer_paths)]
+            for path, repeat, is_scanned in places:
+                neighbours = self._blocks.setdefault(path, [])
+                if any(at.stack.block.names & stack.block.names for at in neighbours):
+                    raise ValueError(f"two blocks lie at {path}; groups need distinct names")
+                neighbours.append(Location("", stack, repeat, "", is_scanned))
         self._top_keys = {path.split("/")[1] for path in self._blocks}
 
     def locate(self, path: str) -> Location | None:
@@ -171,13 +183,15 @@ class Stacking:
         prefix, decoder, rest = path.partition(f"{_DECODER}/")
         keys = rest.split("/")
         for depth in 1, 2:
-            if block := self._blocks.get(decoder + "/".join(keys[:depth])):
-                return Location(prefix, *block, "/".join(keys[depth:]))
+            if blocks := self._blocks.get(decoder + "/".join(keys[:depth])):
+                inside = keys[depth:]
+                owners = (at for at in blocks if at.stack.block.names.intersection(inside[:1]))
+                return next(owners, blocks[0])._replace(prefix=prefix, name="/".join(inside))
         return None
 
     def is_scanned(self, paths: Iterable[str]) -> bool:
-        """Returns whether the tree with these paths holds stacked weights."""
-        return any(at and at.repeat is None for at in map(self.locate, paths))
+        """Returns whether the tree with these paths is that of a scanned model."""
+        return any(at and at.is_scanned for at in map(self.locate, paths))
 
     def without_blocks(self, params: Tree) -> Tree:
         """Returns the parameters of the embeddings, the final norm and the head."""
@@ -189,16 +203,18 @@ class Stacking:
         stack = next(stack for stack in self.stacks if layer in stack.layers)
         repeat = stack.layers.index(layer)
         try:
-            return subtree(params, stack.layer_paths[repeat])
+            return stack.params_at(params, stack.layer_paths[repeat])
         except KeyError:
-            return jax.tree.map(lambda x: _take_layer(x, repeat), subtree(params, stack.path))
+            own = stack.params_at(params, stack.path)
+            return jax.tree.map(lambda x: _take_layer(x, repeat), own) if stack.is_stacked else own
 
     def unscanned(self, params: Tree) -> Tree:
         """Returns the parameters with each block on its own. Stacked weights are copied."""
         blocks = {
-            path: self.block_params(params, layer)
+            f"{path}/{name}": own
             for stack in self.stacks
             for layer, path in zip(stack.layers, stack.layer_paths, strict=True)
+            for name, own in self.block_params(params, layer).items()
         }
         return merge(self.without_blocks(params), blocks)
 
@@ -207,8 +223,11 @@ class Stacking:
         result: Leaves = {}
         for path, leaf in leaves.items():
             at = self.locate(path)
-            if at is None or scanned == (at.repeat is None):
+            if at is None or scanned == at.is_scanned:
                 result[path] = leaf
+                continue
+            if not at.stack.is_stacked:
+                result[at.scanned_path if scanned else at.unscanned_paths[0]] = leaf
                 continue
             shape, spec = leaf.shape, tuple(leaf.sharding.spec)
             if scanned:
@@ -234,7 +253,9 @@ class Stacking:
             at = self.locate(path)
             if at is None or path in arrays:
                 array = arrays.pop(path)
-            elif at.repeat is None:
+            elif not at.stack.is_stacked:
+                array = arrays.pop(at.unscanned_paths[0] if at.is_scanned else at.scanned_path)
+            elif at.is_scanned:
                 array = jnp.stack([arrays.pop(x) for x in at.unscanned_paths], LAYER_AXIS)
             else:
                 array = _take_layer(arrays[at.scanned_path], at.repeat)
@@ -245,14 +266,23 @@ class Stacking:
         return result
 
 
-def _stack(group: Group, place: int, first_layer: int) -> Stack:
-    path, within_group = f"{_DECODER}/{group.name}", range(place, group.layers, len(group.cycle))
-    return Stack(
-        group.cycle[place],
-        path if len(group.cycle) == 1 else f"{path}/layers_{place}",
-        layers=tuple(first_layer + index for index in within_group),
-        layer_paths=tuple(f"{path}_{index}" for index in within_group),
-    )
+def _stacks_by_group(groups: Sequence[Group]) -> Iterator[list[Stack]]:
+    first_layer, numbers_taken = 0, collections.Counter[str]()
+    for group in groups:
+        path, name = f"{_DECODER}/{group.name}", group.unscanned_name or group.name
+        places = 1 if group.is_one_layer else len(group.cycle)  # That a repeat takes in the tree.
+        first, end = numbers_taken[name], numbers_taken[name] + places * group.repeats
+        yield [
+            Stack(
+                block,
+                path if places == 1 and group.is_stacked else f"{path}/layers_{j}",
+                tuple(range(first_layer + j, first_layer + group.layers, len(group.cycle))),
+                tuple(f"{_DECODER}/{name}_{i}" for i in range(first + j % places, end, places)),
+                group.is_stacked,
+            )
+            for j, block in enumerate(group.cycle)
+        ]
+        first_layer, numbers_taken[name] = first_layer + group.layers, end
 
 
 def _take_layer(stacked: jax.Array, index: int) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 from maxtext.models.block import Aux, add_losses
 from maxtext.models.config import BlockConfig
 from maxtext.models.layers.base import Context, RowLosses
-from maxtext.models.params import Stacking, subtree
+from maxtext.models.params import Stacking
 from maxtext.models.weights import Tree
 
 # The tokens that chose each expert, float32 [layers, N], by the numbers of those layers. There is
@@ -29,6 +29,7 @@ class Segment:
     params: tuple[Tree, ...]
     contexts: tuple[Context, ...]
     layers: tuple[np.ndarray, ...]  # The block's numbers in the model.
+    is_in_scan: bool = False  # It stays true for a single repeat that is cut from a scan.
 
     @property
     def is_scanned(self) -> bool:
@@ -68,7 +69,7 @@ def walk(
     for segment in _segments(stacking, params, contexts, scanned):
         x, results = run(segment, x)
         for layers, aux in zip(segment.layers, results, strict=True):
-            own = jax.tree.map(lambda loss: loss.sum(0) if scanned else loss, aux.row_losses)
+            own = {k: x.sum(0) if layers.ndim else x for k, x in aux.row_losses.items()}
             losses = add_losses(losses, own)
             # The index is (repeat,) under a scan, and () otherwise.
             for index, layer in np.ndenumerate(layers):
@@ -85,16 +86,17 @@ def _segments(
 ) -> Iterator[Segment]:
     context_of = dict(zip(stacking.stacks, contexts, strict=True))
     for stacks in stacking.groups:
-        if scanned:
+        if scanned and stacks[0].is_stacked:
             yield Segment(
                 tuple(stack.block for stack in stacks),
-                tuple(subtree(params, stack.path) for stack in stacks),
+                tuple(stack.params_at(params, stack.path) for stack in stacks),
                 tuple(context_of[stack] for stack in stacks),
                 tuple(np.array(stack.layers, np.int32) for stack in stacks),
+                is_in_scan=True,
             )
             continue
         for repeat in range(len(stacks[0].layers)):
             for stack in stacks:
-                own = subtree(params, stack.layer_paths[repeat])
+                own = stack.params_at(params, stack.path if scanned else stack.layer_paths[repeat])
                 layer = np.array(stack.layers[repeat], np.int32)
                 yield Segment((stack.block,), (own,), (context_of[stack],), (layer,))
