@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.config import BlockConfig, Names
 from maxtext.models.flax_nnx import nnx
-from maxtext.models.layers.base import LOAD, Context, LayerOptions, RowLosses
+from maxtext.models.layers.base import LOAD, Context, LayerOptions, Load, RowLosses
 from maxtext.models.layers.dropout import Site
 from maxtext.models.layers.norm import Norm
 from maxtext.models.remat import BLOCK_INPUT
@@ -21,7 +21,7 @@ class Aux(NamedTuple):
 
     row_losses: RowLosses
     features: jax.Array | None  # The mixer's output, [B, T, E], if the block was asked for it.
-    load: jax.Array | None  # The tokens that chose each expert, [B, N], if it has a mixture.
+    load: Load | None  # If it has a mixture.
 
 
 class Block(nnx.Module):

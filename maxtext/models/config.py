@@ -89,14 +89,10 @@ class DecoderConfig:
     logit_cap: float = 0.0
 
     @property
-    def mixtures(self) -> int:
-        """The number of blocks whose feed-forward layer is a mixture of experts."""
-        return sum(
-            group.repeats
-            for group in self.groups
-            for block in group.cycle
-            if block.feed_forward.routed_experts
-        )
+    def mixtures(self) -> list[int]:
+        """The numbers of the blocks whose feed-forward layer is a mixture of experts."""
+        blocks = [block for group in self.groups for block in group.cycle * group.repeats]
+        return [layer for layer, block in enumerate(blocks) if block.feed_forward.routed_experts]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,13 @@ import numpy as np
 
 from maxtext.models.block import Aux, add_losses
 from maxtext.models.config import BlockConfig
-from maxtext.models.layers.base import Context, RowLosses
+from maxtext.models.layers.base import Context, Load, RowLosses
 from maxtext.models.params import Stacking
 from maxtext.models.weights import Tree
 
-# The tokens that chose each expert, float32 [layers, N], by the numbers of those layers. There is
-# an entry for each stack of mixtures, or for each mixture in a model that is not scanned.
-Loads = dict[tuple[int, ...], jax.Array]
+# The experts' load, by the numbers of the layers that its first axis runs over. There is an entry
+# for each stack of mixtures, or for each mixture in a model that is not scanned.
+Loads = dict[tuple[int, ...], Load]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +77,9 @@ def walk(
                     assert aux.features is not None
                     features[int(layer)] = aux.features[index]
             if aux.load is not None:
-                loads[tuple(layers.ravel().tolist())] = aux.load.sum(-2).reshape(layers.size, -1)
+                chosen, dropped = (by_row.sum(layers.ndim) for by_row in aux.load)
+                load = Load(chosen.reshape(layers.size, -1), dropped.reshape(layers.size))
+                loads[tuple(layers.ravel().tolist())] = load
     return x, losses, [features[layer] for layer in feature_layers], loads
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
+from maxtext.reporting import expert_load
 from maxtext.reporting.background import Background
 from maxtext.reporting.data_waits import DataWaits
 from maxtext.reporting.journal import Journal
@@ -100,10 +101,12 @@ class Reporter:
             )
             for tracker in self.eval_batch_trackers:
                 tracker.write(index, values | {"eval/step_time_seconds": seconds})
+        balance = f", avg_moe_lb_loss={values['eval/avg_moe_lb_loss']:.3f}"
         log.info(
             f"Completed eval after train step {step}, loss={values['eval/avg_loss']:.3f}, "
             f"perplexity={values['eval/avg_perplexity']:.3f}, "
             f"total_weights={totals['weight']:.1f}, avg_z_loss={values['eval/avg_z_loss']:.3f}"
+            + (balance if "moe_lb_loss" in totals else "")
         )
         self._write(step, values | self.describer.eval_metrics(values))
         return values["eval/avg_loss"] if totals["weight"] else math.nan
@@ -157,7 +160,20 @@ def _log_step(step: int, values: Mapping[str, float]) -> None:
         f"total_weights: {values['learning/total_weights']:.0f}, "
         f"loss: {values['learning/loss']:.3f}, lm_loss: {values['learning/lm_loss']:.3f}, "
         f"perplexity: {values['learning/perplexity']:.3f}"
+        + _of_experts(values)
         + (f", MFU: {values['perf/mfu']:.1%}" if "perf/mfu" in values else "")
+    )
+
+
+def _of_experts(values: Mapping[str, float]) -> str:
+    """Returns a mixture's part of the log line. MaxText's has the balance loss alone."""
+    if expert_load.BUSIEST not in values:
+        return ""
+    dropped = values[expert_load.DROPPED]
+    return (
+        f", moe_lb_loss: {values['learning/moe_lb_loss']:.6f}, "
+        f"moe_load_max: {values[expert_load.BUSIEST]:.2f}"
+        + (f", moe_dropped: {dropped:.2%}" if dropped else "")
     )
 
 

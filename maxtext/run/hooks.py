@@ -10,6 +10,8 @@ import jax
 from maxtext.data.batch import Batch
 from maxtext.errors import UserError
 from maxtext.models.weights import Tree
+from maxtext.reporting import expert_load
+from maxtext.reporting.background import Background
 from maxtext.reporting.cuda_profiler import CudaProfiler
 from maxtext.reporting.profiler import Profiler
 from maxtext.run import skipped_steps
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 def make_hooks(config: RunConfig, run: RunContext) -> list[Hook]:
     """Returns the run's hooks, in the order in which they follow each step."""
     hooks = [_reporting(run), skipped_steps.logging_hook()]
+    if run.job.model.config.decoder.mixtures and jax.process_index() == 0:
+        hooks.append(_expert_load(config, run))
     if config.evaluation:
         hooks.append(_evaluation(config.evaluation, config.compiler_options, run))
     if config.profiling:
@@ -44,6 +48,20 @@ def _reporting(run: RunContext) -> Hook:
     def hook(done: CompletedStep) -> None:
         is_last = done.is_last or done.stop_requested
         run.reporter.step(done.step, done.metrics, done.seconds, done.data_seconds, is_last)
+
+    return Hook(hook)
+
+
+def _expert_load(config: RunConfig, run: RunContext) -> Hook:
+    layers = run.job.model.config.decoder.mixtures
+    file = Background(expert_load.FILE, lambda: expert_load.LoadFile(config.folder, layers))
+    run.cleanup.callback(file.close)
+
+    def hook(done: CompletedStep) -> None:
+        if expert_load.TABLE in done.tables:
+            file.write(done.step, done.tables)
+        if done.step % config.reports.log_period == 0:
+            file.flush()
 
     return Hook(hook)
 

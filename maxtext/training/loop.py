@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
+import numpy as np
 
 from maxtext.data.batch import Batch
 from maxtext.errors import RunError
@@ -32,6 +33,7 @@ class CompletedStep:
     # for it. Otherwise the next step may have consumed it already.
     state: State
     metrics: dict[str, float]
+    tables: dict[str, np.ndarray]  # The metrics that are not scalars.
     seconds: float  # With `data_seconds`, and without the time of any hook.
     data_seconds: float  # For which this process's devices stood idle until the batch came.
     is_last: bool
@@ -80,13 +82,15 @@ def train(
                     ahead = launcher.launch(step + 1, state)
                 except Exception as error:  # This step is still reported, and can still be saved.
                     failure = error
-            metrics, seconds, data_seconds = launcher.finish(current)
+            results, seconds, data_seconds = launcher.finish(current)
+            metrics = {name: float(x) for name, x in results.items() if not np.ndim(x)}
+            tables = {name: x for name, x in results.items() if np.ndim(x)}
             _require_finite(metrics, step)
             signal, save_is_due = signals.after_step(seconds, has_state=ahead is None)
             heartbeat(f"logging, evaluating or saving after step {step}")
             stop, must_save = bool(signal), bool(signal) or save_is_due
             completed = CompletedStep(
-                step, state, metrics, seconds, data_seconds, is_last, must_save, stop
+                step, state, metrics, tables, seconds, data_seconds, is_last, must_save, stop
             )
             for hook in hooks:
                 if hook.after_step(completed):
@@ -105,7 +109,7 @@ class _Launched:
     """A step that the devices have been given. Times are those of `time.perf_counter`."""
 
     state: State
-    result: Future[tuple[dict[str, float], float]]  # Its metrics, and when they came.
+    result: Future[tuple[dict[str, np.ndarray], float]]  # Its metrics, and when they came.
     batch_asked_at: float
     batch_came_at: float
 
@@ -131,7 +135,7 @@ class _Launcher:
             state, metrics = self.train_step(state, batch)
         return _Launched(state, self.reader.submit(_read, metrics), asked_at, came_at)
 
-    def finish(self, launched: _Launched) -> tuple[dict[str, float], float, float]:
+    def finish(self, launched: _Launched) -> tuple[dict[str, np.ndarray], float, float]:
         """Waits for the oldest step. Returns its metrics, its seconds and its wait for data."""
         metrics, ended_at = launched.result.result()
         # While the step before was still running, nothing was lost by waiting.
@@ -140,8 +144,8 @@ class _Launcher:
         return metrics, ended_at - began_at, max(0.0, launched.batch_came_at - began_at)
 
 
-def _read(metrics: Metrics) -> tuple[dict[str, float], float]:
-    return {name: float(x) for name, x in jax.device_get(metrics).items()}, time.perf_counter()
+def _read(metrics: Metrics) -> tuple[dict[str, np.ndarray], float]:
+    return jax.device_get(metrics), time.perf_counter()
 
 
 def _require_finite(metrics: dict[str, float], step: int) -> None:

@@ -15,11 +15,12 @@ from maxtext.models.params import merge
 from maxtext.models.weights import Tree
 from maxtext.parallel import axes
 from maxtext.training import offload, rounding
+from maxtext.training.balancing import Balancing, load_metrics
 from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
 from maxtext.training.optimizers import spikes
 from maxtext.training.state import State, model_params, moment_sharding, trained_part
 
-Metrics = dict[str, jax.Array]
+Metrics = dict[str, jax.Array]  # Scalars, but for the table of the experts' load.
 _ROUNDING_STREAM = 2**32 - 1  # Stands where a dropout key has the number of its row.
 
 
@@ -39,6 +40,7 @@ class StepConfig:
       shard_optimizer: each copy of the model keeps a share of the moments, and updates that share
         of the weights (ZeRO-1).
       grad_dtype: the mean gradient is rounded to it, before it is clipped.
+      balancing: moves the routers' biases, which the optimizer does not.
     """
 
     steps: int
@@ -50,6 +52,7 @@ class StepConfig:
     trained: frozenset[str] | None = None
     shard_optimizer: bool = False
     grad_dtype: str = "float32"
+    balancing: Balancing = dataclasses.field(default_factory=Balancing)
 
 
 def make_step(
@@ -74,7 +77,7 @@ def make_step(
 
     def train_step(state: State, batch: Batch, frozen: Mapping[str, Tree]) -> tuple[State, Metrics]:
         parts, grads = accumulate_gradients(config, objective, specs, state, batch, frozen)
-        sums = jax.tree.map(jnp.sum, parts)
+        sums = jax.tree.map(lambda x: x.sum(0), parts)
         scale = 1 / (sums.weight + EPSILON)
         grads, raw_norm, clip = _clipped_mean(config, own_share(grads), scale)
 
@@ -86,7 +89,10 @@ def make_step(
             update = functools.partial(offload.update_in_turns, update, abstract["opt_state"])
         trained = own_share(trained_part(model_params(state), config.trained))
         trained, opt_state = update(grads, state["opt_state"], trained)
-        params = merge(state["params"], own_share(trained))
+        history = spikes.find(opt_state)
+        is_skipped = history.is_skipped if history else False
+        biases = config.balancing.moved_biases(model_params(state), sums.loads, is_skipped)
+        params = merge(merge(state["params"], own_share(trained)), {"params": biases})
 
         metrics = {name: value * scale for name, value in sums.metrics.items()}
         for name, values in parts.microbatch_means.items():
@@ -100,7 +106,8 @@ def make_step(
             "param_norm": _norm(params),
             "current_learning_rate": jnp.asarray(config.learning_rate(updates_made)),
         }
-        if history := spikes.find(opt_state):
+        metrics |= load_metrics(sums.loads)
+        if history:
             metrics[spikes.SKIPPED] = history.is_skipped.astype(jnp.float32)
         return State(step=state["step"] + 1, params=params, opt_state=opt_state), metrics
 

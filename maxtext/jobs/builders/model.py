@@ -58,7 +58,7 @@ def model_config(c: Config) -> ModelConfig:
         scale,
         backend,
         tiles.wanted_tiles(c),
-        balance_weight=c.load_balance_loss_weight / max(1, decoder.mixtures),  # A mean of layers.
+        balance_weight=c.load_balance_loss_weight / max(1, len(decoder.mixtures)),
         capacity_factor=0.0 if c.sparse_matmul else max(0.0, c.capacity_factor),
     )
     return ModelConfig(

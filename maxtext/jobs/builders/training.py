@@ -8,11 +8,14 @@ import optax
 from jax.sharding import Mesh
 
 from maxtext.configs.schema import Config
+from maxtext.errors import UserError
 from maxtext.jobs.builders import batches
 from maxtext.jobs.builders.trained import trained_paths
 from maxtext.models import params
 from maxtext.models.model import Model
+from maxtext.models.weights import Role
 from maxtext.training import state
+from maxtext.training.balancing import Balancing
 from maxtext.training.optimizers import adam, masked, muon, spikes
 from maxtext.training.optimizers.schedule import Schedule, WarmupCosine, WarmupStableDecay
 from maxtext.training.step import StepConfig
@@ -59,7 +62,22 @@ def step_config(c: Config, model: Model, mesh: Mesh, steps: int) -> StepConfig:
         trained=trained,
         shard_optimizer=shard_optimizer,
         grad_dtype=c.grad_dtype if c.weight_dtype == "float32" else "float32",
+        balancing=_balancing(c, model, trained),
     )
+
+
+def _balancing(c: Config, model: Model, trained: Collection[str] | None) -> Balancing:
+    """Returns the rule for the routers' biases. Raises UserError if it would move frozen ones."""
+    biases = {}
+    for path in sorted(params.with_role(model.weights, Role.BALANCE)):
+        if (at := model.stacking.locate(path)) and (trained is None or path in trained):
+            biases[path] = at.layers
+        elif c.routed_bias_update_rate:
+            raise UserError(
+                f"routed_bias_update_rate={c.routed_bias_update_rate:g} would move {path}, which "
+                "LoRA or trainable_parameters_mask freezes; set routed_bias_update_rate=0"
+            )
+    return Balancing(biases, c.routed_bias_update_rate)
 
 
 def _schedule(c: Config, steps: int) -> Schedule:

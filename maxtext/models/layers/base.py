@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from flax import struct
@@ -13,9 +13,20 @@ from maxtext_kernels.operands import TUNED_TILES, PassTiles
 
 # Auxiliary losses by name, such as a router's balance loss. Each is [B]: one value for each row,
 # so that a step's loss does not depend on how its rows are split into microbatches.
-RowLosses = dict[str, jax.Array]
-# Beside its losses, a mixture returns under this name the tokens that chose each expert, [B, N].
-LOAD = "expert_load"
+RowLosses = dict[str, Any]
+LOAD = "expert_load"  # Under this name a mixture returns its `Load`, beside its losses.
+
+
+class Load(NamedTuple):
+    """How a mixture's N experts were used. Both are float32, and start with an axis of rows.
+
+    Attributes:
+      chosen: [..., N], the tokens that chose each expert.
+      dropped: [...], those of the choices that were over an expert's capacity.
+    """
+
+    chosen: jax.Array
+    dropped: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +38,7 @@ class LayerOptions:
     lora_scale: float = 0.0
     attention_backend: str = "auto"
     tpu_tiles: PassTiles = TUNED_TILES  # Of attention.
-    balance_weight: float = 0.0  # Of each mixture's balance loss.
+    balance_weight: float = 0.0  # Of each mixture's balance loss, so that they add up to a mean.
     capacity_factor: float = 0.0  # Times its even share is the most that an expert takes. 0: all.
 
 

@@ -3,10 +3,11 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import router
-from maxtext.models.layers.base import LOAD, Context, LayerConfig, LayerOptions, RowLosses
+from maxtext.models.layers.base import LOAD, Context, LayerConfig, LayerOptions, Load, RowLosses
 from maxtext.models.layers.experts import Experts, ExpertsConfig
 from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.router import Router, RouterConfig
@@ -46,10 +47,12 @@ class Mixture(Experts):
         kept = routing.choices
         if self.capacity_factor and context.place is None:  # Decoding has no rows of one length.
             kept = router.within_capacity(kept, count, self.capacity_factor)
-        return self.mix(x, kept, routing.weights), {
-            BALANCE_LOSS: self.balance_weight * router.balance_loss(routing, context.is_real),
-            LOAD: router.counts(routing.choices, count),
-        }
+        dropped = (kept != routing.choices).sum((1, 2), dtype=jnp.float32)
+        loss = jnp.zeros(len(x))
+        if self.balance_weight:
+            loss = self.balance_weight * router.balance_loss(routing, context.is_real)
+        load = Load(router.counts(routing.choices, count), dropped)
+        return self.mix(x, kept, routing.weights), {BALANCE_LOSS: loss, LOAD: load}
 
 
 @dataclasses.dataclass(frozen=True)

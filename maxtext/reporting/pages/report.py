@@ -9,8 +9,8 @@ import numpy as np
 
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.reporting import journal, losses, trackers
-from maxtext.reporting.pages import history, like_losses, render, series, settings
+from maxtext.reporting import expert_load, journal, losses, trackers
+from maxtext.reporting.pages import history, like_losses, load_map, render, series, settings
 from maxtext.reporting.pages.history import RunHistory
 from maxtext.reporting.pages.series import Series
 
@@ -18,9 +18,14 @@ MAX_RUNS = 32
 _POINTS, _POINTS_OF_ALL_RUNS, _MARKS = 600, 6000, 200
 _SPEED, _WEIGHT = "perf/per_device_tokens_per_sec", "learning/total_weights"
 _MFU, _TFLOPS = "perf/mfu", "perf/per_device_tflops_per_sec"
+_BALANCE = "learning/moe_lb_loss"
 _OTHER_CHARTS = {  # They follow the losses.
     "learning/current_learning_rate": "Learning rate",
     "learning/raw_grad_norm": "Gradient norm, before clipping",
+    _BALANCE: "Balance loss",
+    expert_load.BUSIEST: "Load of the busiest expert, over the mean",
+    expert_load.IDLEST: "Load of the idlest expert, over the mean",
+    expert_load.DROPPED: "Choices dropped by capacity_factor, %",
     _SPEED: "Tokens/s per device",
     _MFU: "MFU, %",
     _TFLOPS: "TFLOP/s per device",
@@ -59,6 +64,8 @@ def write_report(names: Sequence[str], path: str) -> None:
         charts=charts,
         drawn=_drawn(runs, charts),
         max_marks=_MARKS,
+        load_maps={i: own for i, run in enumerate(runs) if (own := load_map.of_run(run.folder))},
+        load_legend=load_map.LEGEND,
         differences=settings.differences([run.kept_starts for run in runs]),
         keys_of=settings.keys,
         changes_between=settings.changes,
@@ -79,8 +86,12 @@ def _locate(name: str) -> str:
 
 def _read(name: str, folder: str) -> RunHistory:
     run = history.read(name, folder, [*_OTHER_CHARTS, _WEIGHT])
-    if mfu := run.series.get(_MFU):
-        run.series[_MFU] = Series(mfu.steps, 100 * mfu.values)
+    for metric in _BALANCE, expert_load.DROPPED:  # Runs that have neither still log them, as 0.
+        if metric in run.series and not run.series[metric].values.any():
+            del run.series[metric]
+    for metric in _MFU, expert_load.DROPPED:
+        if shares := run.series.get(metric):
+            run.series[metric] = Series(shares.steps, 100 * shares.values)
     return run
 
 

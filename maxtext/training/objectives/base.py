@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from maxtext.data.batch import Batch
-from maxtext.models.layers.base import RowLosses
+from maxtext.models.model import Forward
+from maxtext.models.stack import Loads
 from maxtext.models.weights import Tree
 from maxtext.reporting.losses import Loss
 
@@ -45,21 +46,23 @@ class LossSums:
         as "learning/x"; a name with a slash stays as it is.
       microbatch_means: other sums. Training divides each by its own microbatch's weight, and
         reports the total over the microbatches, as MaxText does with its z-loss.
+      loads: of the model's experts.
     """
 
     loss: jax.Array
     weight: jax.Array
     metrics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     microbatch_means: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    loads: Loads = dataclasses.field(default_factory=dict)
 
-    def with_row_losses(self, losses: RowLosses, row_weights: jax.Array) -> "LossSums":
-        """Returns these sums with the model's auxiliary losses added, and reported by name.
+    def with_auxiliary(self, forward: Forward, row_weights: jax.Array) -> "LossSums":
+        """Returns these sums with the model's auxiliary losses added and named, and its loads.
 
         `row_weights` is [B]: each row's part of `weight`. A row of padding then counts nothing.
         """
-        sums = {name: (values * row_weights).sum() for name, values in losses.items()}
-        loss = sum(sums.values(), start=self.loss)
-        return dataclasses.replace(self, loss=loss, metrics=self.metrics | sums)
+        sums = {name: (values * row_weights).sum() for name, values in forward.row_losses.items()}
+        loss, metrics = sum(sums.values(), start=self.loss), self.metrics | sums
+        return dataclasses.replace(self, loss=loss, metrics=metrics, loads=forward.loads)
 
 
 class Objective(abc.ABC):

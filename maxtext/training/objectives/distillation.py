@@ -87,7 +87,7 @@ class Distillation(Objective):
         metrics = {f"distill/{name}": value for name, value in sums.items()}
         metrics["lm_loss"] = sums["hard_loss"]
         result = LossSums(loss, weight, metrics, {"z_loss": z_loss})
-        return result.with_row_losses(student.row_losses, batch.row_weights)
+        return result.with_auxiliary(student, batch.row_weights)
 
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         """Returns the student's own cross entropy, which needs no teacher."""

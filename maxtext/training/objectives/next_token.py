@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import jax
+
 from maxtext.data.batch import Batch
-from maxtext.models.model import Model
+from maxtext.models.model import Model, Output
 from maxtext.models.weights import Tree
 from maxtext.reporting.losses import Loss, of_next_token
 from maxtext.training.losses import cross_entropy
@@ -18,19 +20,22 @@ class NextToken(Objective):
     z_multiplier: float = 0.0
 
     def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
-        output, row_losses, *_ = self.model.forward(params, batch, context.dropout_keys)
-        sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
+        forward = self.model.forward(params, batch, context.dropout_keys)
+        sums = self._cross_entropy(forward.output, batch)
         loss, weight = sums["loss"], batch.row_weights.sum()
         result = LossSums(loss, weight, {"lm_loss": loss}, {"z_loss": sums["z_loss"]})
-        return result.with_row_losses(row_losses, batch.row_weights)
+        return result.with_auxiliary(forward, batch.row_weights)
 
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         """Reports the auxiliary losses beside the loss, so that its exponent is a perplexity."""
-        output, row_losses, *_ = self.model.forward(params, batch)
-        sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
+        forward = self.model.forward(params, batch)
+        sums = self._cross_entropy(forward.output, batch)
         result = LossSums(sums["loss"], batch.row_weights.sum(), {"z_loss": sums["z_loss"]})
-        result = result.with_row_losses(row_losses, batch.row_weights)
+        result = result.with_auxiliary(forward, batch.row_weights)
         return dataclasses.replace(result, loss=sums["loss"])
 
     def losses(self) -> list[Loss]:
         return of_next_token(has_z_loss=bool(self.z_multiplier))
+
+    def _cross_entropy(self, output: Output, batch: Batch) -> dict[str, jax.Array]:
+        return cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)

@@ -1,0 +1,19 @@
+"""The rules for the keys that train a mixture of experts."""
+
+from maxtext.configs.schema import Config, Routing
+
+
+def idle_keys(c: Config) -> dict[str, str]:
+    """Returns those of the keys that the model, or another key, leaves nothing to do."""
+    if c.num_experts == 1:
+        return dict.fromkeys(Routing.model_fields, "the model has no experts to choose among")
+    idle = {}
+    if c.sparse_matmul:
+        idle["capacity_factor"] = "no token is dropped unless sparse_matmul=False, as in MaxText"
+    elif c.capacity_factor <= 0:
+        idle["sparse_matmul"] = (
+            "tokens are always sorted by expert; it only lets capacity_factor act"
+        )
+    if not (c.routed_bias and c.decoder_block == "deepseek"):
+        idle["routed_bias_update_rate"] = "only deepseek with routed_bias=True has such a bias"
+    return idle
