@@ -50,9 +50,8 @@ class Block(nnx.Module):
         if self.config.output_dropout:
             x = constrain(context.dropout(x, Site.BLOCK), "batch", "length", None)
         features = mixed if self.keep_features else None
-        losses = add_losses(mixer_losses, feed_forward_losses)
-        load = losses.pop(LOAD, None)
-        return x, Aux(losses, features, load)
+        load = feed_forward_losses.pop(LOAD, None)
+        return x, Aux(add_losses(mixer_losses, feed_forward_losses), features, load)
 
     def decode(
         self, x: jax.Array, context: Context, cache: Any, layer: jax.Array
