@@ -38,6 +38,12 @@ TINY = [
     *("dtype=float32", "per_device_batch_size=1", "learning_rate=0.01", "steps=4"),
     *("dataset_type=synthetic", "tokenizer_type=bytes"),
 ]
+DEEPSEEK = [  # Beside TINY.
+    *("model_name=deepseek3-tiny", "base_num_kv_heads=4", "base_num_decoder_layers=3"),
+    *("first_num_dense_layers=1", "num_experts=8", "num_experts_per_tok=2", "base_moe_mlp_dim=16"),
+    *("n_routing_groups=4", "topk_routing_group=2", "q_lora_rank=24", "kv_lora_rank=16"),
+    *("qk_nope_head_dim=12", "qk_rope_head_dim=8", "v_head_dim=10"),
+]
 APIS = {"nnx": ["enable_nnx=True"], "linen": ["enable_nnx=False"]}
 MODULE = "maxtext.trainers.pre_train.train"
 

@@ -106,6 +106,19 @@ base_moe_mlp_dim: -1
 renormalize_routing: null
 routed_bias: false
 mlp_bias: false
+routed_score_func: ""
+routed_scaling_factor: 1.0
+n_routing_groups: -1
+topk_routing_group: -1
+shared_experts: 0
+first_num_dense_layers: 0
+q_lora_rank: 0
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+mscale: 1.0
+latent_norm_epsilon: null
 
 # LoRA (recorded in our checkpoints)
 lora.enable_lora: false
@@ -147,6 +160,10 @@ key_proj: "remat"
 value_proj: "remat"
 qkv_proj: "remat"
 out_proj: "remat"
+query_wa_proj: "remat"
+kv_wa_proj: "remat"
+mla_q: "remat"
+mla_kv: "remat"
 mlpwi: "remat"
 mlpwi_0: "remat"
 mlpwi_1: "remat"

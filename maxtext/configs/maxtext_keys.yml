@@ -19,37 +19,40 @@ acts: [
   enable_autocheckpoint, enable_checkpointing, enable_data_shuffling, enable_dropout,
   enable_goodput_recording, enable_nnx, enable_tensorboard, enable_wandb, eval_data_columns,
   eval_dataset_name, eval_interval, eval_per_device_batch_size, eval_split, eval_start_step,
-  eval_steps, fused_qkv, gcs_metrics, global_parameter_scale, goodput_upload_interval_seconds,
-  grad_dtype, gradient_accumulation_steps, gradient_clipping_threshold, grain_eval_files,
-  grain_file_type, grain_num_threads, grain_train_files, grain_worker_count, hardware, head_dim,
-  hf_access_token, hf_data_dir, hf_eval_files, hf_eval_split, hf_name, hf_path, hf_train_files,
-  ici_context_parallelism, ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
+  eval_steps, first_num_dense_layers, fused_qkv, gcs_metrics, global_parameter_scale,
+  goodput_upload_interval_seconds, grad_dtype, gradient_accumulation_steps,
+  gradient_clipping_threshold, grain_eval_files, grain_file_type, grain_num_threads,
+  grain_train_files, grain_worker_count, hardware, head_dim, hf_access_token, hf_data_dir,
+  hf_eval_files, hf_eval_split, hf_name, hf_path, hf_train_files, ici_context_parallelism,
+  ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
   ici_fsdp_transpose_parallelism, ici_tensor_parallelism, init_weights_seed, jax_cache_dir,
-  jax_distributed_initialization_timeout, key_proj, learning_rate, learning_rate_final_fraction,
-  learning_rate_schedule_steps, load_balance_loss_weight, load_full_state_path,
-  load_parameters_path, log_config, log_period, logits_dot_in_fp32, logits_via_embedding,
-  lora.enable_lora, lora.lora_alpha, lora.lora_rank, lr_schedule_type, matmul_precision,
-  max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings, max_target_length,
-  metrics_file, mlp_activations, mlp_bias, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name,
-  monitor_goodput, mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay,
-  normalization_layer_epsilon, normalize_embedding_logits, num_epoch, num_experts,
-  num_experts_per_tok, num_slices, offline_data_dir, opt_type, optimizer_memory_host_offload,
-  original_max_position_embeddings, out_proj, override_model_config, packing, per_device_batch_size,
-  profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, qkv_proj, quantization, query_proj,
-  remat_policy, reuse_example_batch, rope_attention_scaling, rope_factor, rope_interleave,
-  rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale, rope_truncate, rope_type,
-  rope_use_scale, routed_bias, routed_bias_update_rate, run_name, sa_block_kv, sa_block_kv_compute,
+  jax_distributed_initialization_timeout, key_proj, kv_lora_rank, kv_wa_proj, learning_rate,
+  learning_rate_final_fraction, learning_rate_schedule_steps, load_balance_loss_weight,
+  load_full_state_path, load_parameters_path, log_config, log_period, logits_dot_in_fp32,
+  logits_via_embedding, lora.enable_lora, lora.lora_alpha, lora.lora_rank, lr_schedule_type,
+  matmul_precision, max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings,
+  max_target_length, metrics_file, mla_kv, mla_q, mlp_activations, mlp_bias, mlpwi, mlpwi_0,
+  mlpwi_1, mlpwo, model_name, monitor_goodput, mscale, mu_dtype, muon_beta, muon_consistent_rms,
+  muon_weight_decay, n_routing_groups, normalization_layer_epsilon, normalize_embedding_logits,
+  num_epoch, num_experts, num_experts_per_tok, num_slices, offline_data_dir, opt_type,
+  optimizer_memory_host_offload, original_max_position_embeddings, out_proj, override_model_config,
+  packing, per_device_batch_size, profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder,
+  q_lora_rank, qk_nope_head_dim, qk_rope_head_dim, qkv_proj, quantization, query_proj,
+  query_wa_proj, remat_policy, reuse_example_batch, rope_attention_scaling, rope_factor,
+  rope_interleave, rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale,
+  rope_truncate, rope_type, rope_use_scale, routed_bias, routed_bias_update_rate,
+  routed_scaling_factor, routed_score_func, run_name, sa_block_kv, sa_block_kv_compute,
   sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q, sa_block_q_dkv,
   sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start, save_config_to_gcs,
   scan_layers, sft_train_on_completion_only, shard_optimizer_over_data, sharding_tolerance, shardy,
-  skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
+  shared_experts, skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
   skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, sparse_matmul, steps,
   stop_strings, student_overrides, target_eval_loss, teacher_overrides, tokenize_eval_data,
-  tokenize_train_data, tokenizer_path, tokenizer_type, train_data_columns, train_split,
-  trainable_parameters_mask, trainable_position_size, use_chat_template, use_iota_embed,
-  use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation, value_proj, vocab_size,
-  wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction,
-  wsd_decay_style, z_loss_multiplier,
+  tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group, train_data_columns,
+  train_split, trainable_parameters_mask, trainable_position_size, use_chat_template,
+  use_iota_embed, use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation, v_head_dim,
+  value_proj, vocab_size, wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype,
+  wsd_decay_steps_fraction, wsd_decay_style, z_loss_multiplier,
 ]
 
 # They cannot change results or lose data here: accepted at any value, and named once in the log,
@@ -213,10 +216,6 @@ unused:
       moe_mlpwi_1: "remat"
       moe_mlpwo: "remat"
       kv_proj: "remat"
-      query_wa_proj: "remat"
-      kv_wa_proj: "remat"
-      mla_q: "remat"
-      mla_kv: "remat"
       engram: "remat"
       remat_policy_for_vit: "minimal"
   - reason: "remat_policy=custom keeps attention's output under the key context"
@@ -605,13 +604,7 @@ refused:
       moe_expert_input_dim: -1
       use_random_routing: false
       norm_topk_prob: false
-      first_num_dense_layers: 0
-      shared_experts: 0
-      routed_scaling_factor: 1.0
-      routed_score_func: ""
-      n_routing_groups: -1
       first_num_hash_layers: 0
-      topk_routing_group: -1
       interleave_moe_layer_step: 1
       prefuse_moe_weights: false
       fuse_expert_scales: false
@@ -767,7 +760,6 @@ refused:
       global_rope_max_timescale: -1
       global_rope_proportion: 0.25
       local_rope_proportion: 1.0
-      mscale: 1.0
       rope_pairwise: false
   - lacks: "such layer"
     instead: "take a model of the Llama, Mistral, Qwen2, Qwen3 or GPT-3 family"
@@ -802,11 +794,6 @@ refused:
       indexer_mask_exact_topk: true
       indexer_sparse_training: false
       indexer_loss_scaling_factor: 0.0
-      q_lora_rank: 0
-      kv_lora_rank: 512
-      qk_nope_head_dim: 128
-      qk_rope_head_dim: 64
-      v_head_dim: 128
       o_lora_rank: 0
       o_groups: 0
       compress_ratios: []

@@ -20,6 +20,15 @@ class Model:
 
 MODELS = {
     "demo": Model("demo"),
+    "deepseek2-16b": Model("deepseek2-16b", "deepseek-ai/DeepSeek-V2-Lite"),
+    "deepseek2-236b": Model("deepseek2-236b", "deepseek-ai/DeepSeek-V2"),
+    "deepseek3-671b": Model("deepseek3-671b", "deepseek-ai/DeepSeek-V3"),
+    # In MaxText these two differ in how they are sharded and scheduled.
+    "deepseek3-671b-2dfsdp": Model("deepseek3-671b", "deepseek-ai/DeepSeek-V3"),
+    "deepseek3-671b-batchsplit": Model("deepseek3-671b", "deepseek-ai/DeepSeek-V3"),
+    "deepseek3-test": Model("deepseek3-test", "deepseek-ai/DeepSeek-V3"),
+    "deepseek3-tiny": Model("deepseek3-tiny", "deepseek-ai/DeepSeek-V3"),
+    "kimi-k2-1t": Model("kimi-k2-1t", "moonshotai/Kimi-K2-Instruct"),
     "gpt3-52k": Model("gpt3-52k"),
     "gpt3-6b": Model("gpt3-6b"),
     "gpt3-22b": Model("gpt3-22b"),

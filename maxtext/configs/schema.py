@@ -179,6 +179,14 @@ class CustomRemat(Keys):
     """All three, with fused_qkv."""
     out_proj: Place
     """The output of attention's last projection."""
+    query_wa_proj: Place
+    """In latent attention, the queries' latent."""
+    kv_wa_proj: Place
+    """The latent of the keys and values, with the keys' rotated part."""
+    mla_q: Place
+    """The queries' latent, after its norm."""
+    mla_kv: Place
+    """The other latent, after its norm."""
     mlpwi: Place
     """The output of the MLP's input projection, where it has only one."""
     mlpwi_0: Place

@@ -9,7 +9,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from maxtext.keys import Count, Dtype, Heads, Keys, Length, Positive, Size, Width
+from maxtext.keys import (
+    Amount,
+    Count,
+    Dtype,
+    Heads,
+    Keys,
+    Length,
+    Positive,
+    Size,
+    SizeOrAuto,
+    Width,
+)
 
 MAX_LAYERS = 4096
 MAX_EXPERTS = 2**14
@@ -95,8 +106,8 @@ class CommonKeys(Keys):
     """The shortest rotary timescale."""
     rope_max_timescale: Positive
     """The longest rotary timescale (theta)."""
-    attention_type: Literal["global", "local_sliding"]
-    """local_sliding limits every layer to sliding_window_size."""
+    attention_type: Literal["global", "local_sliding", "mla"]
+    """local_sliding limits every layer to sliding_window_size. mla is deepseek's."""
     sliding_window_size: Count
     """Tokens that a query sees, itself included."""
 
@@ -184,6 +195,32 @@ class Architecture(CommonKeys):
     """The router has a bias. In deepseek it only steers the choice, and has no gradient."""
     mlp_bias: bool
     """The experts' projections have biases."""
+    routed_score_func: Literal["", "sigmoid", "softmax"]
+    """What turns the router's logits into scores, in deepseek."""
+    routed_scaling_factor: Positive
+    """Multiplies the weights of the chosen experts."""
+    n_routing_groups: SizeOrAuto
+    """The experts form so many consecutive groups; -1 for none."""
+    topk_routing_group: SizeOrAuto
+    """A token takes its experts from the best so many groups."""
+    shared_experts: Annotated[int, Field(ge=0, le=MAX_EXPERTS)]
+    """Every token also takes an MLP as wide as so many experts."""
+    first_num_dense_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)]
+    """So many layers, at the start, have an MLP of base_mlp_dim and no experts."""
+    q_lora_rank: Annotated[int, Field(ge=0, le=2**20)]
+    """In latent attention, the width of the queries' latent; 0 for none."""
+    kv_lora_rank: Width
+    """The width of the latent of the keys and values."""
+    qk_nope_head_dim: Width
+    """The part of a query or key that is not rotated. head_dim does not act in latent attention."""
+    qk_rope_head_dim: Width
+    """The part that is."""
+    v_head_dim: Width
+    """The size of a value."""
+    mscale: Amount
+    """In a model that YaRN extends, their scores gain (1 + 0.1 mscale ln rope_factor)^2."""
+    latent_norm_epsilon: Positive | None
+    """Of the latents' norms. Empty means normalization_layer_epsilon."""
 
     @property
     def expert_width(self) -> int:

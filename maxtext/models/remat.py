@@ -18,7 +18,7 @@ CONTEXT = "context"  # The attention kernel's output and log-sum-exp.
 ADAPTER = "adapter"  # The output of LoRA's first matrix, which is as narrow as its rank.
 CHOICES = "expert_choices"  # A router's, which every policy keeps on the device.
 _QKV = frozenset({"query_proj", "key_proj", "value_proj", "qkv_proj"})
-_ATTENTION_MATMULS = _QKV | {"out_proj"}
+_ATTENTION_MATMULS = _QKV | {"query_wa_proj", "kv_wa_proj", "out_proj"}
 _ALL_MATMULS = _ATTENTION_MATMULS | {"mlpwi", "mlpwi_0", "mlpwi_1", "mlpwo", ADAPTER}
 
 # Every one of these policies also keeps CONTEXT on the device: it takes linear memory, and

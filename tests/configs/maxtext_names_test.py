@@ -16,6 +16,10 @@ from tests import helpers
 # The totals that the Hugging Face hub gives for each model's safetensors files, less what is no
 # parameter: a stored copy of a tied head, and Llama 2's 64 rotary frequencies a layer.
 PUBLISHED = {
+    "deepseek2-16b": 15_706_484_224,
+    "deepseek2-236b": 235_741_434_880,
+    "deepseek3-671b": 671_026_419_200,
+    "kimi-k2-1t": 1_026_408_232_448,
     "llama2-7b": 6_738_415_616,
     "llama2-13b": 13_015_864_320,
     "llama2-70b": 68_976_648_192,
@@ -37,6 +41,7 @@ PUBLISHED = {
     "qwen3-14b": 14_768_307_200,
     "qwen3-32b": 32_762_123_264,
 }
+UNPUBLISHED = "gpt3", "demo", "deepseek3-test", "deepseek3-tiny"
 
 
 def load(*arguments, **options):
@@ -51,7 +56,7 @@ def attention(*arguments):
     return model_config(load(*arguments)).decoder.groups[0].cycle[0].mixer
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(("gpt3", "demo"))])
+@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(UNPUBLISHED)])
 def test_a_model_has_its_published_parameter_count(name):
     size = re.sub("-(Instruct|base|thinking-2507)$", "", name)
     assert model(f"model_name={name}").parameter_count == PUBLISHED[size]

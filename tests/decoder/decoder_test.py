@@ -84,6 +84,7 @@ LORA = "lora.enable_lora=True lora.lora_rank=4"
 
 
 TIED = "logits_via_embedding=True"
+DEEPSEEK = " ".join(helpers.DEEPSEEK)
 MESH = {"fsdp": 2, "tensor": 2}
 
 
@@ -101,6 +102,10 @@ def assert_decodes_as(model, params, decoder, given, donate, atol=5e-5):
         (f"decoder_block=qwen3 use_qk_norm=True {TIED} {LORA}", {}, False),
         (f"{WINDOW} scan_layers=False weight_dtype=bfloat16", {}, True),
         (f"{WINDOW} {LORA}", MESH, False),
+        (f"{DEEPSEEK} {LORA}", {}, True),
+        helpers.slow(
+            f"{DEEPSEEK} q_lora_rank=0 attention_bias=True scan_layers=False", MESH, False
+        ),
         helpers.slow(
             "decoder_block=gpt3 trainable_position_size=320 base_num_kv_heads=4", {}, True
         ),

@@ -15,8 +15,10 @@ from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import router
 from maxtext.models.layers.router import Router, RouterConfig
 from maxtext.models.model import real_tokens
+from maxtext.models.params import flatten
 from maxtext.reporting import expert_load
 from tests import helpers
+from tests import huggingface as hf
 from tests.kernels import forests
 
 MIXTURE = "decoder_block=mixtral", "num_experts=4", "num_experts_per_tok=2"
@@ -143,3 +145,36 @@ def test_a_key_that_the_family_would_not_read_is_refused():
     refusal = helpers.maxtext("check", *helpers.TINY, "num_experts=4").refusal()
     assert "num_experts=4 would not act in decoder_block=llama2; remove it, or take " in refusal
     assert "mixtral" in refusal
+
+
+def biases(run, step):
+    """[layers, experts], of a checkpoint."""
+
+    def read(model, params):
+        leaves = sorted(flatten(params).items())
+        found = [np.asarray(x) for path, x in leaves if path.endswith("gate/bias")]
+        return np.concatenate([x.reshape(8, -1).T for x in found])
+
+    return hf.on_weights(run.items(step), read, "weight_dtype=bfloat16")
+
+
+@pytest.mark.parametrize(
+    "other",
+    ["weight_dtype=bfloat16", helpers.slow("scan_layers=False gradient_accumulation_steps=2")],
+)
+def test_a_routers_bias_moves_against_the_load_and_does_not_decay(other, tmp_path):
+    keys = *helpers.DEEPSEEK, "routed_bias_update_rate=0.001", "adam_weight_decay=10"
+    keys = *keys, *other.split(), "learning_rate_schedule_steps=4"
+    run, expected = helpers.Run(tmp_path), np.zeros((2, 8), np.float32)
+    for step in range(2):
+        load = expert_load.read(str(run.train(*keys, f"steps={step + 1}").folder))
+        assert load[:3] == (step, step, [1, 2])
+        expected += np.float32(0.001 * np.sign(load.tokens.mean(1, keepdims=True) - load.tokens))
+    assert len(np.unique(expected)) > 1
+    np.testing.assert_array_equal(biases(run, 1), expected)
+
+
+def test_a_frozen_bias_is_not_moved(tmp_path):
+    lora = "lora.enable_lora=True", "lora.lora_rank=2"
+    attempt = helpers.Run(tmp_path).attempt(*helpers.DEEPSEEK, *lora, "routed_bias_update_rate=1")
+    assert "gate/bias, which LoRA or trainable_parameters_mask freezes" in attempt.refusal()

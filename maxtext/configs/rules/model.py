@@ -40,6 +40,11 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         )
 
 
+def idle_keys(c: Config) -> dict[str, str]:
+    """Returns the size of a head, where other keys take its place."""
+    return {"head_dim": "latent attention has its own sizes"} if c.attention_type == "mla" else {}
+
+
 def _adapters(c: Config) -> Iterator[str]:
     enabled, rank, _, embeddings = (getattr(c, key) for key in schema.Lora.model_fields)
     if embeddings and not enabled:
@@ -57,7 +62,8 @@ def _refusals_of_the_family(c: Config) -> list[str]:
     That loads JAX, so it is left to the run unless the keys are unusual.
     """
     changed = [key for key in FAMILY_KEYS if getattr(c, key) != getattr(_defaults(), key)]
-    if not (changed or c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2")):
+    is_unusual = c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2")
+    if not (changed or is_unusual or c.attention_type == "mla" or c.decoder_block == "deepseek"):
         return []
     family = families.get(c.decoder_block)
     obstacles = [_not_read(c, key) for key in changed if key not in family.keys]

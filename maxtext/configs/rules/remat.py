@@ -14,6 +14,11 @@ def idle_keys(c: Config) -> dict[str, str]:
         idle["context"] = "attention=dot_product has no kernel whose output could be kept"
     if not c.fused_qkv:
         idle["qkv_proj"] = "without fused_qkv the keys are query_proj, key_proj and value_proj"
+    if c.attention_type != "mla":
+        latents = "query_wa_proj", "kv_wa_proj", "mla_q", "mla_kv"
+        idle |= dict.fromkeys(latents, "the model has no latent attention")
+    elif not c.q_lora_rank:
+        idle |= dict.fromkeys(["query_wa_proj", "mla_q"], "the queries have no latent")
     if len(c.mlp_activations) == 1:
         idle |= dict.fromkeys(["mlpwi_0", "mlpwi_1"], "the MLP has one input projection, mlpwi")
     elif len(c.mlp_activations) == 2:

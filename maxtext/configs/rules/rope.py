@@ -2,10 +2,9 @@
 
 from maxtext.configs.schema import Config
 
+_LENGTH_KEYS = "rope_factor", "original_max_position_embeddings", "max_position_embeddings"
 _YARN_KEYS = (
-    "rope_factor",
-    "original_max_position_embeddings",
-    "max_position_embeddings",
+    *_LENGTH_KEYS,
     "beta_fast",
     "beta_slow",
     "rope_truncate",
@@ -20,6 +19,8 @@ def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of the kinds of rotary embedding that were not chosen."""
     is_llama3 = c.rope_scaling == "llama3" or (c.rope_type == "llama3.1" and c.rope_use_scale)
     idle = ["rope_min_timescale"] if c.rope_type == "yarn" else [*_YARN_KEYS]
+    if c.attention_type == "mla":  # These decide the scale of its scores, with any rope_type.
+        idle = [key for key in idle if key not in _LENGTH_KEYS]
     if c.rope_type != "default":
         idle.append("rope_linear_scaling_factor")
     if c.rope_type != "llama3.1":

@@ -35,6 +35,8 @@ class Traits:
 def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionConfig:
     """Returns the attention layer that the keys describe. Raises UserError if they conflict."""
     refuse(a.conflicts())
+    if a.attention_type == "mla":
+        raise UserError(f"attention_type=mla is for decoder_block=deepseek, not {a.decoder_block}")
     folded = traits.folds_query_scale if a.fold_query_scale is None else a.fold_query_scale
     if a.attention_bias and not traits.takes_attention_bias:
         raise UserError(f"attention_bias is for decoder_block=qwen2, not {a.decoder_block}")

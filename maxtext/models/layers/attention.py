@@ -94,12 +94,17 @@ class AttentionConfig(MixerConfig):
         return context
 
     def check_mesh(self) -> None:
-        if self.heads % (shards := axes.size("tensor")):
-            raise UserError(
-                f"ici_tensor_parallelism and dcn_tensor_parallelism make {shards} shards, which do "
-                f"not divide the {self.heads} query heads; lower them, or change "
-                "base_num_query_heads"
-            )
+        require_heads_to_divide(self.heads)
+
+
+def require_heads_to_divide(heads: int) -> None:
+    """Raises UserError unless the current mesh can split so many query heads."""
+    if heads % (shards := axes.size("tensor")):
+        raise UserError(
+            f"ici_tensor_parallelism and dcn_tensor_parallelism make {shards} shards, which do "
+            f"not divide the {heads} query heads; lower them, or change "
+            "base_num_query_heads"
+        )
 
 
 class Attention(nnx.Module):

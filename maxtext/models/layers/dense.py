@@ -52,12 +52,18 @@ class Dense(nnx.Module):
             y = _product(checkpoint_name(narrow, ADAPTER), self.lora_b, 1, add_to=y)
         return self._add_bias(y)
 
+    def whole_kernel(self, dtype: jax.typing.DTypeLike) -> jax.Array:
+        """Returns the kernel with its adapter added, for a layer that must multiply otherwise."""
+        kernel = _array(self.kernel)
+        if self.options.lora_rank:
+            change = jnp.tensordot(_array(self.lora_a), _array(self.lora_b), 1)
+            kernel = kernel + self.options.lora_scale * change
+        return kernel.astype(dtype)
+
     def _multiply(self, x: jax.Array) -> jax.Array:
         if not self.options.quantization:
             return _product(x, self.kernel, self.contracted)
-        kernel = self.kernel.get_value()
-        kernel = kernel.kernel() if isinstance(kernel, StoredMatrix) else kernel
-        dimensions = matmul.dimensions(x, self.contracted)
+        kernel, dimensions = _array(self.kernel), matmul.dimensions(x, self.contracted)
         dtypes = _QUANTIZED[self.options.quantization]
         y = _compat.quantized_dot_general(x, kernel.astype(x.dtype), dimensions, *dtypes)
         return y.astype(x.dtype)
@@ -79,6 +85,11 @@ def apply_each(layers: Sequence[Dense], x: jax.Array) -> list[jax.Array]:
     for i, narrow in enumerate(ys[len(layers) :]):
         ys[i] += _product(narrow * options.lora_scale, layers[i].lora_b, 1)
     return [layer._add_bias(y) for layer, y in zip(layers, ys, strict=False)]
+
+
+def _array(weight: nnx.Param) -> jax.Array:
+    value = weight.get_value()
+    return value.kernel() if isinstance(value, StoredMatrix) else value
 
 
 def _product(

@@ -1,6 +1,7 @@
 """Attention's paged cache of keys and values, in portable JAX."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -62,7 +63,8 @@ class KeyValueCache(NamedTuple):
         cache = KeyValueCache(keys, values)
         if isinstance(place, Chunk):
             return _attend_chunk(cache, layer, q, k, v, place, rule), cache
-        return _attend_step(cache, layer, q, place, rule), cache
+        out = attend_step(lambda pages: (keys[layer, pages], values[layer, pages]), q, place, rule)
+        return out, cache
 
 
 def copy_pages(pool: jax.Array, forks: Forks) -> jax.Array:
@@ -75,6 +77,24 @@ def copy_pages(pool: jax.Array, forks: Forks) -> jax.Array:
     return jax.lax.fori_loop(0, len(forks.source_pages), copy, pool)
 
 
+def chunk_row(pool: jax.Array, layer: jax.Array, new: jax.Array, chunk: Chunk) -> jax.Array:
+    """Returns one packed row, [1, S, K, D]: the cached tokens, the chunk's own, and zeros."""
+    cached = chunk.positions[0]
+    old = jnp.concatenate([pool[layer, chunk.first_table].reshape(-1, *new.shape[1:]), new])
+    old = jnp.where((jnp.arange(len(old)) < cached)[:, None, None], old, 0)  # It may hold a NaN.
+    return jax.lax.dynamic_update_slice_in_dim(old, new, cached, 0)[None]
+
+
+def chunk_masking(chunk: Chunk, window: int = 0) -> Masking:
+    """Returns what the chunk's queries see of the row that `chunk_row` makes."""
+    cached = chunk.positions[0]
+    slots = jnp.arange(len(chunk.first_table) * PAGE + len(chunk.tokens), dtype=jnp.int32)
+    own_ends = cached + chunk.ends()
+    ends = jnp.where(slots < cached, own_ends[0], slots + 1)
+    ends = jax.lax.dynamic_update_slice_in_dim(ends, own_ends, cached, 0)[None]
+    return Masking(masks.window(ends, window) if window else ends, cached)
+
+
 def _attend_chunk(
     cache: KeyValueCache,
     layer: jax.Array,
@@ -85,19 +105,8 @@ def _attend_chunk(
     rule: Rule,
 ) -> jax.Array:
     """Runs training's attention op on one packed row: the cached tokens, and then the chunk."""
-    cached = chunk.positions[0]
-    slots = jnp.arange(len(chunk.first_table) * PAGE + len(q), dtype=jnp.int32)
-
-    def row(pool: jax.Array, new: jax.Array) -> jax.Array:
-        old = jnp.concatenate([pool[layer, chunk.first_table].reshape(-1, *new.shape[1:]), new])
-        old = jnp.where((slots < cached)[:, None, None], old, 0)  # A used page may hold a NaN.
-        return jax.lax.dynamic_update_slice_in_dim(old, new, cached, 0)[None]
-
-    own_ends = cached + chunk.ends()
-    ends = jnp.where(slots < cached, own_ends[0], slots + 1)
-    ends = jax.lax.dynamic_update_slice_in_dim(ends, own_ends, cached, 0)[None]
-    masking = Masking(masks.window(ends, rule.window) if rule.window else ends, cached)
-    keys, values = row(cache.keys, k), row(cache.values, v)
+    keys, values = (chunk_row(pool, layer, x, chunk) for pool, x in zip(cache, (k, v), strict=True))
+    masking = chunk_masking(chunk, rule.window)
     return sharded_attention(
         q[None], keys, values, masking, rule.options, rule.backend, sinks=rule.sinks
     )[0]
@@ -111,15 +120,17 @@ class _Softmax(NamedTuple):
     out: jax.Array  # [R, K, G, D], the values weighted by the same.
 
 
-def _attend_step(
-    cache: KeyValueCache, layer: jax.Array, q: jax.Array, step: Step, rule: Rule
+def attend_step(
+    read: Callable[[jax.Array], tuple[jax.Array, jax.Array]], q: jax.Array, step: Step, rule: Rule
 ) -> jax.Array:
-    """Walks along the page tables, as far as the longest row goes.
+    """Attends for one query of each row, walking along the page tables as far as the longest goes.
 
-    The leading pages that all active rows share are read once for all of them.
+    `read` returns the keys and the values of some pages, each [..., PAGE, K, size]. The leading
+    pages that all active rows share are read once for all of them.
     """
     rows, heads, size = q.shape
-    kv_heads, span = cache.keys.shape[3], _PAGES_AT_A_TIME * PAGE
+    kv_heads, value_size = jax.eval_shape(read, step.tables)[1].shape[-2:]
+    span = _PAGES_AT_A_TIME * PAGE
     q = q.reshape(rows, kv_heads, heads // kv_heads, size)
     tables = jnp.pad(step.tables, ((0, 0), (0, -step.tables.shape[1] % _PAGES_AT_A_TIME)))
     tables = tables.reshape(rows, -1, _PAGES_AT_A_TIME)
@@ -129,7 +140,7 @@ def _attend_step(
 
     def add_span(is_shared: bool, index: jax.Array, so_far: _Softmax) -> _Softmax:
         pages, r = (common[index], "") if is_shared else (tables[:, index], "r")
-        k, v = (pool[layer, pages].reshape(*pages.shape[:-1], span, -1, size) for pool in cache)
+        k, v = (x.reshape(*pages.shape[:-1], span, kv_heads, -1) for x in read(pages))
         slots = index * span + jnp.arange(span)
         sees = (first[:, None] <= slots) & (slots <= last[:, None])
         # A used page may hold a NaN, which a weight of 0 would not hide.
@@ -150,10 +161,10 @@ def _attend_step(
     agrees = ((tables == common).all(-1) | ~step.active[:, None]).all(0)
     shared = jnp.clip(jnp.cumprod(agrees).sum(), start, jnp.maximum(start, stop))
     zero = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    softmax = _Softmax(zero + jnp.finfo(jnp.float32).min, zero, jnp.zeros(q.shape, jnp.float32))
+    softmax = _Softmax(zero + jnp.finfo(jnp.float32).min, zero, zero.repeat(value_size, -1))
     if rule.sinks is not None:  # A sink is a first key, whose value is 0.
         softmax = _Softmax(zero + rule.sinks.reshape(zero.shape[1:]), zero + 1, softmax.out)
     softmax = jax.lax.fori_loop(start, shared, functools.partial(add_span, True), softmax)
     softmax = jax.lax.fori_loop(shared, stop, functools.partial(add_span, False), softmax)
     out = jnp.where(step.active[:, None, None, None], softmax.out / softmax.total, 0)
-    return out.astype(q.dtype).reshape(rows, heads, size)
+    return out.astype(q.dtype).reshape(rows, heads, value_size)

@@ -19,7 +19,7 @@ class Order(enum.Enum):
     SINGLE = enum.auto()  # One layer's kernel.
     SCANNED = enum.auto()  # Kernels that are stacked at LAYER_AXIS, as training has them.
     LAYERS_FIRST = enum.auto()  # Kernels that are stacked at axis 0.
-    PANELS = enum.auto()  # See `cpu_decode.Layout`. Only the C++ reads these.
+    PANELS = enum.auto()  # See `cpu_decode.Layout`. They are for the C++.
     TABLE = enum.auto()  # An embedding, [outputs, inputs].
 
 
@@ -55,8 +55,12 @@ class StoredMatrix:
     def _unscaled_kernel(self) -> jax.Array:
         if self.order in (Order.SINGLE, Order.TABLE):
             return self.values.T if self.order is Order.TABLE else self.values
-        axis = {Order.SCANNED: LAYER_AXIS, Order.LAYERS_FIRST: 0}[self.order]
-        return jax.lax.dynamic_index_in_dim(self.values, self._index, axis, keepdims=False)
+        axis = LAYER_AXIS if self.order is Order.SCANNED else 0
+        values = jax.lax.dynamic_index_in_dim(self.values, self._index, axis, keepdims=False)
+        if self.order is not Order.PANELS:
+            return values
+        padded = values.swapaxes(0, 1).reshape(math.prod(self.inputs), -1)
+        return padded[:, : math.prod(self.outputs)].reshape(*self.inputs, *self.outputs)
 
     def _scaled(self, y: jax.Array) -> jax.Array:
         if self.scales is None:

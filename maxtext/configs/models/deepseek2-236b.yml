@@ -1,0 +1,23 @@
+decoder_block: deepseek
+attention_type: mla
+base_emb_dim: 5120
+base_num_decoder_layers: 60
+first_num_dense_layers: 1
+base_num_query_heads: 128
+base_num_kv_heads: 128
+q_lora_rank: 1536
+kv_lora_rank: 512
+base_mlp_dim: 12288
+base_moe_mlp_dim: 1536
+num_experts: 160
+num_experts_per_tok: 6
+shared_experts: 2
+routed_score_func: softmax
+routed_scaling_factor: 16.0
+n_routing_groups: 8  # As published. MaxText has -1 in both.
+topk_routing_group: 3
+vocab_size: 102400
+normalization_layer_epsilon: 1.0e-6
+enable_dropout: false
+rope_type: yarn
+mscale: 0.707

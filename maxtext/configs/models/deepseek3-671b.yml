@@ -1,0 +1,23 @@
+decoder_block: deepseek
+attention_type: mla
+base_emb_dim: 7168
+base_num_decoder_layers: 61
+first_num_dense_layers: 3
+base_num_query_heads: 128
+base_num_kv_heads: 128
+q_lora_rank: 1536
+kv_lora_rank: 512
+base_mlp_dim: 18432
+base_moe_mlp_dim: 2048
+num_experts: 256
+num_experts_per_tok: 8
+shared_experts: 1
+routed_score_func: sigmoid
+routed_scaling_factor: 2.5
+routed_bias: true
+n_routing_groups: 8  # As published. MaxText has -1 in both.
+topk_routing_group: 4
+vocab_size: 129280
+normalization_layer_epsilon: 1.0e-6
+enable_dropout: false
+rope_type: yarn
