@@ -58,7 +58,7 @@ def attention(*arguments):
 
 @pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(UNPUBLISHED)])
 def test_a_model_has_its_published_parameter_count(name):
-    size = re.sub("-(Instruct|base|thinking-2507)$", "", name)
+    size = re.sub("-(Instruct|base|thinking-2507|2dfsdp|batchsplit)$", "", name)
     assert model(f"model_name={name}").parameter_count == PUBLISHED[size]
 
 
@@ -77,7 +77,7 @@ def test_a_gpt3_has_the_count_in_its_name(name, layers, width, rows, billions):
     assert round(count / 1e9) == billions
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].repository])
+@pytest.mark.parametrize("name", [x for x in MODELS if re.match("llama|mistral|qwen", x)])
 def test_attention_follows_the_name_as_in_maxtext(name):
     found = attention(f"model_name={name}")
     is_new_rope = name.startswith("llama3.1")
