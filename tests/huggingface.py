@@ -17,6 +17,7 @@ from tests import helpers
 
 ROOT = Path(__file__).parent / "reference" / "huggingface"
 LLAMA, QWEN3 = ROOT / "hf_tiny_llama", ROOT / "hf_tiny_qwen3"
+FAMILIES = {path.name: path for path in sorted(ROOT.with_name("families").iterdir())}
 CHAT_ML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -106,3 +107,20 @@ def export(items, folder, *arguments):
     keys = f"load_parameters_path={items}", f"output_dir={folder}"
     helpers.maxtext("export", *keys, *arguments).succeeded()
     return folder
+
+
+def scored_rows(expected):
+    """The batch of a family's expected.json, with a row for each chain and for the tree."""
+    forests = [
+        trees.forest(*(np.array(row[x], np.int32) for x in ("tokens", "parents") if x in row))
+        for row in expected["rows"]
+    ]
+    return trees.pack_forests([[item] for item in forests], 128)
+
+
+def on_one_device(path, *arguments):
+    """The setup, the model and its weights, under `jax.set_mesh(helpers.mesh())`."""
+    keys = f"load_parameters_path={path}", "dtype=float32", "max_target_length=64", *arguments
+    setup = Setup(loader.load(keys).config)
+    model = validated_model(setup.config)
+    return setup, model, setup.load_parameters(model, helpers.mesh())

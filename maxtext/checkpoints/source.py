@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import logging
 from typing import TYPE_CHECKING, Any
 
 from maxtext.checkpoints import record
@@ -10,10 +11,12 @@ from maxtext.checkpoints.huggingface import folder, settings
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 
 if TYPE_CHECKING:  # The config's loader opens a source too, and should not load JAX for it.
+    from maxtext.checkpoints.huggingface.contents import Contents
     from maxtext.models.params import Stacking
     from maxtext.models.weights import Tree
 
 Keys = dict[str, Any]
+log = logging.getLogger(__name__)
 
 
 class WeightSource(abc.ABC):
@@ -148,19 +151,19 @@ class HuggingFaceSource(WeightSource):
 
     def __init__(self, found: folder.Folder) -> None:
         self.name, self._folder = found.name, found
-        self._format, self._architecture = settings.architecture(found)
+        self._model = settings.describe(found)
 
     @functools.cached_property
     def keys(self) -> Keys:
-        return self._architecture | settings.tokenizer(self._folder)
+        return self._model.keys | settings.tokenizer(self._folder)
 
     @functools.cached_property
     def origin(self) -> Keys:
-        return settings.origin(self._folder)
+        return settings.origin(self._folder, self._model)
 
     @property
     def fixed_keys(self) -> list[str]:
-        return list(self._format.fixed_keys)
+        return list(self._model.layout.fixed_keys)
 
     @property
     def is_undone_by_bfloat16(self) -> bool:
@@ -168,12 +171,10 @@ class HuggingFaceSource(WeightSource):
 
     @property
     def is_all_bfloat16(self) -> bool:
-        from maxtext.checkpoints.huggingface.read import stored_dtypes
-
-        return stored_dtypes(self._folder) == {"BF16"}  # config.json may say otherwise.
+        return self._contents.is_all_bfloat16  # config.json may say otherwise.
 
     def vocab_size(self, default: int) -> int:
-        return self._architecture["vocab_size"]
+        return self._model.keys["vocab_size"]
 
     def longest_position(self, default: int) -> int:
         return self.origin["max_position_embeddings"] or 0
@@ -181,4 +182,15 @@ class HuggingFaceSource(WeightSource):
     def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
         from maxtext.checkpoints.huggingface.read import read_weights
 
-        return read_weights(self._folder, self._format, weights, abstract, stacking)
+        layout, contents = self._model.layout, self._contents
+        arrays = read_weights(self.name, contents.tensors, layout, weights, abstract, stacking)
+        contents.log_changes(self.name)
+        for remark in layout.remarks(self._model.settings):
+            log.info("%s: %s", self.name, remark)
+        return arrays
+
+    @functools.cached_property
+    def _contents(self) -> "Contents":
+        from maxtext.checkpoints.huggingface.contents import list_contents
+
+        return list_contents(self._folder, self._model)

@@ -57,11 +57,11 @@ def load(setup: Setup, exporter: Exporter, mesh: Mesh, usual: str) -> tuple[Tree
     if has_adapters and not before:
         adapters = params.with_role(model.weights, Role.ADAPTER)
         base = params.select(values, params.flatten(values).keys() - adapters)
-        before = export_rounding.samples(exporter.tensors(base))
+        before = export_rounding.samples(exporter.tensors(base, rounded_only=True))
 
     @functools.cache
     def rounding_to(dtype: str) -> Rounding:
-        return export_rounding.measure(exporter.tensors(values), before, dtype)
+        return export_rounding.measure(exporter.tensors(values, rounded_only=True), before, dtype)
 
     if asked:
         _warn_of_loss(asked, rounding_to(asked), unknown)
@@ -78,7 +78,9 @@ def _before_training(setup: Setup, exporter: Exporter, mesh: Mesh) -> tuple[Samp
         start = recover_start(setup, exporter.model, mesh)
     except StartUnknown as cause:
         return {}, str(cause)
-    return export_rounding.samples(exporter.tensors(start)), "they are from before this run"
+    return export_rounding.samples(
+        exporter.tensors(start, rounded_only=True)
+    ), "they are from before this run"
 
 
 def _choose(usual: str, rounding_to: Callable[[str], Rounding], unknown: str) -> str:

@@ -61,8 +61,8 @@ def _require_agreement(
     source: WeightSource, from_file: Settings, given: Settings, path: str
 ) -> None:
     """Raises UserError if the model file's sizes, or a fixed key, contradict the weights."""
-    sizes = {key: setting for key, setting in from_file.items() if key.startswith("base_")}
     fixed, theirs = {key: given[key] for key in source.fixed_keys if key in given}, source.keys
+    sizes = {key: x for key, x in from_file.items() if key.startswith("base_") and key in theirs}
     for key, setting in (sizes | fixed).items():
         value = coerce(key, setting.value)
         if values.typed(value or "") != values.typed(

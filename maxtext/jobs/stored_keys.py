@@ -39,7 +39,7 @@ def follow_weights(c: Config, may_download: bool, resumed: Mapping[str, Any]) ->
 
 
 def _own_head(c: Config, found: folder.Folder) -> dict[str, Any]:
-    if not (c.logits_via_embedding and head.has_own_head(found, settings.architecture(found)[0])):
+    if not (c.logits_via_embedding and head.has_own_head(found, settings.describe(found).layout)):
         return {}
     log.warning(
         f"{found.name} stores a head that differs from its embedding, so both are kept: "

@@ -14,21 +14,64 @@ from maxtext.models.config import DecoderConfig
 Settings = dict[str, Any]  # The content of a config.json.
 
 
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """How a weight lies in transformers' files. A plain string stands for `Stored(string)`.
+
+    Attributes:
+      name: of the tensor. "{layer}" stands for the block's number in the whole model. With
+        "{expert}", each expert has a tensor; without it, the experts are the tensor's first axis.
+      inputs_first: a matrix is [inputs, outputs], and not [outputs, inputs].
+      part: which of `parts` this weight is, from 0.
+      parts: so many weights of one shape share the tensor, side by side along their outputs.
+      interleaved: they take those outputs in turn, one each, and not in consecutive runs.
+    """
+
+    name: str
+    inputs_first: bool = False
+    part: int = 0
+    parts: int = 1
+    interleaved: bool = False
+
+
+# For each of our weights, how it is stored. Of a tuple of layouts, reading takes the first that
+# the files have, and an export the first of all.
+TensorMap = Mapping[str, str | Stored | tuple[str | Stored, ...]]
+
+
 class HuggingFaceFormat(abc.ABC):
     """How transformers stores a family: its config.json in both directions, and its tensors.
+
+    Quantised weights, and a text_config around the settings, are dealt with for every format.
 
     Attributes:
       model_type: in config.json.
       class_name: its entry in "architectures".
-      tensors: the tensor's name for each of our weights. A block's weight is listed by its path
-        inside the block, and "{layer}" stands for the block's number.
+      other_types: more values of model_type that it reads.
+      other_classes: more entries of "architectures" that it reads.
+      defaults: the settings that transformers assumes where config.json leaves them out.
+      nullable: settings whose null `read_settings` gets as None. Any other null is removed, with
+        its entry in `defaults`.
+      positions_setting: the one that gives the longest sequence.
+      tensors: our weights, of which a block's is listed by its path inside the block.
+      other_prefixes: for a start of those tensors' names, what files may have in its place.
+      skipped: shell patterns for the names of tensors that are no weights of the text model.
+      skips_later_layers: so are those of layers past the last, which predict further tokens.
       fixed_keys: architecture keys that a user may not change, as the weights would be misread.
       tokenizer_warning: is logged if an export has a tokenizer that was not Hugging Face's own.
     """
 
     model_type: str
     class_name: str
-    tensors: Mapping[str, str]
+    other_types: Sequence[str] = ()
+    other_classes: Sequence[str] = ()
+    defaults: Mapping[str, Any] = {}
+    nullable: Sequence[str] = ("sliding_window", "max_window_layers")
+    positions_setting: str = "max_position_embeddings"
+    tensors: TensorMap
+    other_prefixes: Mapping[str, Sequence[str]] = {}
+    skipped: Sequence[str] = ()
+    skips_later_layers: bool = False
     fixed_keys: Sequence[str] = ()
     tokenizer_warning: str = ""
 
@@ -41,11 +84,16 @@ class HuggingFaceFormat(abc.ABC):
           ValueError: for one that we cannot compute.
         """
 
+    def remarks(self, settings: Settings) -> Iterable[str]:
+        """Yields a line for the log for each setting that only steers transformers' training."""
+        return ()
+
     @abc.abstractmethod
     def write_settings(self, architecture: Architecture, positions: int) -> Settings:
         """Returns the config.json of a model that was trained on up to so many positions.
 
-        The caller adds the model type, the class, the dtype and the special tokens.
+        The caller adds the dtype and the special tokens; and the model type and the class, unless
+        these settings name others.
 
         Raises:
           UserError: for a key that transformers' class cannot express.
@@ -54,8 +102,9 @@ class HuggingFaceFormat(abc.ABC):
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
         """Returns one layer's weight with the values that transformers computes with.
 
-        `name` is a key of `tensors`, and x is float32, in our shape. A family whose conventions
-        differ from transformers' (a folded scale, say) undoes them here.
+        `name` is a key of `tensors`, and x is float32, in our shape, but of experts' kernels it has
+        one expert at a time. A family whose conventions differ from transformers' (a folded scale,
+        say) undoes them here.
         """
         return x
 

@@ -39,7 +39,7 @@ def test_weights_equal_those_from_a_disk(source, keys, strict_bucket, monkeypatc
     content = (source / WEIGHTS).read_bytes()
     header = 8 + int.from_bytes(content[:8], "little")
     assert len(content) <= sum(sizes) <= len(content) + header  # A tied head is looked for too.
-    assert max(sizes) <= max(header, 4 * 1024) and most_open <= read._REQUESTS
+    assert max(sizes) <= max(header, 4 * 1024) and most_open <= read.REQUESTS
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,19 @@ def test_after_pre_training(style, tmp_path):
     same_logits(items, hf.export(items, tmp_path / "out"))
 
 
+@pytest.mark.parametrize("source", hf.FAMILIES.values(), ids=hf.FAMILIES)
+def test_the_export_of_each_family(source, tmp_path):
+    folder = hf.export(source, tmp_path / "out", "max_target_length=64", "export_dtype=float32")
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    row = json.loads((source / "expected.json").read_text())["rows"][0]
+    tokens = torch.tensor([row["tokens"]])
+    logprobs = theirs(tokens).logits[0, :-1].log_softmax(-1).gather(1, tokens[:, 1:].T)
+    np.testing.assert_allclose(logprobs.detach()[:, 0], row["logprobs"][1:], atol=1e-4, rtol=0)
+
+
 def test_after_distilling(tmp_path):
     teacher, run = helpers.Run(tmp_path, "teacher").train("steps=1"), helpers.Run(tmp_path)
     keys = f"teacher_overrides.load_parameters_path={teacher.items(0)}", "base_emb_dim=16"

@@ -4,8 +4,10 @@ Some tools store a tied head twice. Others train the two apart, and leave the se
 transformers then keeps both.
 """
 
-from maxtext.checkpoints.huggingface import ranges
-from maxtext.checkpoints.huggingface.folder import Folder
+import functools
+
+from maxtext.checkpoints.huggingface import ranges, tensors
+from maxtext.checkpoints.huggingface.folder import INDEX, Folder
 from maxtext.errors import UserError
 from maxtext.models import params
 from maxtext.models.family import HuggingFaceFormat
@@ -17,15 +19,20 @@ def has_own_head(folder: Folder, layout: HuggingFaceFormat) -> bool:
     It is False for files that are missing or damaged: loading the weights says what is wrong.
     """
     try:
-        head = _locate(folder, layout.tensors[params.HEAD])
-        table = _locate(folder, layout.tensors[params.EMBEDDING])
-        return not ranges.are_equal(head, table)
-    except (UserError, OSError, KeyError, ValueError, TypeError, IndexError):
+        header = functools.cache(ranges.read_header)
+        names = folder.read_json(INDEX).get("weight_map") or header(_file(folder, ""))
+        chosen = tensors.prefixes(layout, names)
+        head, table = (
+            tensors.renamed(tensors.usual_name(layout, own), chosen)
+            for own in (params.HEAD, params.EMBEDDING)
+        )
+        return not ranges.are_equal(*(header(_file(folder, own))[own] for own in (head, table)))
+    except (UserError, OSError, KeyError, ValueError, TypeError, IndexError, AttributeError):
         return False
 
 
-def _locate(folder: Folder, name: str) -> ranges.StoredTensor:
-    """Returns where a tensor lies. Raises KeyError if there is none of that name."""
-    if not (path := folder.weights_file(name)):
-        raise KeyError(name)
-    return ranges.read_header(path)[name]
+def _file(folder: Folder, tensor: str) -> str:
+    """Returns the path of the file that would hold a tensor. Raises KeyError if there is none."""
+    if not (path := folder.weights_file(tensor)):
+        raise KeyError(tensor)
+    return path

@@ -1,11 +1,13 @@
-"""Reads parts of a safetensors file by byte ranges. The library would need all of it on this disk.
+"""Reads parts of a safetensors file by byte ranges, and keeps no file open.
 
-The file is the length of a JSON header, that header, and the tensors' elements in row-major order.
+The library would need all of a bucket's file on this disk, and cannot give NumPy 8-bit floats. The
+file is the length of a JSON header, that header, and the tensors' elements in row-major order.
 """
 
 import dataclasses
 import json
 import math
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,34 +15,52 @@ import numpy as np
 from maxtext.checkpoints.huggingface.folder import MAX_JSON_BYTES
 from maxtext.io import storage
 
-DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+# The 8-bit types are read as their bits, which `quantized.py` decodes.
+_DTYPES = {name: jnp.dtype(dtype) for name, dtype in FLOATS.items()}
+_DTYPES |= dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], jnp.dtype("uint8"))
+
+
+class Readable(Protocol):
+    """A tensor of which any block can be read. `dtype` is the format's name for its type."""
+
+    @property
+    def shape(self) -> list[int]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    def entry(self, index: int) -> "Readable":
+        """Returns one entry of its first axis, such as an expert's matrix. Nothing is read."""
+        ...
+
+    def read(self, *index: slice) -> np.ndarray:
+        """Returns a block, which is not empty."""
+        ...
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredTensor:
-    """A tensor in a file, with the methods of the library's slices. `offset` is its first byte."""
+    """A tensor in a file. `offset` is its first byte."""
 
     path: str
     offset: int
     dtype: str
     shape: list[int]
 
-    def get_shape(self) -> list[int]:
-        """Returns its shape."""
-        return self.shape
+    def entry(self, index: int) -> "StoredTensor":
+        """Returns one entry of its first axis. Nothing is read."""
+        return StoredTensor(self.path, self._start_of(index), self.dtype, self.shape[1:])
 
-    def get_dtype(self) -> str:
-        """Returns the format's name for its type."""
-        return self.dtype
+    def read(self, *index: slice) -> np.ndarray:
+        """Returns a block. It is one request, for all rows from its first to its last, whole."""
+        rows = range(self.shape[0])[index[0]]
+        content = storage.read(self.path, self._start_of(rows[0]), self._start_of(rows[-1] + 1))
+        values = np.frombuffer(content, _DTYPES[self.dtype]).reshape(-1, *self.shape[1:])
+        return values[:: rows.step, *index[1:]]
 
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
-        """Returns a block. It is one request, which takes the whole of each row that it touches."""
-        first, *others = index if isinstance(index, tuple) else (index,)
-        rows, inner = range(self.shape[0])[first], self.shape[1:]
-        dtype, size = jnp.dtype(DTYPES[self.dtype]), math.prod(inner)
-        start, stop = (self.offset + row * size * dtype.itemsize for row in (rows.start, rows.stop))
-        values = np.frombuffer(storage.read(self.path, start, stop), dtype)
-        return values.reshape(len(rows), *inner)[:, *others]
+    def _start_of(self, row: int) -> int:
+        return self.offset + row * math.prod(self.shape[1:]) * _DTYPES[self.dtype].itemsize
 
 
 def read_header(path: str) -> dict[str, StoredTensor]:
@@ -54,13 +74,13 @@ def read_header(path: str) -> dict[str, StoredTensor]:
         entries.pop("__metadata__", None)
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             (start, stop), dtype, shape = entry["data_offsets"], entry["dtype"], entry["shape"]
-            is_known = dtype in DTYPES  # Any other is refused by its name later.
-            size = (
-                math.prod(shape) * jnp.dtype(DTYPES[dtype]).itemsize if is_known else stop - start
-            )
-            if (start, stop) != (end, end + size):
+            if not all(type(n) is int and n >= 0 for n in [start, stop, *shape]):
+                raise ValueError(f"{name} has an impossible shape or place")
+            is_known = dtype in _DTYPES  # Any other is refused by its name later.
+            size = math.prod(shape) * _DTYPES[dtype].itemsize if is_known else stop - start
+            if (start, stop) != (end, end + size) or size < 0:
                 raise ValueError(f"{name} is out of place")
-            tensors[name], end = StoredTensor(path, 8 + length + start, dtype, shape), stop
+            tensors[name], end = StoredTensor(path, 8 + length + start, dtype, list(shape)), stop
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"its header cannot be read: {error!r}") from None
     if [file.size for file in storage.find(path)] != [8 + length + end]:
@@ -68,11 +88,10 @@ def read_header(path: str) -> dict[str, StoredTensor]:
     return tensors
 
 
-def are_equal(one: StoredTensor, other: StoredTensor, rows_at_a_time: int = 2048) -> bool:
-    """Returns whether two tensors have one shape and the same values. The library's will do too."""
-    rows = one.get_shape()[0]
-    pieces = (slice(i, min(i + rows_at_a_time, rows)) for i in range(0, rows, rows_at_a_time))
-    return one.get_shape() == other.get_shape() and all(
-        np.array_equal(one[piece].astype(np.float32), other[piece].astype(np.float32))
+def are_equal(one: Readable, other: Readable, rows_at_a_time: int = 2048) -> bool:
+    """Returns whether two tensors of floats have one shape and the same values."""
+    pieces = (slice(i, i + rows_at_a_time) for i in range(0, one.shape[0], rows_at_a_time))
+    return one.shape == other.shape and all(
+        np.array_equal(one.read(piece).astype(np.float32), other.read(piece).astype(np.float32))
         for piece in pieces
     )

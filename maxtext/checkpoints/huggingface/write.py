@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from maxtext.checkpoints.huggingface.folder import INDEX
-from maxtext.checkpoints.huggingface.tensors import Tensor, tensor
+from maxtext.checkpoints.huggingface.tensors import Tensor, exported
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.models import families, params
@@ -21,6 +21,8 @@ from maxtext.models.architecture import Architecture
 from maxtext.models.family import HuggingFaceFormat, Settings
 from maxtext.models.model import Model
 from maxtext.models.weights import Role, Tree
+
+Parts = dict[str, Tensor]  # The weights that share a tensor, by our names. Most have one alone.
 
 
 def json_bytes(value: Any) -> bytes:
@@ -60,56 +62,86 @@ class Exporter:
         own = {"architectures": [layout.class_name], "model_type": layout.model_type}
         return own | layout.write_settings(self.architecture, positions)
 
-    def tensors(self, values: Tree) -> Iterator[tuple[str, np.ndarray]]:
-        """Yields each tensor's name and float32 values. Every process must take them all."""
-        stacking, layout = self.model.stacking, self.layout
+    def tensors(
+        self, values: Tree, dtype: str = "float32", rounded_only: bool = False
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Yields each tensor's name and values. Every process must take them all.
+
+        A router's balancing bias is float32 whatever the dtype. `rounded_only` leaves it out.
+
+        Raises:
+          UserError: if the dtype cannot hold a value.
+        """
+        stacking = self.model.stacking
         for layer, tensors in self._plan().items():
             if layer is None:
                 arrays = params.flatten(stacking.without_blocks(values))
             else:
                 arrays = params.flatten(stacking.block_params(values, layer))
-            for name, theirs in tensors.items():
-                x = layout.export_weight(self.architecture, name, self._merged(arrays, name))
-                yield theirs.name, x.transpose(theirs.order).reshape(theirs.shape)
+            for parts in tensors:
+                first = next(iter(parts.values()))
+                if not (rounded_only and first.weight.role is Role.BALANCE):
+                    for expert, name in enumerate(first.names):
+                        yield name, self._assembled(arrays, parts, expert, _dtype(first, dtype))
 
     def weight_files(self, dtype: str, shard_bytes: int) -> dict[str, dict[str, int]]:
         """Returns the safetensors files by name, each with the bytes of its tensors, in order."""
-        files: list[dict[str, int]] = [{}]
-        for tensors in self._plan().values():
-            for theirs in tensors.values():
-                size = math.prod(theirs.shape) * jnp.dtype(dtype).itemsize
-                if files[-1] and sum(files[-1].values()) + size > shard_bytes:
-                    files.append({})
-                files[-1][theirs.name] = size
+        files, used = [dict[str, int]()], 0
+        for first, *_ in (parts.values() for own in self._plan().values() for parts in own):
+            size = math.prod(first.shape) * _dtype(first, dtype).itemsize
+            for name in first.names:
+                if used and used + size > shard_bytes:
+                    files, used = [*files, {}], 0
+                files[-1][name], used = size, used + size
         if len(files) == 1:
             return {"model.safetensors": files[0]}
         return {f"model-{i:05}-of-{len(files):05}.safetensors": x for i, x in enumerate(files, 1)}
 
     def write_weights(self, folder: str, values: Tree, dtype: str, shard_bytes: int) -> None:
         """Writes the safetensors files. Every process must call it, as each holds a part."""
-        files, tensors = self.weight_files(dtype, shard_bytes), self.tensors(values)
+        files, tensors = self.weight_files(dtype, shard_bytes), self.tensors(values, dtype)
         for file, sizes in files.items():
-            content = {name: _cast(name, x, dtype) for name, x in islice(tensors, len(sizes))}
-            write_file(folder, file, safetensors.numpy.save(content, {"format": "pt"}))
+            _write_tensors(f"{folder}/{file}", islice(tensors, len(sizes)))
         if len(files) > 1:
             total = sum(sum(sizes.values()) for sizes in files.values())
             places = {name: file for file, sizes in files.items() for name in sizes}
             index = {"metadata": {"total_size": total}, "weight_map": places}
             write_file(folder, INDEX, json_bytes(index))
 
-    def _plan(self) -> dict[int | None, dict[str, Tensor]]:
-        """Returns the tensors by our names: those outside the blocks, and then each layer's."""
+    def _plan(self) -> dict[int | None, list[Parts]]:
+        """Returns the tensors outside the blocks, and then each layer's."""
         layout, layers = self.layout, [None, *range(self.model.config.layers)]
-        plan: dict[int | None, dict[str, Tensor]] = {layer: {} for layer in layers}
+        plan: dict[int | None, dict[str, Parts]] = {layer: {} for layer in layers}
         for path, weight in sorted(params.flatten(self.model.weights).items()):
             if weight.role is not Role.ADAPTER:
                 at = self.model.stacking.locate(path)
                 name = at.name if at else path
                 for layer in at.layers if at else [None]:
-                    plan[layer][name] = tensor(layout, name, layer, weight)
-        return plan
+                    theirs = exported(layout, name, layer, weight)
+                    plan[layer].setdefault(theirs.stored.name, {})[name] = theirs
+        return {layer: list(tensors.values()) for layer, tensors in plan.items()}
 
-    def _merged(self, arrays: params.Leaves, name: str) -> np.ndarray:
+    def _assembled(
+        self, arrays: params.Leaves, parts: Parts, expert: int, dtype: np.dtype
+    ) -> np.ndarray:
+        """Returns a tensor made of its parts: this expert's, if each has its own."""
+        first = next(iter(parts.values()))
+        assert len(parts) == first.stored.parts, f"{first.stored.name} lacks a part"
+        whole = np.empty(first.shape, dtype)
+        # Experts come to the host one at a time, as all of one layer's can be tens of gigabytes.
+        is_fused = first.experts and not first.is_per_expert
+        for own, target in enumerate(whole) if is_fused else [(expert, whole)]:
+            for name, theirs in parts.items():
+                x = self._merged(arrays, name, own if theirs.experts else None)
+                x = self.layout.export_weight(self.architecture, name, x)
+                x = x.transpose([0] * bool(theirs.experts) + theirs.order)
+                place = target[theirs.index(tuple(map(range, theirs.weight.shape)))]
+                place[...] = _cast(theirs.name_of(own), x, dtype).reshape(place.shape)
+        return whole
+
+    def _merged(self, arrays: params.Leaves, name: str, expert: int | None) -> np.ndarray:
+        if expert is not None:
+            return _on_host(_take_expert(arrays[name], np.array([expert])))
         x = _on_host(arrays[name])
         if adapter := params.adapter_of(name, arrays):
             down, up = map(_on_host, adapter)
@@ -117,15 +149,32 @@ class Exporter:
         return x
 
 
-def _cast(name: str, x: np.ndarray, dtype: str) -> np.ndarray:
+def _write_tensors(path: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes a safetensors file from process 0. The others take the tensors, and keep none."""
+    content = {name: x for name, x in tensors if jax.process_index() == 0}
+    if content:
+        storage.write(path, safetensors.numpy.save(content, {"format": "pt"}))
+
+
+def _dtype(tensor: Tensor, wanted: str) -> np.dtype:
+    return jnp.dtype("float32" if tensor.weight.role is Role.BALANCE else wanted)
+
+
+def _cast(name: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
-        cast = x.astype(jnp.dtype(dtype), order="C")
-    if not np.isfinite(cast).all():
+        cast = x.astype(dtype, order="C", copy=False)
+    if dtype != x.dtype and not np.isfinite(cast).all():
         raise UserError(
             f"export_dtype={dtype} cannot hold {name}, which reaches {np.abs(x).max():g} and "
             "would become infinite; remove export_dtype"
         )
     return cast
+
+
+@jax.jit
+def _take_expert(x: jax.Array, index: np.ndarray) -> jax.Array:
+    # For a slice of a sharded axis, XLA would first give every device all of the experts.
+    return x.at[index].get(mode="promise_in_bounds")
 
 
 def _on_host(x: jax.Array) -> np.ndarray:

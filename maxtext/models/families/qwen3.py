@@ -19,7 +19,7 @@ class Qwen3Format(QwenFormat):
 
     model_type = "qwen3"
     class_name = "Qwen3ForCausalLM"
-    tensors = {  # noqa: RUF012
+    tensors = {
         **QwenFormat.tensors,
         "self_attention/query_norm/scale": llama2.LAYER + "self_attn.q_norm.weight",
         "self_attention/key_norm/scale": llama2.LAYER + "self_attn.k_norm.weight",

@@ -1,0 +1,10 @@
+load("//tests:defs.bzl", "pytest_test")
+
+pytest_test(
+    name = "families_test",
+    srcs = glob(
+        ["*_test.py"],
+        exclude = ["*_assets_test.py"],
+    ),
+    deps = ["//tests:huggingface"],
+)
