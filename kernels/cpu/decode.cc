@@ -59,10 +59,12 @@ void Run(const std::vector<Product>& products, const Kernels& kernels, int threa
   int64_t work = 0, rows = 0;
   for (const Product& p : products) work += p.m * p.n * p.k, rows = std::max(rows, p.m);
   threads = ThreadsFor(work, threads);
+  // Where there are several products for each thread, as of experts, none needs to be divided.
+  const int sharers = static_cast<int>(products.size()) >= 4 * threads ? 1 : threads;
   std::vector<std::pair<const Product*, Patch>> tasks;
   for (int64_t row = 0; row < rows; row += kRowsInATask) {
     for (const Product& p : products) {
-      const int64_t width = TaskWidth(p, threads);
+      const int64_t width = TaskWidth(p, p.layout == Layout::kKernel ? sharers : threads);
       for (int64_t column = 0; row < p.m && column < p.n; column += width) {
         const Patch patch{row, std::min(kRowsInATask, p.m - row), column,
                           std::min(width, p.n - column)};

@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/decode.h"
 #include "kernels/cpu/ffi.h"
+#include "kernels/cpu/matmul.h"
 #include "kernels/cpu/team.h"
 
 namespace maxtext {
@@ -76,6 +77,37 @@ ffi::Error Multiply(ffi::ThreadPool pool, ffi::Span<const int32_t> layouts,
   return ffi::Error::Success();
 }
 
+// The stack is [groups, layers, inputs, outputs]. Only the groups that have rows are read.
+ffi::Error MultiplyGroups(ffi::ThreadPool pool, std::string_view instruction_set, Floats2 x,
+                          Buffer stack, Index layer, ffi::BufferR1<ffi::S32> sizes,
+                          ffi::Result<Floats2> y) {
+  const auto invalid = [](const std::string& why) { return Invalid("grouped products: " + why); };
+  const Kernels* kernels = FindKernels(instruction_set);
+  const std::optional<Storage> storage = StorageOf(stack);
+  if (!kernels) return invalid("this CPU cannot run " + std::string(instruction_set));
+  if (!storage) return invalid("weights must be float32, bfloat16 or int8");
+  const int64_t rows = x.dimensions()[0], k = x.dimensions()[1], n = y->dimensions()[1];
+  const int64_t groups = sizes.element_count(), index = *layer.typed_data();
+  const int64_t layers = stack.dimensions().size() == 4 ? stack.dimensions()[1] : 0;
+  if (ShapeOf(stack) != Shape{groups, layers, k, n} || y->dimensions()[0] != rows || k < 1 ||
+      index < 0 || index >= layers) {
+    return invalid("the weights do not have that layer, or that shape");
+  }
+  if (!GroupsFit(sizes.typed_data(), groups, rows)) return invalid("the groups do not fit x");
+  std::vector<decode::Product> products;
+  int64_t row = 0;
+  for (int64_t group = 0; group < groups; row += sizes.typed_data()[group++]) {
+    const int64_t m = sizes.typed_data()[group];
+    const int64_t first = (group * layers + index) * k * n * decode::BytesOf(*storage);
+    if (m == 0) continue;
+    products.push_back({m, n, k, *storage, Layout::kKernel, k, k * n, n, x.typed_data() + row * k,
+                        (const char*)stack.untyped_data() + first, y->typed_data() + row * n});
+  }
+  std::fill(y->typed_data() + row * n, y->typed_data() + rows * n, 0.f);
+  decode::Run(products, kernels->decode, TeamSize(pool));
+  return ffi::Error::Success();
+}
+
 ffi::Error Attend(ffi::ThreadPool pool, float scale, int64_t window, bool separate_rows,
                   std::string_view instruction_set, Floats3 q, Floats3 k, Floats3 v, Index layer,
                   ffi::BufferR1<ffi::S32> positions, ffi::BufferR2<ffi::S32> tables, Buffer keys,
@@ -139,6 +171,16 @@ XLA_FFI_DEFINE_HANDLER(kProducts, Multiply,
                            .RemainingArgs()
                            .RemainingRets());
 
+XLA_FFI_DEFINE_HANDLER(kGroupedProducts, MultiplyGroups,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Attr<std::string_view>("instruction_set")
+                           .Arg<Floats2>()
+                           .Arg<Buffer>()
+                           .Arg<Index>()
+                           .Arg<ffi::BufferR1<ffi::S32>>()
+                           .Ret<Floats2>());
+
 XLA_FFI_DEFINE_HANDLER(kPagedAttention, Attend,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
@@ -161,7 +203,9 @@ XLA_FFI_DEFINE_HANDLER(kPagedAttention, Attend,
 }  // namespace
 
 Handlers DecodeHandlers() {
-  return {{"products", kProducts}, {"paged_attention", kPagedAttention}};
+  return {{"products", kProducts},
+          {"grouped_products", kGroupedProducts},
+          {"paged_attention", kPagedAttention}};
 }
 
 }  // namespace maxtext

@@ -1,4 +1,4 @@
-// The custom call of the matmul.
+// The custom calls of the matmuls.
 #include "kernels/cpu/ffi.h"
 #include "kernels/cpu/matmul.h"
 
@@ -43,6 +43,62 @@ ffi::Future Multiply(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
   return Start(pool, Plan(matmul, *kernels, Threads(pool)));
 }
 
+Operand OperandOf(Buffer x, int64_t first = 0) {
+  const Dtype dtype = ToDtype(x.element_type());
+  return {static_cast<char*>(x.untyped_data()) + first * ByteSize(dtype), x.dimensions().back(),
+          dtype};
+}
+
+// With `transpose_a`, a and b are rows, and c is [groups, a's width, b's width]. Otherwise b is a
+// layer of a stack, [groups, layers, rows, columns], and a and c are rows.
+ffi::Future MultiplyGroups(ffi::ThreadPool pool, bool transpose_a, bool transpose_b,
+                           std::string_view instruction_set, Buffer a, Buffer b,
+                           ffi::BufferR0<ffi::S32> layer, ffi::BufferR1<ffi::S32> sizes, Result c) {
+  const auto refuse = [](const std::string& error) { return Refuse("grouped matmul: " + error); };
+  const Kernels* kernels = FindKernels(instruction_set);
+  if (!kernels) return refuse("this CPU cannot run " + std::string(instruction_set));
+  if (!IsFloat(a.element_type()) || !IsFloat(b.element_type()) || !IsFloat(c->element_type())) {
+    return refuse("the arrays must be float32 or bfloat16");
+  }
+  const Shape left = ShapeOf(a), right = ShapeOf(b), result = ShapeOf(*c);
+  if (left.size() != 2 || result.empty() || right.size() < 2) return refuse("too few axes");
+  const int64_t groups = sizes.element_count(), number = *layer.typed_data();
+  const int64_t m = left[transpose_a], k = left[!transpose_a], n = result.back();
+  const Shape stack{groups, right[1], transpose_b ? n : k, transpose_b ? k : n};
+  if (transpose_a ? transpose_b || right != Shape{k, n} || result != Shape{groups, m, n}
+                  : right != stack || result != Shape{m, n}) {
+    return refuse("the shapes do not match");
+  }
+  if (number < 0 || number >= (transpose_a ? 1 : right[1])) return refuse("b has no such layer");
+  if (!GroupsFit(sizes.typed_data(), groups, left[0])) return refuse("the groups do not fit a");
+  const Matmul whole{m,
+                     n,
+                     k,
+                     transpose_a,
+                     transpose_b,
+                     false,
+                     ToDtype(a.element_type()),
+                     ToDtype(c->element_type()),
+                     OperandOf(a),
+                     OperandOf(b, number * k * n),
+                     c->untyped_data()};
+  const int64_t stride = transpose_a ? m * n : right[1] * k * n;
+  const GroupedMatmul grouped{whole, groups, sizes.typed_data(), stride};
+  return Start(pool, Plan(grouped, *kernels, Threads(pool)));
+}
+
+XLA_FFI_DEFINE_HANDLER(kGroupedMatmul, MultiplyGroups,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Attr<bool>("transpose_a")
+                           .Attr<bool>("transpose_b")
+                           .Attr<std::string_view>("instruction_set")
+                           .Arg<Buffer>()
+                           .Arg<Buffer>()
+                           .Arg<ffi::BufferR0<ffi::S32>>()
+                           .Arg<ffi::BufferR1<ffi::S32>>()
+                           .Ret<Buffer>());
+
 XLA_FFI_DEFINE_HANDLER(kMatmul, Multiply,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
@@ -57,6 +113,6 @@ XLA_FFI_DEFINE_HANDLER(kMatmul, Multiply,
 
 }  // namespace
 
-Handlers MatmulHandlers() { return {{"matmul", kMatmul}}; }
+Handlers MatmulHandlers() { return {{"matmul", kMatmul}, {"grouped_matmul", kGroupedMatmul}}; }
 
 }  // namespace maxtext

@@ -57,6 +57,18 @@ ffi::Future Call(ffi::ThreadPool pool, std::string_view kernel, float epsilon,
     p.arrays = Swiglu{next(), next(), next()};
   } else if (name == "swiglu_gradient") {
     p.arrays = SwigluGradient{next(), next(), next(), next(), next()};
+  } else if (name == "weighted_swiglu") {
+    p.arrays = WeightedSwiglu{next(), next(), floats(rows), next()};
+  } else if (name == "weighted_swiglu_gradient") {
+    p.arrays =
+        WeightedSwigluGradient{next(), next(), floats(rows), next(), next(), next(), floats(rows)};
+  } else if (name == "sum_of_rows" && arrays.all().size() == 3 &&
+             ShapeOf(arrays.all()[1]).size() == 2) {
+    const Shape indices = ShapeOf(arrays.all()[1]);
+    p.rows = indices[0];
+    p.arrays =
+        SumOfRows{rows, indices[1], next(), arrays.Next<int32_t>(ffi::S32, p.rows * indices[1]),
+                  arrays.Next(type, p.rows * width)};
   } else if (name == "rotation" && shape.back() % 2 == 0) {
     const int64_t angles = rows * shape.back() / 2;
     p.arrays = Rotation{shape.back(), next(), floats(angles), floats(angles), next()};

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <numeric>
+
 namespace maxtext {
 namespace {
 
@@ -46,16 +48,85 @@ Grid ChooseGrid(const Matmul& p, int threads) {
   return best;
 }
 
+Block BlockOf(const Matmul& p, Grid grid, int64_t index) {
+  static const int panel_size = PanelSize();
+  return {Share(p.m, kRowUnit, grid.down, index / grid.across),
+          Share(p.n, kColumnUnit, grid.across, index % grid.across), panel_size};
+}
+
+Operand Advanced(Operand x, int64_t elements) {
+  return {static_cast<const char*>(x.data) + elements * ByteSize(x.dtype), x.stride, x.dtype};
+}
+
+// Returns the matmul of the group that has these rows. It has k = 0 if its result is zero.
+Matmul OfGroup(const GroupedMatmul& p, int64_t group, int64_t first_row, int64_t rows) {
+  Matmul own = p.whole;
+  own.a = Advanced(own.a, first_row * own.a.stride);
+  int64_t first_of_c = group * p.group_stride;
+  if (own.transpose_a) {
+    own.k = rows, own.b = Advanced(own.b, first_row * own.b.stride);
+  } else {
+    own.m = rows, first_of_c = first_row * own.n;
+    if (group == p.groups) own.k = 0;
+    if (group < p.groups) own.b = Advanced(own.b, group * p.group_stride);
+  }
+  own.c = static_cast<char*>(own.c) + first_of_c * ByteSize(own.c_dtype);
+  return own;
+}
+
+void SetToZero(const Matmul& p, const Block& block) {
+  const int size = ByteSize(p.c_dtype);
+  for (int64_t row = block.rows.first; row < block.rows.first + block.rows.count; ++row) {
+    std::memset(static_cast<char*>(p.c) + (row * p.n + block.columns.first) * size, 0,
+                block.columns.count * size);
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<Pass> Plan(const Matmul& p, const Kernels& kernels, int threads) {
-  static const int panel_size = PanelSize();
   const Grid grid = p.m && p.n ? ChooseGrid(p, threads) : Grid{0, 0};
   return std::make_shared<Pass>(grid.down * grid.across, [=](int64_t task, float* scratch) {
-    const Block block{Share(p.m, kRowUnit, grid.down, task / grid.across),
-                      Share(p.n, kColumnUnit, grid.across, task % grid.across), panel_size};
-    kernels.multiply(p, block, scratch);
+    kernels.multiply(p, BlockOf(p, grid, task), scratch);
   });
+}
+
+bool GroupsFit(const int32_t* sizes, int64_t groups, int64_t rows) {
+  for (int64_t group = 0; group < groups; ++group) {
+    if (sizes[group] < 0 || (rows -= sizes[group]) < 0) return false;
+  }
+  return true;
+}
+
+std::shared_ptr<Pass> Plan(const GroupedMatmul& p, const Kernels& kernels, int threads) {
+  using Part = std::pair<Matmul, Block>;
+  std::vector<Part> parts;
+  const int64_t used = std::accumulate(p.sizes, p.sizes + p.groups, int64_t{0});
+  const auto add = [&](int64_t group, int64_t first_row, int64_t rows) {
+    const Matmul own = OfGroup(p, group, first_row, rows);
+    if (!own.m || !own.n) return;
+    // A group is divided among threads only if it is over half of a thread's share.
+    const int64_t sharers = std::clamp<int64_t>(CeilDiv(2 * threads * rows, used + 1), 1, threads);
+    const Grid grid = ChooseGrid(own, sharers);
+    for (int64_t i = 0; i < grid.down * grid.across; ++i) {
+      parts.emplace_back(own, BlockOf(own, grid, i));
+    }
+  };
+  for (int64_t group = 0, row = 0; group < p.groups; row += p.sizes[group++]) {
+    add(group, row, p.sizes[group]);
+  }
+  if (!p.whole.transpose_a) add(p.groups, used, p.whole.m - used);
+  // The longest tasks go first, so that the threads end together.
+  const auto work = [](const Part& x) {
+    return x.first.k * x.second.rows.count * x.second.columns.count;
+  };
+  std::sort(parts.begin(), parts.end(), [&](auto& a, auto& b) { return work(a) > work(b); });
+  const int64_t tasks = parts.size();
+  return std::make_shared<Pass>(
+      tasks, [parts = std::move(parts), kernels](int64_t task, float* scratch) {
+        const auto& [matmul, block] = parts[task];
+        matmul.k ? kernels.multiply(matmul, block, scratch) : SetToZero(matmul, block);
+      });
 }
 
 }  // namespace maxtext

@@ -84,6 +84,52 @@ void Run(const SwigluGradient& p, int width, Span rows) {
 }
 
 template <class T>
+void Run(const WeightedSwiglu& p, int width, Span rows) {
+  for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
+    const auto gate = LineOf<const T>(p.gate, row, width), up = LineOf<const T>(p.up, row, width);
+    const auto y = LineOf<T>(p.y, row, width);
+    const float weight = p.weights[row];
+    for (int i = 0; i < width; i += kLanes) y.Set(i, gate[i] * Sigmoid(gate[i]) * up[i] * weight);
+  }
+}
+
+template <class T>
+void Run(const WeightedSwigluGradient& p, int width, Span rows) {
+  for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
+    const auto gates = LineOf<const T>(p.gate, row, width), ups = LineOf<const T>(p.up, row, width);
+    const auto d_y = LineOf<const T>(p.d_y, row, width);
+    const auto d_gate = LineOf<T>(p.d_gate, row, width), d_up = LineOf<T>(p.d_up, row, width);
+    const float weight = p.weights[row];
+    Vec d_weight{};
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec gate = gates[i], up = ups[i], sigmoid = Sigmoid(gate), shared = d_y[i] * sigmoid;
+      d_weight += shared * gate * up;
+      d_gate.Set(i, shared * weight * up * (1 + gate * (1 - sigmoid)));
+      d_up.Set(i, shared * weight * gate);
+    }
+    p.d_weights[row] = Sum(d_weight);
+  }
+}
+
+template <class T>
+void Run(const SumOfRows& p, int width, Span rows) {
+  for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
+    const int32_t* const indices = p.indices + row * p.terms;
+    const int32_t* const next = indices + (row + 1 < rows.first + rows.count ? p.terms : 0);
+    const auto y = LineOf<T>(p.y, row, width);
+    const auto has = [&](int32_t index) { return 0 <= index && index < p.rows_of_x; };
+    for (int i = 0; i < width; i += kLanes) {
+      Vec sum{};
+      for (int term = 0; term < p.terms; ++term) {
+        if (has(next[term])) __builtin_prefetch(LineOf<const T>(p.x, next[term], width).first + i);
+        if (has(indices[term])) sum += LineOf<const T>(p.x, indices[term], width)[i];
+      }
+      y.Set(i, sum);
+    }
+  }
+}
+
+template <class T>
 void Run(const Rotation& p, int width, Span rows) {
   const int half = p.size / 2, halves = width / half;
   for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {

@@ -42,6 +42,29 @@ struct SwigluGradient {
   void *d_gate, *d_up;
 };
 
+// y = silu(gate) * up * weight, with a weight for each row.
+struct WeightedSwiglu {
+  const void *gate, *up;
+  const float* weights;  // [rows]
+  void* y;
+};
+
+struct WeightedSwigluGradient {
+  const void *gate, *up;
+  const float* weights;
+  const void* d_y;
+  void *d_gate, *d_up;
+  float* d_weights;
+};
+
+// Each row of y is the sum of some rows of x. An index that is out of range adds nothing.
+struct SumOfRows {
+  int64_t rows_of_x, terms;
+  const void* x;
+  const int32_t* indices;  // [rows, terms]
+  void* y;
+};
+
 // Turns elements i and i + size / 2 of each head of a row, by that row's angle i.
 struct Rotation {
   int64_t size;  // Of a head.
@@ -64,7 +87,9 @@ struct CrossEntropy {
 struct Rowwise {
   int64_t rows, width;
   Dtype dtype;
-  std::variant<RmsNorm, RmsNormGradient, Swiglu, SwigluGradient, Rotation, CrossEntropy> arrays;
+  std::variant<RmsNorm, RmsNormGradient, Swiglu, SwigluGradient, WeightedSwiglu,
+               WeightedSwigluGradient, SumOfRows, Rotation, CrossEntropy>
+      arrays;
 };
 
 }  // namespace maxtext

@@ -67,6 +67,27 @@ swiglu.defvjp(
 
 
 @jax.custom_vjp
+def weighted_swiglu(gate: jax.Array, up: jax.Array, weights: jax.Array) -> jax.Array:
+    """Returns silu(gate) * up * weights. The first two are [N, M], and the last float32 [N, 1]."""
+    return _call("weighted_swiglu", (gate, up, weights), [gate])[0]
+
+
+weighted_swiglu.defvjp(
+    lambda *operands: (weighted_swiglu(*operands), operands),
+    lambda saved, d_y: tuple(_call("weighted_swiglu_gradient", (*saved, d_y), saved)),
+)
+
+
+def sum_of_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """Returns x[indices].sum(1), for indices [N, terms]. One that is out of range adds nothing.
+
+    It has no gradient.
+    """
+    result = jax.ShapeDtypeStruct((len(indices), x.shape[1]), x.dtype)
+    return _call("sum_of_rows", (x, indices), [result])[0]
+
+
+@jax.custom_vjp
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Turns elements i and i + D / 2 of x [N, heads, D] by angle i of its row.
 

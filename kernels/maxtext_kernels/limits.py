@@ -86,3 +86,15 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
     if p.has_cap and backend in needs:
         return "takes no cap on scores"
     return next((cause for cause, holds in needs.get(backend, {}).items() if not holds), "")
+
+
+def obstacle_to_triton(target: Target) -> str:
+    """Returns why no Triton kernel can run on a GPU, in the manner of `obstacle`; or ""."""
+    if jax.__version_info__ >= _FIRST_JAX_WITHOUT_TRITON:
+        return (
+            f"needs Pallas Triton, which JAX {jax.__version__} no longer has "
+            "(pip install 'jax<0.12.2')"
+        )
+    if target.capability < AMPERE:
+        return f"needs an NVIDIA GPU of compute capability 8.0 or more, not {target.kind}"
+    return ""

@@ -168,6 +168,9 @@ mlpwi: "remat"
 mlpwi_0: "remat"
 mlpwi_1: "remat"
 mlpwo: "remat"
+moe_mlpwi_0: "remat"
+moe_mlpwi_1: "remat"
+moe_mlpwo: "remat"
 
 # Tiles of the TPU's attention kernel. MaxText: 512
 sa_block_q: 0

@@ -32,20 +32,21 @@ acts: [
   logits_via_embedding, lora.enable_lora, lora.lora_alpha, lora.lora_rank, lr_schedule_type,
   matmul_precision, max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings,
   max_target_length, metrics_file, mla_kv, mla_q, mlp_activations, mlp_bias, mlpwi, mlpwi_0,
-  mlpwi_1, mlpwo, model_name, monitor_goodput, mscale, mu_dtype, muon_beta, muon_consistent_rms,
-  muon_weight_decay, n_routing_groups, normalization_layer_epsilon, normalize_embedding_logits,
-  num_epoch, num_experts, num_experts_per_tok, num_slices, offline_data_dir, opt_type,
-  optimizer_memory_host_offload, original_max_position_embeddings, out_proj, override_model_config,
-  packing, per_device_batch_size, profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder,
-  q_lora_rank, qk_nope_head_dim, qk_rope_head_dim, qkv_proj, quantization, query_proj,
-  query_wa_proj, remat_policy, reuse_example_batch, rope_attention_scaling, rope_factor,
-  rope_interleave, rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale,
-  rope_truncate, rope_type, rope_use_scale, routed_bias, routed_bias_update_rate,
-  routed_scaling_factor, routed_score_func, run_name, sa_block_kv, sa_block_kv_compute,
-  sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q, sa_block_q_dkv,
-  sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start, save_config_to_gcs,
-  scan_layers, sft_train_on_completion_only, shard_optimizer_over_data, sharding_tolerance, shardy,
-  shared_experts, skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
+  mlpwi_1, mlpwo, model_name, moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale,
+  mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, n_routing_groups,
+  normalization_layer_epsilon, normalize_embedding_logits, num_epoch, num_experts,
+  num_experts_per_tok, num_slices, offline_data_dir, opt_type, optimizer_memory_host_offload,
+  original_max_position_embeddings, out_proj, override_model_config, packing, per_device_batch_size,
+  profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, q_lora_rank, qk_nope_head_dim,
+  qk_rope_head_dim, qkv_proj, quantization, query_proj, query_wa_proj, remat_policy,
+  reuse_example_batch, rope_attention_scaling, rope_factor, rope_interleave,
+  rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale, rope_truncate, rope_type,
+  rope_use_scale, routed_bias, routed_bias_update_rate, routed_scaling_factor, routed_score_func,
+  run_name, sa_block_kv, sa_block_kv_compute, sa_block_kv_dkv, sa_block_kv_dkv_compute,
+  sa_block_kv_dq, sa_block_q, sa_block_q_dkv, sa_block_q_dq, save_checkpoint_on_completion,
+  save_checkpoint_on_start, save_config_to_gcs, scan_layers, sft_train_on_completion_only,
+  shard_optimizer_over_data, sharding_tolerance, shardy, shared_experts,
+  skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
   skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, sparse_matmul, steps,
   stop_strings, student_overrides, target_eval_loss, teacher_overrides, tokenize_eval_data,
   tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group, train_data_columns,
@@ -212,9 +213,6 @@ unused:
   - reason: "our blocks have no such value for remat_policy=custom to keep"
     keys:
       indexer_cutoff_threshold: "remat"
-      moe_mlpwi_0: "remat"
-      moe_mlpwi_1: "remat"
-      moe_mlpwo: "remat"
       kv_proj: "remat"
       engram: "remat"
       remat_policy_for_vit: "minimal"

@@ -107,7 +107,7 @@ class Computation(Keys):
     matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"]
     """JAX's precision for float32 matmuls on accelerators."""
     quantization: Literal["", "int8", "fp8"]
-    """Quantise the blocks' dense matmuls, forward and backward."""
+    """Quantise the blocks' matmuls, forward and backward. Experts are rounded, but no faster."""
     remat_policy: Literal[
         "auto",
         "none",
@@ -195,6 +195,12 @@ class CustomRemat(Keys):
     """The output of the MLP's second input projection."""
     mlpwo: Place
     """The MLP's output."""
+    moe_mlpwi_0: Place
+    """The output of the experts' first input projection."""
+    moe_mlpwi_1: Place
+    """The output of the experts' second input projection."""
+    moe_mlpwo: Place
+    """The weighted sum of the experts' outputs."""
 
 
 class TpuTiles(Keys):
@@ -475,7 +481,7 @@ class Devices(Keys):
     ici_tensor_parallelism: Shards
     """Within a slice: shards of the heads, the MLP and the vocabulary."""
     ici_expert_parallelism: Shards
-    """Within a slice: our models have no experts, so this multiplies ici_fsdp_parallelism."""
+    """Within a slice: shards of a mixture's experts. For all other weights it acts as fsdp."""
     dcn_data_parallelism: Shards
     """As ici_data_parallelism, across slices."""
     dcn_fsdp_parallelism: Shards

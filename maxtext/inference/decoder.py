@@ -20,7 +20,7 @@ from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.base import Context, LayerOptions
 from maxtext.models.layers.dropout import Dropout
 from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
-from maxtext.models.layers.stored import StoredMatrix, products
+from maxtext.models.layers.stored import StoredExperts, StoredMatrix, products
 from maxtext.models.model import Model, soft_cap
 from maxtext.models.params import Stack, flatten
 from maxtext.models.weights import LAYER_AXIS, Tree
@@ -40,7 +40,7 @@ class Decoder:
 
     Attributes:
       model: what is run.
-      int8: `prepare` rounds the dense layers and the head to int8. Adapters are kept as they are.
+      int8: `prepare` rounds the dense layers, the experts and the head to int8, but no adapter.
     """
 
     model: Model
@@ -174,7 +174,7 @@ class Decoder:
 
 
 def _is_matrix(node: Any) -> bool:
-    return isinstance(node, StoredMatrix)
+    return isinstance(node, StoredMatrix | StoredExperts)
 
 
 def _layers_first(params: Tree) -> Tree:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxtext.models.layers.stored import Order, StoredMatrix
+from maxtext.models.layers.stored import Order, StoredExperts, StoredMatrix
 from maxtext.models.model import Model
 from maxtext.models.params import EMBEDDING, HEAD, flatten, unflatten
 from maxtext.models.weights import LAYER_AXIS, Role, Tree, Weight
@@ -25,7 +25,7 @@ _MATRICES = Role.MATRIX, Role.HEAD, Role.ADAPTER
 class Weights(NamedTuple):
     """A pytree of arrays."""
 
-    params: Tree  # With a `StoredMatrix` in place of each kernel, adapter and embedding.
+    params: Tree  # Each kernel, adapter and embedding is a `StoredMatrix` or `StoredExperts`.
     head: StoredMatrix
 
 
@@ -61,10 +61,27 @@ def prepare(model: Model, params: Tree, int8: bool, donate: bool) -> Weights:
         # The lookup of a token is not rounded, so the head needs a copy of its own.
         head = converted(leaves[head_path].astype(rounding), declared[head_path], True, True)
     for path, weight in declared.items():
-        if weight.role in (*_MATRICES, Role.EMBEDDING, Role.POSITIONS):
+        if weight.is_of_experts:
+            leaves[path] = _of_experts(leaves[path], weight, config.dtype, int8, donate)
+        elif weight.role in (*_MATRICES, Role.EMBEDDING, Role.POSITIONS):
             is_head = path == head_path and head is None
             leaves[path] = converted(leaves[path], weight, is_head, donate)
     return Weights(unflatten(leaves), head or leaves[head_path])
+
+
+def _of_experts(
+    array: jax.Array, weight: Weight, dtype: str, int8: bool, donate: bool
+) -> StoredExperts:
+    """Each expert's matrix lies in one piece already, so only its dtype may change."""
+    values, scales = array, None
+    if weight.role is Role.EXPERTS and int8:
+        values, scales = _to_int8(array, (array.ndim - 2,))
+    elif weight.role is Role.EXPERTS and donate and jnp.dtype(dtype).itemsize < array.itemsize:
+        values = array.astype(dtype)
+    if donate and values is not array:
+        jax.block_until_ready(values)
+        array.delete()
+    return StoredExperts(values, scales, None)
 
 
 def _as_it_lies(array: jax.Array, weight: Weight) -> StoredMatrix:
@@ -83,10 +100,15 @@ def _quantized(matrix: StoredMatrix) -> StoredMatrix:
         contracted = [1]
     elif matrix.order is Order.SCANNED:
         contracted = [axis + (axis >= LAYER_AXIS) for axis in contracted]
-    largest = jnp.abs(matrix.values).max(tuple(contracted), keepdims=True).astype(jnp.float32)
-    scales = jnp.where(largest > 0, largest / _INT8_MAX, 1)
-    values = jnp.round(matrix.values / scales).astype(jnp.int8)
+    values, scales = _to_int8(matrix.values, tuple(contracted))
     return dataclasses.replace(matrix, values=values, scales=scales.reshape(-1, *matrix.outputs))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _to_int8(x: jax.Array, contracted: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    largest = jnp.abs(x).max(contracted, keepdims=True).astype(jnp.float32)
+    scales = jnp.where(largest > 0, largest / _INT8_MAX, 1)
+    return jnp.round(x / scales).astype(jnp.int8), scales
 
 
 def _laid_out(matrix: StoredMatrix, plain: bool) -> StoredMatrix:

@@ -86,4 +86,5 @@ def _path_as_typed(keys: dict[str, Any]) -> str:
 
 def _checksum(model: Model, values: Tree) -> int:
     """Covers only the blocks' matrices, as adapters and new tokens may be made, and not read."""
-    return checksum(params.select(values, params.with_role(model.weights, Role.MATRIX)))
+    matrices = params.with_role(model.weights, Role.MATRIX, Role.EXPERTS, Role.ROUTER)
+    return checksum(params.select(values, matrices))

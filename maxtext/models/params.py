@@ -92,11 +92,14 @@ def is_of_model(path: str) -> bool:
 
 
 def adapter_of(path: str, leaves: Leaves) -> tuple[Any, Any] | None:
-    """Returns LoRA's two matrices for the leaf at a path, if that is a kernel which has them."""
-    module, _, name = path.rpartition("/")
-    if name != "kernel" or f"{module}/lora_a" not in leaves:
+    """Returns LoRA's two matrices for the leaf at a path, if that is a kernel which has them.
+
+    Those of experts have an axis of experts first, as their kernel has.
+    """
+    stem = path.removesuffix("kernel") if path.endswith("/kernel") else f"{path}_"
+    if f"{stem}lora_a" not in leaves:
         return None
-    return leaves[f"{module}/lora_a"], leaves[f"{module}/lora_b"]
+    return leaves[f"{stem}lora_a"], leaves[f"{stem}lora_b"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -19,7 +19,9 @@ ADAPTER = "adapter"  # The output of LoRA's first matrix, which is as narrow as 
 CHOICES = "expert_choices"  # A router's, which every policy keeps on the device.
 _QKV = frozenset({"query_proj", "key_proj", "value_proj", "qkv_proj"})
 _ATTENTION_MATMULS = _QKV | {"query_wa_proj", "kv_wa_proj", "out_proj"}
-_ALL_MATMULS = _ATTENTION_MATMULS | {"mlpwi", "mlpwi_0", "mlpwi_1", "mlpwo", ADAPTER}
+_MLP_INPUTS = frozenset({"mlpwi", "mlpwi_0", "mlpwi_1", "moe_mlpwi_0", "moe_mlpwi_1"})
+_MLP_OUTPUTS = frozenset({"mlpwo", "moe_mlpwo"})
+_ALL_MATMULS = _ATTENTION_MATMULS | _MLP_INPUTS | _MLP_OUTPUTS | {ADAPTER}
 
 # Every one of these policies also keeps CONTEXT on the device: it takes linear memory, and
 # quadratic time to make again. So MaxText's names with and without it mean the same here.
@@ -27,7 +29,7 @@ _ON_DEVICE: dict[str, frozenset[str]] = {
     "minimal_with_context": _ALL_MATMULS,
     "minimal_flash": _ALL_MATMULS,
     "minimal": _ALL_MATMULS,
-    "save_dot_except_mlpwi": _ATTENTION_MATMULS | {"mlpwo"},
+    "save_dot_except_mlpwi": _ATTENTION_MATMULS | _MLP_OUTPUTS,
     "save_dot_with_context_except_mlp": _ATTENTION_MATMULS,
     "save_dot_except_mlp": _ATTENTION_MATMULS,
     "save_qkv_proj": _QKV,

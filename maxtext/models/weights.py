@@ -54,6 +54,11 @@ class Weight:
     truncated: bool = False
     layers: int = 0
 
+    @property
+    def is_of_experts(self) -> bool:
+        """Whether it is [experts, inputs, outputs]: their kernels, or a half of their adapters."""
+        return self.role in (Role.EXPERTS, Role.ADAPTER) and self.axes[0] == "expert"
+
     def stacked(self, layers: int) -> "Weight":
         """Returns the declaration of this weight in a scan over so many layers."""
         return dataclasses.replace(self, layers=layers)

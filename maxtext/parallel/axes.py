@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-ROWS = ("data", "fsdp", "fsdp_transpose")
+ROWS = ("data", "fsdp", "fsdp_transpose", "expert")
 # Weights are split over these, and gathered for use.
-WEIGHTS = ("fsdp", "fsdp_transpose", "context")
+WEIGHTS = ("fsdp", "fsdp_transpose", "expert", "context")
 RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
     "batch": ROWS,
@@ -19,7 +19,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "vocab": ("tensor",),
     # In this order, a gather over fsdp_transpose leaves each device its own part for `tensor`.
     "mlp": ("tensor", "fsdp_transpose"),
-    "expert": (),
+    "expert": ("expert",),  # Any other weight is split over it as over fsdp.
     "heads": ("tensor",),
     "head_size": ("tensor",),  # Only where the heads themselves do not divide.
 }
@@ -64,7 +64,7 @@ def spec(shape: Sequence[int], axes: Axes) -> PartitionSpec:
     """Returns the partition spec of an array with these logical axes.
 
     Each mesh axis goes to the first dimension that asks for it and that it divides. "embed" asks
-    last, which leaves fsdp_transpose to the hidden axis of an MLP.
+    last, which leaves fsdp_transpose to the hidden axis of an MLP, and `expert` to the experts.
     """
     used: list[str] = []
     parts: list[list[str]] = [[] for _ in shape]

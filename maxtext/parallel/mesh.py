@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 
 from maxtext.errors import UserError, shorten
 
-AXES = ("data", "fsdp", "fsdp_transpose", "context", "tensor")
-_RARE_AXES = ("fsdp_transpose",)
+AXES = ("data", "fsdp", "fsdp_transpose", "expert", "context", "tensor")
+_RARE_AXES = ("fsdp_transpose", "expert")
 
 
 @dataclasses.dataclass(frozen=True)

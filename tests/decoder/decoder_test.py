@@ -86,6 +86,7 @@ LORA = "lora.enable_lora=True lora.lora_rank=4"
 TIED = "logits_via_embedding=True"
 DEEPSEEK = " ".join(helpers.DEEPSEEK)
 MESH = {"fsdp": 2, "tensor": 2}
+MIXTURE = "decoder_block=mixtral num_experts=4 num_experts_per_tok=2"
 
 
 def assert_decodes_as(model, params, decoder, given, donate, atol=5e-5):
@@ -106,6 +107,8 @@ def assert_decodes_as(model, params, decoder, given, donate, atol=5e-5):
         helpers.slow(
             f"{DEEPSEEK} q_lora_rank=0 attention_bias=True scan_layers=False", MESH, False
         ),
+        helpers.slow(f"{MIXTURE} scan_layers=False weight_dtype=bfloat16", {}, False),
+        helpers.slow(f"{MIXTURE} {LORA}", MESH | {"expert": 2}, True),
         helpers.slow(
             "decoder_block=gpt3 trainable_position_size=320 base_num_kv_heads=4", {}, True
         ),
@@ -143,7 +146,14 @@ def test_coarse_arithmetic_differs_from_trainings_only_by_its_rounding(key, atol
         assert_decodes_as(model, params, Decoder(model), params, True, atol)
 
 
-@pytest.mark.parametrize(("keys", "shape"), [(f"{TIED} {LORA}", {}), helpers.slow("", MESH)])
+@pytest.mark.parametrize(
+    ("keys", "shape"),
+    [
+        (f"{TIED} {LORA}", {}),
+        helpers.slow("", MESH),
+        helpers.slow(MIXTURE, {"fsdp": 2, "expert": 2}),
+    ],
+)
 def test_int8_gives_the_logits_of_the_rounded_model(keys, shape):
     with jax.set_mesh(mesh := helpers.mesh(**shape)):
         model = helpers.model(*keys.split())
@@ -151,7 +161,9 @@ def test_int8_gives_the_logits_of_the_rounded_model(keys, shape):
         rounded = dict(params)
         for path, weight in flatten(model.weights).items():
             inputs = [axis + (axis >= LAYER_AXIS) for axis in range(weight.inputs)]
-            if weight.role in (Role.MATRIX, Role.HEAD) or (path == EMBEDDING and TIED in keys):
+            inputs = [-2] if weight.role is Role.EXPERTS else inputs
+            is_rounded = weight.role in (Role.MATRIX, Role.EXPERTS, Role.HEAD)
+            if is_rounded or (path == EMBEDDING and TIED in keys):
                 w = np.asarray(params[path])
                 step = abs(w).max(tuple(inputs or [1]), keepdims=True) / 127
                 rounded[path] = np.round(w / step) * step
@@ -184,7 +196,9 @@ def test_on_one_cpu_a_token_has_the_same_bits_in_any_batch_prefilled_or_stepped(
     np.testing.assert_array_equal(alone, in_a_batch)
 
 
-@pytest.mark.parametrize(("keys", "shape"), [(f"{TIED} weight_dtype=bfloat16", {}), ("", MESH)])
+@pytest.mark.parametrize(
+    ("keys", "shape"), [(f"{TIED} weight_dtype=bfloat16", {}), ("", MESH), (MIXTURE, {})]
+)
 def test_a_step_copies_neither_the_cache_nor_a_stack_of_weights(keys, shape):
     sizes = "base_emb_dim=256", "base_mlp_dim=1024", "base_num_decoder_layers=16", "vocab_size=4096"
     with jax.set_mesh(mesh := helpers.mesh(**shape)):

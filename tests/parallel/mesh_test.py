@@ -19,14 +19,14 @@ def device_ids(keys):
 @pytest.mark.parametrize(
     ("keys", "shape"),
     [
-        ("", (1, 8, 1, 1, 1)),
-        ("ici_tensor_parallelism=2", (1, 4, 1, 1, 2)),
-        ("ici_data_parallelism=-1 ici_fsdp_parallelism=2", (4, 2, 1, 1, 1)),
-        ("num_slices=2", (2, 4, 1, 1, 1)),
-        ("dcn_fsdp_parallelism=2 ici_data_parallelism=2", (2, 4, 1, 1, 1)),
-        ("ici_fsdp_transpose_parallelism=4", (1, 2, 4, 1, 1)),
-        ("ici_fsdp_transpose_parallelism=-1 ici_fsdp_parallelism=1", (1, 1, 8, 1, 1)),
-        ("dcn_fsdp_transpose_parallelism=2", (1, 4, 2, 1, 1)),
+        ("", (1, 8, 1, 1, 1, 1)),
+        ("ici_tensor_parallelism=2", (1, 4, 1, 1, 1, 2)),
+        ("ici_data_parallelism=-1 ici_fsdp_parallelism=2", (4, 2, 1, 1, 1, 1)),
+        ("num_slices=2", (2, 4, 1, 1, 1, 1)),
+        ("dcn_fsdp_parallelism=2 ici_data_parallelism=2", (2, 4, 1, 1, 1, 1)),
+        ("ici_fsdp_transpose_parallelism=4", (1, 2, 4, 1, 1, 1)),
+        ("ici_fsdp_transpose_parallelism=-1 ici_fsdp_parallelism=1", (1, 1, 8, 1, 1, 1)),
+        ("dcn_fsdp_transpose_parallelism=2", (1, 4, 2, 1, 1, 1)),
     ],
 )
 def test_minus_one_takes_the_rest(keys, shape):
@@ -35,7 +35,7 @@ def test_minus_one_takes_the_rest(keys, shape):
 
 def test_an_ici_axis_stays_within_a_slice():
     slices = device_ids("dcn_tensor_parallelism=2") // 4
-    assert slices.tolist() == [[[[[0, 1]]]] * 4]
+    assert slices.tolist() == [[[[[[0, 1]]]]] * 4]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_mesh_that_does_not_fit_names_its_keys(keys):
 def hosts_in_mesh(keys, *on_each_host):
     gpus = machines.gpus(*on_each_host)
     mesh = make_mesh(mesh_config(helpers.config(*keys.split()), gpus), gpus)
-    return np.vectorize(lambda gpu: gpu.slice_index)(mesh.devices)[..., 0, 0, 0].tolist()
+    return np.vectorize(lambda gpu: gpu.slice_index)(mesh.devices)[..., 0, 0, 0, 0].tolist()
 
 
 def test_weights_are_sharded_across_gpu_hosts_only_by_the_dcn_key():
@@ -67,7 +67,7 @@ def test_uneven_hosts_are_named_with_a_way_out(sizes):
 
 
 @pytest.mark.parametrize(
-    ("keys", "fsdp"),
+    ("keys", "shards"),
     [
         ("ici_expert_parallelism=-1 ici_fsdp_parallelism=1 ici_tensor_parallelism=2", 4),
         ("ici_expert_parallelism=2 ici_fsdp_parallelism=2 ici_data_parallelism=-1", 4),
@@ -75,6 +75,7 @@ def test_uneven_hosts_are_named_with_a_way_out(sizes):
         ("dcn_expert_parallelism=2 ici_fsdp_parallelism=1 ici_data_parallelism=-1", 2),
     ],
 )
-def test_the_expert_axis_is_more_fsdp(keys, fsdp):
+def test_the_expert_axis_is_more_fsdp_for_a_dense_model(keys, shards):
     with helpers.job(*keys.split()) as job:
-        assert job.mesh.shape["fsdp"] == fsdp
+        table = job.model.abstract_params(job.mesh)["token_embedder"]["embedding"]
+    assert table.sharding.shard_shape(table.shape)[1] == 32 // shards

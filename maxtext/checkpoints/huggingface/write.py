@@ -145,7 +145,8 @@ class Exporter:
         x = _on_host(arrays[name])
         if adapter := params.adapter_of(name, arrays):
             down, up = map(_on_host, adapter)
-            x += self.model.config.options.lora_scale * np.tensordot(down, up, 1)
+            change = np.tensordot(down, up, 1) if name.endswith("/kernel") else down @ up
+            x += self.model.config.options.lora_scale * change
         return x
 
 

@@ -21,6 +21,7 @@ def obstacles_to_a_model(c: Config) -> Iterator[str]:
         if len(rests := [key for key, size in _sizes(c, network).items() if size == -1]) > 1:
             keys = ", ".join(f"{key}=-1" for key in rests)
             yield f"{keys}: only one of them can be -1; set {rests[0]}=1, or another size"
+    yield from uneven_experts(c.num_experts, least_size(c, "expert"))
     across = _sizes(c, "dcn")
     product, has_rest = abs(math.prod(across.values())), -1 in across.values()
     if c.num_slices > 0 and (c.num_slices % product if has_rest else c.num_slices != product):
@@ -55,6 +56,16 @@ def uneven_context(c: Config, shards: int) -> Iterator[str]:
         yield (
             f"ici_context_parallelism and dcn_context_parallelism make {shards} shards, which do "
             f"not divide max_target_length={c.max_target_length}"
+        )
+
+
+def uneven_experts(experts: int, shards: int) -> Iterator[str]:
+    """Refuses a mixture whose experts do not divide into so many shards."""
+    if experts > 1 and experts % shards:
+        yield (
+            f"ici_expert_parallelism and dcn_expert_parallelism make {shards} shards, which do not "
+            f"divide num_experts={experts}; lower them, and give the other devices to "
+            "ici_fsdp_parallelism"
         )
 
 

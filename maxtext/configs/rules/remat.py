@@ -23,4 +23,6 @@ def idle_keys(c: Config) -> dict[str, str]:
         idle |= dict.fromkeys(["mlpwi_0", "mlpwi_1"], "the MLP has one input projection, mlpwi")
     elif len(c.mlp_activations) == 2:
         idle["mlpwi"] = "the MLP has two input projections, mlpwi_0 and mlpwi_1"
+    if c.num_experts == 1:
+        idle |= dict.fromkeys(["moe_mlpwi_0", "moe_mlpwi_1", "moe_mlpwo"], "there are no experts")
     return idle

@@ -18,7 +18,7 @@ from maxtext.jobs.builders.model import inference_dtype, model_config
 from maxtext.jobs.builders.room import device_bytes
 from maxtext.models.model import Model
 from maxtext.models.weights import Role, Weight
-from maxtext.parallel import axes, matmul
+from maxtext.parallel import axes, exchange, matmul
 from maxtext.runtime import cluster, hardware
 from maxtext_kernels import cpu
 
@@ -105,7 +105,15 @@ def _kept_bytes(c: Config, model: Model) -> float:
 
     matrices = [weight for weight in jax.tree.leaves(model.weights) if weight.role == Role.MATRIX]
     tokens = c.per_device_batch_size * c.max_target_length
-    return tokens * sum(map(values, matrices)) * jnp.dtype(c.dtype).itemsize
+    # A token takes only some experts, and only their input projections are kept.
+    of_experts = c.num_experts_per_tok * sum(
+        weight.shape[-1] * (weight.layers or 1)
+        for weight in jax.tree.leaves(model.weights)
+        if weight.role is Role.EXPERTS and weight.axes[-1] == "mlp"
+    )
+    if axes.size("expert") > 1:
+        of_experts *= exchange.SLACK
+    return tokens * (sum(map(values, matrices)) + of_experts) * jnp.dtype(c.dtype).itemsize
 
 
 def _say(key: str, value: str, reason: str) -> str:

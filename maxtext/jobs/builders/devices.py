@@ -76,8 +76,6 @@ def on_mesh(c: Config, compile_only: bool = False, cpu_is_enough: bool = False) 
 def mesh_config(c: Config, devices: Sequence[jax.Device]) -> MeshConfig:
     """Returns the sizes that the *_parallelism keys give the mesh's axes."""
     ici, dcn = ({a: getattr(c, f"{kind}_{a}_parallelism") for a in AXES} for kind in ("ici", "dcn"))
-    for sizes, experts in (ici, c.ici_expert_parallelism), (dcn, c.dcn_expert_parallelism):
-        sizes["fsdp"] = max(-1, sizes["fsdp"] * experts)  # A -1 in either takes the rest.
     if c.compile_topology and devices[0].platform == "gpu" and c.num_slices < 0:
         # Real GPUs report each host as a slice. Absent ones report only their hosts.
         return MeshConfig(ici, dcn, len({device.process_index for device in devices}))

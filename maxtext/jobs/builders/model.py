@@ -7,6 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from maxtext.configs import schema
+from maxtext.configs.rules import mesh as mesh_rules
 from maxtext.configs.rules import model as model_rules
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, UserError, refuse
@@ -105,6 +106,8 @@ def validated_model(c: Config) -> Model:
         raise UserError(f"attention={c.attention} {cause}; set attention=autoselected")
     for stack in model.stacking.stacks:
         stack.block.mixer.check_mesh()
+        shards = jax.sharding.get_abstract_mesh().shape.get("expert", 1)
+        refuse(mesh_rules.uneven_experts(stack.block.feed_forward.routed_experts, shards))
     return model
 
 

@@ -18,7 +18,7 @@ from maxtext.parallel import matmul
 
 Dimensions = Mapping[str | None, int]  # Logical axis -> length, in order.
 # The dtype of the operands, and that of the incoming gradient, which needs the wider range.
-_QUANTIZED = {"int8": (jnp.int8, jnp.int8), "fp8": (jnp.float8_e4m3fn, jnp.float8_e5m2)}
+QUANTIZED = {"int8": (jnp.int8, jnp.int8), "fp8": (jnp.float8_e4m3fn, jnp.float8_e5m2)}
 
 
 class Dense(nnx.Module):
@@ -64,7 +64,7 @@ class Dense(nnx.Module):
         if not self.options.quantization:
             return _product(x, self.kernel, self.contracted)
         kernel, dimensions = _array(self.kernel), matmul.dimensions(x, self.contracted)
-        dtypes = _QUANTIZED[self.options.quantization]
+        dtypes = QUANTIZED[self.options.quantization]
         y = _compat.quantized_dot_general(x, kernel.astype(x.dtype), dimensions, *dtypes)
         return y.astype(x.dtype)
 

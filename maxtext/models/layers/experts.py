@@ -1,14 +1,26 @@
 """The experts of a mixture: gated MLPs, each of which sees only the tokens that chose it."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers import quantized_experts
 from maxtext.models.layers.base import LayerOptions
+from maxtext.models.layers.dense import QUANTIZED
 from maxtext.models.layers.mlp import ACTIVATIONS
+from maxtext.models.layers.stored import StoredExperts
+from maxtext.models.remat import ADAPTER
 from maxtext.models.weights import Role, Weight
+from maxtext.parallel import experts, sorting
+from maxtext.parallel.exchange import Tokens
+from maxtext.parallel.matmul import LayerOfStack, on_single_cpu
+from maxtext_kernels import cpu_rowwise, grouped
+from maxtext_kernels.target import current_target
 
 _GELU_SLOPE = 1.702  # x sigmoid(1.702 x) is close to gelu(x).
 
@@ -34,23 +46,17 @@ class ExpertsConfig:
 
 
 class Experts(nnx.Module):
-    """The experts' weights: wi_0 and wi_1 are [N, E, M], and wo is [N, M, E]."""
+    """The experts' weights: wi_0 and wi_1 are [N, E, M], and wo is [N, M, E].
+
+    With LoRA, each expert has its own adapter for each of the three.
+    """
 
     def __init__(self, config: ExpertsConfig, width: int, options: LayerOptions) -> None:
-        self.experts = config
-        embed, hidden = ("embed", width), ("mlp", config.hidden_width)
-        for name, (into, size_in), (out_of, size_out) in (
-            ("wi_0", embed, hidden),
-            ("wi_1", embed, hidden),
-            ("wo", hidden, embed),
-        ):
-            # MaxText's initial values, for which the experts and the outputs count as inputs.
-            shape, std = (config.count, size_in, size_out), (config.count * size_out) ** -0.5
-            weight = Weight(shape, ("expert", into, out_of), Role.EXPERTS, std=std, truncated=True)
+        self.experts, self.options = config, options
+        declared = _declared(config, width, options.lora_rank)
+        self.logical_axes = tuple((name, weight.axes) for name, weight in declared.items())
+        for name, weight in declared.items():
             setattr(self, name, nnx.Param(weight))
-            if config.bias:
-                bias = Weight((config.count, size_out), ("expert", out_of), Role.BIAS)
-                setattr(self, f"{name}_bias", nnx.Param(bias))
 
     def mix(self, x: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
         """Returns the weighted sum of each token's experts' outputs, [B, T, E] as x is.
@@ -60,28 +66,110 @@ class Experts(nnx.Module):
           choices: int32 [B, T, k], distinct experts for each token. N stands for none.
           weights: float32 [B, T, k].
         """
-        count, flat = self.experts.count, choices.ravel()
-        order = jnp.argsort(flat)
-        sizes, owners = jnp.bincount(flat, length=count + 1)[:count], flat[order]
+        config, params, names = self.experts, {}, {}
+        for name, axes in self.logical_axes:
+            params[name], names[name] = _operand(getattr(self, name).get_value(), axes, x.dtype)
+        # It is added once, and not by every device that has a part of the hidden width.
+        last_bias, _ = params.pop("wo_bias", None), names.pop("wo_bias", None)
+        run = functools.partial(_run, config, self.options)
+        shape = config.count, x.shape[-1], config.hidden_width
+        is_decoding = isinstance(params["wo"], StoredExperts)
+        y = experts.mix(run, params, names, Tokens(x, choices, weights), shape, is_decoding)
+        if last_bias is not None:
+            shares = (jax.nn.one_hot(choices, config.count) * weights[..., None]).sum(-2)
+            y += shares.astype(x.dtype) @ last_bias.astype(x.dtype)
+        return checkpoint_name(y, "moe_mlpwo")
 
-        def project(name: str, rows: jax.Array) -> jax.Array:
-            y = jax.lax.ragged_dot(rows, getattr(self, name)[...].astype(x.dtype), sizes)
-            if self.experts.bias:
-                y += getattr(self, f"{name}_bias")[...].at[owners].get(mode="clip").astype(x.dtype)
-            return y
 
-        rows = x.reshape(-1, x.shape[-1])[order // choices.shape[-1]]
-        y = project("wo", self._activate(project("wi_0", rows), project("wi_1", rows)))
-        y = y[jnp.argsort(order)].reshape(*choices.shape, -1)
-        return (
-            jnp.where((choices < count)[..., None], y * weights[..., None], 0)
-            .sum(2)
-            .astype(x.dtype)
-        )
+def _declared(config: ExpertsConfig, width: int, rank: int) -> dict[str, Weight]:
+    lengths = {"expert": config.count, "embed": width, "mlp": config.hidden_width, None: rank}
 
-    def _activate(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        if (limit := self.experts.limit) is not None:
-            gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
-            return gate * jax.nn.sigmoid(_GELU_SLOPE * gate) * (up + 1)
-        of_gate, of_up = (ACTIVATIONS[name] for name in self.experts.activations)
-        return of_gate(gate) * of_up(up)
+    def weight(role: Role, *axes: str | None, **initial: Any) -> Weight:
+        axes = "expert", *axes
+        return Weight(tuple(lengths[axis] for axis in axes), axes, role, **initial)
+
+    declared = {}
+    for name in "wi_0", "wi_1", "wo":
+        into, out_of = ("mlp", "embed") if name == "wo" else ("embed", "mlp")
+        # MaxText's initial values, for which the experts and the outputs count as inputs.
+        std = (config.count * lengths[out_of]) ** -0.5
+        declared[name] = weight(Role.EXPERTS, into, out_of, std=std, truncated=True)
+        if config.bias:
+            declared[f"{name}_bias"] = weight(Role.BIAS, out_of)
+        if rank:  # As in the dense layer.
+            std = (3 * lengths[into]) ** -0.5
+            declared[f"{name}_lora_a"] = weight(Role.ADAPTER, into, None, std=std)
+            declared[f"{name}_lora_b"] = weight(Role.ADAPTER, None, out_of)
+    return declared
+
+
+def _operand(value: Any, axes: tuple[str | None, ...], dtype: Any) -> tuple[Any, Any]:
+    """Returns a weight as the devices are given it, and the logical axes of its arrays."""
+    if isinstance(value, StoredExperts):
+        return value, value.logical_axes(*axes[1:])
+    # The C++ rounds a weight as it reads it. Elsewhere it is rounded before it is gathered.
+    return value if on_single_cpu() else value.astype(dtype), jax.P(*axes)
+
+
+def _run(
+    config: ExpertsConfig,
+    options: LayerOptions,
+    share: experts.Share,
+    params: dict[str, Any],
+    tokens: Tokens,
+    most_choices: int,
+) -> jax.Array:
+    """Runs one device's experts. See `exchange.RunExperts`."""
+    order = sorting.by_expert(tokens.choices, share.experts, most_choices)
+
+    def project(name: str, rows: jax.Array) -> jax.Array:
+        y = _product(rows, params[name], order, options.quantization)
+        if options.lora_rank:
+            narrow = _product(rows, params[f"{name}_lora_a"], order) * options.lora_scale
+            y += _product(checkpoint_name(narrow, ADAPTER), params[f"{name}_lora_b"], order)
+        return y
+
+    def project_in(name: str, rows: jax.Array) -> jax.Array:
+        y = jax.lax.psum(project(name, rows), share.width_axes)
+        if config.bias:  # As a product, so that its gradient is no scatter-add.
+            y += _product(jnp.ones_like(y[:, :1]), params[f"{name}_bias"][:, None], order)
+        return checkpoint_name(y, f"moe_mlp{name}")
+
+    rows = sorting.spread(tokens.x, order.of_tokens)
+    # Weighted before the last projection, whose output the backward pass then does not need.
+    weights = sorting.spread(tokens.weights.reshape(-1, 1), order.of_choices)
+    hidden = _activate(config, project_in("wi_0", rows), project_in("wi_1", rows), weights)
+    return sorting.collect(project("wo", hidden), order.of_tokens)
+
+
+def _product(
+    rows: jax.Array, matrices: Any, order: sorting.Sorted, quantization: str = ""
+) -> jax.Array:
+    """Returns each row times its expert's matrix, in the rows' dtype."""
+    if quantization:
+        matrices = matrices.kernel() if isinstance(matrices, StoredExperts) else matrices
+        dtypes = QUANTIZED[quantization]
+        return quantized_experts.matmul(dtypes, rows, matrices.astype(rows.dtype), order.sizes)
+    if isinstance(matrices, StoredExperts):
+        return matrices.product(rows, order.sizes, order.experts)
+    if isinstance(matrices, LayerOfStack):
+        source = grouped.Layer(matrices.stack, matrices.number)
+        return grouped.matmul(rows, matrices.kernel, order.sizes, source)
+    return grouped.matmul(rows, matrices, order.sizes)
+
+
+def _activate(
+    config: ExpertsConfig, gate: jax.Array, up: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """Returns the hidden units times each row's float32 weight, [R, 1]."""
+    is_swiglu = config.limit is None and config.activations == ("silu", "linear")
+    if is_swiglu and current_target().platform == "cpu":
+        return cpu_rowwise.weighted_swiglu(gate, up, weights)
+    dtype, gate, up = gate.dtype, gate.astype(jnp.float32), up.astype(jnp.float32)
+    if (limit := config.limit) is not None:
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
+        hidden = gate * jax.nn.sigmoid(_GELU_SLOPE * gate) * (up + 1)
+    else:
+        of_gate, of_up = (ACTIVATIONS[name] for name in config.activations)
+        hidden = of_gate(gate) * of_up(up)
+    return (hidden * weights).astype(dtype)

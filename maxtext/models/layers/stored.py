@@ -10,7 +10,7 @@ from flax import struct
 
 from maxtext.models.weights import LAYER_AXIS
 from maxtext.parallel import matmul
-from maxtext_kernels import cpu_decode
+from maxtext_kernels import cpu_decode, grouped
 
 
 class Order(enum.Enum):
@@ -80,6 +80,50 @@ class StoredMatrix:
         elif self.order is not Order.SCANNED:
             layout = {Order.PANELS: cpu_decode.Layout.PANELS}[self.order]
         return cpu_decode.Stack(values, layout, math.prod(self.outputs))
+
+
+@struct.dataclass
+class StoredExperts:
+    """A matrix for each expert, which stands in an `nnx.Param` as a `StoredMatrix` does.
+
+    Attributes:
+      values: [experts, inputs, outputs], with layers at LAYER_AXIS if the model is scanned. They
+        are float32, bfloat16 or int8.
+      scales: for int8 values, float32, shaped like them with one input.
+      layer: which of the stack's layers this is.
+    """
+
+    values: Any
+    scales: Any
+    layer: Any
+
+    def logical_axes(self, inputs: str | None, outputs: str | None) -> "StoredExperts":
+        """Returns the same tree, with each array's logical axes as a partition spec."""
+        leading = ("expert", None)[: self.values.ndim - 2]
+        return StoredExperts(
+            jax.P(*leading, inputs, outputs),
+            None if self.scales is None else jax.P(*leading, None, outputs),
+            None if self.layer is None else jax.P(),
+        )
+
+    def kernel(self) -> jax.Array:
+        """Returns the layer's weights, [experts, inputs, outputs]. That may copy them."""
+        values = self._of_layer(self.values)
+        return values if self.scales is None else values * self._of_layer(self.scales)
+
+    def product(self, rows: jax.Array, sizes: jax.Array, experts: jax.Array) -> jax.Array:
+        """Returns each row times its expert's matrix. Only experts that have rows are read."""
+        y = grouped.stored_matmul(rows, self._layer(self.values), sizes)
+        if self.scales is not None:
+            scales, number = self._layer(self.scales)
+            y *= scales.at[experts, number, 0].get(mode="clip")
+        return y.astype(rows.dtype)
+
+    def _layer(self, x: jax.Array) -> grouped.Layer:
+        return grouped.Layer(x[:, None], 0) if self.layer is None else grouped.Layer(x, self.layer)
+
+    def _of_layer(self, x: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_index_in_dim(*self._layer(x), LAYER_AXIS, keepdims=False)
 
 
 def products(x: jax.Array, matrices: Sequence[StoredMatrix], dtype: Any) -> list[jax.Array]:

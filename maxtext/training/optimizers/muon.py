@@ -20,7 +20,7 @@ from maxtext.models.weights import LAYER_AXIS, Role, Weight, without_layer_axis
 from maxtext.training.optimizers import adam, newton_schulz
 from maxtext.training.state import moment_sharding
 
-_ROLES = Role.MATRIX, Role.ADAPTER
+_ROLES = Role.MATRIX, Role.ADAPTER, Role.EXPERTS, Role.ROUTER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,8 +124,10 @@ def _sides(weight: Weight) -> tuple[range, range]:
     """Returns the dimensions of one layer's weight that are its matrix's inputs, and its outputs.
 
     An unnamed dimension ahead of other outputs counts fused matrices, such as q, k and v. It is on
-    neither side, so each of them is updated as it would be on its own.
+    neither side, so each of them is updated as it would be on its own. So is each expert's.
     """
+    if weight.is_of_experts:
+        return range(1, 2), range(2, 3)
     outputs = range(weight.inputs, len(weight.shape))
     is_fused = len(outputs) > 1 and weight.axes[outputs[0]] is None
     return range(weight.inputs), outputs[1:] if is_fused else outputs
