@@ -384,3 +384,25 @@ def test_metrics_without_a_journal_and_a_journal_without_metrics(browser, run, t
     with opened(browser, report(tmp_path / "page.html", tmp_path / "j", tmp_path / "m")) as page:
         assert columns(page)["Training loss"] == [NONE, f"{run.values()[-1]:.3f}"]
         assert page.inner_text("#runs").count("no journal that this release can read") == 2
+
+
+def test_the_experts_load(browser, run, tmp_path):
+    keys = "decoder_block=mixtral", "num_experts=4", "num_experts_per_tok=2", "sparse_matmul=False"
+    mixture = helpers.Run(tmp_path).train(*keys, "capacity_factor=1", "load_balance_loss_weight=1")
+    stored, damaged = (with_losses(run, tmp_path / name, [1]) for name in ("stored", "damaged"))
+    shutil.copyfile(FIXTURES / "expert_load_v1/expert_load.json", stored / "expert_load.json")
+    (damaged / "expert_load.json").write_text('{"format_version": 1, "layers": [0], "tok')
+    with opened(browser, report(tmp_path / "page.html", mixture, stored, damaged, run)) as page:
+        for title in "Balance loss", "Busiest expert, times the mean load":
+            assert chart(page, title).locator(".curve").count() == 1
+        dropped = 100 * mixture.values("learning/moe_dropped")[0]
+        assert f"{dropped:.5g}" in hover(page, "Choices dropped by capacity_factor, %", 0)
+        new, old, broken = page.locator("#experts .card").all()
+        assert "Steps 0 to 3" in new.inner_text()
+        cells = [path.get_attribute("d").count("M") for path in old.locator("path").all()]
+        assert cells == [0, 29, 16, 24, 17, 9, 1]
+        assert "expert 9 of layer 5, at 4.02 times the mean" in " ".join(old.inner_text().split())
+        assert "expert_load.json is damaged" in broken.inner_text()
+        resize(page, PHONE)
+    with opened(browser, report(tmp_path / "dense.html", run)) as page:
+        assert page.locator("#experts").count() == 0
