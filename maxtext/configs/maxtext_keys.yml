@@ -4,10 +4,11 @@
 # They act, with MaxText's meaning. schema.py describes them.
 acts: [
   adam_b1, adam_b2, adam_eps, adam_eps_root, adam_weight_decay, adamw_mask, add_bos, add_eos,
-  async_checkpointing, attention, attention_bias, attention_type, base_emb_dim, base_mlp_dim,
-  base_moe_mlp_dim, base_num_decoder_layers, base_num_kv_heads, base_num_query_heads,
-  base_output_directory, beta_fast, beta_slow, capacity_factor, chat_template, chat_template_path,
-  checkpoint_period, checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, compile_topology,
+  async_checkpointing, attention, attention_bias, attention_sink, attention_type,
+  attn_logits_soft_cap, base_emb_dim, base_mlp_dim, base_moe_mlp_dim, base_num_decoder_layers,
+  base_num_kv_heads, base_num_query_heads, base_output_directory, beta_fast, beta_slow,
+  capacity_factor, chat_template, chat_template_path, checkpoint_period,
+  checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, compile_topology,
   compile_topology_num_slices, compile_xla_flags, compiled_trainstep_file, context,
   data_shuffle_seed, dataset_name, dataset_path, dataset_type, dcn_context_parallelism,
   dcn_data_parallelism, dcn_expert_parallelism, dcn_fsdp_parallelism,
@@ -19,40 +20,41 @@ acts: [
   enable_autocheckpoint, enable_checkpointing, enable_data_shuffling, enable_dropout,
   enable_goodput_recording, enable_nnx, enable_tensorboard, enable_wandb, eval_data_columns,
   eval_dataset_name, eval_interval, eval_per_device_batch_size, eval_split, eval_start_step,
-  eval_steps, first_num_dense_layers, fused_qkv, gcs_metrics, global_parameter_scale,
-  goodput_upload_interval_seconds, grad_dtype, gradient_accumulation_steps,
+  eval_steps, final_logits_soft_cap, first_num_dense_layers, fused_qkv, gcs_metrics,
+  global_parameter_scale, goodput_upload_interval_seconds, grad_dtype, gradient_accumulation_steps,
   gradient_clipping_threshold, grain_eval_files, grain_file_type, grain_num_threads,
   grain_train_files, grain_worker_count, hardware, head_dim, hf_access_token, hf_data_dir,
   hf_eval_files, hf_eval_split, hf_name, hf_path, hf_train_files, ici_context_parallelism,
   ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
-  ici_fsdp_transpose_parallelism, ici_tensor_parallelism, init_weights_seed, jax_cache_dir,
-  jax_distributed_initialization_timeout, key_proj, kv_lora_rank, kv_wa_proj, learning_rate,
-  learning_rate_final_fraction, learning_rate_schedule_steps, load_balance_loss_weight,
-  load_full_state_path, load_parameters_path, log_config, log_period, logits_dot_in_fp32,
-  logits_via_embedding, lora.enable_lora, lora.lora_alpha, lora.lora_rank, lr_schedule_type,
-  matmul_precision, max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings,
-  max_target_length, metrics_file, mla_kv, mla_q, mlp_activations, mlp_bias, mlpwi, mlpwi_0,
-  mlpwi_1, mlpwo, model_name, moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale,
-  mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, n_routing_groups,
-  normalization_layer_epsilon, normalize_embedding_logits, num_epoch, num_experts,
-  num_experts_per_tok, num_slices, offline_data_dir, opt_type, optimizer_memory_host_offload,
-  original_max_position_embeddings, out_proj, override_model_config, packing, per_device_batch_size,
-  profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, q_lora_rank, qk_nope_head_dim,
-  qk_rope_head_dim, qkv_proj, quantization, query_proj, query_wa_proj, remat_policy,
-  reuse_example_batch, rope_attention_scaling, rope_factor, rope_interleave,
-  rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale, rope_truncate, rope_type,
-  rope_use_scale, routed_bias, routed_bias_update_rate, routed_scaling_factor, routed_score_func,
-  run_name, sa_block_kv, sa_block_kv_compute, sa_block_kv_dkv, sa_block_kv_dkv_compute,
-  sa_block_kv_dq, sa_block_q, sa_block_q_dkv, sa_block_q_dq, save_checkpoint_on_completion,
-  save_checkpoint_on_start, save_config_to_gcs, scan_layers, sft_train_on_completion_only,
-  shard_optimizer_over_data, sharding_tolerance, shardy, shared_experts,
-  skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
-  skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, sparse_matmul, steps,
-  stop_strings, student_overrides, target_eval_loss, teacher_overrides, tokenize_eval_data,
-  tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group, train_data_columns,
-  train_split, trainable_parameters_mask, trainable_position_size, use_chat_template,
-  use_iota_embed, use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation, v_head_dim,
-  value_proj, vocab_size, wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype,
+  ici_fsdp_transpose_parallelism, ici_tensor_parallelism, inhomogeneous_layer_cycle_interval,
+  init_weights_seed, jax_cache_dir, jax_distributed_initialization_timeout, key_proj, kv_lora_rank,
+  kv_wa_proj, learning_rate, learning_rate_final_fraction, learning_rate_schedule_steps,
+  load_balance_loss_weight, load_full_state_path, load_parameters_path, local_rope_max_timescale,
+  log_config, log_period, logits_dot_in_fp32, logits_via_embedding, lora.enable_lora,
+  lora.lora_alpha, lora.lora_rank, lr_schedule_type, matmul_precision, max_num_checkpoints_to_keep,
+  max_num_seqs, max_position_embeddings, max_target_length, metrics_file, mla_kv, mla_q,
+  mlp_activations, mlp_activations_limit, mlp_bias, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name,
+  moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale, mu_dtype, muon_beta,
+  muon_consistent_rms, muon_weight_decay, n_routing_groups, normalization_layer_epsilon,
+  normalize_embedding_logits, num_epoch, num_experts, num_experts_per_tok, num_slices,
+  offline_data_dir, opt_type, optimizer_memory_host_offload, original_max_position_embeddings,
+  out_proj, override_model_config, packing, per_device_batch_size, profiler, profiler_steps, prompt,
+  pure_nnx, pure_nnx_decoder, q_lora_rank, qk_nope_head_dim, qk_rope_head_dim, qkv_proj,
+  quantization, query_proj, query_wa_proj, remat_policy, reuse_example_batch,
+  rope_attention_scaling, rope_factor, rope_interleave, rope_linear_scaling_factor,
+  rope_max_timescale, rope_min_timescale, rope_truncate, rope_type, rope_use_scale, routed_bias,
+  routed_bias_update_rate, routed_scaling_factor, routed_score_func, run_name, sa_block_kv,
+  sa_block_kv_compute, sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q,
+  sa_block_q_dkv, sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start,
+  save_config_to_gcs, scan_layers, sft_train_on_completion_only, shard_optimizer_over_data,
+  sharding_tolerance, shardy, shared_experts, skip_first_n_steps_for_profiler,
+  skip_jax_distributed_system, skip_step_interval, skip_step_on_spikes, skip_step_scaling_factor,
+  sliding_window_size, sparse_matmul, steps, stop_strings, student_overrides, target_eval_loss,
+  teacher_overrides, tokenize_eval_data, tokenize_train_data, tokenizer_path, tokenizer_type,
+  topk_routing_group, train_data_columns, train_split, trainable_parameters_mask,
+  trainable_position_size, use_chat_template, use_iota_embed, use_post_attn_norm, use_post_ffw_norm,
+  use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation, v_head_dim, value_proj,
+  vocab_size, wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype,
   wsd_decay_steps_fraction, wsd_decay_style, z_loss_multiplier,
 ]
 
@@ -594,7 +596,6 @@ refused:
   - lacks: "mixture of experts"
     instead: "take a dense model, such as qwen3-8b"
     keys:
-      inhomogeneous_layer_cycle_interval: 1
       padded_base_moe_mlp_dim: null
       float32_weight_sum: true
       float32_gate_logits: false
@@ -754,7 +755,6 @@ refused:
       use_untrainable_positional_embedding: false
       nope_layer_interval: -1
       partial_rotary_factor: 1.0
-      local_rope_max_timescale: -1
       global_rope_max_timescale: -1
       global_rope_proportion: 0.25
       local_rope_proportion: 1.0
@@ -762,18 +762,12 @@ refused:
   - lacks: "such layer"
     instead: "take a model of the Llama, Mistral, Qwen2, Qwen3 or GPT-3 family"
     keys:
-      final_logits_soft_cap: 0.0
       dense_init_scale: 1.0
       attention_output_dim: -1
       global_head_dim: 0
       global_num_kv_heads: 0
-      mlp_activations_limit: -1.0
       share_kv_projections: false
-      attention_sink: false
       chunk_attn_window_size: 0
-      attn_logits_soft_cap: 0.0
-      use_post_attn_norm: false
-      use_post_ffw_norm: false
       v_norm_with_scale: true
       qk_norm_with_scale: true
       hidden_size_per_layer_input: 0

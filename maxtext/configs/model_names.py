@@ -29,6 +29,16 @@ MODELS = {
     "deepseek3-test": Model("deepseek3-test", "deepseek-ai/DeepSeek-V3"),
     "deepseek3-tiny": Model("deepseek3-tiny", "deepseek-ai/DeepSeek-V3"),
     "kimi-k2-1t": Model("kimi-k2-1t", "moonshotai/Kimi-K2-Instruct"),
+    "gemma-2b": Model("gemma-2b", "google/gemma-2b"),
+    "gemma-7b": Model("gemma-7b", "google/gemma-7b"),
+    "gemma2-2b": Model("gemma2-2b", "google/gemma-2-2b"),
+    "gemma2-9b": Model("gemma2-9b", "google/gemma-2-9b"),
+    "gemma2-27b": Model("gemma2-27b", "google/gemma-2-27b"),
+    "gemma3-4b": Model("gemma3-4b", "google/gemma-3-4b-it"),
+    "gemma3-12b": Model("gemma3-12b", "google/gemma-3-12b-it"),
+    "gemma3-27b": Model("gemma3-27b", "google/gemma-3-27b-it"),
+    "gpt-oss-20b": Model("gpt-oss-20b", "unsloth/gpt-oss-20b-BF16"),
+    "gpt-oss-120b": Model("gpt-oss-120b", "unsloth/gpt-oss-120b-BF16"),
     "gpt3-52k": Model("gpt3-52k"),
     "gpt3-6b": Model("gpt3-6b"),
     "gpt3-22b": Model("gpt3-22b"),
@@ -68,10 +78,10 @@ MODELS = {
 }
 # MaxText's other models, by a pattern for the start of their names. The first match counts.
 _LACKING = {
-    "gemma": "a Gemma model",
+    "gemma4": "a Gemma 4 model",
     "olmo": "an OLMo model",
     "qwen3-(vl|omni)": "a multimodal model",
-    r"mixtral|deepseek|kimi|gpt-oss|llama4|envy|qwen3.*-a\d+b": "a mixture of experts",
+    r"mixtral|deepseek|kimi|llama4|envy|qwen3.*-a\d+b": "a mixture of experts",
 }
 
 

@@ -25,6 +25,9 @@ from maxtext.keys import (
 MAX_LAYERS = 4096
 MAX_EXPERTS = 2**14
 ExpertCount = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
+Activation = Literal["silu", "gelu", "exact_gelu", "relu", "sigmoid", "linear"]
+# The families in which one of MaxText's layers is several blocks.
+_BLOCKS_IN_A_LAYER = {"gemma2": 2}
 
 
 class CommonKeys(Keys):
@@ -39,7 +42,7 @@ class CommonKeys(Keys):
     base_mlp_dim: Width
     """Width of the MLP."""
     base_num_decoder_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-    """Number of blocks."""
+    """Number of blocks; in gemma2, of pairs of blocks."""
     base_num_query_heads: Heads
     """Query heads."""
     base_num_kv_heads: Heads
@@ -48,8 +51,8 @@ class CommonKeys(Keys):
     """Size of a head."""
     global_parameter_scale: Annotated[int, Field(gt=0, le=2**16)]
     """A power of two that multiplies the parameters, by doubling the base_* keys in turn."""
-    mlp_activations: Annotated[list[Literal["silu", "gelu", "relu", "linear"]], Field(min_length=1)]
-    """One input projection for each; their results are multiplied."""
+    mlp_activations: Annotated[list[Activation], Field(min_length=1)]
+    """One input projection for each; their results are multiplied. gelu is the tanh form."""
     normalization_layer_epsilon: Positive
     """Added to the mean square in each norm."""
     logits_via_embedding: bool
@@ -63,7 +66,7 @@ class CommonKeys(Keys):
     use_qk_norm: bool
     """Normalise each query and key before rotating it."""
     attention_bias: bool
-    """Biases on the queries, keys and values, for decoder_block=qwen2."""
+    """Biases on the queries, keys and values, in qwen2; in Gemma and gpt_oss, on the output too."""
     fold_query_scale: bool | None
     """Keep 1 / sqrt(head_dim) in the query kernel. Empty: as MaxText does for the family."""
     trainable_position_size: Annotated[int, Field(ge=-1, le=2**24)]
@@ -134,7 +137,8 @@ class CommonKeys(Keys):
     @property
     def layers(self) -> int:
         """The number of blocks, after global_parameter_scale."""
-        return self.base_num_decoder_layers * self._multipliers()[2]
+        blocks = _BLOCKS_IN_A_LAYER.get(self.decoder_block, 1)
+        return blocks * self.base_num_decoder_layers * self._multipliers()[2]
 
     def conflicts(self) -> Iterator[str]:
         """Yields a message for each reason why no family could build these keys."""
@@ -147,6 +151,11 @@ class CommonKeys(Keys):
         elif self.fused_qkv and self.heads != self.kv_heads:
             yield f"fused_qkv needs {kv_heads} to equal {heads}; or set fused_qkv=False"
         yield from self._rope_conflicts()
+        if self.attention_type != "global":  # With global, a family may mix its layers.
+            yield from self.window_conflicts()
+
+    def window_conflicts(self) -> Iterator[str]:
+        """Yields a message unless the keys give a window to every layer, or to none."""
         if (self.attention_type == "local_sliding") != (self.sliding_window_size > 0):
             yield (
                 f"attention_type={self.attention_type} with "
@@ -183,6 +192,32 @@ class Architecture(CommonKeys):
     """Architecture (recorded in our checkpoints)"""
 
     # A family lists those of the keys below that it reads. It is refused the others.
+    layer_types: list[Literal["sliding_attention", "full_attention"]]
+    """For each block, whether it has the window. Empty: as is usual in the family."""
+    inhomogeneous_layer_cycle_interval: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
+    """Blocks in each turn of gpt_oss's scan. 1 finds the shortest cycle."""
+    local_rope_max_timescale: Annotated[float, Field(ge=-1)]
+    """The theta of Gemma's layers with a window; -1 for rope_max_timescale."""
+    scale_local_rope: bool | None
+    """Stretch their wavelengths too, in gemma3. Empty: unless rope_type is default."""
+    query_pre_attn_scalar: Annotated[int, Field(ge=-1, lt=2**31)]
+    """Gemma divides its scores by the root of this. 0 means head_dim, and -1 width / heads."""
+    attn_logits_soft_cap: Amount
+    """A score s of attention becomes cap * tanh(s / cap); 0 for no cap."""
+    final_logits_soft_cap: Amount
+    """The same, for the logits."""
+    attention_sink: bool
+    """Each head has one more, learned, score, which takes a share of the softmax."""
+    use_post_attn_norm: bool
+    """Normalise the output of attention, before it is added."""
+    use_post_ffw_norm: bool
+    """The same, for the MLP."""
+    scale_embedding: bool
+    """Multiply Gemma's embedding by the root of the width. MaxText keeps that in the table."""
+    norm_adds_one: bool
+    """Gemma's norms multiply by 1 + scale. MaxText keeps that 1 in the scale."""
+    mlp_activations_limit: Annotated[float, Field(ge=-1)]
+    """The bound on the projections inside gpt_oss's experts."""
     num_experts: ExpertCount
     """Experts in each mixture."""
     num_experts_per_tok: ExpertCount
@@ -223,12 +258,22 @@ class Architecture(CommonKeys):
     """Of the latents' norms. Empty means normalization_layer_epsilon."""
 
     @property
+    def layers(self) -> int:
+        return len(self.layer_types) or super().layers
+
+    @property
     def expert_width(self) -> int:
         """base_moe_mlp_dim, after global_parameter_scale."""
         return self.base_moe_mlp_dim * self._multipliers()[0]
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
+        # The last of MaxText's layers may lack some of its blocks.
+        if not 0 <= super().layers - self.layers < _BLOCKS_IN_A_LAYER.get(self.decoder_block, 1):
+            yield (
+                f"layer_types has {self.layers} entries, and base_num_decoder_layers="
+                f"{self.base_num_decoder_layers} makes {super().layers} blocks; give one for each"
+            )
         if self.num_experts_per_tok > self.num_experts:
             yield (
                 f"num_experts_per_tok={self.num_experts_per_tok} is more than "

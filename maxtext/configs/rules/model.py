@@ -12,6 +12,9 @@ from maxtext.errors import collected, shorten
 from maxtext.models import families
 from maxtext.models.architecture import FAMILY_KEYS
 
+# The families that the default keys do not describe.
+_NEED_KEYS = "deepseek", "gemma2", "gemma3", "gpt_oss"
+
 
 def obstacles_to_a_model(c: Config) -> Iterator[str]:
     """Refuses keys that describe no model."""
@@ -63,7 +66,10 @@ def _refusals_of_the_family(c: Config) -> list[str]:
     """
     changed = [key for key in FAMILY_KEYS if getattr(c, key) != getattr(_defaults(), key)]
     is_unusual = c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2")
-    if not (changed or is_unusual or c.attention_type == "mla" or c.decoder_block == "deepseek"):
+    has_other_attention = c.attention_type == "mla" or (
+        c.attention_type == "global" and c.sliding_window_size
+    )
+    if not (changed or is_unusual or has_other_attention or c.decoder_block in _NEED_KEYS):
         return []
     family = families.get(c.decoder_block)
     obstacles = [_not_read(c, key) for key in changed if key not in family.keys]

@@ -51,6 +51,18 @@ _TOKENIZERS = {
         ("tokenizer.model",),
         "37f00374dea48658ee8f5d0f21895b9bc55cb0103939607c8185bfd1c6ca1f89",
     ),
+    "tokenizer.gemma": Bundled(
+        "sentencepiece",
+        "google/gemma-2b",
+        ("tokenizer.model",),
+        "61a7b147390c64585d6c3543dd6fc636906c9af3865a5548f27f31aee1d4c8e2",
+    ),
+    "tokenizer.gemma3": Bundled(
+        "sentencepiece",
+        "google/gemma-3-4b-it",
+        ("tokenizer.model",),
+        "a96dfa1c296977bd225176202b305aeb29f3f49cc7d54b15bd31e998f91b9736",
+    ),
     "qwen3-tokenizer": Bundled(
         "huggingface",
         "Qwen/Qwen3-0.6B",

@@ -7,6 +7,8 @@ it, for one that we cannot compute. One that writes them raises UserError, which
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from maxtext.errors import UserError, shorten
 from maxtext.models import params
 from maxtext.models.architecture import MAX_EXPERTS, MAX_LAYERS, Architecture
@@ -18,6 +20,7 @@ from maxtext.models.family import (
     require_one_of,
     require_sizes,
 )
+from maxtext.models.layers.attention import AttentionConfig
 
 LAYER = "model.layers.{layer}."
 OUTER_TENSORS = {
@@ -44,6 +47,7 @@ FIXED_KEYS = (*CONVENTIONS, "decoder_block", "mlp_activations", "rope_interleave
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], "silu"),
     **dict.fromkeys(["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh"], "gelu"),
+    **dict.fromkeys(["gelu", "gelu_python"], "exact_gelu"),
     "relu": "relu",
 }
 # The most that each size may be: far above any published model's.
@@ -198,6 +202,23 @@ def balance_remarks(settings: Settings) -> Iterator[str]:
             f"router_aux_loss_coef={shorten(weight)} is not applied; load_balance_loss_weight "
             "weights the balance loss here"
         )
+
+
+def export_attention(attention: AttentionConfig, name: str, x: np.ndarray) -> np.ndarray:
+    """Undoes a folded scale and neighbouring rotary pairs, in a weight such as "query/kernel"."""
+    module = name.partition("/")[0]
+    if attention.folded_scale and module == ("query_norm" if attention.qk_norm else "query"):
+        x = x / attention.score_scale
+    is_rotated = module in ("query", "key", "query_norm", "key_norm")
+    if is_rotated and attention.rope and attention.rope.interleaved:
+        x = np.concatenate([x[..., ::2], x[..., 1::2]], -1)
+    return x
+
+
+def export_final_norm(a: Architecture, name: str, x: np.ndarray) -> np.ndarray:
+    """Puts a tied head's normalisation into the final norm. Other weights stay as they are."""
+    is_normalized = a.logits_via_embedding and a.normalize_embedding_logits
+    return x * a.width**-0.5 if is_normalized and name == params.FINAL_NORM else x
 
 
 def refuse_export(a: Architecture, **is_unsupported: Any) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 from maxtext.errors import UserError, refuse
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import BlockConfig, DecoderConfig, Group
-from maxtext.models.families import _rope
+from maxtext.models.families import _rope, _windows
 from maxtext.models.layers.attention import AttentionConfig
 from maxtext.models.layers.experts import ExpertsConfig
 from maxtext.models.layers.mixture import MixtureConfig
@@ -30,16 +30,22 @@ class Traits:
     rotary: bool = True
     folds_query_scale: bool = False  # The default of fold_query_scale.
     takes_attention_bias: bool = False
+    normalizes_qk: bool = False  # Whatever use_qk_norm says.
+    mixes_windows: bool = False  # Even without layer_types, only some layers have the window.
 
 
 def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionConfig:
     """Returns the attention layer that the keys describe. Raises UserError if they conflict."""
     refuse(a.conflicts())
+    if not (traits.mixes_windows or a.layer_types):
+        refuse(a.window_conflicts())
     if a.attention_type == "mla":
         raise UserError(f"attention_type=mla is for decoder_block=deepseek, not {a.decoder_block}")
     folded = traits.folds_query_scale if a.fold_query_scale is None else a.fold_query_scale
     if a.attention_bias and not traits.takes_attention_bias:
-        raise UserError(f"attention_bias is for decoder_block=qwen2, not {a.decoder_block}")
+        raise UserError(
+            f"attention_bias is for decoder_block=qwen2, Gemma and gpt_oss, not {a.decoder_block}"
+        )
     if traits.rotary and a.head_dim % 2:
         raise UserError(f"head_dim={a.head_dim} must be even, as its elements rotate in pairs")
     return AttentionConfig(
@@ -49,7 +55,7 @@ def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionCon
         rope=_rope.from_keys(a) if traits.rotary else None,
         window=a.sliding_window_size,
         fused_qkv=a.fused_qkv,
-        qk_norm=norm if a.use_qk_norm else None,
+        qk_norm=norm if a.use_qk_norm or traits.normalizes_qk else None,
         qkv_bias=a.attention_bias,
         folded_scale=folded,
     )
@@ -71,6 +77,16 @@ def mixture(a: Architecture, expert_width: int) -> MixtureConfig:
     return MixtureConfig(experts, router)
 
 
+def mlp_as_expert_width(a: Architecture) -> int:
+    """Returns the experts' width in a family for which MaxText takes it from base_mlp_dim."""
+    if a.base_moe_mlp_dim not in (-1, a.base_mlp_dim):
+        raise UserError(
+            f"base_moe_mlp_dim={a.base_moe_mlp_dim} differs from base_mlp_dim={a.base_mlp_dim}, "
+            f"which is the experts' width in decoder_block={a.decoder_block}; give both one value"
+        )
+    return a.mlp_width
+
+
 def llama_block(a: Architecture, traits: Traits, output_dropout: bool = True) -> BlockConfig:
     """Returns a block of attention and an MLP, each after an RMSNorm."""
     norm = NormConfig(a.normalization_layer_epsilon)
@@ -79,5 +95,11 @@ def llama_block(a: Architecture, traits: Traits, output_dropout: bool = True) ->
 
 
 def repeated(a: Architecture, block: BlockConfig) -> DecoderConfig:
-    """Returns a decoder whose layers are all this block, and whose final norm is like its own."""
+    """Returns a decoder whose layers are all this block, and whose final norm is like its own.
+
+    With layer_types, only some of them keep its window.
+    """
+    if a.layer_types:
+        by_type = _windows.blocks_by_type(a, block)
+        return DecoderConfig(_windows.groups([by_type[kind] for kind in a.layer_types]), block.norm)
     return DecoderConfig((Group("layers", (block,), a.layers),), block.norm)

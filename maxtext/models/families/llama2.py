@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.models import families, params
+from maxtext.models import families
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
 from maxtext.models.families import _format, _rope, _standard
@@ -81,21 +81,12 @@ class LlamaFormat(HuggingFaceFormat):
 
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
         """Undoes a folded query scale, neighbouring rotary pairs and a normalised tied head."""
-        if not name.startswith(("self_attention/", params.FINAL_NORM)):
-            return x
-        a = architecture
+        a, (layer, _, inside) = architecture, name.partition("/")
+        if layer != "self_attention":
+            return _format.export_final_norm(a, name, x)
         attention = families.get(a.decoder_block).decoder(a).groups[0].cycle[0].mixer
-        assert isinstance(attention, AttentionConfig) and attention.rope
-        query = "self_attention/query/kernel", "self_attention/query/bias"
-        key = "self_attention/key/kernel", "self_attention/key/bias"
-        query_norm, key_norm = "self_attention/query_norm/scale", "self_attention/key_norm/scale"
-        if attention.folded_scale and name in ([query_norm] if attention.qk_norm else query):
-            x = x * a.head_dim**0.5
-        if attention.rope.interleaved and name in (*query, *key, query_norm, key_norm):
-            x = np.concatenate([x[..., ::2], x[..., 1::2]], -1)
-        if name == params.FINAL_NORM and a.logits_via_embedding and a.normalize_embedding_logits:
-            x = x * a.width**-0.5
-        return x
+        assert isinstance(attention, AttentionConfig)
+        return _format.export_attention(attention, inside, x)
 
 
-FAMILY = Family(decoder, LlamaFormat(), closest_family)
+FAMILY = Family(decoder, LlamaFormat(), closest_family, keys=("layer_types",))

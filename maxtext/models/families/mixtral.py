@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from maxtext.errors import UserError
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig, Names
 from maxtext.models.families import _format, _standard, llama2
@@ -22,14 +21,9 @@ _AS_PUBLISHED = {
 
 def decoder(a: Architecture) -> DecoderConfig:
     """Returns Mixtral's layers. MaxText takes its experts' width from base_mlp_dim."""
-    if a.base_moe_mlp_dim not in (-1, a.base_mlp_dim):
-        raise UserError(
-            f"base_moe_mlp_dim={a.base_moe_mlp_dim} differs from base_mlp_dim={a.base_mlp_dim}, "
-            f"which is the experts' width in decoder_block={a.decoder_block}; give both one value"
-        )
     block = dataclasses.replace(
         _standard.llama_block(a, _standard.Traits(folds_query_scale=True)),
-        feed_forward=_standard.mixture(a, a.mlp_width),
+        feed_forward=_standard.mixture(a, _standard.mlp_as_expert_width(a)),
         feed_forward_names=Names(_BLOCK, "post_self_attention_layer_norm"),
     )
     return _standard.repeated(a, block)

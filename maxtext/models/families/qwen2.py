@@ -5,7 +5,8 @@ from typing import Any
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
 from maxtext.models.families import _standard, llama2
-from maxtext.models.families.mistral import MistralFormat
+from maxtext.models.families._windows import GLOBAL, LOCAL
+from maxtext.models.families.mistral import WindowedFormat
 from maxtext.models.family import Family, Settings, require_one_of, require_sizes
 
 
@@ -15,22 +16,18 @@ def decoder(a: Architecture) -> DecoderConfig:
     return _standard.repeated(a, _standard.llama_block(a, traits, output_dropout=False))
 
 
-class QwenFormat(MistralFormat):
+class QwenFormat(WindowedFormat):
     """What transformers' Qwen models share: a window that is off unless a setting asks for it."""
 
-    window_setting = "use_sliding_window"
-
-    def window(self, settings: Settings) -> int:
+    def window_size(self, settings: Settings) -> int:
         is_used = settings.get("use_sliding_window") or False
         require_one_of("use_sliding_window", is_used, [False, True])
-        return super().window(settings) if is_used else 0
+        return super().window_size(settings) if is_used else 0
 
-    def full_layers(self, settings: Settings) -> int:
-        if count := settings.get("max_window_layers", 28):
+    def usual_types(self, settings: Settings) -> list[str]:
+        if first := settings.get("max_window_layers", 28) or 0:
             require_sizes(settings, "max_window_layers")
-        if "layer_types" in settings:
-            return super().full_layers(settings)
-        return min(settings["num_hidden_layers"], count or 0)
+        return [GLOBAL if i < first else LOCAL for i in range(int(settings["num_hidden_layers"]))]
 
     def write_settings(self, architecture: Architecture, positions: int) -> Settings:
         is_used = bool(architecture.sliding_window_size)
@@ -61,4 +58,4 @@ class Qwen2Format(QwenFormat):
         return super().read_settings(settings) | {"attention_bias": True}
 
 
-FAMILY = Family(decoder, Qwen2Format(), llama2.closest_family)
+FAMILY = Family(decoder, Qwen2Format(), llama2.closest_family, keys=("layer_types",))

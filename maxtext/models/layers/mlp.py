@@ -1,6 +1,7 @@
 """The MLP, gated or plain."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -20,6 +21,8 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "linear": lambda x: x,
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,  # The tanh form.
+    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
 }
 

@@ -17,6 +17,7 @@ class NormConfig:
 
     epsilon: float
     layer_norm: bool = False
+    adds_one: bool = False  # An RMSNorm that multiplies by 1 + scale.
 
 
 class Norm(nnx.Module):
@@ -24,13 +25,15 @@ class Norm(nnx.Module):
 
     def __init__(self, size: int, config: NormConfig) -> None:
         self.config = config
-        initial = 0.0 if config.layer_norm else 1.0
+        initial = 0.0 if config.layer_norm or config.adds_one else 1.0
         self.scale = nnx.Param(Weight((size,), ("norm",), Role.NORM, mean=initial))
         if config.layer_norm:
             self.bias = nnx.Param(Weight((size,), ("norm",), Role.BIAS))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         scale = self.scale[...].astype(jnp.float32)
+        if self.config.layer_norm or self.config.adds_one:
+            scale += 1
         if on_single_cpu() and not self.config.layer_norm:
             rows = x.reshape(-1, len(scale))
             return cpu_rowwise.rms_norm(rows, scale, self.config.epsilon).reshape(x.shape)
@@ -38,5 +41,5 @@ class Norm(nnx.Module):
         if self.config.layer_norm:
             y -= y.mean(-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.config.epsilon)
-        y = y * (1 + scale) + self.bias[...] if self.config.layer_norm else y * scale
+        y = y * scale + self.bias[...] if self.config.layer_norm else y * scale
         return y.astype(x.dtype)
