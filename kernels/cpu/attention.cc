@@ -12,6 +12,10 @@ std::string FindError(const Problem& p) {
     return "the head size must be from 1 to " + to_string(kMaxHeadSize) + ", not " +
            to_string(p.head_size);
   }
+  if (p.value_size < 1 || p.value_size > p.head_size) {
+    return "v's head size must be from 1 to that of k";
+  }
+  if (p.depths && p.window < 1) return "a window holds at least 1 token";
   if (p.kv_heads < 1 || p.heads < 1 || p.heads % p.kv_heads != 0) {
     return "the query heads must be a multiple of the key-value heads";
   }
@@ -27,6 +31,9 @@ std::string FindError(const Problem& p) {
       if (end <= key || end > p.keys) {
         return "mask[" + to_string(row) + ", " + to_string(key) + "] is " + to_string(end) +
                ", but must be from " + to_string(key + 1) + " to " + to_string(p.keys);
+      }
+      if (p.depths && p.depths[row * p.keys + key] < 0) {
+        return "depths[" + to_string(row) + ", " + to_string(key) + "] is negative";
       }
     }
   }

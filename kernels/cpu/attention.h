@@ -10,7 +10,7 @@
 
 namespace maxtext {
 
-// What is wrong with the sizes, the mask or the offsets; empty if nothing is.
+// What is wrong with the sizes, the mask, the depths or the offsets; empty if nothing is.
 std::string FindError(const Problem& problem);
 
 // For a problem that has no error. `threads` only tunes how the work is cut and ordered.

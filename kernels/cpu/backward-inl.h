@@ -6,7 +6,8 @@
 struct KeyTile {
   Span span;
   float *keys, *keys_transposed, *values_transposed, *d_keys, *d_values;
-  alignas(64) int32_t mask[kTile];  // 0 on padding.
+  alignas(64) int32_t mask[kTile];    // 0 on padding.
+  alignas(64) int32_t depths[kTile];  // With a window.
 };
 
 struct QueryTile {
@@ -17,7 +18,8 @@ struct QueryTile {
   float *queries_down,
       *d_out_down;  // For sums over tokens. With a float to a lane, the same arrays.
   const float* logsumexp;
-  float mean[kTile];  // out . d_out - d_logsumexp, which the softmax's gradient subtracts.
+  float mean[kTile];      // out . d_out - d_logsumexp, which the softmax's gradient subtracts.
+  int32_t floors[kTile];  // With a window.
 };
 
 template <class T, class Lane>
@@ -30,19 +32,22 @@ void StartKeys(const Problem& p, const Task& task, int64_t tile, float* scratch,
   keys.d_keys = scratch + 3 * block_size;
   keys.d_values = scratch + 4 * block_size;
   const auto k = KeyRows<const T>(p, p.k, task.row, keys.span, task.kv_head);
-  const auto v = KeyRows<const T>(p, p.v, task.row, keys.span, task.kv_head);
+  const auto v = ValueRows<const T>(p, p.v, task.row, keys.span, task.kv_head);
   Lane::PackDown(k, keys.keys);
   Lane::PackAcrossAsDown(k, keys.keys_transposed);
   Lane::PackAcrossAsDown(v, keys.values_transposed);
   std::fill_n(keys.d_keys, 2 * block_size, 0.f);
   std::fill_n(keys.mask, kTile, 0);
   std::copy_n(p.mask + task.row * p.keys + keys.span.first, keys.span.count, keys.mask);
+  if (!p.depths) return;
+  std::fill_n(keys.depths, kTile, 0);
+  std::copy_n(p.depths + task.row * p.keys + keys.span.first, keys.span.count, keys.depths);
 }
 
 template <class T, class Lane>
 void StartQueries(const Problem& p, const BackwardArrays& arrays, int64_t row, QueryTile& q) {
   const auto queries = QueryRows<const T>(p, p.q, row, q.span, q.head);
-  const auto d_out = QueryRows<const T>(p, arrays.d_out, row, q.span, q.head);
+  const auto d_out = OutputRows<const T>(p, arrays.d_out, row, q.span, q.head);
   Lane::PackAcross(queries, q.queries);
   Lane::PackAcross(d_out, q.d_out);
   if constexpr (Lane::kPerLane > 1) {
@@ -50,9 +55,10 @@ void StartQueries(const Problem& p, const BackwardArrays& arrays, int64_t row, Q
     Lane::PackDown(d_out, q.d_out_down);
   }
   q.first_position = p.offset[row] + q.span.first;
+  for (int i = 0; p.depths && i < q.span.count; ++i) q.floors[i] = p.Floor(row, q.span.first + i);
   const int64_t statistic = p.StatisticIndex(row, q.span.first, q.head);
   q.logsumexp = arrays.logsumexp + statistic;
-  const auto out = QueryRows<const T>(p, arrays.out, row, q.span, q.head);
+  const auto out = OutputRows<const T>(p, arrays.out, row, q.span, q.head);
   for (int token = 0; token < out.count; ++token) {
     Vec sum{};
     for (int i = 0; i < out.width; i += kLanes) {
@@ -70,8 +76,9 @@ void PrefetchNextVisit(const Problem& p, const Schedule& schedule, const Backwar
   if (head % p.group() == 0) head -= p.group(), --tile;
   if (tile < 0 || !schedule.AnyVisible(task.row, tile, task.begin, task.end)) return;
   const Span span = TileSpan(tile, p.queries);
-  for (const void* array : {p.q, arrays.d_out, arrays.out}) {
-    ahead.Add(QueryRows<const T>(p, array, task.row, span, head));
+  ahead.Add(QueryRows<const T>(p, p.q, task.row, span, head));
+  for (const void* array : {arrays.d_out, arrays.out}) {
+    ahead.Add(OutputRows<const T>(p, array, task.row, span, head));
   }
   if (schedule.AnyVisible(task.row, tile, 0, task.begin)) {
     ahead.Add(QueryRows<float>(p, arrays.d_q_sum, task.row, span, head));
@@ -79,28 +86,40 @@ void PrefetchNextVisit(const Problem& p, const Schedule& schedule, const Backwar
 }
 
 // In place: a part's dots become probabilities, and the probabilities' gradient that of the dots.
-template <bool kPartial>
-void SoftmaxGradient(Part part, const QueryTile& q, const KeyTile& keys, float scale, float* scores,
-                     float* gradient) {
+template <TileKind kKind, bool kCapped>
+void SoftmaxGradient(const Problem& p, Part part, const QueryTile& q, const KeyTile& keys,
+                     float* scores, float* gradient) {
+  const int columns = kKind == TileKind::kFull ? kTile : part.keys;
+  const float scale = p.scale, unit = CapAndUnit(p, part.queries, columns, scores);
   const int32_t first_key = keys.span.first + part.first_key;
   for (int row = 0; row < part.queries; ++row) {
     const int query = part.first_query + row;
     const Vec logsumexp = Splat(q.logsumexp[query]), mean = Splat(q.mean[query]);
-    const int32_t position = q.first_position + query;
-    for (int column = 0; column < (kPartial ? part.keys : kTile); column += kLanes) {
+    Queries one{Ints{} + (q.first_position + query)};
+    if (kKind == TileKind::kWindowed) one.floor = Ints{} + q.floors[query];
+    for (int column = 0; column < columns; column += kLanes) {
       const int at = row * kTile + column;
-      Vec score = Scaled(Load(scores + at), scale);
-      if (kPartial) {
-        const Ints index = Iota(Lanes{}) + (first_key + column);
-        const Ints end = LoadAs<Ints>(keys.mask + part.first_key + column);
-        const Ints visible = (index <= position) & (end > position);
-        score = visible ? score : Splat(kMasked);
+      const Vec dots = Load(scores + at);
+      Vec score = Scaled(dots, unit);
+      if (kKind != TileKind::kFull) {
+        const int key = part.first_key + column;
+        Keys some{Iota(Lanes{}) + (first_key + column), LoadAs<Ints>(keys.mask + key)};
+        if (kKind == TileKind::kWindowed) some.depth = LoadAs<Ints>(keys.depths + key);
+        score = Masked<kKind>(score, one, some);
       }
       const Vec probability = Exp(score - logsumexp);
       Store(scores + at, probability);
-      Store(gradient + at, (Load(gradient + at) - mean) * scale * probability);
+      const Vec slope = kCapped ? (1.f - dots * dots) * scale : Splat(scale);
+      Store(gradient + at, (Load(gradient + at) - mean) * slope * probability);
     }
   }
+}
+
+template <bool kCapped>
+auto SoftmaxGradientOf(TileKind kind) {
+  return kind == TileKind::kFull      ? SoftmaxGradient<TileKind::kFull, kCapped>
+         : kind == TileKind::kPartial ? SoftmaxGradient<TileKind::kPartial, kCapped>
+                                      : SoftmaxGradient<TileKind::kWindowed, kCapped>;
 }
 
 // Takes over the sum of d_q from the task that holds the keys before, once that is done with it.
@@ -121,15 +140,16 @@ void TakeQueryGradient(const Problem& p, const Schedule& schedule, const Backwar
 template <class Lane>
 void BackwardPart(Prefetcher& ahead, const Problem& p, TileKind kind, Part part, QueryTile& q,
                   KeyTile& keys, float* scores, float* gradient) {
-  const int m = part.queries, n = part.keys, size = p.head_size;
+  const int m = part.queries, n = part.keys, size = p.head_size, value_size = p.value_size;
   // Where the part's tokens start in a plain block, and in one that is packed down.
   const int query = part.first_query * kTile, query_down = query / Lane::kPerLane;
   const int key = part.first_key * kTile, key_down = key / Lane::kPerLane;
   Dots<Lane>(ahead, m, n, size, q.queries + query, keys.keys_transposed + part.first_key, scores);
-  Dots<Lane>(ahead, m, n, size, q.d_out + query, keys.values_transposed + part.first_key, gradient);
-  const auto softmax = kind == TileKind::kPartial ? SoftmaxGradient<true> : SoftmaxGradient<false>;
-  softmax(part, q, keys, p.scale, scores, gradient);
-  AddWeighted<kTransposed, kAdd, Lane>(ahead, n, m, size, Lane::Down(scores, m, scores),
+  Dots<Lane>(ahead, m, n, value_size, q.d_out + query, keys.values_transposed + part.first_key,
+             gradient);
+  const auto softmax = p.soft_cap ? SoftmaxGradientOf<true>(kind) : SoftmaxGradientOf<false>(kind);
+  softmax(p, part, q, keys, scores, gradient);
+  AddWeighted<kTransposed, kAdd, Lane>(ahead, n, m, value_size, Lane::Down(scores, m, scores),
                                        q.d_out_down + query_down, keys.d_values + key);
   AddWeighted<kTransposed, kAdd, Lane>(ahead, n, m, size, Lane::Down(gradient, m, scores),
                                        q.queries_down + query_down, keys.d_keys + key);
@@ -185,7 +205,7 @@ void BackwardAs(const Problem& p, const Schedule& schedule, const BackwardArrays
   for (int i = 0; i < count; ++i) {
     const KeyTile& keys = block[i];
     Unpack(keys.d_keys, KeyRows<T>(p, arrays.d_k, task.row, keys.span, task.kv_head));
-    Unpack(keys.d_values, KeyRows<T>(p, arrays.d_v, task.row, keys.span, task.kv_head));
+    Unpack(keys.d_values, ValueRows<T>(p, arrays.d_v, task.row, keys.span, task.kv_head));
   }
 }
 

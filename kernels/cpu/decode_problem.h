@@ -55,6 +55,8 @@ struct PagedAttention {
   void* keys;                // [pages, K, D, kPage]
   void* values;              // [pages, K, kPage, D]
   float* out;                // [T, H, D]
+  float soft_cap = 0;        // If not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap).
+  const float* sinks = nullptr;  // [H], or null: one more score for each head, with no value.
 
   int64_t group() const { return heads / kv_heads; }
   const int32_t* Table(int64_t token) const { return tables + token * table_size; }

@@ -8,8 +8,8 @@ namespace {
 // Reads an attention call's arguments, and remembers the first thing that is wrong with them.
 class Call {
  public:
-  Call(Buffer q, Buffer k, Buffer v, Buffer mask, Buffer offset, float scale,
-       std::string_view instruction_set)
+  Call(Buffer q, Buffer k, Buffer v, Buffer mask, Buffer offset, Buffer depths, float scale,
+       float soft_cap, int32_t window, std::string_view instruction_set)
       : kernels_(FindKernels(instruction_set)), type_(q.element_type()) {
     const Shape q_shape = ShapeOf(q), k_shape = ShapeOf(k);
     if (!kernels_) error_ = "this CPU cannot run " + std::string(instruction_set);
@@ -25,11 +25,13 @@ class Call {
     for (int64_t size : leading_) p.batch *= size;
     p.queries = q_shape[t], p.heads = q_shape[t + 1], p.head_size = q_shape[t + 2];
     p.keys = k_shape[t], p.kv_heads = k_shape[t + 1];
+    p.value_size = v.dimensions().size() ? v.dimensions().back() : 0;
     p.dtype = ToDtype(type_);
-    p.scale = scale;
-    p.q = LikeQueries("q", q), p.k = LikeKeys("k", k), p.v = LikeKeys("v", v);
+    p.scale = scale, p.soft_cap = soft_cap, p.window = window;
+    p.q = LikeQueries("q", q), p.k = LikeKeys("k", k), p.v = LikeValues("v", v);
     p.mask = static_cast<int32_t*>(Data("mask", mask, ffi::S32, {p.keys}));
     p.offset = static_cast<int32_t*>(Data("offset", offset, ffi::S32, {}));
+    if (window) p.depths = static_cast<int32_t*>(Data("depths", depths, ffi::S32, {p.keys}));
   }
 
   void* LikeQueries(const char* name, Buffer buffer) {
@@ -37,6 +39,12 @@ class Call {
   }
   void* LikeKeys(const char* name, Buffer buffer) {
     return Data(name, buffer, type_, {problem_.keys, problem_.kv_heads, problem_.head_size});
+  }
+  void* LikeOutput(const char* name, Buffer buffer) {
+    return Data(name, buffer, type_, {problem_.queries, problem_.heads, problem_.value_size});
+  }
+  void* LikeValues(const char* name, Buffer buffer) {
+    return Data(name, buffer, type_, {problem_.keys, problem_.kv_heads, problem_.value_size});
   }
   float* LikeLogsumexp(const char* name, Buffer buffer) {
     return static_cast<float*>(Data(name, buffer, ffi::F32, {problem_.heads, problem_.queries}));
@@ -71,36 +79,40 @@ class Call {
   std::string error_;
 };
 
-ffi::Future Forward(ffi::ThreadPool pool, float scale, std::string_view instruction_set, Buffer q,
-                    Buffer k, Buffer v, Buffer mask, Buffer offset, Result out, Result logsumexp) {
-  Call call(q, k, v, mask, offset, scale, instruction_set);
-  return call.Run(pool, ForwardArrays{call.LikeQueries("out", *out),
+ffi::Future Forward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window,
+                    std::string_view instruction_set, Buffer q, Buffer k, Buffer v, Buffer mask,
+                    Buffer offset, Buffer depths, Result out, Result logsumexp) {
+  Call call(q, k, v, mask, offset, depths, scale, soft_cap, window, instruction_set);
+  return call.Run(pool, ForwardArrays{call.LikeOutput("out", *out),
                                       call.LikeLogsumexp("logsumexp", *logsumexp)});
 }
 
-ffi::Future Backward(ffi::ThreadPool pool, float scale, std::string_view instruction_set, Buffer q,
-                     Buffer k, Buffer v, Buffer mask, Buffer offset, Buffer out, Buffer logsumexp,
-                     Buffer d_out, Buffer d_logsumexp, Result d_q, Result d_k, Result d_v,
-                     Result scratch) {
-  Call call(q, k, v, mask, offset, scale, instruction_set);
+ffi::Future Backward(ffi::ThreadPool pool, float scale, float soft_cap, int32_t window,
+                     std::string_view instruction_set, Buffer q, Buffer k, Buffer v, Buffer mask,
+                     Buffer offset, Buffer depths, Buffer out, Buffer logsumexp, Buffer d_out,
+                     Buffer d_logsumexp, Result d_q, Result d_k, Result d_v, Result scratch) {
+  Call call(q, k, v, mask, offset, depths, scale, soft_cap, window, instruction_set);
   return call.Run(
-      pool, BackwardArrays{call.LikeQueries("out", out), call.LikeLogsumexp("logsumexp", logsumexp),
-                           call.LikeQueries("d_out", d_out),
+      pool, BackwardArrays{call.LikeOutput("out", out), call.LikeLogsumexp("logsumexp", logsumexp),
+                           call.LikeOutput("d_out", d_out),
                            call.LikeLogsumexp("d_logsumexp", d_logsumexp),
                            call.LikeQueries("d_q", *d_q), call.LikeKeys("d_k", *d_k),
-                           call.LikeKeys("d_v", *d_v), call.QuerySum(*d_q, *scratch)});
+                           call.LikeValues("d_v", *d_v), call.QuerySum(*d_q, *scratch)});
 }
 
 auto BindProblem() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .Attr<float>("scale")
+      .Attr<float>("soft_cap")
+      .Attr<int32_t>("window")
       .Attr<std::string_view>("instruction_set")
       .Arg<Buffer>()   // q
       .Arg<Buffer>()   // k
       .Arg<Buffer>()   // v
       .Arg<Buffer>()   // mask
-      .Arg<Buffer>();  // offset
+      .Arg<Buffer>()   // offset
+      .Arg<Buffer>();  // depths, which are not read if the window is 0
 }
 
 XLA_FFI_DEFINE_HANDLER(kForward, Forward, BindProblem().Ret<Buffer>().Ret<Buffer>());

@@ -108,10 +108,12 @@ ffi::Error MultiplyGroups(ffi::ThreadPool pool, std::string_view instruction_set
   return ffi::Error::Success();
 }
 
-ffi::Error Attend(ffi::ThreadPool pool, float scale, int64_t window, bool separate_rows,
-                  std::string_view instruction_set, Floats3 q, Floats3 k, Floats3 v, Index layer,
-                  ffi::BufferR1<ffi::S32> positions, ffi::BufferR2<ffi::S32> tables, Buffer keys,
-                  Buffer values, ffi::Result<Floats3> out, Result new_keys, Result new_values) {
+ffi::Error Attend(ffi::ThreadPool pool, float scale, float soft_cap, int64_t window,
+                  bool separate_rows, std::string_view instruction_set, Floats3 q, Floats3 k,
+                  Floats3 v, Index layer, ffi::BufferR1<ffi::S32> positions,
+                  ffi::BufferR2<ffi::S32> tables, Buffer keys, Buffer values,
+                  ffi::BufferR1<ffi::F32> sinks, ffi::Result<Floats3> out, Result new_keys,
+                  Result new_values) {
   const Kernels* kernels = FindKernels(instruction_set);
   const auto invalid = [](const std::string& error) {
     return Invalid("paged attention: " + error);
@@ -121,11 +123,13 @@ ffi::Error Attend(ffi::ThreadPool pool, float scale, int64_t window, bool separa
   if (pool_shape.size() != 5) return invalid("the cache needs five axes");
   const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], size = q.dimensions()[2];
   const int64_t layers = pool_shape[0], pages = pool_shape[1], kv_heads = pool_shape[2];
+  const bool has_sinks = sinks.element_count() > 0;
   if (pool_shape != Shape{layers, pages, kv_heads, size, decode::kPage} ||
       ShapeOf(values) != Shape{layers, pages, kv_heads, decode::kPage, size} ||
       Shape(k.dimensions().begin(), k.dimensions().end()) != Shape{tokens, kv_heads, size} ||
       !(v.dimensions() == k.dimensions()) || !(out->dimensions() == q.dimensions()) ||
-      positions.dimensions()[0] != tokens || tables.dimensions()[0] != tokens) {
+      positions.dimensions()[0] != tokens || tables.dimensions()[0] != tokens ||
+      (has_sinks && sinks.dimensions()[0] != heads)) {
     return invalid("the shapes do not match");
   }
   if (!IsFloat(keys.element_type()) || keys.element_type() != values.element_type()) {
@@ -155,7 +159,9 @@ ffi::Error Attend(ffi::ThreadPool pool, float scale, int64_t window, bool separa
                                          tables.typed_data(),
                                          (char*)keys.untyped_data() + offset,
                                          (char*)values.untyped_data() + offset,
-                                         out->typed_data()};
+                                         out->typed_data(),
+                                         soft_cap,
+                                         has_sinks ? sinks.typed_data() : nullptr};
   if (const std::string error = decode::Check(attention); !error.empty()) return invalid(error);
   decode::Run(attention, kernels->decode, TeamSize(pool));
   return ffi::Error::Success();
@@ -185,6 +191,7 @@ XLA_FFI_DEFINE_HANDLER(kPagedAttention, Attend,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Attr<float>("scale")
+                           .Attr<float>("soft_cap")
                            .Attr<int64_t>("window")
                            .Attr<bool>("separate_rows")
                            .Attr<std::string_view>("instruction_set")
@@ -196,6 +203,7 @@ XLA_FFI_DEFINE_HANDLER(kPagedAttention, Attend,
                            .Arg<ffi::BufferR2<ffi::S32>>()
                            .Arg<Buffer>()
                            .Arg<Buffer>()
+                           .Arg<ffi::BufferR1<ffi::F32>>()
                            .Ret<Floats3>()
                            .Ret<Buffer>()
                            .Ret<Buffer>());

@@ -11,30 +11,39 @@ struct Panel {
   float* out;      // Not yet divided by `sum`.
   alignas(64) float max[kTile];
   alignas(64) float sum[kTile];
+  alignas(64) int32_t floors[kTile];  // With a window.
 };
 
 // What decides which pairs of a part are visible, from its first query and first key on.
 struct Visibility {
   int32_t first_position, first_key;
-  const int32_t* mask;
+  const int32_t *mask, *depths, *floors;
+
+  Visibility FromQuery(int query) const {
+    return {first_position + query, first_key, mask, depths, floors + query};
+  }
 };
 
 // Turns kN vectors of columns from dots into unnormalised probabilities, and updates their running
 // `max` and `sum`. `factors` gets what the earlier output must be multiplied by, now that the
 // maximum may have risen.
-template <bool kPartial, int kN>
-INLINE void SoftmaxColumns(int keys, float scale, Visibility seen, float* scores,
-                           float* running_max, float* running_sum, float* factors) {
+template <TileKind kKind, int kN>
+INLINE void SoftmaxColumns(int keys, float unit, Visibility seen, float* scores, float* running_max,
+                           float* running_sum, float* factors) {
   Vec max[kN], sum[kN];
   UNROLL for (int n = 0; n < kN; ++n) max[n] = Load(running_max + n * kLanes), sum[n] = Vec{};
   for (int key = 0; key < keys; ++key) {
     UNROLL for (int n = 0; n < kN; ++n) {
       float* at = scores + key * kTile + n * kLanes;
-      Vec score = Scaled(Load(at), scale);
-      if (kPartial) {
-        const Ints position = Iota(Lanes{}) + (seen.first_position + n * kLanes);
-        const Ints visible = (position >= seen.first_key + key) & (position < seen.mask[key]);
-        score = visible ? score : Splat(kMasked);
+      Vec score = Scaled(Load(at), unit);
+      if (kKind != TileKind::kFull) {
+        Queries queries{Iota(Lanes{}) + (seen.first_position + n * kLanes)};
+        Keys one{Ints{} + (seen.first_key + key), Ints{} + seen.mask[key]};
+        if (kKind == TileKind::kWindowed) {
+          queries.floor = LoadAs<Ints>(seen.floors + n * kLanes);
+          one.depth = Ints{} + seen.depths[key];
+        }
+        score = Masked<kKind>(score, queries, one);
       }
       max[n] = Max(max[n], score);
       Store(at, score);
@@ -58,18 +67,17 @@ INLINE void SoftmaxColumns(int keys, float scale, Visibility seen, float* scores
 }
 
 // The columns of a part from `done` on: kN vectors at a time, then the rest in fewer.
-template <bool kPartial, int kN = 4>
-void Softmax(Part part, int done, float scale, Visibility seen, float* scores, Panel& panel,
+template <TileKind kKind, int kN = 4>
+void Softmax(Part part, int done, float unit, Visibility seen, float* scores, Panel& panel,
              float* factors) {
   for (; RoundUpToLanes(part.queries) - done >= kN * kLanes; done += kN * kLanes) {
     const int query = part.first_query + done;
-    SoftmaxColumns<kPartial, kN>(
-        part.keys, scale, {seen.first_position + done, seen.first_key, seen.mask}, scores + done,
-        panel.max + query, panel.sum + query, factors + done);
+    SoftmaxColumns<kKind, kN>(part.keys, unit, seen.FromQuery(done), scores + done,
+                              panel.max + query, panel.sum + query, factors + done);
   }
   if constexpr (kN > 1) {
     if (done < part.queries) {
-      Softmax<kPartial, kN / 2>(part, done, scale, seen, scores, panel, factors);
+      Softmax<kKind, kN / 2>(part, done, unit, seen, scores, panel, factors);
     }
   }
 }
@@ -93,11 +101,14 @@ void StartPanel(const Problem& p, int64_t row, Panel& panel) {
   // Finite, so that a query which has seen no key yet gets exp(-inf) and not exp(-inf + inf).
   std::fill_n(panel.max, kTile, std::numeric_limits<float>::lowest());
   std::fill_n(panel.sum, kTile, 0.f);
+  for (int i = 0; p.depths && i < kTile; ++i) {
+    panel.floors[i] = i < panel.span.count ? p.Floor(row, panel.span.first + i) : 0;
+  }
 }
 
 template <class T>
 void FinishPanel(const Problem& p, const ForwardArrays& arrays, int64_t row, const Panel& panel) {
-  const auto out = QueryRows<T>(p, arrays.out, row, panel.span, panel.head);
+  const auto out = OutputRows<T>(p, arrays.out, row, panel.span, panel.head);
   for (int token = 0; token < out.count; ++token) {
     const float inverse = 1 / panel.sum[token];
     for (int i = 0; i < out.width; i += kLanes) {
@@ -114,17 +125,21 @@ template <class Lane>
 void ForwardTile(Prefetcher& ahead, const Problem& p, const Schedule& schedule, int64_t row,
                  int64_t key_tile, const float* keys, const float* values, Panel& panel,
                  float* scores) {
-  const bool partial = schedule.Kind(row, panel.tile, key_tile) == TileKind::kPartial;
-  const auto softmax = partial ? Softmax<true> : Softmax<false>;
+  const TileKind kind = schedule.Kind(row, panel.tile, key_tile);
+  const auto softmax = kind == TileKind::kFull      ? Softmax<TileKind::kFull>
+                       : kind == TileKind::kPartial ? Softmax<TileKind::kPartial>
+                                                    : Softmax<TileKind::kWindowed>;
   alignas(64) float factors[kTile];
   for (const Part part : schedule.CutByQueries(row, panel.tile, key_tile)) {
     const int32_t first_key = key_tile * kTile + part.first_key;
     const int32_t first_position = p.offset[row] + panel.span.first + part.first_query;
-    const Visibility seen{first_position, first_key, p.mask + row * p.keys + first_key};
+    const int64_t at = row * p.keys + first_key;
+    const Visibility seen{first_position, first_key, p.mask + at,
+                          p.depths ? p.depths + at : nullptr, panel.floors + part.first_query};
     Dots<Lane>(ahead, part.keys, part.queries, p.head_size, keys + part.first_key * kTile,
                panel.queries + part.first_query, scores);
-    softmax(part, 0, p.scale, seen, scores, panel, factors);
-    AddWeighted<kTransposed, kRescaleAdd, Lane>(ahead, part.queries, part.keys, p.head_size,
+    softmax(part, 0, CapAndUnit(p, part.keys, part.queries, scores), seen, scores, panel, factors);
+    AddWeighted<kTransposed, kRescaleAdd, Lane>(ahead, part.queries, part.keys, p.value_size,
                                                 Lane::Down(scores, part.keys, scores),
                                                 values + part.first_key / Lane::kPerLane * kTile,
                                                 panel.out + part.first_query * kTile, factors);
@@ -143,12 +158,12 @@ void PrefetchDuring(const Problem& p, const ForwardArrays& arrays, const Task& t
   }
   for (int i = 0; i < count; ++i) {
     if (panels[i]->last_key_tile != key_tile) continue;
-    ahead.Add(QueryRows<T>(p, arrays.out, task.row, panels[i]->span, panels[i]->head));
+    ahead.Add(OutputRows<T>(p, arrays.out, task.row, panels[i]->span, panels[i]->head));
   }
   if (key_tile == panels[count - 1]->last_key_tile) return;
-  for (const void* array : {p.k, p.v}) {
-    ahead.Add(KeyRows<const T>(p, array, task.row, TileSpan(key_tile + 1, p.keys), task.kv_head));
-  }
+  const Span next = TileSpan(key_tile + 1, p.keys);
+  ahead.Add(KeyRows<const T>(p, p.k, task.row, next, task.kv_head));
+  ahead.Add(ValueRows<const T>(p, p.v, task.row, next, task.kv_head));
 }
 
 // A panel starts at its first tile of keys and finishes at its last, so that its queries and its
@@ -178,7 +193,7 @@ void ForwardAs(const Problem& p, const Schedule& schedule, const ForwardArrays& 
 
     const Span span = TileSpan(key_tile, p.keys);
     Lane::PackAcross(KeyRows<const T>(p, p.k, task.row, span, task.kv_head), keys);
-    Lane::PackDown(KeyRows<const T>(p, p.v, task.row, span, task.kv_head), values);
+    Lane::PackDown(ValueRows<const T>(p, p.v, task.row, span, task.kv_head), values);
     PrefetchDuring<T>(p, arrays, task, key_tile, seeing, seeing_count, ahead);
     for (int i = 0; i < seeing_count; ++i) {
       if (!seeing[i]->started) StartPanel<T, Lane>(p, task.row, *seeing[i]);

@@ -5,6 +5,8 @@
 
 #include "kernels/cpu/tile-inl.h"
 
+#include "kernels/cpu/scores-inl.h"
+
 #include "kernels/cpu/backward-inl.h"
 #include "kernels/cpu/forward-inl.h"
 #include "kernels/cpu/matmul-inl.h"

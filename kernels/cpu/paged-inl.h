@@ -26,6 +26,11 @@ void StoreTokens(const PagedAttention& p, const Readers& readers) {
   for (int i = 0; i < readers.count; ++i) store(p, readers.tokens[i], readers.kv_head);
 }
 
+void CapScores(float* scores, int count, float cap) {
+  const float inverse = 1 / cap;
+  for (int i = 0; i < count; i += kLanes) Store(scores + i, Tanh(Load(scores + i) * inverse) * cap);
+}
+
 // Turns a query's scores on a page into weights, of which those outside [first, last] are 0. Its
 // sums so far are scaled down if the greatest score has risen.
 INLINE void Weigh(float* scores, int first, int last, float& greatest, float* total, float* out,
@@ -93,9 +98,9 @@ void AttendAs(const PagedAttention& p, const Readers& readers, float* scratch) {
   const Strided<float> q{scratch + kPanelScratch, padded_size}, out{q.Row(queries), padded_size};
   const Strided<float> scores{out.Row(queries), kPage}, totals{scores.Row(queries), kLanes};
   float* const greatest = totals.Row(queries);
+  const auto head = [&](int query) { return readers.kv_head * group + query % group; };
   const auto place = [&](int query) {
-    return (readers.tokens[query / group] * p.heads + readers.kv_head * group + query % group) *
-           size;
+    return (readers.tokens[query / group] * p.heads + head(query)) * size;
   };
   for (int query = 0; query < queries; ++query) {
     const float* const from = p.q + place(query);
@@ -105,6 +110,8 @@ void AttendAs(const PagedAttention& p, const Readers& readers, float* scratch) {
     std::fill_n(out.Row(query), padded_size, 0.f);
     Store(totals.Row(query), Vec{});
     greatest[query] = std::numeric_limits<float>::lowest();
+    // A sink is a first key, whose value is 0.
+    if (p.sinks) greatest[query] = p.sinks[head(query)], totals.Row(query)[0] = 1;
   }
 
   for (Visit at = NextVisit(p, readers, 0, 0), next; at.end; at = next) {
@@ -124,6 +131,7 @@ void AttendAs(const PagedAttention& p, const Readers& readers, float* scratch) {
       AddPanel({q.Row(first) + i, q.stride}, rows, keys.From(i, 0), std::min(kDepth, size - i),
                kPage, scores.From(first, 0), i == 0, ahead, scratch);
     }
+    if (p.soft_cap) CapScores(scores.Row(first), rows * kPage, p.soft_cap);
     for (int64_t reader = at.begin; reader < at.end; ++reader) {
       const int64_t token = readers.tokens[reader];
       for (int query = reader * group; query < (reader + 1) * group; ++query) {

@@ -1,6 +1,7 @@
 // What the kernels are given. All arrays are dense and row-major.
 //
-// Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size.
+// Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size,
+// Dv that of the values.
 #ifndef KERNELS_CPU_PROBLEM_H_
 #define KERNELS_CPU_PROBLEM_H_
 
@@ -24,10 +25,19 @@ struct Problem {
   float scale;
   const void* q;          // [B, T, H, D]
   const void* k;          // [B, S, K, D]
-  const void* v;          // [B, S, K, D]
+  const void* v;          // [B, S, K, Dv]
   const int32_t* mask;    // [B, S]: the query at position i sees key j when j <= i < mask[j].
   const int32_t* offset;  // [B]: the position of the first query.
+  int64_t value_size = head_size;  // Dv, at most D.
+  float soft_cap = 0;  // If not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap).
+  // [B, S], or null. With them, the query must also be fewer than `window` deeper than the key.
+  const int32_t* depths = nullptr;
+  int32_t window = 0;
 
+  // The least depth of the keys that a query sees. It needs `depths`.
+  int32_t Floor(int64_t row, int64_t query) const {
+    return depths[row * keys + offset[row] + query] - (window - 1);
+  }
   int64_t group() const { return heads / kv_heads; }
   int64_t query_tiles() const { return CeilDiv(queries, kTile); }
   int64_t key_tiles() const { return CeilDiv(keys, kTile); }
@@ -40,24 +50,30 @@ struct Problem {
   int64_t KeyIndex(int64_t row, int64_t key, int64_t kv_head) const {
     return ((row * keys + key) * kv_heads + kv_head) * head_size;
   }
+  int64_t OutputIndex(int64_t row, int64_t query, int64_t head) const {
+    return ((row * queries + query) * heads + head) * value_size;
+  }
+  int64_t ValueIndex(int64_t row, int64_t key, int64_t kv_head) const {
+    return ((row * keys + key) * kv_heads + kv_head) * value_size;
+  }
   int64_t StatisticIndex(int64_t row, int64_t query, int64_t head) const {
     return (row * heads + head) * queries + query;
   }
 };
 
 struct ForwardArrays {
-  void* out;         // [B, T, H, D]
+  void* out;         // [B, T, H, Dv]
   float* logsumexp;  // [B, H, T]: of the scaled scores, in base e.
 };
 
 struct BackwardArrays {
-  const void* out;           // [B, T, H, D]
+  const void* out;           // [B, T, H, Dv]
   const float* logsumexp;    // [B, H, T]
-  const void* d_out;         // [B, T, H, D]
+  const void* d_out;         // [B, T, H, Dv]
   const float* d_logsumexp;  // [B, H, T]
   void* d_q;                 // [B, T, H, D]
   void* d_k;                 // [B, S, K, D]
-  void* d_v;                 // [B, S, K, D]
+  void* d_v;                 // [B, S, K, Dv]
   float* d_q_sum;            // [B, T, H, D] of scratch; may be d_q itself in float32.
 };
 

@@ -10,7 +10,8 @@
 
 namespace maxtext {
 
-enum class TileKind { kEmpty, kPartial, kFull };
+// In a partial tile the mask hides some pairs. In a windowed one, the depths may hide some too.
+enum class TileKind { kEmpty, kPartial, kWindowed, kFull };
 
 // The tokens of one tile: `count` of them from index `first`.
 struct Span {
@@ -45,6 +46,7 @@ class Parts {
 };
 
 // Keeps the least and greatest mask value of each key tile, which is enough to classify any tile.
+// With a window it keeps the same of each key tile's depths, and of each query tile's floors.
 class Schedule {
  public:
   explicit Schedule(const Problem& problem);
@@ -53,8 +55,14 @@ class Schedule {
     const Span queries = TileSpan(query_tile, problem_.queries);
     const int64_t first = problem_.offset[row] + queries.first, last = first + queries.count - 1;
     const int64_t first_key = key_tile * kTile;
-    const Ends& ends = ends_[row * problem_.key_tiles() + key_tile];
+    const Range& ends = ends_[row * problem_.key_tiles() + key_tile];
     if (first_key > last || ends.greatest <= first) return TileKind::kEmpty;
+    if (problem_.depths) {
+      const Range& depths = depths_[row * problem_.key_tiles() + key_tile];
+      const Range& floors = floors_[row * problem_.query_tiles() + query_tile];
+      if (depths.greatest < floors.least) return TileKind::kEmpty;
+      if (depths.least < floors.greatest) return TileKind::kWindowed;
+    }
     // A short last key tile is never full, so its padding is always masked.
     return first_key + kTile - 1 <= first && ends.least > last ? TileKind::kFull
                                                                : TileKind::kPartial;
@@ -73,11 +81,16 @@ class Schedule {
   int64_t LastKeyTile(int64_t row, int64_t query_tile) const;
 
  private:
-  struct Ends {
+  struct Range {
     int32_t least, greatest;
   };
+  static Range RangeOf(const int32_t* values, int count);
+  Range Depths(int64_t row, Span keys) const;
+  Range Floors(int64_t row, Span queries) const;
+
   Problem problem_;
-  std::vector<Ends> ends_;  // [B, key tiles]
+  std::vector<Range> ends_, depths_;  // [B, key tiles]
+  std::vector<Range> floors_;         // [B, query tiles]
 };
 
 }  // namespace maxtext

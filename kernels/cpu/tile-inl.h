@@ -28,6 +28,18 @@ Rows<T> KeyRows(const Problem& p, const void* array, int64_t row, Span span, int
           static_cast<int>(p.head_size)};
 }
 
+template <class T>
+Rows<T> OutputRows(const Problem& p, const void* array, int64_t row, Span span, int64_t head) {
+  return {(T*)array + p.OutputIndex(row, span.first, head), p.heads * p.value_size, span.count,
+          static_cast<int>(p.value_size)};
+}
+
+template <class T>
+Rows<T> ValueRows(const Problem& p, const void* array, int64_t row, Span span, int64_t kv_head) {
+  return {(T*)array + p.ValueIndex(row, span.first, kv_head), p.kv_heads * p.value_size, span.count,
+          static_cast<int>(p.value_size)};
+}
+
 // The place of an element in a block that is packed as it lies.
 INLINE int Packed(int token, int element) {
   return element / kTile * kTileSize + token * kTile + element % kTile;
@@ -262,10 +274,3 @@ void AddWeighted(Prefetcher& ahead, int m, int k, int head_size, const float* we
                                  factors);
   }
 }
-
-// Scores are scaled, and not the queries, which in bfloat16 would be rounded again.
-// Adding 0 keeps the product from fusing with a later subtraction. So both passes round a score
-// alike, and a query's greatest score minus its maximum is 0, however large it is.
-INLINE Vec Scaled(Vec dots, float scale) { return dots * scale + 0.f; }
-
-constexpr float kMasked = -std::numeric_limits<float>::infinity();

@@ -115,3 +115,16 @@ INLINE Vec Exp(Vec x) {
   p = p * f + 1.f;
   return p * (Vec)((Bits)shifted << 23);
 }
+
+// tanh(x), to a relative 4e-7. NaN stays NaN.
+INLINE Vec Tanh(Vec x) {
+  x = -Max(Splat(-9.f), -Max(Splat(-9.f), x));  // Beyond 9, tanh rounds to 1.
+  // A minimax fit of tanh(x) / x on [0, 9], by a ratio of two polynomials in x^2.
+  const Vec square = x * x;
+  Vec above = square * 1.34198253e-8f + 2.0661264e-5f;
+  Vec below = square * 7.80473044e-7f + 3.29103845e-4f;
+  above = above * square + 3.49899614e-3f, below = below * square + 2.58902069e-2f;
+  above = above * square + 0.133839801f, below = below * square + 0.46717301f;
+  above = above * square + 1.f, below = below * square + 1.f;
+  return x * above / below;
+}

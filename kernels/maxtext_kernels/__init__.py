@@ -1,6 +1,7 @@
 """Attention over forests of tokens. Public: `attention` and `masks`.
 
-Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size.
+Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size,
+Dv that of the values.
 """
 
 from maxtext_kernels import masks

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +52,8 @@ def _forward(
     masking: Masking,
     options: Options,
 ) -> Results:
-    arguments = q, k, v, masking.ends, masking.offset
-    templates = q, tiled.logsumexp_template(q)
-    out, logsumexp = _call("forward", instruction_set, options, arguments, templates)
-    return Results(out, logsumexp)
+    call = _handler("forward", instruction_set, tiled.forward_templates(q, v), masking, options)
+    return Results(*call(q, k, v, *_arrays(masking)))
 
 
 def _backward(
@@ -69,26 +67,36 @@ def _backward(
     cotangents: Results,
 ) -> Gradients:
     """The C++ computes `tiled.softmax_mean` itself, as it loads each tile of queries."""
-    arguments = q, k, v, masking.ends, masking.offset
     saved = results.out, results.logsumexp, cotangents.out, cotangents.logsumexp
     # XLA gives a custom call no scratch memory on a CPU, so the float32 sum of d_q is a result.
     scratch = q[:0] if q.dtype == jnp.float32 else q.astype(jnp.float32)
-    templates = q, k, v, scratch
-    d_q, d_k, d_v, _ = _call("backward", instruction_set, options, arguments + saved, templates)
+    call = _handler("backward", instruction_set, (q, k, v, scratch), masking, options)
+    d_q, d_k, d_v, _ = call(q, k, v, *_arrays(masking), *saved)
     return Gradients(d_q, d_k, d_v)
 
 
-def _call(
+def _arrays(masking: Masking) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the ends, the offset and the depths. With no window, the last are not read."""
+    return masking.ends, masking.offset, masking.ends if masking.depths is None else masking.depths
+
+
+def _handler(
     name: str,
     instruction_set: str,
-    options: Options,
-    arguments: Sequence[jax.Array],
     templates: Sequence[jax.Array],
-) -> Sequence[jax.Array]:
-    """Calls a handler of ffi_attention.cc, with the arguments in its order.
+    masking: Masking,
+    options: Options,
+) -> Callable[..., Sequence[jax.Array]]:
+    """Returns a handler of ffi_attention.cc, which takes the arrays in its order.
 
     Each result has the shape and dtype of its template, and under shard_map varies as that does.
     """
     types = [jax.ShapeDtypeStruct.like(x) for x in templates]
     call = jax.ffi.ffi_call(f"maxtext_attention_{name}", types, vmap_method="broadcast_all")
-    return call(*arguments, scale=np.float32(options.scale), instruction_set=instruction_set)
+    return functools.partial(
+        call,
+        scale=np.float32(options.scale),
+        soft_cap=np.float32(options.soft_cap),
+        window=np.int32(masking.window),
+        instruction_set=instruction_set,
+    )

@@ -69,6 +69,8 @@ def paged_attention(
     scale: float,
     window: int,
     separate_rows: bool,
+    soft_cap: float = 0.0,
+    sinks: jax.Array | None = None,
     instruction_set: str = INSTRUCTION_SETS[0],
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Stores the keys and values of T new tokens, each of which attends to its row so far.
@@ -87,6 +89,8 @@ def paged_attention(
       scale: of the scores.
       window: the tokens that a query sees, itself included; 0 for all.
       separate_rows: a promise that no token reads the page that another writes to.
+      soft_cap: if not 0, each scaled score s becomes soft_cap * tanh(s / soft_cap).
+      sinks: [H], one more score for each head, with no value.
       instruction_set: one of those that this CPU runs.
 
     Returns:
@@ -99,7 +103,9 @@ def paged_attention(
         *(x.astype(jnp.float32) for x in (q, k, v)),
         *(jnp.asarray(x, jnp.int32) for x in (layer, positions, tables)),
         *pools,
+        np.zeros(0, np.float32) if sinks is None else sinks.astype(jnp.float32),
         scale=np.float32(scale),
+        soft_cap=np.float32(soft_cap),
         window=np.int64(window),
         separate_rows=separate_rows,
         instruction_set=instruction_set,

@@ -62,7 +62,7 @@ def on_this_target(
     def interpreted_forward(
         q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
     ) -> Results:
-        templates = Results(q, tiled.logsumexp_template(q))
+        templates = tiled.forward_templates(q, v)
         return _call(bound_forward, templates, (q, k, v, masking, options))
 
     def interpreted_backward(

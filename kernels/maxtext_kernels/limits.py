@@ -26,6 +26,8 @@ class Problem:
     dtype: str
     is_causal: bool  # `Masking.is_causal` is set, and no offset was given.
     has_cap: bool = False  # `Options.soft_cap` is set.
+    has_depths: bool = False  # `Masking.depths` are given.
+    value_size: int = 0  # If the values are narrower than the keys.
 
 
 def tpu_max_tile(target: Target) -> int:
@@ -59,7 +61,9 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
                 jax.__version_info__ >= _MOSAIC_GPU_JAX
             ),
             f"takes bfloat16, not {p.dtype}": p.dtype == "bfloat16",
-            f"takes head sizes 64, 128 and 256, not {p.head_size}": p.head_size in (64, 128, 256),
+            f"takes head sizes 64, 128 and 256, and 192 with values of up to 128, not "
+            f"{p.head_size}": p.head_size in (64, 128, 256)
+            or (p.head_size == 192 and 0 < p.value_size <= 128),
         },
         "triton": {
             needs_ampere: platform == "cpu" or target.capability >= AMPERE,
@@ -77,14 +81,16 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
         "cudnn": {
             "needs an NVIDIA GPU in this machine": "NVIDIA" in target.kind and target.is_present,
             needs_ampere: target.capability >= AMPERE,
-            "takes only plain causal rows": p.is_causal and p.queries == p.keys,
+            "takes only plain causal rows": p.is_causal
+            and p.queries == p.keys
+            and not p.has_depths,
+            "takes no cap on scores": not p.has_cap,
+            "takes only values as wide as the keys": not p.value_size,
             f"takes bfloat16, not {p.dtype}": p.dtype == "bfloat16",
             f"takes head sizes 8, 16, ... 128, not {p.head_size}": p.head_size in range(8, 129, 8),
             f"takes even lengths, not {p.keys}": p.keys % 2 == 0,
         },
     }
-    if p.has_cap and backend in needs:
-        return "takes no cap on scores"
     return next((cause for cause, holds in needs.get(backend, {}).items() if not holds), "")
 
 

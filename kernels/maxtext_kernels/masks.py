@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+MAX_WINDOW = 2**31 - 1  # No int32 depths are further apart.
+
 
 def causal(batch: int, length: int) -> np.ndarray:
     """Returns the int32 [batch, length] mask in which a token sees itself and all before it."""
@@ -26,16 +28,41 @@ def packed(segment_ids: ArrayLike) -> jax.Array:
     return jax.lax.cummin(ends, axis=ids.ndim - 1, reverse=True)
 
 
-def window(mask: ArrayLike, size: int) -> jax.Array:
+def window(mask: ArrayLike, size: int, depths: ArrayLike | None = None) -> jax.Array:
     """Narrows a causal or packed mask: a token sees itself and at most `size - 1` before it.
 
-    The mask and the result are int32 [..., S]. Distance is counted along the row, so this is not
-    a window by depth on a branching tree.
+    The arrays are int32 [..., S]. Without `depths`, distance is counted along the row, which is
+    not a window on a branching tree. With them, each key ends after the last query that is fewer
+    than `size` deeper. On a tree, earlier branches may go deeper than that, so the op must be given
+    the depths too; the narrowed mask lets it skip more tiles.
     """
     if size < 1:
         raise ValueError(f"a window holds at least 1 token, not {size}")
     length = np.shape(mask)[-1]
-    return jnp.minimum(mask, jnp.arange(length, dtype=jnp.int32) + min(size, length))
+    if depths is None:
+        return jnp.minimum(mask, jnp.arange(length, dtype=jnp.int32) + min(size, length))
+    return _ends_in_reach(jnp.asarray(mask), jnp.asarray(depths), min(size, MAX_WINDOW))
+
+
+@jax.jit
+def _ends_in_reach(ends: jax.Array, depths: jax.Array, size: ArrayLike) -> jax.Array:
+    """Moves each end back over the tokens that are `size` or more deeper than its key.
+
+    It tries steps of each power of two, the longest first. A step over the key itself always fails.
+    """
+    steps = 2 ** jnp.arange(ends.shape[-1].bit_length(), dtype=jnp.int32)
+
+    def double(least: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.minimum(least, jnp.roll(least, step, axis=-1)), least
+
+    def step_back(ends: jax.Array, level: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        step, least = level
+        is_too_deep = jnp.take_along_axis(least, ends - 1, -1, mode="clip") - depths >= size
+        return jnp.where(is_too_deep, ends - step, ends), None
+
+    # For each step, the least depth among so many tokens up to each one.
+    _, least = jax.lax.scan(double, depths, steps)
+    return jax.lax.scan(step_back, ends, (steps, least), reverse=True)[0]
 
 
 def tree(parents: ArrayLike) -> np.ndarray:
@@ -60,3 +87,17 @@ def tree(parents: ArrayLike) -> np.ndarray:
                 ends[path.pop()] = token
             path.append(token)
     return mask
+
+
+def depths(mask: ArrayLike) -> np.ndarray:
+    """Returns each token's depth in its tree, int32 [..., S], with 0 at a root.
+
+    `mask` is a causal, packed or tree mask, with no window. It is read on the host.
+    """
+
+    def of_row(ends: np.ndarray) -> np.ndarray:
+        # The tokens before one are its ancestors, except those whose subtrees have ended.
+        ended = np.cumsum(np.bincount(ends, minlength=len(ends) + 1))[:-1]
+        return np.arange(len(ends)) - ended
+
+    return np.apply_along_axis(of_row, -1, np.asarray(mask)).astype(np.int32)

@@ -1,6 +1,7 @@
 """The named values that the attention op hands to every backend, and those that it gets back.
 
-Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size.
+Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size,
+Dv that of the values.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ import jax
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Masking:
-    """Which keys each query sees. A pytree: `ends` and `offset` may be traced.
+    """Which keys each query sees. A pytree: its arrays may be traced.
 
     Attributes:
       ends: int32 [B, S]. The query at position i sees key j exactly when j <= i < ends[j], and
@@ -22,12 +23,17 @@ class Masking:
         last T positions. Backends are always given int32 [B].
       is_causal: static. A promise that every query whose result is used sees exactly all keys up
         to itself. cuDNN then ignores `ends`; the other backends still use it to skip padding.
+      depths: int32 [B, S], none negative; or None. With them, the query at position i sees key j
+        only if depths[i] - depths[j] < window too. On chains, `masks.window` needs neither.
+      window: static. At least 1 with `depths`, and 0 without.
     """
 
     # `Any`, because JAX also fills a pytree with partition specs, shapes and batch axes.
     ends: Any
     offset: Any = None
     is_causal: bool = dataclasses.field(default=False, metadata={"static": True})
+    depths: Any = None
+    window: int = dataclasses.field(default=0, metadata={"static": True})
 
 
 class Tile(NamedTuple):
@@ -75,9 +81,9 @@ class Results(NamedTuple):
     """What a forward pass returns, or the cotangents of that.
 
     Attributes:
-      out: [B, T, H, D], in q's dtype.
-      logsumexp: float32 [B, H, T], of the scaled scores that each query sees. The kernels put
-        heads before tokens; `dispatch.attend` transposes it for the caller.
+      out: [B, T, H, Dv], in q's dtype.
+      logsumexp: float32 [B, H, T], of the scores that each query sees. The kernels put heads
+        before tokens; `dispatch.attend` transposes it for the caller.
     """
 
     out: jax.Array

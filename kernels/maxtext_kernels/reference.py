@@ -14,6 +14,9 @@ def attention(
     keys, kv_heads = k.shape[1:3]
     position = (masking.offset[:, None] + jnp.arange(queries))[:, :, None]
     visible = (jnp.arange(keys) <= position) & (position < masking.ends[:, None, :])  # [B, T, S]
+    if masking.depths is not None:
+        depth = jnp.take_along_axis(masking.depths, position[..., 0], axis=1)[:, :, None]
+        visible &= depth - masking.depths[:, None, :] < masking.window
 
     grouped = q.reshape(batch, queries, kv_heads, heads // kv_heads, size)
     scores = jnp.einsum("BTKGD,BSKD->BKGTS", grouped, k, preferred_element_type=jnp.float32)

@@ -26,6 +26,8 @@ def capped(
 def through_cap(d_scores: jax.Array, capped_dots: jax.Array, options: Options) -> jax.Array:
     """Returns the gradient of the scaled dots, from that of the scores.
 
-    `capped_dots` are from `capped`, and not yet masked.
+    `capped_dots` are from `capped`. They may have been masked with -inf, which gives 0.
     """
-    return d_scores * (1 - capped_dots * capped_dots) if options.soft_cap else d_scores
+    if not options.soft_cap:
+        return d_scores
+    return d_scores * jnp.maximum(1 - capped_dots * capped_dots, 0.0)

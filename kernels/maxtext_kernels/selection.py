@@ -4,6 +4,7 @@ The choice depends on the device and the shapes, never on a timing, so every hos
 of a run chooses alike.
 """
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -25,6 +26,7 @@ BACKENDS = ("cpu", "gpu", "triton", "tpu", "cudnn", "xla", "reference")
 # cuDNN's backward pass does five matmuls a tile, where ours, which is deterministic, does seven.
 PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu", "triton"], "tpu": ["tpu"]}
 _TRIAL_LENGTH, _TRIAL_TOLERANCE = 1100, 0.03
+_TRIAL_CAP = 1.5  # Low enough to matter: the scores have a spread of 1.
 _TRIAL_SECONDS = 300  # It takes a few, most of them in the compiler.
 _AFTER_A_HANG = {"cudnn": "triton", "gpu": "triton"}
 log = logging.getLogger(__name__)
@@ -52,7 +54,14 @@ def choose(problem: Problem, target: Target) -> str:
         if cause and not _is_expected_to_run(backend, target):
             continue
         if not cause and target.platform != "cpu" and target.is_present:
-            cause = trial(backend, problem.head_size, problem.dtype)
+            cause = trial(
+                backend,
+                problem.head_size,
+                problem.dtype,
+                problem.value_size,
+                problem.has_cap,
+                problem.has_depths,
+            )
         if not cause:
             log.info("attention: the %s backend, on %s", backend, target.kind)
             return backend
@@ -70,19 +79,34 @@ def _is_expected_to_run(backend: str, target: Target) -> bool:
 
 
 @functools.cache
-def trial(backend: str, head_size: int, dtype: str) -> str:
+def trial(
+    backend: str,
+    head_size: int,
+    dtype: str,
+    value_size: int = 0,
+    has_cap: bool = False,
+    has_depths: bool = False,
+) -> str:
     """Compares the backend with the reference on a small input, forward and backward.
 
-    Returns what went wrong, as the rest of a sentence, or "" if nothing did.
+    The other arguments are fields of `Problem`: those that make a kernel of its own. Returns what
+    went wrong, as the rest of a sentence, or "" if nothing did.
 
     Raises:
       TimeoutError: if it hangs. A kernel that hangs keeps the device, so no other can be tried.
     """
     outcome: Future[float] = Future()
+    length = _TRIAL_LENGTH
+    if backend == "tpu":  # Nearly three of the chip's largest tiles, which ask for the most VMEM.
+        length = 3 * limits.tpu_max_tile(current_target()) - 60
+    is_causal = backend == "cudnn"
+    problem = Problem(
+        1, length, length, head_size, dtype, is_causal, has_cap, has_depths, value_size
+    )
 
     def run() -> None:
         try:
-            outcome.set_result(_greatest_error(backend, head_size, dtype))
+            outcome.set_result(_greatest_error(backend, problem))
         except Exception as failure:  # Whatever a compiler or a driver may raise.
             outcome.set_exception(failure)
 
@@ -103,20 +127,22 @@ def trial(backend: str, head_size: int, dtype: str) -> str:
     return "" if error < _TRIAL_TOLERANCE else f"is off by {error:.1%} in its trial"
 
 
-def _greatest_error(backend: str, head_size: int, dtype: str) -> float:
+def _greatest_error(backend: str, problem: Problem) -> float:
     """Returns the greatest relative error among the results and the three gradients."""
-    rng, length = np.random.default_rng(0), _TRIAL_LENGTH
-    if backend == "tpu":  # Nearly three of the chip's largest tiles, which ask for the most VMEM.
-        length = 3 * limits.tpu_max_tile(current_target()) - 60
+    rng, length, head_size = np.random.default_rng(0), problem.keys, problem.head_size
+    value_size = problem.value_size or head_size
     q, k, v, d_out = (
-        rng.standard_normal((1, length, heads, head_size)).astype(jnp.dtype(dtype))
-        for heads in (2, 1, 1, 2)
+        rng.standard_normal((1, length, *head)).astype(jnp.dtype(problem.dtype))
+        for head in ((2, head_size), (1, head_size), (1, value_size), (2, value_size))
     )
     parents, is_cudnn = np.arange(length) - 1, backend == "cudnn"
     if not is_cudnn:  # A fork and a second tree make tiles of every kind.
         parents[[length * 6 // 11, length * 10 // 11]] = length * 5 // 11, -1
     masking = Masking(masks.tree(parents[None]), np.zeros(1, np.int32), is_causal=is_cudnn)
-    options = Options(scale=head_size**-0.5)
+    if problem.has_depths:  # The window is shorter than the trunk, and than either branch.
+        depths = masks.depths(masking.ends)
+        masking = dataclasses.replace(masking, depths=depths, window=length // 12)
+    options = Options(head_size**-0.5, soft_cap=_TRIAL_CAP if problem.has_cap else 0)
     d_logsumexp = None if is_cudnn else rng.standard_normal((1, 2, length), np.float32)
 
     def results(name: str, dtype: str) -> list[np.ndarray]:
@@ -135,5 +161,5 @@ def _greatest_error(backend: str, head_size: int, dtype: str) -> float:
         arrays = jax.jit(run)(*(x.astype(jnp.dtype(dtype)) for x in (q, k, v, d_out)))
         return [np.asarray(x, np.float32) for x in jax.tree.leaves(arrays)]
 
-    pairs = zip(results(backend, dtype), results("reference", "float32"), strict=True)
+    pairs = zip(results(backend, problem.dtype), results("reference", "float32"), strict=True)
     return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))

@@ -62,15 +62,14 @@ def padded_attention(
     The queries are padded to a multiple of `tiles[0]`, and the keys to a multiple of `tiles[1]`.
     """
     if q.size == 0:
-        return Results(q, logsumexp_template(q))
+        return forward_templates(q, v)
     # A kernel may take the maximum before it scales. Only the sign goes into q, which is exact.
     if options.scale < 0:
         q, options = -q, dataclasses.replace(options, scale=-options.scale)
     elif options.scale == 0:
         q, options = q * 0, dataclasses.replace(options, scale=1.0)
     queries, (query_tile, key_tile) = q.shape[1], tiles
-    # No query sees a padding key, whose end is 0. A padding query gets no gradient.
-    masking = dataclasses.replace(masking, ends=pad(masking.ends, key_tile))
+    masking = pad_keys(masking, key_tile)  # A padding query gets no gradient.
     q, k, v = pad(q, query_tile), pad(k, key_tile), pad(v, key_tile)
     results = attention(passes, q, k, v, masking, options)
     return Results(results.out[:, :queries], results.logsumexp[:, :, :queries])
@@ -93,12 +92,12 @@ def tile_size(length: int, least: int, greatest: int) -> int:
     return max(1, -(-length // (count * least))) * least
 
 
-def logsumexp_template(q: jax.Array) -> jax.Array:
-    """Returns a float32 [B, H, T] array, to declare the type of a kernel's log-sum-exp.
+def forward_templates(q: jax.Array, v: jax.Array) -> Results:
+    """Returns arrays that declare the types of a forward kernel's results.
 
-    Its values mean nothing. It is made from q so that under shard_map it varies as q does.
+    Their values mean nothing. They are made from q so that under shard_map they vary as q does.
     """
-    return q[..., 0].swapaxes(1, 2).astype(jnp.float32)
+    return Results(q[..., : v.shape[3]], q[..., 0].swapaxes(1, 2).astype(jnp.float32))
 
 
 def _vary_together(tree: Tree, *others: jax.Array) -> Tree:
@@ -122,6 +121,17 @@ def _vary_together(tree: Tree, *others: jax.Array) -> Tree:
 def pad(x: jax.Array, multiple: int, axis: int = 1) -> jax.Array:
     """Returns x with zeros appended along an axis, up to a multiple of this length."""
     return jnp.pad(x, [(0, -n % multiple if i == axis else 0) for i, n in enumerate(x.shape)])
+
+
+def pad_keys(masking: Masking, multiple: int) -> Masking:
+    """Returns the masking with keys appended up to a multiple. Their end is 0, so none is seen."""
+    depths = None if masking.depths is None else pad(masking.depths, multiple)
+    return dataclasses.replace(masking, ends=pad(masking.ends, multiple), depths=depths)
+
+
+def widen(x: jax.Array, size: int) -> jax.Array:
+    """Returns [B, length, heads, D] with zeros appended to each head. They change no dot."""
+    return pad(x, size, axis=3)
 
 
 _Residuals = tuple[jax.Array, jax.Array, jax.Array, Masking, Results]

@@ -8,7 +8,7 @@ heads come before tokens, and the mask and the statistics lie along lanes.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from maxtext_kernels import interpreter, limits, schedule, tiled, tpu_tiles
+from maxtext_kernels import interpreter, limits, schedule, scores, tiled, tpu_tiles
 from maxtext_kernels.operands import Gradients, Masking, Options, PassTiles, Results, Tile
 from maxtext_kernels.target import current_target
 from maxtext_kernels.tiled import Arrays
@@ -25,7 +25,8 @@ Ref = Any
 # Adds some of a tile's keys to the sums. It is given them, and a function that masks their scores.
 Work = Callable[[slice, Callable[[jax.Array], jax.Array]], None]
 _FIRST, _LAST, _PARTIAL, _FLAGS = 1, 2, 4, 8  # An entry of the list is index * _FLAGS + flags.
-_TOKEN_AXIS = {"q": 2, "k": 2, "s": 3}  # By an array's role: see `_Walk.run`.
+_TOKEN_AXIS = {"q": 2, "k": 2, "s": 3, "m": 3, "f": 3}  # By an array's role: see `_Walk.run`.
+_MASK_ROLES = {"ends": "m", "depths": "m", "floors": "f"}
 
 
 def attention(
@@ -111,8 +112,8 @@ class _Walk:
             row, head * members + member, query_tile, key_tile, is_first, is_last, is_partial
         )
 
-    def spec(self, role: str) -> pl.BlockSpec:
-        """Returns the block of an array with this role (see `run`); "m" is the mask."""
+    def spec(self, role: str, x: jax.Array) -> pl.BlockSpec:
+        """Returns the block of an array with this role (see `run`)."""
 
         def index(head: Any, step: Any, member: Any, entries: Ref, _: Ref) -> tuple[Any, ...]:
             at = self.visit(head, step, member, entries)
@@ -121,23 +122,19 @@ class _Walk:
                 "k": (at.row, jax.lax.div(at.head, self.group), at.key_tile, 0),
                 "s": (at.row, at.head, 0, at.query_tile),
                 "m": (at.row, 0, 0, at.key_tile),
+                "f": (at.row, 0, 0, at.query_tile),
             }[role]
 
-        return pl.BlockSpec((None, None, *self._block(role)), index)
+        side = self._side(role)
+        block = (side, x.shape[3]) if _TOKEN_AXIS[role] == 2 else (1, side)
+        return pl.BlockSpec((None, None, *block), index)
 
-    def _block(self, role: str) -> tuple[int, int]:
-        (query_tile, key_tile, _), size = self.tile, self.q.shape[3]
-        return {
-            "q": (query_tile, size),
-            "k": (key_tile, size),
-            "s": (1, query_tile),
-            "m": (1, key_tile),
-        }[role]
+    def _side(self, role: str) -> int:
+        return self.tile.keys if role in ("k", "m") else self.tile.queries
 
     def _padded(self, role: str, x: jax.Array) -> jax.Array:
         """Returns an array in whole tiles. Zeros add nothing to the results of real tokens."""
-        side = self.tile.keys if role == "k" else self.tile.queries
-        return tiled.pad(x, side, _TOKEN_AXIS[role])
+        return tiled.pad(x, self._side(role), _TOKEN_AXIS[role])
 
     def run(
         self,
@@ -150,15 +147,21 @@ class _Walk:
         """Runs a kernel over the list of tiles, and returns arrays shaped like `results`.
 
         Each array has a role: "q" is [B, H, T, D], "k" is [B, K, S, D], and "s", a statistic of
-        each query, is [B, H, 1, T]. `scratch` has the shapes of float32 buffers in VMEM.
+        each query, is [B, H, 1, T]. The mask's arrays are "m", [B, 1, 1, S], or "f", [B, 1, 1, T].
+        `scratch` has the shapes of float32 buffers in VMEM.
         The kernel is given the visit, a function that runs its `Work`, and then the blocks.
         """
+        masking = tiled.pad_keys(masking, self.tile.keys)
+        mask = schedule.mask_arrays(masking, self.counts[0] * self.tile.queries)
+        operands = [*((_MASK_ROLES[name], x[:, None, None]) for name, x in mask.items()), *operands]
 
-        def body(entries: Ref, offsets: Ref, ends: Ref, *blocks: Ref) -> None:
+        def body(entries: Ref, offsets: Ref, *blocks: Ref) -> None:
             at = self.visit(pl.program_id(0), pl.program_id(1), pl.program_id(2), entries)
-            kernel(at, functools.partial(self._parts, at, offsets, ends), *blocks)
+            parts = functools.partial(
+                self._parts, at, offsets, dict(zip(mask, blocks, strict=False))
+            )
+            kernel(at, parts, *blocks[len(mask) :])
 
-        masking = dataclasses.replace(masking, ends=tiled.pad(masking.ends, self.tile.keys))
         entries, count = self.entries(masking)
         limit = tpu_tiles.vmem_limit(self.kernel, self.tile, self.q.shape[3], self.q.dtype.name)
         heads = self.k.shape[1] if self.by_keys else self.q.shape[1]
@@ -168,8 +171,8 @@ class _Walk:
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=2,
                 grid=(heads, count, self.q.shape[1] // heads),
-                in_specs=[self.spec("m"), *(self.spec(role) for role, _ in operands)],
-                out_specs=[self.spec(role) for role, _ in results],
+                in_specs=[self.spec(role, x) for role, x in operands],
+                out_specs=[self.spec(role, x) for role, x in results],
                 scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
             ),
             compiler_params=pltpu.CompilerParams(
@@ -179,34 +182,40 @@ class _Walk:
             name=f"attention{getattr(kernel, 'func', kernel).__name__}",
         )
         arrays = (self._padded(role, x) for role, x in operands)
-        padded = call(entries, masking.offset, masking.ends[:, None, None], *arrays)
+        padded = call(entries, masking.offset, *arrays)
         return tuple(
             jax.lax.slice(x, (0,) * x.ndim, like.shape)
             for x, (_, like) in zip(padded, results, strict=True)
         )
 
-    def _parts(self, at: _Visit, offsets: Ref, ends: Ref, work: Work) -> None:
+    def _parts(self, at: _Visit, offsets: Ref, mask: Mapping[str, Ref], work: Work) -> None:
         """Calls `work` for each matmul's worth of the tile's keys. A full tile is not masked."""
 
         def each_part(is_partial: bool) -> None:
             for start in range(0, self.tile.keys, self.tile.keys_in_a_matmul):
                 keys = slice(start, min(start + self.tile.keys_in_a_matmul, self.tile.keys))
-                masked = functools.partial(self._masked, at, offsets, ends, keys)
-                work(keys, masked if is_partial else lambda scores: scores)
+                masked = functools.partial(self._masked, at, offsets, mask, keys)
+                work(keys, masked if is_partial else lambda dots: dots)
 
         pl.when(at.is_partial)(lambda: each_part(True))
         pl.when(jnp.logical_not(at.is_partial))(lambda: each_part(False))
 
     def _masked(
-        self, at: _Visit, offsets: Ref, ends: Ref, keys: slice, scores: jax.Array
+        self, at: _Visit, offsets: Ref, mask: Mapping[str, Ref], keys: slice, dots: jax.Array
     ) -> jax.Array:
         """Scores are [key, query] when walking by keys, so that no operand needs transposing."""
         query_axis = int(self.by_keys)
-        iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32, scores.shape)
+        iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32, dots.shape)
         position = offsets[at.row] + at.query_tile * self.tile.queries + iota(query_axis)
         key = at.key_tile * self.tile.keys + keys.start + iota(1 - query_axis)
-        end = _transposed(ends[:, keys]) if self.by_keys else ends[:, keys]
-        return jnp.where(schedule.visible(position, key, end), scores, -jnp.inf)
+        seen = schedule.visible(
+            position,
+            key,
+            mask,
+            lambda ref: ref[...] if self.by_keys else _transposed(ref[...]),
+            lambda ref: _transposed(ref[:, keys]) if self.by_keys else ref[:, keys],
+        )
+        return jnp.where(seen, dots, -jnp.inf)
 
 
 def _divide(x: Any, by: int) -> tuple[Any, Any]:
@@ -227,8 +236,8 @@ def _matmul(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
     return jax.lax.dot_general(a.astype(b.dtype), b, axes, precision, jnp.float32)
 
 
-def _scores(rows: jax.Array, columns: jax.Array, options: Options) -> jax.Array:
-    return _matmul(rows, columns, 1) * options.scale
+def _dots(rows: jax.Array, columns: jax.Array, options: Options) -> jax.Array:
+    return scores.capped(_matmul(rows, columns, 1), options)
 
 
 def _out(
@@ -252,9 +261,9 @@ def _out(
         maximum[...] = jnp.full_like(maximum, tiled.NO_MAXIMUM)
 
     def add_keys(keys: slice, masked: Callable[..., Any]) -> None:
-        scores = masked(_scores(q[...], k[keys], options))
-        greatest = jnp.maximum(maximum[...], scores.max(1, keepdims=True))
-        weights, factor = jnp.exp(scores - greatest), jnp.exp(maximum[...] - greatest)
+        scaled = masked(_dots(q[...], k[keys], options)) * scores.unit(options)
+        greatest = jnp.maximum(maximum[...], scaled.max(1, keepdims=True))
+        weights, factor = jnp.exp(scaled - greatest), jnp.exp(maximum[...] - greatest)
         total[...] = total[...] * factor + weights.sum(1, keepdims=True)
         weighted[...] = weighted[...] * factor + _matmul(weights, v[keys], 0)
         maximum[...] = greatest
@@ -292,9 +301,10 @@ def _d_queries(
         mean_column[...] = _transposed(mean[...])
 
     def add_keys(keys: slice, masked: Callable[..., Any]) -> None:
-        weights = jnp.exp(masked(_scores(q[...], k[keys], options)) - logsumexp_column[...])
+        dots = masked(_dots(q[...], k[keys], options))
+        weights = jnp.exp(dots * scores.unit(options) - logsumexp_column[...])
         d_scores = weights * (_matmul(d_out[...], v[keys], 1) - mean_column[...])
-        d_q_sum[...] += _matmul(d_scores, k[keys], 0)
+        d_q_sum[...] += _matmul(scores.through_cap(d_scores, dots, options), k[keys], 0)
 
     for_each_part(add_keys)
 
@@ -325,10 +335,11 @@ def _d_keys(
         d_k_sum[...], d_v_sum[...] = jnp.zeros_like(d_k_sum), jnp.zeros_like(d_v_sum)
 
     def add_keys(keys: slice, masked: Callable[..., Any]) -> None:
-        weights = jnp.exp(masked(_scores(k[keys], q[...], options)) - logsumexp[...])
+        dots = masked(_dots(k[keys], q[...], options))
+        weights = jnp.exp(dots * scores.unit(options) - logsumexp[...])
         d_scores = weights * (_matmul(v[keys], d_out[...], 1) - mean[...])
         d_v_sum[keys] += _matmul(weights, d_out[...], 0)
-        d_k_sum[keys] += _matmul(d_scores, q[...], 0)
+        d_k_sum[keys] += _matmul(scores.through_cap(d_scores, dots, options), q[...], 0)
 
     for_each_part(add_keys)
 
@@ -349,15 +360,15 @@ def forward(
     tiles: PassTiles,
 ) -> Results:
     """Runs the forward kernel. `interpret` is None or the interpreter's settings."""
-    statistic = tiled.logsumexp_template(q)[:, :, None]
+    like = tiled.forward_templates(q, v)
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     walk = _Walk("forward", tiles, q, k, interpret)
-    query_tile, size = walk.tile.queries, q.shape[3]
+    query_tile, size = walk.tile.queries, v.shape[3]
     out, logsumexp = walk.run(
         functools.partial(_out, options),
         masking,
         operands=[("q", q), ("k", k), ("k", v)],
-        results=[("q", q), ("s", statistic)],
+        results=[("q", like.out.swapaxes(1, 2)), ("s", like.logsumexp[:, :, None])],
         scratch=[(query_tile, size), (query_tile, 1), (query_tile, 1)],
     )
     return Results(out.swapaxes(1, 2), logsumexp[:, :, 0])
@@ -396,6 +407,6 @@ def backward(
         masking,
         operands,
         results=[("k", k), ("k", v)],
-        scratch=[(key_tile, size), (key_tile, size)],
+        scratch=[(key_tile, size), (key_tile, v.shape[3])],
     )
     return Gradients(d_q.swapaxes(1, 2), d_k.swapaxes(1, 2), d_v.swapaxes(1, 2))

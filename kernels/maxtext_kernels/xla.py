@@ -42,30 +42,35 @@ def _join(x: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def _for_each_tile(
-    visit: Callable[[Any, Any, jax.Array, jax.Array, Arrays], Arrays],
+    visit: Callable[[Any, Any, jax.Array, Arrays], Arrays],
     sums: Arrays,
     q: jax.Array,
     k: jax.Array,
     masking: Masking,
     options: Options,
 ) -> Arrays:
-    """Calls `visit(query tile, key tile, capped dots, masked scores, sums)`.
+    """Calls `visit(query tile, key tile, dots, sums)`, with the dots capped and masked.
 
     q and k are already split.
     """
     query_tile, key_tile = q.shape[4], k.shape[4]
     kinds = schedule.tile_kinds(masking, len(q) * query_tile, query_tile, key_tile)
     indices, count = schedule.visits((kinds != schedule.EMPTY).any(0))
+    arrays = schedule.mask_arrays(masking, len(q) * query_tile)
 
     def step(number: jax.Array, sums: Arrays) -> Arrays:
         i, j = jnp.divmod(indices[number], len(k))
         first = masking.offset[:, None, None] + i * query_tile
         position = first + jnp.arange(query_tile)[:, None]
-        end = jax.lax.dynamic_slice_in_dim(masking.ends, j * key_tile, key_tile, axis=1)[:, None]
-        seen = schedule.visible(position, j * key_tile + jnp.arange(key_tile), end)
+        seen = schedule.visible(
+            position,
+            j * key_tile + jnp.arange(key_tile),
+            arrays,
+            lambda x: jax.lax.dynamic_slice_in_dim(x, i * query_tile, query_tile, 1)[:, :, None],
+            lambda x: jax.lax.dynamic_slice_in_dim(x, j * key_tile, key_tile, 1)[:, None],
+        )
         dots = scores.capped(_matmul("BKGTD,BKSD->BKGTS", q[i], k[j, :, :, 0]), options)
-        masked = jnp.where(seen[:, None, None], dots * scores.unit(options), -jnp.inf)
-        return visit(i, j, dots, masked, sums)
+        return visit(i, j, jnp.where(seen[:, None, None], dots, -jnp.inf), sums)
 
     return jax.lax.fori_loop(0, count, step, sums)
 
@@ -77,7 +82,8 @@ def _forward(
     queries = _split(q, query_tile, kv_heads)
     keys, values = (_split(x, key_tile, kv_heads) for x in (k, v))
 
-    def visit(i: Any, j: Any, _: jax.Array, masked: jax.Array, sums: Arrays) -> Arrays:
+    def visit(i: Any, j: Any, dots: jax.Array, sums: Arrays) -> Arrays:
+        masked = dots * scores.unit(options)
         out, total, maximum = (x[i] for x in sums)
         greatest = jnp.maximum(maximum, masked.max(-1, keepdims=True))
         weights, factor = jnp.exp(masked - greatest), jnp.exp(maximum - greatest)
@@ -85,11 +91,11 @@ def _forward(
         new = out * factor + added, total * factor + weights.sum(-1, keepdims=True), greatest
         return tuple(x.at[i].set(part) for x, part in zip(sums, new, strict=True))
 
-    zeros = jnp.zeros_like(queries, jnp.float32)
+    zeros = jnp.zeros_like(queries[..., : v.shape[3]], jnp.float32)
     start = zeros, zeros[..., :1], zeros[..., :1] + tiled.NO_MAXIMUM
     out, total, maximum = _for_each_tile(visit, start, queries, keys, masking, options)
     logsumexp = jnp.where(total == 0, 0, maximum + jnp.log(total))
-    out = _join(out / jnp.where(total == 0, 1, total), q)
+    out = _join(out / jnp.where(total == 0, 1, total), tiled.forward_templates(q, v).out)
     return Results(out, _join(logsumexp, q[..., 0].astype(jnp.float32)).swapaxes(1, 2))
 
 
@@ -110,9 +116,9 @@ def _backward(
     )
     keys, values = (_split(x, key_tile, kv_heads) for x in (k, v))
 
-    def visit(i: Any, j: Any, dots: jax.Array, masked: jax.Array, sums: Arrays) -> Arrays:
+    def visit(i: Any, j: Any, dots: jax.Array, sums: Arrays) -> Arrays:
         d_q, d_k, d_v = sums
-        weights = jnp.exp(masked - logsumexp[i])
+        weights = jnp.exp(dots * scores.unit(options) - logsumexp[i])
         d_weights = _matmul("BKGTD,BKSD->BKGTS", d_outs[i], values[j, :, :, 0])
         d_scores = scores.through_cap(weights * (d_weights - mean[i]), dots, options).astype(
             q.dtype

@@ -99,7 +99,6 @@ class _Reader:
             raise stream.error(line, f"token {tokens.max()} is outside vocab_size={c.vocab_size}")
         try:
             forest = trees.checked_forest(tokens.tolist(), row.get("parents"))
-            forest = forest.within_window(c.sliding_window_size)
         except ValueError as error:
             raise stream.error(line, str(error)) from None
         depth = forest.depths.max(initial=0) + 1

@@ -23,35 +23,13 @@ class Forest(NamedTuple):
 
     @property
     def depths(self) -> np.ndarray:
-        """The depth of each token, [tokens], with 0 at a root.
-
-        The tokens before i are its ancestors, except those whose subtrees have ended.
-        """
-        ended = np.cumsum(np.bincount(self.mask, minlength=len(self.tokens) + 1))[:-1]
-        return np.arange(len(self.tokens)) - ended
-
-    @property
-    def branches(self) -> bool:
-        """Whether any token has several children, so that this is more than chains."""
-        return bool(np.any((self.parents >= 0) & (self.parents != np.arange(len(self.tokens)) - 1)))
+        """The depth of each token, [tokens], with 0 at a root."""
+        return masks.depths(self.mask)
 
     def cut(self, length: int) -> "Forest":
         """Returns the forest of the first `length` tokens."""
         tokens, parents, mask, weights = (field[:length] for field in self)
         return Forest(tokens, parents, np.minimum(mask, length), weights)
-
-    def within_window(self, size: int) -> "Forest":
-        """Returns this forest, or raises ValueError if it branches and is deeper than the window.
-
-        The mask cannot express a sliding window on a tree, so the model applies none to trees. A
-        `size` of 0 means no window.
-        """
-        if 0 < size <= (depth := self.depths.max(initial=0)) and self.branches:
-            raise ValueError(
-                f"this tree is {depth + 1} deep, and sliding_window_size={size} cannot be applied "
-                "to a tree; give its paths as separate rows"
-            )
-        return self
 
 
 class TokenPath(NamedTuple):

@@ -130,12 +130,6 @@ def test_a_bad_template_is_refused(read, template, message, monkeypatch):
         read([{"messages": hf.turns("q", "x")}], f"chat_template={template}")
 
 
-def test_a_window_shorter_than_a_tree_is_refused(read):
-    window = "attention_type=local_sliding", "sliding_window_size=2"
-    with pytest.raises(UserError, match="this tree is 3 deep"):
-        read([{"tokens": [1, 2, 3, 4], "parents": [-1, 0, 1, 0]}], *window)
-
-
 @pytest.mark.parametrize("case", hf.tree_cases(), ids=lambda case: case["name"])
 def test_threadweaver_s_layouts_but_for_its_faults(case):
     dropped, marker = case["deviations"]["dropped_text_indices"], case["assistant_marker_ids"]

@@ -50,12 +50,15 @@ def test_a_tree_scores_as_its_paths_do(tmp_path):
     assert tree["logprobs"].count(None) == list(parents).count(-1)
 
 
-def test_a_window_narrows_chains_and_is_dropped_for_a_shallower_tree(tmp_path):
-    rows = [{"tokens": list(range(9))}, {"tokens": [1] * 7, "parents": [-1, 0, 1, 2, 0, 4, 5]}]
-    (chain, tree), (whole_chain, whole_tree) = (
+def test_a_window_narrows_a_tree_as_it_does_its_paths(tmp_path):
+    parents = [*range(-1, 8), 5, 9, 10, 11, 12]
+    paths = path_to(parents, 8), path_to(parents, 13)
+    rows = [{"tokens": list(range(14)), "parents": parents}, *({"tokens": x} for x in paths)]
+    (tree, chain, fork), (_, whole_chain, _) = (
         score(tmp_path, rows, THEIRS + x) for x in (WINDOW, [])
     )
-    assert tree == whole_tree
+    for path, alone in zip(paths, (chain, fork), strict=True):
+        assert [tree["logprobs"][i] for i in path] == pytest.approx(alone["logprobs"], abs=1e-5)
     assert chain["logprobs"][:5] == pytest.approx(whole_chain["logprobs"][:5], abs=1e-5)
     assert abs(chain["logprobs"][5] - whole_chain["logprobs"][5]) > 1e-3
 
@@ -75,13 +78,12 @@ def test_our_checkpoint_needs_no_model_or_tokenizer_keys(tmp_path):
         ({"tokens": [1, 2.5]}, "a list of token ids"),
         ({"tokens": [1, 2], "parents": [-1]}, "one index for each of 2 tokens"),
         ({"tokens": [1, 2, 3, 4], "parents": [-1, 0, 0, 1]}, "depth-first order"),
-        ({"tokens": [1] * 6, "parents": [-1, 0, 1, 2, 3, 0]}, "cannot be applied to a tree"),
         ({"text": "hello"}, "text needs a tokenizer"),
         ({"txt": "hello"}, 'either "text" or "tokens"'),
     ],
 )
 def test_a_bad_row_is_named_and_nothing_is_written(row, message, tmp_path):
-    refusal = attempt(tmp_path, [{"tokens": [1]}, row], THEIRS + WINDOW).refusal()
+    refusal = attempt(tmp_path, [{"tokens": [1]}, row], THEIRS).refusal()
     assert "in.jsonl, line 2: " in refusal
     assert message in refusal
     assert not (tmp_path / "out.jsonl").exists()

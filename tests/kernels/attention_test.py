@@ -23,52 +23,57 @@ KERNELS = {
 RESULTS = "out", "logsumexp", "d_q", "d_k", "d_v"
 
 
-def operands(rng, batch, queries, keys, heads, kv_heads, size):
+def operands(rng, batch, queries, keys, heads, kv_heads, size, value_size=None):
     """q, k, v, and the cotangents of the output and of the log-sum-exp."""
     like_q, like_k = (batch, queries, heads, size), (batch, keys, kv_heads, size)
-    shapes = like_q, like_k, like_k, like_q, (batch, heads, queries)
+    like_out, like_v = ((*shape[:3], value_size or size) for shape in (like_q, like_k))
+    shapes = like_q, like_k, like_v, like_out, (batch, heads, queries)
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def exact(q, k, v, d_out, d_logsumexp, mask, offset, scale):
+def exact(q, k, v, d_out, d_logsumexp, mask, offset, scale, cap=0, window=0):
     """The `RESULTS`, by the textbook's formulas in float64."""
     group = q.shape[2] // k.shape[2]
     q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, d_out))
     k, v = k.repeat(group, 1), v.repeat(group, 1)
-    seen = np.stack([visible(m)[o : o + q.shape[2]] for m, o in zip(mask, offset, strict=True)])
-    scores = q @ k.mT * scale
+    seen = np.stack(
+        [visible(m, window)[o : o + q.shape[2]] for m, o in zip(mask, offset, strict=True)]
+    )
+    scores, slope = q @ k.mT * scale, scale
+    if cap:
+        scores, slope = cap * np.tanh(scores / cap), scale / np.cosh(scores / cap) ** 2
     p = np.exp(scores, where=seen[:, None], out=np.zeros_like(scores))
     total = p.sum(-1, keepdims=True)
     p /= total
     d_p = d_out @ v.mT
-    d_scores = p * (d_p - (p * d_p).sum(-1, keepdims=True) + d_logsumexp[..., None]) * scale
+    d_scores = p * (d_p - (p * d_p).sum(-1, keepdims=True) + d_logsumexp[..., None]) * slope
     shared = [x.reshape(len(x), -1, group, *x.shape[2:]) for x in (d_scores.mT @ q, p.mT @ d_out)]
     out, *gradients = (x.swapaxes(1, 2) for x in (p @ v, d_scores @ k, *(x.sum(2) for x in shared)))
     return dict(zip(RESULTS, [out, np.log(total[..., 0]), *gradients], strict=True))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
-def both_passes(kernels, arrays, mask, offset, scale):
+@functools.partial(jax.jit, static_argnums=0)
+def both_passes(kernels, arrays, masking, options):
     def run(kernel):
         q, k, v, *cotangents = arrays
-        masking, options = Masking(mask, offset), Options(scale)
         results, backward = jax.vjp(lambda *qkv: list(kernel(*qkv, masking, options)), q, k, v)
         return dict(zip(RESULTS, [*results, *backward(cotangents)], strict=True))
 
     return [run(kernel) for kernel in kernels]
 
 
-def computed(arrays, mask, offset, scale, kernels=KERNELS):
+def computed(arrays, mask, offset, scale, kernels=KERNELS, cap=0, window=0):
     """The `RESULTS` of each kernel. They share one program, so a shape is compiled once."""
-    results = both_passes(tuple(kernels.values()), arrays, mask, offset, scale)
+    masking = Masking(mask, offset, depths=masks.depths(mask) if window else None, window=window)
+    results = both_passes(tuple(kernels.values()), arrays, masking, Options(scale, soft_cap=cap))
     return dict(zip(kernels, jax.tree.map(np.asarray, results), strict=True))
 
 
-def check(arrays, mask, offset=0, scale=None, tolerance=2e-5, kernels=KERNELS):
+def check(arrays, mask, offset=0, scale=None, tolerance=2e-5, kernels=KERNELS, **settings):
     offset = np.broadcast_to(np.int32(offset), len(mask))
     scale = scale or arrays[0].shape[-1] ** -0.5
-    expected = exact(*arrays, mask, offset, scale)
-    for kernel, results in computed(arrays, mask, offset, scale, kernels).items():
+    expected = exact(*arrays, mask, offset, scale, **settings)
+    for kernel, results in computed(arrays, mask, offset, scale, kernels, **settings).items():
         for name, ours in results.items():
             dtype, bound = (
                 (np.float32, 2e-5) if name == "logsumexp" else (arrays[0].dtype, tolerance)
@@ -95,6 +100,41 @@ def test_random_forests(seed, batch, keys, heads, size, turn, fewer_queries):
     mask = masks.tree([random_parents(rng, keys, turn) for _ in range(batch)])
     offset = rng.integers(0, keys - queries + 1, batch)
     check(operands(rng, batch, queries, keys, *heads, size), mask, offset)
+
+
+@settings(max_examples=20)
+@given(
+    seed=st.integers(0, 2**32),
+    keys=st.integers(1, 400),
+    size=st.integers(1, 200),
+    turn=st.sampled_from([0, 0.01, 0.05]),
+    cap=st.sampled_from([0, 0.2, 2, 50, 1e6]),
+    window=st.sampled_from([0, 1, 7, 64, 150]),
+)
+def test_caps_windows_and_narrow_values_on_random_forests(seed, keys, size, turn, cap, window):
+    rng = np.random.default_rng(seed)
+    queries, value_size = rng.integers(keys // 2 + 1, keys + 1), rng.integers(1, size + 1)
+    mask = masks.tree([random_parents(rng, keys, turn) for _ in range(2)])
+    offset = rng.integers(0, keys - queries + 1, 2)
+    arrays = operands(rng, 2, queries, keys, 2, 1, size, value_size)
+    check(arrays, mask, offset, cap=cap, window=window)
+
+
+def test_a_cap_a_window_and_narrow_values_in_bfloat16():
+    rng = np.random.default_rng(9)
+    *arrays, d_logsumexp = operands(rng, 1, 500, 700, 2, 1, 192, 127)
+    arrays = [*(x.astype(jnp.bfloat16) for x in arrays), d_logsumexp]
+    mask = masks.tree([random_parents(rng, 700, 0.01)])
+    check(arrays, mask, 133, tolerance=2**-6, cap=2, window=90)
+
+
+def test_tanh_is_right_to_float32_at_every_size():
+    """With one key, the log-sum-exp is the capped score."""
+    x = np.float32([*np.geomspace(1e-20, 1e30, 300), *np.linspace(-10, 10, 4000)])
+    q, one = x.reshape(-1, 1, 1, 1), np.ones((len(x), 1, 1, 1), np.float32)
+    arrays, offset = [q, one, one, one, one[:, 0]], np.zeros(len(x), np.int32)
+    for results in computed(arrays, masks.causal(len(x), 1), offset, 1.0, cap=1).values():
+        np.testing.assert_allclose(results["logsumexp"].ravel(), np.tanh(np.float64(x)), 5e-7)
 
 
 @pytest.mark.parametrize(
@@ -168,12 +208,13 @@ def test_both_passes_round_a_huge_score_alike():
         np.testing.assert_allclose(results["d_v"], d_v, 2e-5, 2e-5)
 
 
+@pytest.mark.parametrize("settings", [{}, {"cap": 1.5, "window": 6}])
 @pytest.mark.parametrize("scale", [0.3, -0.3])
-def test_the_dense_reference_is_right_and_a_scale_may_be_negative(scale):
+def test_the_dense_reference_is_right_and_a_scale_may_be_negative(scale, settings):
     rng = np.random.default_rng(4)
     mask = masks.tree([random_parents(rng, 90) for _ in range(2)])
     kernels = KERNELS | {"reference": reference.attention}
-    check(operands(rng, 2, 50, 90, 4, 2, 12), mask, [3, 40], scale, kernels=kernels)
+    check(operands(rng, 2, 50, 90, 4, 2, 12, 5), mask, [3, 40], scale, kernels=kernels, **settings)
 
 
 def test_the_defaults_are_those_of_jax():
@@ -209,6 +250,18 @@ def test_empty_tiles_are_never_read():
         for result in results.values():
             assert np.isnan(result[:, 64:128]).all()
             assert np.isfinite(np.delete(result, slice(64, 128), axis=1)).all()
+
+
+def test_tiles_beyond_a_window_are_never_read():
+    """Two branches leave a trunk of 192. Its first two tiles are out of their windows' reach."""
+    parents = np.arange(-1, 447)
+    parents[320] = 191
+    arrays = operands(np.random.default_rng(7), 1, 256, 448, 1, 1, 8)
+    for x in arrays[1:3]:
+        x[:, :128] = np.nan
+    mask, offset = masks.tree([parents]), np.int32([192])
+    for results in computed(arrays, mask, offset, 1.0, window=65).values():
+        assert all(np.isfinite(result).all() for result in results.values())
 
 
 def test_memory_is_linear_in_length():

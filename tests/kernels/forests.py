@@ -23,7 +23,8 @@ def path_to(parents, token):
     return path[::-1]
 
 
-def visible(mask):
-    """[query, key] booleans for one row of a mask."""
+def visible(mask, window=0):
+    """[query, key] booleans for one row of a mask. A window leaves each query its last keys."""
     index = np.arange(len(mask))
-    return (index <= index[:, None]) & (index[:, None] < np.asarray(mask))
+    seen = (index <= index[:, None]) & (index[:, None] < np.asarray(mask))
+    return seen & (seen[:, ::-1].cumsum(1)[:, ::-1] <= window) if window else seen

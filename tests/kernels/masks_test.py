@@ -27,6 +27,15 @@ def test_a_packed_token_sees_its_own_run_within_the_window(ids, size):
         assert narrow[query, key] == (whole[query, key] and query - key < size)
 
 
+@given(st.integers(0, 2**32), st.floats(0, 0.5), st.integers(1, 40) | st.just(2**40))
+def test_a_window_by_depth_ends_each_key_after_the_last_query_that_sees_it(seed, turn, size):
+    parents = random_parents(np.random.default_rng(seed), 64, turn)
+    mask, paths = masks.tree(parents), [path_to(parents, token) for token in range(64)]
+    assert masks.depths(mask).tolist() == [len(path) - 1 for path in paths]
+    ends = [1 + max(path[-1] for path in paths if key in path[-size:]) for key in range(64)]
+    assert masks.window(mask, size, masks.depths(mask)).tolist() == ends
+
+
 def test_causal_is_the_lower_triangle():
     np.testing.assert_array_equal(visible(masks.causal(2, 5)[1]), np.tri(5, dtype=bool))
 

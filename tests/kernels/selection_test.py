@@ -59,6 +59,24 @@ def test_the_choice_and_its_reason(target, length, size, dtype, backend, warning
     assert bool(caplog.text) == bool(warning)
 
 
+@pytest.mark.parametrize(
+    ("size", "settings", "backend"),
+    [
+        (128, {}, "cudnn"),
+        (128, {"has_cap": True}, "gpu"),
+        (128, {"has_depths": True}, "gpu"),
+        (128, {"value_size": 64}, "gpu"),
+        (192, {"value_size": 128}, "gpu"),
+        (192, {}, "triton"),
+    ],
+)
+def test_the_choice_for_caps_windows_and_narrow_values(size, settings, backend, monkeypatch):
+    monkeypatch.setattr(Target, "is_present", True)
+    monkeypatch.setattr(selection, "_greatest_error", lambda *_: 0.0)
+    problem = Problem(1, 4096, 4096, size, "bfloat16", True, **settings)
+    assert selection.choose(problem, H100) == backend
+
+
 def test_an_old_jax_is_named(monkeypatch, caplog):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     assert selection.choose(Problem(1, 9, 9, 64, "bfloat16", False), H100) == "triton"
@@ -143,6 +161,21 @@ def in_base_2(q, k, v, masking, options):
 def test_the_trial_fails_a_wrong_backend(wrong, monkeypatch):
     monkeypatch.setattr(xla, "attention", wrong)
     assert "is off by" in selection.trial("xla", 8, "bfloat16")
+
+
+def ignoring_the_cap(q, k, v, masking, options):
+    return reference.attention(q, k, v, masking, dataclasses.replace(options, soft_cap=0))
+
+
+def ignoring_the_depths(q, k, v, masking, options):
+    return reference.attention(q, k, v, dataclasses.replace(masking, depths=None), options)
+
+
+@pytest.mark.parametrize("backend", [reference.attention, ignoring_the_cap, ignoring_the_depths])
+def test_the_trial_has_the_problem_s_cap_and_window(backend, monkeypatch):
+    monkeypatch.setattr(xla, "attention", backend)
+    verdict = selection.trial("xla", 8, "bfloat16", value_size=4, has_cap=True, has_depths=True)
+    assert verdict == "" if backend is reference.attention else "is off by" in verdict
 
 
 @pytest.fixture
@@ -244,3 +277,28 @@ def test_each_tile_is_of_the_kind_that_the_dense_mask_shows(seed, turn, offset):
     tiles = visible(mask)[offset : offset + 64].reshape(16, 4, 12, 8)
     np.testing.assert_array_equal(kinds == schedule.EMPTY, ~tiles.any((1, 3)))
     np.testing.assert_array_equal(kinds == schedule.FULL, tiles.all((1, 3)))
+
+
+@settings(max_examples=50)
+@given(seed=st.integers(0, 2**32), turn=st.sampled_from([0, 0.02, 0.3]), offset=st.integers(0, 32))
+def test_with_a_window_no_tile_is_misjudged_and_a_chain_s_are_exact(seed, turn, offset):
+    mask = masks.tree(random_parents(np.random.default_rng(seed), 96, turn))
+    masking = Masking(mask[None], np.array([offset]), depths=masks.depths(mask[None]), window=20)
+    kinds = np.asarray(schedule.tile_kinds(masking, 64, 4, 8))[0]
+    tiles = visible(mask, 20)[offset : offset + 64].reshape(16, 4, 12, 8)
+    for kind, truth in (schedule.EMPTY, ~tiles.any((1, 3))), (schedule.FULL, tiles.all((1, 3))):
+        assert truth[kinds == kind].all()
+        assert turn or (kinds[truth] == kind).all()
+
+
+def test_a_window_s_tiles_on_a_tree_are_about_as_many_as_on_a_chain():
+    def needed(parents):
+        mask = masks.tree(parents[None])
+        depths = masks.depths(mask)
+        masking = Masking(masks.window(mask, 64, depths), np.int32([0]), depths=depths, window=64)
+        return int((schedule.tile_kinds(masking, 8192, 64, 64) != schedule.EMPTY).sum())
+
+    chain, tree = np.arange(-1, 8191), np.arange(-1, 8191)
+    tree[3000::1000] = 1999
+    assert needed(chain) == 2 * 128 - 1
+    assert needed(tree) <= needed(chain) + 4 * 6  # Two tiles of a branch see two of the trunk.

@@ -50,6 +50,14 @@ def traced_scale(op, q, k, v):
     return op(q, k, v, MASK, scale=jnp.mean(v**2))
 
 
+def capped_window(op, q, k, v):
+    def one(mask, depths):
+        return op(q, k, v[..., :5], mask, soft_cap=0.8, window=4, depths=depths)
+
+    both = np.stack([MASK, masks.tree(np.tile(np.r_[-1:39, 20, 40:69], (4, 1)))])
+    return jax.vmap(one)(both, masks.depths(both))
+
+
 def assert_same_values_and_gradients(ours, theirs, *arrays):
     def results(function):
         def loss(*arrays):
@@ -62,7 +70,9 @@ def assert_same_values_and_gradients(ours, theirs, *arrays):
         np.testing.assert_allclose(x, y, atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("transform", [mapped, scanned, sharded, query_chunks, traced_scale])
+@pytest.mark.parametrize(
+    "transform", [mapped, scanned, sharded, query_chunks, traced_scale, capped_window]
+)
 def test_values_and_gradients_match_the_reference(transform):
     def transformed(backend):
         def op(*arguments, **keywords):
@@ -74,6 +84,19 @@ def test_values_and_gradients_match_the_reference(transform):
         return functools.partial(transform, op)
 
     assert_same_values_and_gradients(transformed("cpu"), transformed("reference"), Q, K, V)
+
+
+def test_values_may_be_wider_than_keys():
+    def in_halves(q, k, v):
+        return jnp.concatenate([attention(q, k, half) for half in jnp.split(v, 2, -1)], -1)
+
+    assert_same_values_and_gradients(attention, in_halves, Q[..., :4], K[..., :4], V)
+
+
+def test_on_chains_a_window_needs_no_depths():
+    by_depth = attention(Q, K, V, MASK, window=5, depths=masks.depths(MASK))
+    np.testing.assert_array_equal(attention(Q, K, V, MASK, window=5), by_depth)
+    np.testing.assert_array_equal(attention(Q, K, V, masks.window(MASK, 5)), by_depth)
 
 
 def test_an_attention_sink_built_on_the_logsumexp_equals_the_dense_formula():
@@ -142,6 +165,13 @@ def test_named_operands_pass_through_jit_and_a_causal_promise_keeps_the_mask():
         ({"mask": MASK + 1, "backend": "reference"}, r"mask\[0, 63\] is 71"),
         ({"offset": 1}, "from 0 to 0"),
         ({"offset": 0.5}, "integer"),
+        ({"v": V[..., :0]}, "v's head size must be at least 1"),
+        ({"soft_cap": -1.0}, "soft_cap must be positive"),
+        ({"window": 0}, "at least 1 token"),
+        ({"window": 3, "mask": MASK + 1}, r"mask\[0, 63\] is 71"),
+        ({"depths": MASK}, "depths need a window"),
+        ({"window": 3, "depths": MASK[:, :60]}, "depths must be"),
+        ({"window": 3, "depths": -MASK}, "cannot be negative"),
         ({"backend": "cuda"}, "backend must be"),
     ],
 )

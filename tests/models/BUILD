@@ -4,5 +4,8 @@ pytest_test(
     name = "models_test",
     srcs = glob(["*_test.py"]),
     has_slow = True,
-    deps = ["//tests:helpers"],
+    deps = [
+        "//tests:helpers",
+        "//tests/kernels:forests",
+    ],
 )

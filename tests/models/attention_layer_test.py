@@ -43,13 +43,16 @@ def by_paths(config, weights, x, parents):
     [
         ({"scale": 0.2, "soft_cap": 1.5}, {}),
         ({"scale": 0.2, "folded_scale": True, "sinks": True}, {"tensor": 2}),
+        ({"window": 5, "soft_cap": 1.5, "sinks": True}, {"context": 2}),  # By heads.
+        ({"window": 5, "heads": 1, "kv_heads": 1}, {"context": 2}),  # By queries.
     ],
 )
 def test_a_forest_gives_what_its_paths_give(settings, shape):
     rng, config = np.random.default_rng(0), dataclasses.replace(PLAIN, **settings)
     parents = random_parents(rng, LENGTH, 0.1)
-    depths = np.int32([[len(path_to(parents, token)) - 1 for token in range(LENGTH)]])
-    context = Context(depths, masks.tree(parents[None]), depths >= 0, Dropout(None, 0))
+    mask = masks.tree(parents[None])
+    depths = masks.depths(mask)
+    context = Context(depths, mask, depths >= 0, Dropout(None, 0))
     x = rng.standard_normal((1, LENGTH, WIDTH), np.float32)
 
     def run(weights, x, context):

@@ -18,25 +18,35 @@ STEP = [
     *("ici_tensor_parallelism=2", "ici_context_parallelism=2", "gradient_accumulation_steps=2"),
 ]
 
+# The head size and the settings of real models' layers.
+LAYERS = {
+    "Gemma 2 9B": (256, {"soft_cap": 50.0, "window": 512}),
+    "Gemma 2 27B": (128, {"soft_cap": 50.0, "window": 512}),
+    "gpt-oss": (64, {"window": 128}),
+    "DeepSeek": (192, {"value_size": 128}),
+}
 
-def traced_passes(mesh, size, dtype, backend="auto", length=LENGTH):
-    like_q, like_k = (jax.ShapeDtypeStruct((2, length, heads, size), dtype) for heads in (8, 2))
 
-    def both_passes(q, k, v, mask, offset):
-        op = functools.partial(attention, mask=mask, offset=offset, backend=backend)
+def traced_passes(mesh, size, dtype, backend="auto", length=LENGTH, value_size=None, **settings):
+    heads = (8, size), (2, size), (2, value_size or size)
+    operands = (jax.ShapeDtypeStruct((2, length, *head), dtype) for head in heads)
+
+    def both_passes(q, k, v, mask, depths, offset):
+        op = functools.partial(attention, mask=mask, offset=offset, backend=backend, **settings)
+        op = functools.partial(op, depths=depths if "window" in settings else None)
         out, backward = jax.vjp(op, q, k, v)
         return backward(out)
 
-    masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, length), (2,)))
+    masking = (jax.ShapeDtypeStruct(shape, "int32") for shape in ((2, length), (2, length), (2,)))
     program = jax.jit(both_passes, in_shardings=jax.NamedSharding(mesh, jax.P()))
-    return program.trace(like_q, like_k, like_k, *masking)
+    return program.trace(*operands, *masking)
 
 
-def passes(topology, size, dtype, length=LENGTH):
+def passes(topology, size, dtype, length=LENGTH, **settings):
     with jax.set_mesh(
         mesh := jax.sharding.Mesh(hardware.compile_only_devices(topology, 1)[:1], "one")
     ):
-        return compiled(traced_passes(mesh, size, dtype, length=length).lower())
+        return compiled(traced_passes(mesh, size, dtype, length=length, **settings).lower())
 
 
 def step(topology, api):

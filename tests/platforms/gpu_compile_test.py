@@ -28,6 +28,11 @@ def test_both_passes(size, kernels, check):
     check(*compiling.passes("h100-1", size, "bfloat16"), kernels)
 
 
+@pytest.mark.parametrize(("size", "settings"), compiling.LAYERS.values(), ids=compiling.LAYERS)
+def test_caps_windows_and_narrow_values(size, settings, check):
+    check(*compiling.passes("h100-1", size, "bfloat16", **settings), 4 if size == 256 else 3)
+
+
 @pytest.mark.parametrize("api", helpers.APIS.values(), ids=helpers.APIS)
 def test_the_whole_step(api, check):
     check(*compiling.step("h100-8", api))

@@ -23,13 +23,14 @@ from tests.platforms.platforms import BACKENDS, PLATFORM, every_backend, slow_if
 TILES = {"gpu": 128, "triton": 128, "tpu": limits.tpu_max_tile(current_target()), "xla": 500}
 
 
-def operands(backend, batch, queries, keys, heads, kv_heads, size):
+def operands(backend, batch, queries, keys, heads, kv_heads, size, value_size=None):
     """q, k, v, and the cotangents of the output and of the log-sum-exp."""
     # Float32 shows smaller errors, where a backend takes it and the device keeps all of its bits.
     dtype = np.float32 if backend != "gpu" and PLATFORM == "cpu" else jnp.bfloat16
     like_q, like_k = (batch, queries, heads, size), (batch, keys, kv_heads, size)
+    like_out, like_v = ((*shape[:3], value_size or size) for shape in (like_q, like_k))
     rng = np.random.default_rng(0)
-    arrays = [rng.standard_normal(s).astype(dtype) for s in (like_q, like_k, like_k, like_q)]
+    arrays = [rng.standard_normal(s).astype(dtype) for s in (like_q, like_k, like_v, like_out)]
     return [*arrays, rng.standard_normal(like_q[:3], np.float32)]
 
 
@@ -39,25 +40,28 @@ def results_and_gradients(op, q, k, v, d_out, d_logsumexp):
     return {"out": out, "logsumexp": logsumexp, "d_q": d_q, "d_k": d_k, "d_v": d_v}
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "scale"))
-def both_passes(arrays, mask, offset, backend, scale=None):
+@functools.partial(jax.jit, static_argnames=("backend", "scale", "soft_cap", "window"))
+def both_passes(arrays, mask, offset, backend, scale=None, soft_cap=0, window=None, depths=None):
     op = functools.partial(
         attention, mask=mask, offset=offset, backend=backend, scale=scale, return_logsumexp=True
     )
+    op = functools.partial(op, soft_cap=soft_cap, window=window, depths=depths)
     return results_and_gradients(op, *arrays)
 
 
-def expected(arrays, mask, offset=None, scale=None):
+def expected(arrays, mask, offset=None, scale=None, **settings):
     with jax.default_matmul_precision("highest"):
-        results = both_passes(list(map(np.float32, arrays)), mask, offset, "reference", scale)
+        results = both_passes(
+            list(map(np.float32, arrays)), mask, offset, "reference", scale, **settings
+        )
     return jax.tree.map(np.asarray, results)
 
 
-def assert_close(results, expected):
+def assert_close(results, expected, float32_tolerance=2e-5):
     for name, ours in results.items():
         assert ours.shape == expected[name].shape
         assert ours.dtype == (np.float32 if name == "logsumexp" else results["out"].dtype)
-        tolerance = 2e-5 if ours.dtype == np.float32 else 2**-6
+        tolerance = float32_tolerance if ours.dtype == np.float32 else 2**-6
         atol = tolerance * np.abs(expected[name]).max()
         np.testing.assert_allclose(np.float32(ours), expected[name], 0, atol, err_msg=name)
 
@@ -123,6 +127,34 @@ def test_the_greatest_head_size(backend):
     check(
         backend, operands(backend, 1, length, length, 2, 1, 256), branching(length, tile // 2)[None]
     )
+
+
+def check_on_a_tree(backend, size, value_size, soft_cap, window):
+    """Tiles of every kind, with an offset. The window is in tiles."""
+    tile = TILES[backend]
+    keys, offset = 3 * tile - 1, np.int32([tile - 9])
+    arrays = operands(backend, 1, 2 * tile - 5, keys, 2, 1, size, value_size)
+    mask, settings = branching(keys, tile)[None], {"soft_cap": soft_cap}
+    if window:
+        settings |= {"window": int(window * tile), "depths": masks.depths(mask)}
+    # A real GPU's tanh is right to 2**-11, and the log-sum-exp can be no better.
+    tolerance = 2**-11 if soft_cap and PLATFORM != "cpu" else 2e-5
+    results = both_passes(arrays, mask, offset, backend, **settings)
+    assert_close(results, expected(arrays, mask, offset, **settings), tolerance)
+
+
+@every_backend
+def test_a_cap_a_window_by_depth_and_narrow_values(backend):
+    check_on_a_tree(backend, 64, 40, soft_cap=1.5, window=0.4)
+
+
+@pytest.mark.slow
+@every_backend
+@pytest.mark.parametrize(
+    "settings", [(256, 256, 2.0, 2.1), (192, 128, 0, 0)], ids=["Gemma", "DeepSeek"]
+)
+def test_the_heads_of_real_models(backend, settings):
+    check_on_a_tree(backend, *settings)
 
 
 def with_scores_near_minus_100(arrays):

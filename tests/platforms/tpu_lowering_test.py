@@ -44,6 +44,12 @@ def test_both_passes(kind, size, dtype):
         assert kernels(compiling.traced_passes(mesh, size, dtype)) == 3
 
 
+@pytest.mark.parametrize(("size", "settings"), compiling.LAYERS.values(), ids=compiling.LAYERS)
+def test_caps_windows_and_narrow_values(size, settings):
+    with jax.sharding.use_abstract_mesh(mesh := tpus("TPU v6 lite")):
+        assert kernels(compiling.traced_passes(mesh, size, "bfloat16", **settings)) == 3
+
+
 @pytest.mark.parametrize(
     ("kind", "tile"),
     [("TPU v5 lite", 512), ("TPU v5", 512), ("TPU v6 lite", 1024), ("TPU7x", 1024)],

@@ -15,4 +15,7 @@ def attention(
     """Returns the output and the log-sum-exp from the GPU kernels, which a CPU interprets."""
     params = plgpu.InterpretGPUParams(detect_races=True)
     passes = interpreter.on_this_target(forward, backward, params, log_base=2)
-    return tiled.padded_attention(passes, (TILE, TILE), q, k, v, masking, options)
+    # The kernels take values as wide as the keys; or, with keys of 192, values of 128.
+    wide = tiled.widen(v, 128 if q.shape[3] == 192 else q.shape[3])
+    out, logsumexp = tiled.padded_attention(passes, (TILE, TILE), q, k, wide, masking, options)
+    return Results(out[..., : v.shape[3]], logsumexp)

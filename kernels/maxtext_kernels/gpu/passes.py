@@ -9,7 +9,7 @@ with five matmuls a tile where these do seven, but it would add to d_q in no fix
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +17,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from maxtext_kernels import schedule, tiled
+from maxtext_kernels import schedule, scores, tiled
 from maxtext_kernels.gpu import pipeline
 from maxtext_kernels.gpu.pipeline import MATRIX, OWN, PER_COLUMN, PER_ROW, TILE, Ref, ThreadBlock
 from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.tiled import Arrays
+
+_Finish = Callable[[jax.Array], jax.Array]
 
 
 class _Stream(NamedTuple):
@@ -42,6 +44,8 @@ class _Streams(NamedTuple):
 def _streams(head_size: int) -> _Streams:
     if head_size <= 128:
         return _Streams(_Stream(128, 2), _Stream(128, 2), {("d_k", "d_v"): _Stream(64, 4)})
+    if head_size == 192:  # With values of 128.
+        return _Streams(_Stream(128, 2), _Stream(64, 3), {("d_k", "d_v"): _Stream(32, 4)})
     # One matrix of sums now takes 128 registers, so d_k and d_v get a kernel each.
     d_keys: dict[tuple[str, ...], _Stream] = {("d_k",): _Stream(32, 2), ("d_v",): _Stream(64, 2)}
     return _Streams(_Stream(64, 2), _Stream(32, 3), d_keys)
@@ -58,12 +62,14 @@ def _dots(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
     return pl.run_scoped(multiply, *(plgpu.ACC((OWN, b.shape[0])) for _, b in pairs))
 
 
-def _both_dots(first: tuple[Ref, Ref], second: tuple[Ref, Ref], masked: Any) -> list[jax.Array]:
-    """Returns `_dots(first, second)`, with `masked`, if there is one, applied to the first.
+def _both_dots(
+    first: tuple[Ref, Ref], second: tuple[Ref, Ref], finish: _Finish | None
+) -> list[jax.Array]:
+    """Returns `_dots(first, second)`, with `finish`, if there is one, applied to the first.
 
-    Masking comes between the two, as it would not fit in the registers beside both results.
+    It comes between the two, as masking would not fit in the registers beside both results.
     """
-    return [masked(*_dots(first)), *_dots(second)] if masked else _dots(first, second)
+    return [finish(*_dots(first)), *_dots(second)] if finish else _dots(first, second)
 
 
 def _add_matmuls(interpret: Any, *triples: tuple[jax.Array, jax.Array, Ref]) -> list[jax.Array]:
@@ -95,31 +101,51 @@ def _load(ref: Ref, axis: int) -> jax.Array:
     return plgpu.load(ref, layout=(PER_ROW, PER_COLUMN)[axis], optimized=False)
 
 
-def _masked(block: ThreadBlock, step: Any, scores: jax.Array, key_axis: int) -> jax.Array:
-    """Sets the scores that are not seen to -inf. Keys lie along `key_axis`."""
-    mask, offset = block.others["ends"], block.others["offset"]
-    firsts = block.first, block.first_streamed(step)
-    first_key, first_position = firsts[key_axis], firsts[1 - key_axis] + offset[block.row]
-    iota = functools.partial(plgpu.broadcasted_iota, jnp.int32, scores.shape, layout=MATRIX)
-    ends = _load(mask.at[block.row, pl.ds(first_key, scores.shape[key_axis])], key_axis)
-    position, key = iota(1 - key_axis) + first_position, iota(key_axis) + first_key
-    seen = schedule.visible(position, key, _spread(ends, key_axis, scores))
-    return jnp.where(seen, scores, -jnp.inf)
+def _masked(block: ThreadBlock, step: Any, dots: jax.Array, key_axis: int) -> jax.Array:
+    """Sets the dots that are not seen to -inf. Keys lie along `key_axis`."""
+    firsts, query_axis = (block.first, block.first_streamed(step)), 1 - key_axis
+
+    def along(axis: int, ref: Ref) -> jax.Array:
+        tokens = pl.ds(firsts[axis], dots.shape[axis])
+        return _spread(_load(ref.at[block.row, tokens], axis), axis, dots)
+
+    iota = functools.partial(plgpu.broadcasted_iota, jnp.int32, dots.shape, layout=MATRIX)
+    seen = schedule.visible(
+        iota(query_axis) + (firsts[query_axis] + block.others["offset"][block.row]),
+        iota(key_axis) + firsts[key_axis],
+        block.others,
+        functools.partial(along, query_axis),
+        functools.partial(along, key_axis),
+    )
+    return jnp.where(seen, dots, -jnp.inf)
+
+
+def _cap_and_mask(
+    options: Options, block: ThreadBlock, step: Any, is_partial: bool, key_axis: int
+) -> _Finish | None:
+    """Returns the function that caps and masks this step's dots, or None if they need neither."""
+
+    def finish(dots: jax.Array) -> jax.Array:
+        dots = scores.capped(dots, options)
+        return _masked(block, step, dots, key_axis) if is_partial else dots
+
+    return finish if is_partial or options.soft_cap else None
 
 
 def _out(interpret: Any, options: Options, block: ThreadBlock) -> None:
     """Computes the output and the log-sum-exp of a block's queries, by online softmax."""
-    (q,), scale = block.own(), options.scale * math.log2(math.e)
+    (q,), scale = block.own(), scores.unit(options) * math.log2(math.e)
 
     def add_tile(step: Any, is_partial: bool, sums: Arrays) -> Arrays:
         out, total, maximum = sums
-        (scores,) = _dots((q, block.take(0, step)))
+        (dots,) = _dots((q, block.take(0, step)))
         block.release(0, step)
-        scores = _masked(block, step, scores, 1) if is_partial else scores
+        if finish := _cap_and_mask(options, block, step, is_partial, key_axis=1):
+            dots = finish(dots)
         # The warpgroups take turns at the softmax, so that one is always at the tensor cores.
         block.await_turn()
-        greatest = jnp.maximum(maximum, scores.max(1) * scale)
-        weights = jnp.exp2(scores * scale - _spread(greatest, 0, scores))
+        greatest = jnp.maximum(maximum, dots.max(1) * scale)
+        weights = jnp.exp2(dots * scale - _spread(greatest, 0, dots))
         factor = jnp.exp2(maximum - greatest)
         total = total * factor + weights.sum(1)
         block.pass_turn()
@@ -129,7 +155,7 @@ def _out(interpret: Any, options: Options, block: ThreadBlock) -> None:
         return out, total, greatest
 
     pl.when(block.worker == 1)(block.pass_turn)
-    start = _full(q.shape), _full((OWN,)), _full((OWN,), tiled.NO_MAXIMUM)
+    start = _full((OWN, block.results[0].shape[3])), _full((OWN,)), _full((OWN,), tiled.NO_MAXIMUM)
     out, total, maximum = block.loop(add_tile, start)
     pl.when(block.worker == 0)(block.await_turn)
     unseen = total == 0
@@ -141,7 +167,7 @@ def _out(interpret: Any, options: Options, block: ThreadBlock) -> None:
 
 def _d_queries(interpret: Any, options: Options, block: ThreadBlock) -> None:
     """Computes d_q for a block's queries."""
-    scale = options.scale
+    scale = scores.unit(options) * math.log2(math.e)
     owned = block.own()
     shape = owned[0].shape
     logsumexp, mean = (
@@ -153,15 +179,16 @@ def _d_queries(interpret: Any, options: Options, block: ThreadBlock) -> None:
         # Only the widest heads have more descriptors than there are registers to keep them in.
         q, d_out = block.owned(step) if shape[1] > 128 else owned
         k = block.take(0, step)
-        masked = functools.partial(_masked, block, step, key_axis=1) if is_partial else None
-        scores, d_weights = _both_dots((q, k), (d_out, block.take(1, step)), masked)
+        finish = _cap_and_mask(options, block, step, is_partial, key_axis=1)
+        dots, d_weights = _both_dots((q, k), (d_out, block.take(1, step)), finish)
         block.release(1, step)
-        weights = jnp.exp2(scores * (scale * math.log2(math.e)) - _spread(logsumexp, 0, scores))
-        (d_q,) = _add_matmuls(interpret, (d_q, weights * (d_weights - _spread(mean, 0, scores)), k))
+        weights = jnp.exp2(dots * scale - _spread(logsumexp, 0, dots))
+        d_scores = weights * (d_weights - _spread(mean, 0, dots))
+        (d_q,) = _add_matmuls(interpret, (d_q, scores.through_cap(d_scores, dots, options), k))
         block.release(0, step)
         return d_q
 
-    block.store([block.loop(add_tile, _full(shape)) * scale], owned)
+    block.store([block.loop(add_tile, _full(shape)) * options.scale], owned)
 
 
 def _d_keys(interpret: Any, options: Options, wanted: tuple[str, ...], block: ThreadBlock) -> None:
@@ -169,23 +196,23 @@ def _d_keys(interpret: Any, options: Options, wanted: tuple[str, ...], block: Th
 
     Only d_k needs the block to own v, and `mean` to be streamed.
     """
-    scale, needs_d_k = options.scale, "d_k" in wanted
+    scale, needs_d_k = scores.unit(options) * math.log2(math.e), "d_k" in wanted
     owned = block.own()
 
     def add_tile(step: Any, is_partial: bool, sums: list[jax.Array]) -> list[jax.Array]:
         (k, *v), q, d_out = block.owned(step), block.take(0, step), block.take(1, step)
-        masked = functools.partial(_masked, block, step, key_axis=0) if is_partial else None
+        finish = _cap_and_mask(options, block, step, is_partial, key_axis=0)
         if needs_d_k:
-            scores, d_weights = _both_dots((k, q), (v[0], d_out), masked)
+            dots, d_weights = _both_dots((k, q), (v[0], d_out), finish)
         else:
-            (scores,) = _dots((k, q))
-            scores = masked(scores) if masked else scores
-        logsumexp = _spread(_load(block.take(2, step), 1), 1, scores)
-        weights = jnp.exp2(scores * (scale * math.log2(math.e)) - logsumexp)
+            (dots,) = _dots((k, q))
+            dots = finish(dots) if finish else dots
+        logsumexp = _spread(_load(block.take(2, step), 1), 1, dots)
+        weights = jnp.exp2(dots * scale - logsumexp)
         factors = {"d_v": (weights, d_out)}
         if needs_d_k:
-            mean = _spread(_load(block.take(3, step), 1), 1, scores)
-            factors["d_k"] = weights * (d_weights - mean), q
+            mean = _spread(_load(block.take(3, step), 1), 1, dots)
+            factors["d_k"] = scores.through_cap(weights * (d_weights - mean), dots, options), q
         triples = ((total, *factors[name]) for name, total in zip(wanted, sums, strict=True))
         sums = _add_matmuls(interpret, *triples)
         plgpu.commit_smem()  # Orders the plain reads before the copies that overwrite them.
@@ -193,13 +220,13 @@ def _d_keys(interpret: Any, options: Options, wanted: tuple[str, ...], block: Th
             block.release(index, step)
         return sums
 
-    sums = block.loop(add_tile, [_full(owned[0].shape) for _ in wanted])
-    block.store([sums[0] * scale, *sums[1:]] if needs_d_k else sums, owned)
+    sums = block.loop(add_tile, [_full((OWN, result.shape[3])) for result in block.results])
+    block.store([sums[0] * options.scale, *sums[1:]] if needs_d_k else sums, owned)
 
 
-def _named(masking: Masking) -> dict[str, jax.Array]:
+def _named(masking: Masking, q: jax.Array) -> dict[str, jax.Array]:
     """Returns the arrays that `_masked` reads from global memory."""
-    return {"ends": masking.ends, "offset": masking.offset}
+    return schedule.mask_arrays(masking, q.shape[1]) | {"offset": masking.offset}
 
 
 def forward(
@@ -210,8 +237,8 @@ def forward(
     plan = pipeline.Plan(
         owned=[q],
         streamed=[k, v],
-        others=_named(masking),
-        results=[q, tiled.logsumexp_template(q)],
+        others=_named(masking, q),
+        results=tiled.forward_templates(q, v),
         kinds=schedule.tile_kinds(masking, q.shape[1], TILE, stream.tile),
         stages=stream.stages,
         last_first=True,
@@ -241,7 +268,7 @@ def backward(
     by_queries = pipeline.Plan(
         owned=[q, d_out],
         streamed=[k, v],
-        others=_named(masking) | {"logsumexp": logsumexp, "mean": mean},
+        others=_named(masking, q) | {"logsumexp": logsumexp, "mean": mean},
         results=[q],
         kinds=kinds(TILE, streams.d_queries.tile),
         stages=streams.d_queries.stages,
@@ -256,8 +283,8 @@ def backward(
         by_keys = pipeline.Plan(
             owned=[k, v] if needs_d_k else [k],
             streamed=[q, d_out, logsumexp, mean] if needs_d_k else [q, d_out, logsumexp],
-            others=_named(masking),
-            results=[k] * len(wanted),
+            others=_named(masking, q),
+            results=[k if name == "d_k" else v for name in wanted],
             kinds=kinds(stream.tile, TILE).swapaxes(1, 2),
             stages=stream.stages,
             last_first=False,

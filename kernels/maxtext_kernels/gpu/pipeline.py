@@ -138,10 +138,14 @@ class ThreadBlock:
 
     def store(self, values: Sequence[jax.Array], through: Sequence[Ref]) -> None:
         """Writes the first results, through owned tiles that are no longer needed."""
-        for value, tile in zip(values, through, strict=False):
+        tiles = [
+            tile if value.shape == tile.shape else tile.at[:, pl.ds(0, value.shape[1])]
+            for value, tile in zip(values, through, strict=False)
+        ]
+        for value, tile in zip(values, tiles, strict=True):
             tile[...] = value.astype(tile.dtype)
         plgpu.commit_smem()
-        for _, tile, array in zip(values, through, self.results, strict=False):
+        for tile, array in zip(tiles, self.results, strict=False):
             plgpu.copy_smem_to_gmem(tile, array.at[self.row, self.tokens, self.head])
         plgpu.wait_smem_to_gmem(0)
 

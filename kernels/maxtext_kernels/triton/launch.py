@@ -86,6 +86,11 @@ class ThreadBlock:
         for part, value in zip(_parts(ref), values, strict=True):
             ref[self._row, tile.tokens, tile.head, part] = value.astype(ref.dtype)
 
+    def zeros(self, name: str) -> Parts:
+        """Returns float32 sums for the owned tile of a [B, length, heads, D] result."""
+        widths = tuning.head_parts(self._refs[name].shape[3])
+        return [jnp.zeros((self.owned.length, width), jnp.float32) for width in widths]
+
     def statistic(self, name: str, tile: Tile) -> Ref:
         """Returns a reference to a tile of a [B, heads, length] operand or result."""
         return self._refs[name].at[self._row, tile.head, tile.tokens]
@@ -124,12 +129,16 @@ class ThreadBlock:
         """Sets the scores that are not seen to -inf."""
         owns_keys = self._plan.owns_keys
         queries, keys = (streamed, self.owned) if owns_keys else (self.owned, streamed)
-        position = jnp.expand_dims(queries.indices + self._offset, int(not owns_keys))
-        key, end = (
-            jnp.expand_dims(x, int(owns_keys))
-            for x in (keys.indices, self._refs["ends"][self._row, keys.tokens])
+        as_queries = functools.partial(jnp.expand_dims, axis=int(not owns_keys))
+        as_keys = functools.partial(jnp.expand_dims, axis=int(owns_keys))
+        seen = schedule.visible(
+            as_queries(queries.indices + self._offset),
+            as_keys(keys.indices),
+            self._refs,
+            lambda ref: as_queries(ref[self._row, queries.tokens]),
+            lambda ref: as_keys(ref[self._row, keys.tokens]),
         )
-        return jnp.where(schedule.visible(position, key, end), scores, -jnp.inf)
+        return jnp.where(seen, scores, -jnp.inf)
 
 
 def _parts(ref: Ref) -> list[Any]:
@@ -147,7 +156,8 @@ def run(name: str, plan: Plan, compute: Callable[[ThreadBlock], None]) -> Sequen
         kinds = schedule.tile_kinds(masking, q.shape[1], tiling.owned, tiling.streamed)
         heads = q.shape[2]
     order, counts = schedule.full_then_partial(kinds)
-    operands = {"order": order, "counts": counts, "ends": masking.ends, "offset": masking.offset}
+    operands = {"order": order, "counts": counts, "offset": masking.offset}
+    operands |= schedule.mask_arrays(masking, q.shape[1])
     operands |= plan.operands
     names = [*operands, *plan.results]
 

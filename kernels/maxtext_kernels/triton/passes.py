@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import triton as pltriton
 
-from maxtext_kernels import tiled
+from maxtext_kernels import scores, tiled
 from maxtext_kernels.operands import Gradients, Masking, Options, Results
 from maxtext_kernels.triton import launch, tuning
 from maxtext_kernels.triton.launch import Parts, ThreadBlock, Tile
@@ -39,10 +39,6 @@ def _add_matmul(totals: Parts, weights: jax.Array, streamed: Parts) -> Parts:
     return [total + _matmul(weights, part, 0) for total, part in zip(totals, streamed, strict=True)]
 
 
-def _zeros(like: Parts) -> Parts:
-    return [jnp.zeros(part.shape, jnp.float32) for part in like]
-
-
 def _exp2(block: ThreadBlock, x: jax.Array, scale: float, less: jax.Array) -> jax.Array:
     """Returns `2 ** (x * scale - less)`, where `less` broadcasts to x, in two instructions.
 
@@ -60,29 +56,49 @@ def _exp2(block: ThreadBlock, x: jax.Array, scale: float, less: jax.Array) -> ja
     return power
 
 
+def _fast_tanh(x: jax.Array) -> jax.Array:
+    """Returns tanh(x) in one instruction, to a relative 2**-11: finer than bfloat16's operands."""
+    (y,) = pltriton.elementwise_inline_asm(
+        "tanh.approx.f32 $0, $1;",
+        args=[x],
+        constraints="=f,f",
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, x.dtype)],
+    )
+    return y
+
+
 def _scores(
-    block: ThreadBlock, owned: Parts, streamed: Parts, tile: Tile, is_partial: bool
+    options: Options,
+    block: ThreadBlock,
+    owned: Parts,
+    streamed: Parts,
+    tile: Tile,
+    is_partial: bool,
 ) -> jax.Array:
-    """Returns the scores, not yet scaled: `_exp2` does that at no cost."""
-    scores = _dots(owned, streamed)
-    return block.masked(scores, tile) if is_partial else scores
+    """Returns the capped and masked dots, not yet scaled: `_exp2` does that at no cost."""
+    is_coarse = owned[0].dtype == jnp.bfloat16 and not block.interpret
+    dots = scores.capped(_dots(owned, streamed), options, _fast_tanh if is_coarse else jnp.tanh)
+    return block.masked(dots, tile) if is_partial else dots
 
 
 def _out(options: Options, block: ThreadBlock) -> None:
     """Computes the output and the log-sum-exp of a block's queries, by online softmax."""
-    q, scale = block.load("q", block.owned), options.scale * _LOG2_E
+    q, scale = block.load("q", block.owned), scores.unit(options) * _LOG2_E
 
     def add_tile(tile: Tile, is_partial: bool, sums: Any) -> Any:
         out, total, maximum = sums
-        scores = _scores(block, q, block.load("k", tile), tile, is_partial)
-        greatest = jnp.maximum(maximum, scores.max(1) * scale)
-        weights = _exp2(block, scores, scale, greatest[:, None])
+        dots = _scores(options, block, q, block.load("k", tile), tile, is_partial)
+        greatest = jnp.maximum(maximum, dots.max(1) * scale)
+        weights = _exp2(block, dots, scale, greatest[:, None])
         factor = _exp2(block, maximum, 1.0, greatest)
         out = _add_matmul([part * factor[:, None] for part in out], weights, block.load("v", tile))
         return out, total * factor + weights.sum(1), greatest
 
     zeros = jnp.zeros(block.owned.length, jnp.float32)
-    out, total, maximum = block.loop(add_tile, (_zeros(q), zeros, zeros + tiled.NO_MAXIMUM))
+    out, total, maximum = block.loop(
+        add_tile, (block.zeros("out"), zeros, zeros + tiled.NO_MAXIMUM)
+    )
     unseen = total == 0
     total = jnp.where(unseen, 1.0, total)
     logsumexp = jnp.where(unseen, 0.0, maximum + jnp.log(total) * _LOG2_E)
@@ -97,12 +113,13 @@ def _d_queries(options: Options, block: ThreadBlock) -> None:
 
     def add_tile(tile: Tile, is_partial: bool, d_q: Parts) -> Parts:
         k = block.load("k", tile)
-        scores = _scores(block, q, k, tile, is_partial)
-        weights = _exp2(block, scores, options.scale * _LOG2_E, logsumexp[:, None])
+        dots = _scores(options, block, q, k, tile, is_partial)
+        weights = _exp2(block, dots, scores.unit(options) * _LOG2_E, logsumexp[:, None])
         d_weights = _dots(d_out, block.load("v", tile))
-        return _add_matmul(d_q, weights * (d_weights - mean[:, None]), k)
+        d_scores = weights * (d_weights - mean[:, None])
+        return _add_matmul(d_q, scores.through_cap(d_scores, dots, options), k)
 
-    block.store("d_q", [part * options.scale for part in block.loop(add_tile, _zeros(q))])
+    block.store("d_q", [part * options.scale for part in block.loop(add_tile, block.zeros("d_q"))])
 
 
 def _d_keys(options: Options, block: ThreadBlock) -> None:
@@ -112,13 +129,13 @@ def _d_keys(options: Options, block: ThreadBlock) -> None:
     def add_tile(tile: Tile, is_partial: bool, sums: tuple[Parts, Parts]) -> tuple[Parts, Parts]:
         q, d_out = block.load("q", tile), block.load("d_out", tile)
         logsumexp, mean = (block.statistic(name, tile)[...] for name in ("logsumexp", "mean"))
-        scores = _scores(block, k, q, tile, is_partial)
-        weights = _exp2(block, scores, options.scale * _LOG2_E, logsumexp[None])
+        dots = _scores(options, block, k, q, tile, is_partial)
+        weights = _exp2(block, dots, scores.unit(options) * _LOG2_E, logsumexp[None])
         d_v = _add_matmul(sums[1], weights, d_out)
         d_scores = weights * (_dots(v, d_out) - mean[None])
-        return _add_matmul(sums[0], d_scores, q), d_v
+        return _add_matmul(sums[0], scores.through_cap(d_scores, dots, options), q), d_v
 
-    d_k, d_v = block.loop(add_tile, (_zeros(k), _zeros(v)))
+    d_k, d_v = block.loop(add_tile, (block.zeros("d_k"), block.zeros("d_v")))
     block.store("d_k", [part * options.scale for part in d_k])
     block.store("d_v", d_v)
 
@@ -136,7 +153,7 @@ def forward(
     """Runs the forward kernel on whole tiles. `interpret` is True on a CPU, and otherwise None."""
     plan = launch.Plan(
         operands={"q": q, "k": k, "v": v},
-        results={"out": q, "logsumexp": tiled.logsumexp_template(q)},
+        results=tiled.forward_templates(q, v)._asdict(),
         masking=masking,
         owns_keys=False,
         tiling=tilings.out,

@@ -50,7 +50,7 @@ class ExampleConfig:
     length: int
     truncate: bool  # Whether an example that is too long is cut, and not skipped.
     vocab_size: int
-    window: int  # The model's sliding window, or 0.
+    window: int  # The model's. It changes no example, but stored caches have it in their names.
     completion_only: bool
     parallel_threads: bool
     train_on_joined_threads: bool
@@ -124,7 +124,7 @@ class ExampleRecipe(prepare.Recipe):
             item = self._forest(layouts.Row(record.fields), noted)
             if (greatest := item.tokens.max(initial=0)) >= self.config.vocab_size:
                 raise ValueError(f"token {greatest} is outside vocab_size={self.config.vocab_size}")
-            return item.within_window(self.config.window), noted
+            return item, noted
         except ValueError as error:
             raise UserError(f"{record.place}: {error}") from None
         except RecursionError:

@@ -1,5 +1,6 @@
 """Builds the model, and checks that it suits the mesh."""
 
+import dataclasses
 import logging
 import math
 
@@ -102,8 +103,9 @@ def validated_model(c: Config) -> Model:
     """Returns the model. Raises UserError if it cannot run on the current mesh."""
     model = Model(model_config(c))
     backend = model.config.options.attention_backend
-    if cause := limits.obstacle(backend, _attention_problem(c, is_causal=False), current_target()):
-        raise UserError(f"attention={c.attention} {cause}; set attention=autoselected")
+    for problem in _attention_problems(c, model, is_causal=False):
+        if cause := limits.obstacle(backend, problem, current_target()):
+            raise UserError(f"attention={c.attention} {cause}; set attention=autoselected")
     for stack in model.stacking.stacks:
         stack.block.mixer.check_mesh()
         shards = jax.sharding.get_abstract_mesh().shape.get("expert", 1)
@@ -118,12 +120,9 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
     model itself takes any batch.
     """
     model, device = validated_model(c), mesh.devices.flat[0]
-    if (backend := model.config.options.attention_backend) == "auto":
-        backend = selection.choose(_attention_problem(c, is_causal), current_target())
-        _require_the_same_everywhere(backend)
-    tiles.check_tiles(c, backend, _attention_problem(c, is_causal))
-    attention = _DESCRIPTIONS[backend]
-    if backend in ("gpu", "triton", "tpu") and device.platform == "cpu":
+    backends = _attention_backends(c, model, is_causal)
+    attention = " and ".join(_DESCRIPTIONS[backend] for backend in backends) or "none"
+    if {"gpu", "triton", "tpu"} & set(backends) and device.platform == "cpu":
         attention += ", interpreted"
     log.info(
         "devices: %d x %s in %d process(es); mesh: %s",
@@ -150,6 +149,19 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
             c.remat_policy,
         )
     return model
+
+
+def _attention_backends(c: Config, model: Model, is_causal: bool) -> list[str]:
+    """Returns the backends that the model's layers take, each once, and checks their tiles."""
+    widest: dict[str, limits.Problem] = {}  # For each backend. Those heads take the most VMEM.
+    for problem in _attention_problems(c, model, is_causal):
+        if (backend := model.config.options.attention_backend) == "auto":
+            backend = selection.choose(problem, current_target())
+            _require_the_same_everywhere(backend)
+        widest[backend] = max(widest.get(backend, problem), problem, key=lambda p: p.head_size)
+    for backend in ["tpu"] if "tpu" in widest else list(widest)[:1]:
+        tiles.check_tiles(c, backend, widest[backend])
+    return list(widest)
 
 
 def _require_the_same_everywhere(backend: str) -> None:
@@ -203,10 +215,16 @@ def _lora_rank_and_scale(c: Config) -> tuple[int, float]:
     return (rank, (alpha or rank) / rank) if enabled else (0, 0.0)
 
 
-def _attention_problem(c: Config, is_causal: bool) -> limits.Problem:
-    """Returns one device's share of attention in a training step, on the current mesh."""
+def _attention_problems(c: Config, model: Model, is_causal: bool) -> list[limits.Problem]:
+    """Returns one device's share of each kind of attention in a step, on the current mesh."""
     shape = jax.sharding.get_abstract_mesh().shape
     pieces, length = shape.get("context", 1), c.max_target_length
     rows = math.ceil(c.per_device_batch_size * shape.get("tensor", 1) * pieces)
-    is_causal = is_causal and not c.sliding_window_size and pieces == 1
-    return limits.Problem(rows, length, length, c.head_dim, compute_dtype(c), is_causal)
+    problems = (
+        stack.block.mixer.attention_problem(rows, length, compute_dtype(c), is_causal)
+        for stack in model.stacking.stacks
+    )
+    return [  # A row that is split among devices is never taken as causal.
+        dataclasses.replace(problem, is_causal=problem.is_causal and pieces == 1)
+        for problem in dict.fromkeys(filter(None, problems))
+    ]

@@ -20,6 +20,7 @@ from maxtext.models.weights import Role, Weight
 from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import masks
+from maxtext_kernels.limits import Problem
 from maxtext_kernels.operands import Masking, Options
 
 Cache = KeyValueCache | CpuKeyValueCache
@@ -34,7 +35,7 @@ class AttentionConfig(MixerConfig):
       kv_heads: key-value heads, which divide the query heads.
       head_size: of each head.
       rope: None for no rotation.
-      window: the tokens that a query sees, itself included; 0 for all of its ancestors.
+      window: how many tokens of its path a query sees, itself included; 0 for all of them.
       fused_qkv: one kernel makes the queries, keys and values.
       qk_norm: normalises each query and key before it is rotated.
       qkv_bias: biases on the queries, keys and values.
@@ -65,6 +66,10 @@ class AttentionConfig(MixerConfig):
         """The scale of the scores, whether it is folded or applied at run time."""
         return self.head_size**-0.5 if self.scale is None else self.scale
 
+    def has_window(self, length: int) -> bool:
+        """Returns whether the window can hide anything in a row of this length."""
+        return 0 < self.window < length
+
     def build(self, width: int, options: LayerOptions) -> "Attention":
         return Attention(self, width, options)
 
@@ -76,7 +81,6 @@ class AttentionConfig(MixerConfig):
     def cache_shapes(self, width: int, options: LayerOptions, size: CacheSize, dtype: str) -> Cache:
         group, backend = self.heads // self.kv_heads, options.attention_backend
         in_cpp = cpu_kv_cache.can_run(group, self.head_size, backend)
-        in_cpp &= not (self.soft_cap or self.sinks)
         kind = CpuKeyValueCache if in_cpp else KeyValueCache
         return kind.shapes(size, self.kv_heads, self.head_size, dtype)
 
@@ -85,13 +89,26 @@ class AttentionConfig(MixerConfig):
 
     def prepare(self, context: Context) -> Context:
         """Narrows the mask to the window, and makes the rotary tables."""
-        if self.window and context.place is None:
-            mask = _windowed(context.mask, context.positions, self.window)
-            context = dataclasses.replace(context, mask=mask, is_causal=False)
+        if context.place is None and self.has_window(context.mask.shape[1]):
+            # Each device narrows its own rows whole, as the attention op takes them.
+            mask, depths = (
+                axes.constrain(x, "batch", None) for x in (context.mask, context.positions)
+            )
+            mask = masks.window(mask, self.window, None if context.is_causal else depths)
+            context = dataclasses.replace(context, mask=mask)
         if self.rope:
             rotation = rope.rotation(self.rope, self.head_size, context.positions)
             context = dataclasses.replace(context, prepared=rotation)
         return context
+
+    def attention_problem(self, rows: int, length: int, dtype: str, is_causal: bool) -> Problem:
+        has_window = self.has_window(length)
+        return Problem(
+            *(rows, length, length, self.head_size, dtype),
+            is_causal=is_causal and not has_window and not self.sinks,  # cuDNN has neither.
+            has_cap=bool(self.soft_cap),
+            has_depths=has_window and not is_causal,
+        )
 
     def check_mesh(self) -> None:
         require_heads_to_divide(self.heads)
@@ -132,10 +149,9 @@ class Attention(nnx.Module):
         self.out = Dense(heads, embed, options, bias=config.out_bias)
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
-        masking = Masking(context.mask, is_causal=context.is_causal)
         q, k, v = self._project(x, context)
         y = sharded_attention(
-            q, k, v, masking, self.kernel_options, self.backend, sinks=self._sinks()
+            q, k, v, self._masking(context), self.kernel_options, self.backend, sinks=self._sinks()
         )
         return checkpoint_name(self.out(y), "out_proj"), {}
 
@@ -148,6 +164,13 @@ class Attention(nnx.Module):
         rule = kv_cache.Rule(self.kernel_options, self.backend, self.config.window, self._sinks())
         y, cache = cache.attend(layer, q, k, v, context.place, rule)
         return self.out(y.reshape(*x.shape[:2], *y.shape[1:])), cache
+
+    def _masking(self, context: Context) -> Masking:
+        if not self.config.has_window(context.mask.shape[1]):
+            return Masking(context.mask, is_causal=context.is_causal)
+        if context.is_causal:  # On a chain, the narrowed mask is all of the window.
+            return Masking(context.mask)
+        return Masking(context.mask, depths=context.positions, window=self.config.window)
 
     def _sinks(self) -> jax.Array | None:
         return self.sinks[...].astype(jnp.float32) if self.config.sinks else None
@@ -168,13 +191,3 @@ class Attention(nnx.Module):
             rotate = context.prepared
             q, k = rotate(q), rotate(k)
         return q, k, v
-
-
-def _windowed(mask: jax.Array, depths: jax.Array, size: int) -> jax.Array:
-    """Returns the mask with each chain narrowed to a window of `size` tokens.
-
-    A key is cut off where the token `size` after it is `size` deeper, as on a chain. A tree is
-    left whole: its readers refuse one that is deeper than the window.
-    """
-    narrow = masks.window(mask, size)
-    return jnp.where(jnp.roll(depths, -size, axis=1) - depths == size, narrow, mask)

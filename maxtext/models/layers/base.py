@@ -9,6 +9,7 @@ from flax import struct
 
 from maxtext.models.layers.dropout import Dropout
 from maxtext.models.layers.paging import CacheSize, Chunk, Forks, Step
+from maxtext_kernels.limits import Problem
 from maxtext_kernels.operands import TUNED_TILES, PassTiles
 
 # Auxiliary losses by name, such as a router's balance loss. Each is [B]: one value for each row,
@@ -125,6 +126,16 @@ class MixerConfig(LayerConfig):
     def prepare(self, context: Context) -> Context:
         """Returns the context for all blocks with this mixer. It is made once for each batch."""
         return context
+
+    def attention_problem(
+        self, rows: int, length: int, dtype: str, is_causal: bool
+    ) -> Problem | None:
+        """Returns what the mixer asks of the attention op in training, or None if it asks nothing.
+
+        A job checks the backend against it before compiling, and names the backend in its log.
+        `rows` are those of one device, and `is_causal` is that of the batches.
+        """
+        return None
 
     def check_mesh(self) -> None:
         """Raises UserError if the mixer cannot be sharded over the current mesh."""

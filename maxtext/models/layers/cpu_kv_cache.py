@@ -54,5 +54,7 @@ class CpuKeyValueCache(NamedTuple):
             scale=rule.options.scale,
             window=rule.window,
             separate_rows=isinstance(place, Step),
+            soft_cap=rule.options.soft_cap,
+            sinks=rule.sinks,
         )
         return out.astype(q.dtype), CpuKeyValueCache(*pools)

@@ -22,6 +22,7 @@ from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
 from maxtext.models.layers.rope import RopeConfig
 from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
+from maxtext_kernels.limits import Problem
 from maxtext_kernels.operands import Masking, Options
 
 
@@ -85,6 +86,11 @@ class LatentAttentionConfig(MixerConfig):
         """Makes the rotary tables."""
         rotation = rope.rotation(self.rope, self.rotated_size, context.positions)
         return dataclasses.replace(context, prepared=rotation)
+
+    def attention_problem(self, rows: int, length: int, dtype: str, is_causal: bool) -> Problem:
+        size = max(self.key_size, self.value_size)
+        narrower = self.value_size if self.value_size < size else 0
+        return Problem(rows, length, length, size, dtype, is_causal, value_size=narrower)
 
     def check_mesh(self) -> None:
         require_heads_to_divide(self.heads)
