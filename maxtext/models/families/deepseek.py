@@ -138,11 +138,6 @@ def _conflicts(a: Architecture) -> Iterator[str]:
             yield f"{key}=True would not act in latent attention; remove it"
     if a.qk_rope_head_dim % 2:
         yield f"qk_rope_head_dim={a.qk_rope_head_dim} must be even, as its elements rotate in pairs"
-    if a.v_head_dim > (key_size := a.qk_nope_head_dim + a.qk_rope_head_dim):
-        yield (
-            f"v_head_dim={a.v_head_dim} is more than qk_nope_head_dim + qk_rope_head_dim, "
-            f"{key_size}; a value can be no wider than a key"
-        )
     if a.first_num_dense_layers > a.layers:
         yield (
             f"first_num_dense_layers={a.first_num_dense_layers} is more than the model's "
