@@ -20,6 +20,7 @@ from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.record import TOKENIZER_FOLDER
 from maxtext.configs import schema
 from maxtext.configs.rules import data as data_rules
+from maxtext.configs.rules import model as model_rules
 from maxtext.configs.rules.jobs import distill as distill_rules
 from maxtext.data.batch import Batch
 from maxtext.data.dataset import Dataset
@@ -61,6 +62,7 @@ def write_logits(invocation: Invocation) -> None:
         begun = teacher_logits.read_manifest(folder)
         setup.config = automatic.with_dtype(config, begun.teacher if begun else {})
         source = teacher.build_teacher(setup, mesh)
+        refuse(model_rules.obstacles_to_a_step(source.config))
         room.require_room_to_run(source.config, mesh, "per_device_batch_size")
         step_rows = batches.batch_size(config, "train", mesh)
         dataset = invocation.job.corpus(setup, "train").dataset(step_rows)

@@ -117,6 +117,8 @@ num_experts: 1
 num_experts_per_tok: 1
 base_moe_mlp_dim: -1
 renormalize_routing: null
+norm_topk_prob: false
+mlp_only_layers: []
 routed_bias: false
 mlp_bias: false
 routed_score_func: ""
@@ -132,6 +134,10 @@ qk_rope_head_dim: 64
 v_head_dim: 128
 mscale: 1.0
 latent_norm_epsilon: null
+embedding_multiplier: 1.0
+attention_multiplier: null
+residual_multiplier: 1.0
+logits_scaling: 1.0
 
 # LoRA (recorded in our checkpoints)
 lora.enable_lora: false

@@ -15,7 +15,6 @@ _LACKING = {
     r"\brl(_\w+)?\.yml": "reinforcement learning",
     "sft-vision": "training on images",
     r"inference|vllm|\bv5e/": "serving a model",
-    r"mixtral|gpt_oss|qwen3_30b": "a mixture of experts",
     "custom_mesh_and_rule": "sharding rules of your own",
 }
 

@@ -35,27 +35,28 @@ acts: [
   max_num_seqs, max_position_embeddings, max_target_length, metrics_file, mla_kv, mla_q,
   mlp_activations, mlp_activations_limit, mlp_bias, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name,
   moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale, mu_dtype, muon_beta,
-  muon_consistent_rms, muon_weight_decay, n_routing_groups, normalization_layer_epsilon,
-  normalize_embedding_logits, num_epoch, num_experts, num_experts_per_tok, num_slices,
-  offline_data_dir, opt_type, optimizer_memory_host_offload, original_max_position_embeddings,
-  out_proj, override_model_config, packing, per_device_batch_size, profiler, profiler_steps, prompt,
-  pure_nnx, pure_nnx_decoder, q_lora_rank, qk_nope_head_dim, qk_rope_head_dim, qkv_proj,
-  quantization, query_proj, query_wa_proj, remat_policy, reuse_example_batch,
-  rope_attention_scaling, rope_factor, rope_interleave, rope_linear_scaling_factor,
-  rope_max_timescale, rope_min_timescale, rope_truncate, rope_type, rope_use_scale, routed_bias,
-  routed_bias_update_rate, routed_scaling_factor, routed_score_func, run_name, sa_block_kv,
-  sa_block_kv_compute, sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q,
-  sa_block_q_dkv, sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start,
-  save_config_to_gcs, scan_layers, sft_train_on_completion_only, shard_optimizer_over_data,
-  sharding_tolerance, shardy, shared_experts, skip_first_n_steps_for_profiler,
-  skip_jax_distributed_system, skip_step_interval, skip_step_on_spikes, skip_step_scaling_factor,
-  sliding_window_size, sparse_matmul, steps, stop_strings, student_overrides, target_eval_loss,
-  teacher_overrides, tokenize_eval_data, tokenize_train_data, tokenizer_path, tokenizer_type,
-  topk_routing_group, train_data_columns, train_split, trainable_parameters_mask,
-  trainable_position_size, use_chat_template, use_iota_embed, use_post_attn_norm, use_post_ffw_norm,
-  use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation, v_head_dim, value_proj,
-  vocab_size, wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype,
-  wsd_decay_steps_fraction, wsd_decay_style, z_loss_multiplier,
+  muon_consistent_rms, muon_weight_decay, n_routing_groups, norm_topk_prob,
+  normalization_layer_epsilon, normalize_embedding_logits, num_epoch, num_experts,
+  num_experts_per_tok, num_slices, offline_data_dir, opt_type, optimizer_memory_host_offload,
+  original_max_position_embeddings, out_proj, override_model_config, packing, per_device_batch_size,
+  profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, q_lora_rank, qk_nope_head_dim,
+  qk_rope_head_dim, qkv_proj, quantization, query_proj, query_wa_proj, remat_policy,
+  reuse_example_batch, rope_attention_scaling, rope_factor, rope_interleave,
+  rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale, rope_truncate, rope_type,
+  rope_use_scale, routed_bias, routed_bias_update_rate, routed_scaling_factor, routed_score_func,
+  run_name, sa_block_kv, sa_block_kv_compute, sa_block_kv_dkv, sa_block_kv_dkv_compute,
+  sa_block_kv_dq, sa_block_q, sa_block_q_dkv, sa_block_q_dq, save_checkpoint_on_completion,
+  save_checkpoint_on_start, save_config_to_gcs, scan_layers, sft_train_on_completion_only,
+  shard_optimizer_over_data, sharding_tolerance, shardy, shared_experts,
+  skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
+  skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, sparse_matmul, steps,
+  stop_strings, student_overrides, target_eval_loss, teacher_overrides, tokenize_eval_data,
+  tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group, train_data_columns,
+  train_split, trainable_parameters_mask, trainable_position_size, use_chat_template,
+  use_iota_embed, use_post_attn_norm, use_post_ffw_norm, use_qk_norm, use_sft, use_truncation,
+  use_tunix_gradient_accumulation, v_head_dim, value_proj, vocab_size, wandb_project_name,
+  wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction, wsd_decay_style,
+  z_loss_multiplier,
 ]
 
 # They cannot change results or lose data here: accepted at any value, and named once in the log,
@@ -602,7 +603,6 @@ refused:
       ragged_buffer_factor: -1.0
       moe_expert_input_dim: -1
       use_random_routing: false
-      norm_topk_prob: false
       first_num_hash_layers: 0
       interleave_moe_layer_step: 1
       prefuse_moe_weights: false

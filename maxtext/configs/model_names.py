@@ -61,6 +61,8 @@ MODELS = {
     "llama3.3-70b": Model("llama3-70b", "meta-llama/Llama-3.3-70B-Instruct"),
     "llama3.3-70b-Instruct": Model("llama3-70b", "meta-llama/Llama-3.3-70B-Instruct"),
     "mistral-7b": Model("mistral-7b", "mistralai/Mistral-7B-v0.1"),
+    "mixtral-8x7b": Model("mixtral-8x7b", "mistralai/Mixtral-8x7B-Instruct-v0.1"),
+    "mixtral-8x22b": Model("mixtral-8x22b", "mistralai/Mixtral-8x22B-Instruct-v0.1"),
     "qwen2.5-1.5b": Model("qwen2.5-1.5b", "Qwen/Qwen2.5-1.5B-Instruct"),
     "qwen2.5-7b": Model("qwen2.5-7b", "Qwen/Qwen2.5-7B-Instruct"),
     "qwen2.5-14b": Model("qwen2.5-14b", "Qwen/Qwen2.5-14B-Instruct"),
@@ -75,13 +77,20 @@ MODELS = {
     "qwen3-14b": Model("qwen3-14b", "Qwen/Qwen3-14B"),
     "qwen3-14b-base": Model("qwen3-14b", "Qwen/Qwen3-14B-Base"),
     "qwen3-32b": Model("qwen3-32b", "Qwen/Qwen3-32B"),
+    "qwen3-30b-a3b": Model("qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B-Thinking-2507"),
+    "qwen3-30b-a3b-base": Model("qwen3-30b-a3b-base", "Qwen/Qwen3-30B-A3B-Base"),
+    "qwen3-235b-a22b": Model("qwen3-235b-a22b", "Qwen/Qwen3-235B-A22B-Thinking-2507"),
+    "qwen3-480b-a35b": Model("qwen3-480b-a35b", "Qwen/Qwen3-Coder-480B-A35B-Instruct"),
+    # Their text models, which MaxText runs with use_multimodal=False.
+    "qwen3-vl-30b-a3b": Model("qwen3-vl-30b-a3b", "Qwen/Qwen3-VL-30B-A3B-Instruct"),
+    "qwen3-omni-30b-a3b": Model("qwen3-omni-30b-a3b", "Qwen/Qwen3-Omni-30B-A3B-Instruct"),
 }
 # MaxText's other models, by a pattern for the start of their names. The first match counts.
 _LACKING = {
     "gemma4": "a Gemma 4 model",
     "olmo": "an OLMo model",
     "qwen3-(vl|omni)": "a multimodal model",
-    r"mixtral|deepseek|kimi|llama4|envy|qwen3.*-a\d+b": "a mixture of experts",
+    r"deepseek|kimi|llama4|envy|qwen3.*-a\d+b": "a mixture of experts",
 }
 
 

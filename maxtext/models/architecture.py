@@ -226,6 +226,10 @@ class Architecture(CommonKeys):
     """Width of an expert, for qwen3_moe and deepseek. The other mixtures take base_mlp_dim."""
     renormalize_routing: bool | None
     """Divide the chosen experts' scores by their sum. Empty: as MaxText does for the family."""
+    norm_topk_prob: bool
+    """True divides by that sum, whatever renormalize_routing says. False changes nothing."""
+    mlp_only_layers: list[Annotated[int, Field(ge=0, lt=MAX_LAYERS)]]
+    """In qwen3_moe, the layers, from 0, that have an MLP of base_mlp_dim and no experts."""
     routed_bias: bool
     """The router has a bias. In deepseek it only steers the choice, and has no gradient."""
     mlp_bias: bool
@@ -256,6 +260,14 @@ class Architecture(CommonKeys):
     """In a model that YaRN extends, their scores gain (1 + 0.1 mscale ln rope_factor)^2."""
     latent_norm_epsilon: Positive | None
     """Of the latents' norms. Empty means normalization_layer_epsilon."""
+    embedding_multiplier: Positive
+    """In Granite, multiplies each token's embedding."""
+    attention_multiplier: Positive | None
+    """In Granite, multiplies the scores of attention. Empty means 1 / sqrt(head_dim)."""
+    residual_multiplier: Positive
+    """In Granite, multiplies what each layer adds to its input."""
+    logits_scaling: Positive
+    """In Granite, divides the logits."""
 
     @property
     def layers(self) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.config import BlockConfig, Names
@@ -68,7 +69,10 @@ class Block(nnx.Module):
         return self._add(x, y, names), losses
 
     def _add(self, x: jax.Array, branch: jax.Array, names: Names) -> jax.Array:
-        return constrain(x + self._norm(names.post_norm, branch), "batch", "length", None)
+        branch = self._norm(names.post_norm, branch)
+        if (multiplier := self.config.residual_multiplier) != 1:  # bfloat16 would round the factor.
+            branch = (branch.astype(jnp.float32) * multiplier).astype(branch.dtype)
+        return constrain(x + branch, "batch", "length", None)
 
     def _norm(self, name: str | None, x: jax.Array) -> jax.Array:
         return getattr(self, name)(x) if name else x

@@ -35,6 +35,7 @@ class BlockConfig:
     mixer_names: Names = Names("self_attention", "pre_self_attention_layer_norm")
     feed_forward_names: Names = Names("mlp", "post_self_attention_layer_norm")
     output_dropout: bool = True
+    residual_multiplier: float = 1.0  # Of each layer's output, before it is added to its input.
 
     @property
     def names(self) -> set[str]:

@@ -31,6 +31,8 @@ PUBLISHED = {
     "llama3.1-405b": 405_853_388_800,
     "llama3.3-70b": 70_553_706_496,
     "mistral-7b": 7_241_732_096,
+    "mixtral-8x7b": 46_702_792_704,
+    "mixtral-8x22b": 140_630_071_296,
     "qwen2.5-1.5b": 1_543_714_304,
     "qwen2.5-7b": 7_615_616_512,
     "qwen2.5-14b": 14_770_033_664,
@@ -40,6 +42,12 @@ PUBLISHED = {
     "qwen3-8b": 8_190_735_360,
     "qwen3-14b": 14_768_307_200,
     "qwen3-32b": 32_762_123_264,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "qwen3-480b-a35b": 480_154_875_392,
+    # The text models. Omni's has 128 more rows in its embedding and in its head.
+    "qwen3-vl-30b-a3b": 30_532_122_624,
+    "qwen3-omni-30b-a3b": 30_532_122_624 + 2 * 128 * 2048,
 }
 UNPUBLISHED = "gpt3", "demo", "deepseek3-test", "deepseek3-tiny"
 
@@ -77,12 +85,12 @@ def test_a_gpt3_has_the_count_in_its_name(name, layers, width, rows, billions):
     assert round(count / 1e9) == billions
 
 
-@pytest.mark.parametrize("name", [x for x in MODELS if re.match("llama|mistral|qwen", x)])
+@pytest.mark.parametrize("name", [x for x in MODELS if re.match("llama|mi[sx]tral|qwen", x)])
 def test_attention_follows_the_name_as_in_maxtext(name):
     found = attention(f"model_name={name}")
     is_new_rope = name.startswith("llama3.1")
     assert (found.rope.interleaved, bool(found.rope.scaling)) == (is_new_rope, is_new_rope)
-    assert found.folded_scale == name.startswith(("llama", "mistral"))
+    assert found.folded_scale == name.startswith(("llama", "mistral", "mixtral"))
     assert (found.qkv_bias, found.out_bias) == (name.startswith("qwen2"), False)
     assert bool(found.qk_norm) == name.startswith("qwen3")
 
@@ -123,7 +131,6 @@ def test_the_data_in_a_model_file_draws_no_warning():
         ("Qwen/Qwen3-8B", "the nearest are qwen3-8b,"),
         ("zzz", "docs/models.md lists those that are"),
         ("gemma3-4b", "is a Gemma model, which MaxText has and this trainer does not"),
-        ("qwen3-30b-a3b-base", "is a mixture of experts"),
         ("qwen3.5-35b-a3b", "is a mixture of experts"),
         ("qwen3-vl-4b", "is a multimodal model"),
     ],
@@ -156,7 +163,7 @@ def test_a_file_that_exists_wins_over_the_packaged_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama2_7b", "llama2_70b", "llama3_8b", "llama3_70b", "llama3.1_405b"]
+    "name", ["llama2_7b", "llama2_70b", "llama3_8b", "llama3_70b", "llama3.1_405b", "mixtral_8x7b"]
 )
 def test_a_gpu_file_times_its_model(name):
     config = load(f"src/maxtext/configs/gpu/models/{name}.yml")
@@ -172,7 +179,6 @@ def test_a_gpu_file_times_its_model(name):
         ("MaxText/configs/rl.yml", "MaxText's file for reinforcement learning"),
         ("maxtext/configs/post_train/sft-vision-chartqa.yml", "for training on images"),
         ("maxtext/configs/inference/vllm.yml", "for serving a model"),
-        ("maxtext/configs/gpu/models/mixtral_8x7b.yml", "for a mixture of experts"),
         ("maxtext/configs/other.yml", "only some of MaxText's files are packaged"),
         ("mine/configs/base.yml", "give a .yml file first"),
     ],

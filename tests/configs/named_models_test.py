@@ -1,5 +1,6 @@
 """A model_name computes what it does in MaxText: see reference/README.md."""
 
+import re
 import zlib
 
 import jax
@@ -20,6 +21,7 @@ SHRUNK = [
     *("base_emb_dim=40", "base_mlp_dim=72", "base_num_decoder_layers=2", "vocab_size=256"),
     *("base_num_query_heads=4", "head_dim=16", "max_target_length=32", "dtype=float32"),
 ]
+MIXTURE = "base_moe_mlp_dim=72", "num_experts=12"
 
 
 def weight(path, shape):
@@ -29,7 +31,8 @@ def weight(path, shape):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_shrunken_model_gives_maxtexts_logits(name):
     kv_heads = f"base_num_kv_heads={4 if name.startswith('gpt3') else 2}"
-    config = loader.load([f"model_name={name}", *SHRUNK, kv_heads, *OURS]).config
+    own = MIXTURE if re.match(r"mixtral|qwen3.*-a\d+b", name) else ()
+    config = loader.load([f"model_name={name}", *SHRUNK, *own, kv_heads, *OURS]).config
     model, batch = Model(model_config(config)), pack_chains([[np.arange(33) * 37 % 256]], 32)
     with jax.set_mesh(mesh := helpers.mesh()):
         shapes = traverse_util.flatten_dict(model.abstract_params(mesh), sep="/")

@@ -238,7 +238,7 @@ def test_learned_positions_end_an_answer_and_refuse_a_longer_prompt(tmp_path):
 
     def generate(length):
         rows = files(tmp_path, [{"tokens": [1] * length}])
-        return helpers.maxtext("generate", weights, "stop_tokens=[]", "max_target_length=32", *rows)
+        return helpers.maxtext("generate", weights, "stop_tokens=[]", *rows)
 
     assert "the model's context is trainable_position_size=32" in generate(33).refusal()
     generate(30).succeeded()

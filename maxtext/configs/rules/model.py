@@ -20,17 +20,21 @@ def obstacles_to_a_model(c: Config) -> Iterator[str]:
     """Refuses keys that describe no model."""
     yield from (conflicts := list(c.conflicts()))
     yield from _adapters(c)
-    if 0 < c.trainable_position_size < c.max_target_length:
-        yield (
-            f"max_target_length={c.max_target_length} is more than the model's "
-            f"trainable_position_size={c.trainable_position_size}; lower it"
-        )
     if not conflicts:  # A family would stop at the first of them.
         yield from _refusals_of_the_family(c)
     if c.heads % (shards := mesh.least_size(c, "tensor")):
         yield (
             f"ici_tensor_parallelism and dcn_tensor_parallelism make {shards} shards, which do "
             f"not divide the {c.heads} query heads; lower them, or change base_num_query_heads"
+        )
+
+
+def obstacles_to_a_step(c: Config) -> Iterator[str]:
+    """Refuses rows that are longer than the learned positions. Generation and scoring have none."""
+    if 0 < c.trainable_position_size < c.max_target_length:
+        yield (
+            f"max_target_length={c.max_target_length} is more than the model's "
+            f"trainable_position_size={c.trainable_position_size}; lower it"
         )
 
 

@@ -17,6 +17,9 @@ _LLAMA3_KEYS = "rope_original_length", "rope_low_freq_factor", "rope_high_freq_f
 
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of the kinds of rotary embedding that were not chosen."""
+    if c.decoder_block in ("gpt2", "gpt3"):
+        keys = [key for key in Config.model_fields if key.startswith("rope_") or key in _YARN_KEYS]
+        return dict.fromkeys(keys, f"decoder_block={c.decoder_block} rotates nothing")
     is_llama3 = c.rope_scaling == "llama3" or (c.rope_type == "llama3.1" and c.rope_use_scale)
     idle = ["rope_min_timescale"] if c.rope_type == "yarn" else [*_YARN_KEYS]
     if c.attention_type == "mla":  # These decide the scale of its scores, with any rope_type.

@@ -16,4 +16,6 @@ def idle_keys(c: Config) -> dict[str, str]:
         )
     if not (c.routed_bias and c.decoder_block == "deepseek"):
         idle["routed_bias_update_rate"] = "only deepseek with routed_bias=True has such a bias"
+    if c.decoder_block == "qwen3_moe" and not c.mlp_only_layers:
+        idle["base_mlp_dim"] = "every layer has experts, whose width is base_moe_mlp_dim"
     return idle

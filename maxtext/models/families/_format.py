@@ -226,6 +226,6 @@ def refuse_export(a: Architecture, **is_unsupported: Any) -> None:
     for key, is_marked in is_unsupported.items():
         if is_marked:
             raise UserError(
-                f"{key}={getattr(a, key)} cannot be exported: transformers' class for "
-                f"decoder_block={a.decoder_block} has no such setting"
+                f"{key}={shorten(getattr(a, key))} cannot be exported: no class of transformers "
+                f"has that with the other keys of this decoder_block={a.decoder_block}"
             )

@@ -71,7 +71,7 @@ def mixture(a: Architecture, expert_width: int) -> MixtureConfig:
     experts = ExpertsConfig(a.num_experts, expert_width, tuple(a.mlp_activations), a.mlp_bias)
     router = RouterConfig(
         a.num_experts_per_tok,
-        renormalize=a.renormalize_routing is not False,
+        renormalize=renormalizes(a),
         bias="logits" if a.routed_bias else "",
     )
     return MixtureConfig(experts, router)
@@ -85,6 +85,11 @@ def mlp_as_expert_width(a: Architecture) -> int:
             f"which is the experts' width in decoder_block={a.decoder_block}; give both one value"
         )
     return a.mlp_width
+
+
+def renormalizes(a: Architecture) -> bool:
+    """Returns whether `mixture` divides the chosen experts' scores by their sum."""
+    return a.norm_topk_prob or a.renormalize_routing is not False
 
 
 def llama_block(a: Architecture, traits: Traits, output_dropout: bool = True) -> BlockConfig:

@@ -12,7 +12,7 @@ from maxtext.models.layers.norm import NormConfig
 
 def decoder(a: Architecture) -> DecoderConfig:
     """Returns GPT-3's layers. MaxText keeps the MLP's norm inside the MLP."""
-    norm = NormConfig(a.normalization_layer_epsilon, layer_norm=True)
+    norm = NormConfig(a.normalization_layer_epsilon, layer_norm=True, adds_one=True)
     attention = _standard.attention(a, norm, _standard.Traits(rotary=False))
     block = BlockConfig(
         dataclasses.replace(attention, qkv_bias=True, out_bias=True),

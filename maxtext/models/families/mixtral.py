@@ -1,32 +1,55 @@
 """Mixtral: Mistral's attention, and a mixture of experts in place of the MLP."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from maxtext.models.architecture import Architecture
-from maxtext.models.config import DecoderConfig, Names
+from maxtext.models.config import BlockConfig, DecoderConfig, Names
 from maxtext.models.families import _format, _standard, llama2
-from maxtext.models.family import Family, Settings, require_one_of, require_sizes
+from maxtext.models.family import Family, Settings, TensorMap, require_one_of, require_sizes
 
-_BLOCK = "MoeBlock_0"
+KEYS = (*_standard.MIXTURE_KEYS, "base_moe_mlp_dim", "norm_topk_prob")
+BLOCK = "MoeBlock_0"  # The mixture's name in the parameter tree.
 _THEIRS = _format.LAYER + "block_sparse_moe."
-_AS_PUBLISHED = {
-    f"{_BLOCK}/gate/kernel": _THEIRS + "gate.weight",
-    f"{_BLOCK}/wi_0": _THEIRS + "experts.{expert}.w1.weight",
-    f"{_BLOCK}/wi_1": _THEIRS + "experts.{expert}.w3.weight",
-    f"{_BLOCK}/wo": _THEIRS + "experts.{expert}.w2.weight",
-}
 
 
 def decoder(a: Architecture) -> DecoderConfig:
-    """Returns Mixtral's layers. MaxText takes its experts' width from base_mlp_dim."""
-    block = dataclasses.replace(
-        _standard.llama_block(a, _standard.Traits(folds_query_scale=True)),
+    """Returns Mixtral's layers."""
+    return _standard.repeated(a, block(a, _standard.Traits(folds_query_scale=True)))
+
+
+def block(a: Architecture, traits: _standard.Traits) -> BlockConfig:
+    """Returns Llama's block with experts. MaxText takes their width from base_mlp_dim."""
+    return dataclasses.replace(
+        _standard.llama_block(a, traits),
         feed_forward=_standard.mixture(a, _standard.mlp_as_expert_width(a)),
-        feed_forward_names=Names(_BLOCK, "post_self_attention_layer_norm"),
+        feed_forward_names=Names(BLOCK, "post_self_attention_layer_norm"),
     )
-    return _standard.repeated(a, block)
+
+
+def expert_width(a: Architecture) -> int:
+    """Returns the width of an expert, in this family or in qwen3_moe."""
+    return a.expert_width if a.base_moe_mlp_dim > 0 else a.mlp_width
+
+
+def closest_family(a: Architecture) -> str:
+    """Returns the family whose class in transformers computes this mixture, as Llama's does."""
+    return "qwen3_moe" if a.use_qk_norm else "mixtral"
+
+
+def _tensors(ours: str) -> TensorMap:
+    """Returns a mixture's tensors as they are published, or as transformers 5 holds them."""
+    published = {
+        f"{ours}/gate/kernel": _THEIRS + "gate.weight",
+        f"{ours}/wi_0": _THEIRS + "experts.{expert}.w1.weight",
+        f"{ours}/wi_1": _THEIRS + "experts.{expert}.w3.weight",
+        f"{ours}/wo": _THEIRS + "experts.{expert}.w2.weight",
+    }
+    fused = "block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"
+    return _format.either(
+        published, _format.fused_experts(ours, *fused), _format.mixture_tensors(ours)
+    )
 
 
 class MixtralFormat(llama2.LlamaFormat):
@@ -42,16 +65,16 @@ class MixtralFormat(llama2.LlamaFormat):
         "max_position_embeddings": 2**17,
     }
     default_theta = 1e6
-    tensors = {
-        **llama2.LlamaFormat.tensors,
-        **_format.either(_AS_PUBLISHED, _format.mixture_tensors(_BLOCK)),
-    }
+    # The second name is that in qwen3_moe: see `closest_family`.
+    tensors = {**llama2.LlamaFormat.tensors, **_tensors(BLOCK), **_tensors("moe_block")}
     fixed_settings = {**llama2.LlamaFormat.fixed_settings, "router_jitter_noise": 0}
-    expert_counts = "num_experts", "num_local_experts"  # transformers takes one for the other.
+    # transformers takes either name. The first wins, and an export has the last.
+    expert_counts: Sequence[str] = "num_experts", "num_local_experts"
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
         keys = super().read_settings(settings) | _format.read_experts(settings, *self.expert_counts)
-        return keys | {"base_moe_mlp_dim": keys["base_mlp_dim"], "renormalize_routing": True}
+        routing = {"renormalize_routing": True, "norm_topk_prob": False}
+        return keys | routing | {"base_moe_mlp_dim": keys["base_mlp_dim"]}
 
     def window(self, settings: Settings) -> int:
         if size := settings.get("sliding_window"):
@@ -68,9 +91,9 @@ class MixtralFormat(llama2.LlamaFormat):
     def write_settings(self, architecture: Architecture, positions: int) -> Settings:
         a = architecture
         _format.refuse_export(
-            a, use_qk_norm=a.use_qk_norm, renormalize_routing=a.renormalize_routing is False
+            a, renormalize_routing=not _standard.renormalizes(a), mlp_only_layers=a.mlp_only_layers
         )
-        return self.mixture_settings(a, positions)
+        return self.mixture_settings(a, positions) | {"intermediate_size": expert_width(a)}
 
     def mixture_settings(self, a: Architecture, positions: int) -> Settings:
         """Returns the settings that every such mixture writes."""
@@ -82,4 +105,4 @@ class MixtralFormat(llama2.LlamaFormat):
         }
 
 
-FAMILY = Family(decoder, MixtralFormat(), keys=(*_standard.MIXTURE_KEYS, "base_moe_mlp_dim"))
+FAMILY = Family(decoder, MixtralFormat(), closest_family, KEYS)

@@ -13,11 +13,11 @@ from maxtext_kernels import cpu_rowwise
 
 @dataclasses.dataclass(frozen=True)
 class NormConfig:
-    """RMSNorm; or with `layer_norm`, a centred norm that has a bias and multiplies by 1 + scale."""
+    """RMSNorm; or with `layer_norm`, a centred norm that has a bias."""
 
     epsilon: float
     layer_norm: bool = False
-    adds_one: bool = False  # An RMSNorm that multiplies by 1 + scale.
+    adds_one: bool = False  # It multiplies by 1 + scale, and not by scale.
 
 
 class Norm(nnx.Module):
@@ -25,14 +25,14 @@ class Norm(nnx.Module):
 
     def __init__(self, size: int, config: NormConfig) -> None:
         self.config = config
-        initial = 0.0 if config.layer_norm or config.adds_one else 1.0
+        initial = 0.0 if config.adds_one else 1.0
         self.scale = nnx.Param(Weight((size,), ("norm",), Role.NORM, mean=initial))
         if config.layer_norm:
             self.bias = nnx.Param(Weight((size,), ("norm",), Role.BIAS))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         scale = self.scale[...].astype(jnp.float32)
-        if self.config.layer_norm or self.config.adds_one:
+        if self.config.adds_one:
             scale += 1
         if on_single_cpu() and not self.config.layer_norm:
             rows = x.reshape(-1, len(scale))

@@ -32,8 +32,10 @@ def obstacles_to_a_step(c: Config) -> Iterator[str]:
         if compares_features:
             yield "distill_beta needs a teacher's features, and offline_data_dir has none"
     elif c.teacher_overrides:
-        teacher, students = teacher_config(c), list(model.obstacles_to_a_model(c))
-        theirs = model.obstacles_to_a_model(teacher)
+        teacher = teacher_config(c)
+        students, theirs = (
+            [*model.obstacles_to_a_model(x), *model.obstacles_to_a_step(x)] for x in (c, teacher)
+        )
         yield from (f"teacher_overrides: {x}" for x in theirs if x not in students)
         yield from _vocabulary(c, teacher)
         yield from _features(c, teacher) if compares_features else ()

@@ -1,0 +1,12 @@
+decoder_block: mixtral
+base_emb_dim: 4096
+base_mlp_dim: 14336
+base_num_decoder_layers: 32
+base_num_query_heads: 32
+base_num_kv_heads: 8
+head_dim: 128
+vocab_size: 32000
+num_experts: 8
+num_experts_per_tok: 2
+rope_max_timescale: 1000000
+enable_dropout: false

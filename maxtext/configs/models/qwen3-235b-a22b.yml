@@ -1,0 +1,16 @@
+decoder_block: qwen3_moe
+base_emb_dim: 4096
+base_moe_mlp_dim: 1536
+base_num_decoder_layers: 94
+base_num_query_heads: 64
+base_num_kv_heads: 4
+head_dim: 128
+vocab_size: 151936
+num_experts: 128
+num_experts_per_tok: 8
+norm_topk_prob: true
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 5000000
+use_qk_norm: true
+enable_dropout: false
+load_balance_loss_weight: 0.001

@@ -1,0 +1,15 @@
+decoder_block: qwen3_moe
+base_emb_dim: 6144
+base_moe_mlp_dim: 2560
+base_num_decoder_layers: 62
+base_num_query_heads: 96
+base_num_kv_heads: 8
+head_dim: 128
+vocab_size: 151936
+num_experts: 160
+num_experts_per_tok: 8
+norm_topk_prob: true
+normalization_layer_epsilon: 1.0e-6
+rope_max_timescale: 10000000
+use_qk_norm: true
+enable_dropout: false
