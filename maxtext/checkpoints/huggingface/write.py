@@ -140,11 +140,14 @@ class Exporter:
         return whole
 
     def _merged(self, arrays: params.Leaves, name: str, expert: int | None) -> np.ndarray:
-        if expert is not None:
-            return _on_host(_take_expert(arrays[name], np.array([expert])))
-        x = _on_host(arrays[name])
+        """Returns a weight with its adapter added: all of it, or one expert's with an axis of 1."""
+
+        def fetch(x: jax.Array) -> np.ndarray:
+            return _on_host(x if expert is None else _take_expert(x, np.array([expert])))
+
+        x = fetch(arrays[name])
         if adapter := params.adapter_of(name, arrays):
-            down, up = map(_on_host, adapter)
+            down, up = map(fetch, adapter)
             change = np.tensordot(down, up, 1) if name.endswith("/kernel") else down @ up
             x += self.model.config.options.lora_scale * change
         return x

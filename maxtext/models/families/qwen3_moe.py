@@ -1,14 +1,12 @@
 """Qwen3's mixtures: its attention, and experts in place of the MLP in all layers or in some."""
 
 import dataclasses
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from maxtext.errors import UserError, shorten
 from maxtext.models.architecture import MAX_LAYERS, Architecture
-from maxtext.models.config import BlockConfig, DecoderConfig, Group, Names
-from maxtext.models.families import _format, _standard, mixtral
+from maxtext.models.config import DecoderConfig, Names
+from maxtext.models.families import _format, _standard, _windows, mixtral
 from maxtext.models.families.qwen3 import Qwen3Format
 from maxtext.models.family import Family, Settings, require_sizes
 
@@ -31,17 +29,10 @@ def decoder(a: Architecture) -> DecoderConfig:
         feed_forward=_standard.mixture(a, a.expert_width),
         feed_forward_names=Names(_BLOCK, dense.feed_forward_names.pre_norm),
     )
+    if not dense_layers:
+        return _standard.repeated(a, sparse)
     blocks = [dense if layer in dense_layers else sparse for layer in range(a.layers)]
-    return DecoderConfig(_groups(blocks), dense.norm)
-
-
-def _groups(blocks: Sequence[BlockConfig]) -> tuple[Group, ...]:
-    """Returns the blocks as one repeated cycle if they form one, and else as runs of equal ones."""
-    for size in range(1, max(2, len(blocks))):
-        if len(blocks) % size == 0 and blocks[size:] == blocks[:-size]:
-            return (Group("layers", tuple(blocks[:size]), len(blocks) // size),)
-    runs = enumerate(itertools.groupby(blocks))
-    return tuple(Group(f"run_{i}_layers", (block,), len(list(run))) for i, (block, run) in runs)
+    return DecoderConfig(_windows.groups(blocks), dense.norm)
 
 
 class Qwen3MoeFormat(mixtral.MixtralFormat):
