@@ -34,6 +34,9 @@ STYLES = {
     "mistral": "decoder_block=mistral attention_type=local_sliding sliding_window_size=5",
     "qwen2": "decoder_block=qwen2 attention_bias=True rope_scaling=linear base_mlp_dim=128",
     "qwen3": "decoder_block=qwen3 use_qk_norm=True rope_type=llama3.1",
+    "gemma": "model_name=gemma-2b normalize_embedding_logits=False",
+    "gemma2": "model_name=gemma2-2b sliding_window_size=5 final_logits_soft_cap=1",
+    "gemma3": "model_name=gemma3-27b sliding_window_size=5 base_num_decoder_layers=7",
     "yarn": "rope_type=yarn rope_factor=4 original_max_position_embeddings=16",
 }
 

@@ -141,7 +141,7 @@ def test_a_folder_of_two_types_is_read_as_the_key_says(repository, tmp_path):
     [
         ("tokenizer_type=tiktoken tokenizer_path={}/tokenizer.model", "is not a tiktoken"),
         ("tokenizer_path=mine/tokenizer.model", "there is no file"),
-        (f"tokenizer_path={ASSETS}/tokenizer.gemma", "No tokenizer is bundled"),
+        (f"tokenizer_path={ASSETS}/tokenizer.default", "No tokenizer is bundled"),
         ("model_name=gpt3-52k base_num_kv_heads=4", "there is no tokenizer for it"),
         ("model_name=qwen3-8b tokenize_train_data=False", "there is no tokenizer for it"),
         (

@@ -6,5 +6,6 @@ pytest_test(
         ["*_test.py"],
         exclude = ["*_assets_test.py"],
     ),
+    has_slow = True,
     deps = ["//tests:huggingface"],
 )

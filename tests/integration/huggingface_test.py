@@ -91,7 +91,7 @@ def test_an_export_has_the_logits_of_its_checkpoint(style, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "gemma2"}, "model_type='gemma2' is not supported"),
+        ({"model_type": "olmo2"}, "model_type='olmo2' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type='dynamic' is not"),
         ({"mlp_bias": True}, "mlp_bias=True"),
