@@ -59,6 +59,7 @@ py_binary(
 ) for name in [
     "distill",
     "fine_tuning",
+    "mixture",
     "trees",
 ]]
 

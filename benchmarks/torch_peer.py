@@ -59,6 +59,38 @@ def train_step(
     return _step(transformers.LlamaForCausalLM(config), torch.randint(vocab, (rows, length)), dtype)
 
 
+def mixture(
+    rows: int,
+    length: int,
+    width: int,
+    mlp: int,
+    layers: int,
+    heads: int,
+    vocab: int,
+    experts: int,
+    chosen: int,
+    dtype: str,
+    implementation: str,
+) -> Callable[[], object]:
+    """Returns a function that makes one training step of transformers' Mixtral."""
+    config = transformers.MixtralConfig(
+        vocab_size=vocab,
+        hidden_size=width,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
+        num_local_experts=experts,
+        num_experts_per_tok=chosen,
+        max_position_embeddings=length,
+        use_cache=False,
+        attn_implementation="sdpa",
+        experts_implementation=implementation,
+    )
+    model = transformers.MixtralForCausalLM(config)
+    return _step(model, torch.randint(vocab, (rows, length)), dtype)
+
+
 def fine_tuning(
     model: str, rows: int, length: int, rank: int, dtype: str, compiled: bool
 ) -> Callable[[], object]:
@@ -95,6 +127,7 @@ if __name__ == "__main__":
     cases: dict[str, Callable[..., Callable[[], object]]] = {
         "attention": attention,
         "train_step": train_step,
+        "mixture": mixture,
         "fine_tuning": fine_tuning,
     }
     print(f"{torch.__version__}, {torch.get_num_threads()} threads", flush=True)
