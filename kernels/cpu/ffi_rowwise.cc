@@ -69,6 +69,8 @@ ffi::Future Call(ffi::ThreadPool pool, std::string_view kernel, float epsilon,
     p.arrays =
         SumOfRows{rows, indices[1], next(), arrays.Next<int32_t>(ffi::S32, p.rows * indices[1]),
                   arrays.Next(type, p.rows * width)};
+  } else if (name == "sum_of_squares") {
+    p.arrays = SumOfSquares{next(), floats(CeilDiv(rows, RowsOfTask(width)))};
   } else if (name == "rotation" && shape.back() % 2 == 0) {
     const int64_t angles = rows * shape.back() / 2;
     p.arrays = Rotation{shape.back(), next(), floats(angles), floats(angles), next()};

@@ -130,6 +130,19 @@ void Run(const SumOfRows& p, int width, Span rows) {
 }
 
 template <class T>
+void Run(const SumOfSquares& p, int width, Span rows) {
+  constexpr int kRun = 64 * kLanes;  // Small terms would be lost on one large sum.
+  const Line<const T> x{LineOf<const T>(p.x, rows.first, width).first, rows.count * width};
+  double total = 0;
+  for (int start = 0; start < x.width; start += kRun) {
+    Vec sum{};
+    for (int i = start; i < std::min(x.width, start + kRun); i += kLanes) sum += x[i] * x[i];
+    total += Sum(sum);
+  }
+  p.sums[rows.first / RowsOfTask(width)] = total;
+}
+
+template <class T>
 void Run(const Rotation& p, int width, Span rows) {
   const int half = p.size / 2, halves = width / half;
   for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {

@@ -65,6 +65,11 @@ struct SumOfRows {
   void* y;
 };
 
+struct SumOfSquares {
+  const void* x;
+  float* sums;  // [tasks]: each task's own.
+};
+
 // Turns elements i and i + size / 2 of each head of a row, by that row's angle i.
 struct Rotation {
   int64_t size;  // Of a head.
@@ -88,7 +93,7 @@ struct Rowwise {
   int64_t rows, width;
   Dtype dtype;
   std::variant<RmsNorm, RmsNormGradient, Swiglu, SwigluGradient, WeightedSwiglu,
-               WeightedSwigluGradient, SumOfRows, Rotation, CrossEntropy>
+               WeightedSwigluGradient, SumOfRows, SumOfSquares, Rotation, CrossEntropy>
       arrays;
 };
 

@@ -87,6 +87,13 @@ def sum_of_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
     return _call("sum_of_rows", (x, indices), [result])[0]
 
 
+def sum_of_squares(x: jax.Array) -> jax.Array:
+    """Returns the float32 sum of the squares of any array's elements. It has no gradient."""
+    rows = x.reshape(-1, x.shape[-1] if x.ndim else 1)
+    tasks = -(-len(rows) // _native.rows_of_task(rows.shape[1]))
+    return _call("sum_of_squares", [rows], [jax.ShapeDtypeStruct((tasks,), jnp.float32)])[0].sum()
+
+
 @jax.custom_vjp
 def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     """Turns elements i and i + D / 2 of x [N, heads, D] by angle i of its row.

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from maxtext_kernels import cpu_rowwise
 from maxtext_kernels.target import current_target
 
+_SHORT_ROW = 16  # XLA gathers shorter rows faster than our C++ does.
+
 
 class Placement(NamedTuple):
     """Which of R rows hold a copy of which of T tokens. An index past the end stands for none.
@@ -77,6 +79,6 @@ collect.defvjp(lambda rows, at: (collect(rows, at), at), lambda at, d_x: (spread
 
 
 def _sum_of_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
-    if current_target().platform == "cpu":
+    if current_target().platform == "cpu" and x.shape[1] >= _SHORT_ROW:
         return cpu_rowwise.sum_of_rows(x, indices)
     return x.at[indices].get(mode="fill", fill_value=0).sum(1, dtype=jnp.float32).astype(x.dtype)

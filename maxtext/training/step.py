@@ -13,12 +13,13 @@ from maxtext.data.batch import Batch
 from maxtext.models import hash_rng
 from maxtext.models.params import merge
 from maxtext.models.weights import Tree
-from maxtext.parallel import axes
+from maxtext.parallel import axes, matmul
 from maxtext.training import offload, rounding
 from maxtext.training.balancing import Balancing, load_metrics
 from maxtext.training.objectives.base import EPSILON, LossSums, Objective, StepContext
 from maxtext.training.optimizers import spikes
 from maxtext.training.state import State, model_params, moment_sharding, trained_part
+from maxtext_kernels import cpu_rowwise
 
 Metrics = dict[str, jax.Array]  # Scalars, but for the table of the experts' load.
 _ROUNDING_STREAM = 2**32 - 1  # Stands where a dropout key has the number of its row.
@@ -216,4 +217,6 @@ def apply_update(
 
 
 def _norm(tree: Tree) -> jax.Array:
+    if matmul.on_single_cpu():  # XLA's own sums there take several times as long as reading does.
+        return jnp.sqrt(sum(map(cpu_rowwise.sum_of_squares, jax.tree.leaves(tree))))
     return optax.tree.norm(optax.tree.cast(tree, jnp.float32))
