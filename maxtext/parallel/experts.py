@@ -56,8 +56,10 @@ def mix(
         return run(Share(shape[0]), params, own, own.choices.size).reshape(tokens.x.shape)
     logical = "expert", "embed", "mlp"
     stored = dict(zip(logical, _mesh_axes(axes.spec(shape, logical)), strict=True))
-    kept, by_token = stored, [(), ()]
-    if not is_decoding:
+    by_token: list[MeshAxes] = [(), ()]
+    if is_decoding:  # XLA has no direct way from split rows to a split width.
+        kept, tokens = stored, jax.lax.with_sharding_constraint(tokens, PartitionSpec())
+    else:
         kept = {"expert": stored["expert"], "embed": (), "mlp": _only(stored["mlp"], "tensor")}
         by_token = _mesh_axes(axes.spec(tokens.x.shape[:2], ("batch", "length")))
     share = Share(shape[0] // axes.size(*kept["expert"]), kept["embed"])
@@ -82,12 +84,13 @@ def mix(
     specs = jax.tree.map(lambda own: _spec(*(stored.get(name, ()) for name in own)), names)
     of_tokens = Tokens(_spec(*by_token, kept["embed"]), _spec(*by_token), _spec(*by_token))
     # The partial sums are added outside, where their gradient needs no collective.
-    return jax.shard_map(
+    sums = jax.shard_map(
         on_each_device,
         in_specs=(specs, of_tokens),
         out_specs=_spec(partial_over, *by_token, kept["embed"]),
         check_vma=False,
     )(params, tokens).sum(0)
+    return jax.lax.with_sharding_constraint(sums, _spec(*by_token))
 
 
 def _flattened(tokens: Tokens) -> Tokens:

@@ -209,6 +209,35 @@ void CheckMatmul(Matmul p, Dtype b_dtype) {
   }
 }
 
+// Each group's result has the bits of its own plain matmul. All else is zero.
+void CheckGroups(Matmul p, const std::vector<int32_t>& sizes) {
+  const int64_t groups = sizes.size(), size = ByteSize(p.dtype);
+  const int64_t stride = (p.transpose_a ? p.m : p.k) * p.n;
+  Array a(p.m * p.k, p.dtype), b(p.transpose_a ? p.k * p.n : groups * stride, p.dtype);
+  const int64_t results = p.transpose_a ? groups * stride : p.m * p.n;
+  p.a = {a.data(), p.transpose_a ? p.m : p.k, p.dtype};
+  p.b = {b.data(), p.transpose_b ? p.k : p.n, p.dtype};
+  for (const std::string& name : InstructionSets()) {
+    Array expected(results, p.dtype);
+    std::memset(expected.data(), 0, results * size);
+    for (int64_t group = 0, row = 0; group < groups; row += sizes[group++]) {
+      Matmul own = p;
+      (p.transpose_a ? own.k : own.m) = sizes[group];
+      own.a.data = (char*)a.data() + row * p.a.stride * size;
+      own.b.data = (char*)b.data() + (p.transpose_a ? row * p.n : group * stride) * size;
+      own.c = (char*)expected.data() + (p.transpose_a ? group * stride : row * p.n) * size;
+      if (sizes[group]) Run(Plan(own, *FindKernels(name), 1), 1);
+    }
+    for (const int threads : {1, 5}) {
+      Array c(results, p.dtype);
+      p.c = c.data();
+      Run(Plan(GroupedMatmul{p, groups, sizes.data(), stride}, *FindKernels(name), threads),
+          threads);
+      Expect(c == expected, "each group has the bits of its own matmul");
+    }
+  }
+}
+
 }  // namespace
 }  // namespace maxtext
 
@@ -231,6 +260,11 @@ int main() {
       };
       check(1 + Below(100), 1 + Below(150), 1 + Below(70));
       check(1 + Below(8), 1 + Below(20), 1200 + Below(1300));  // Several steps of k.
+    }
+    for (const std::vector<int32_t>& sizes : {std::vector{0, 650, 1, 0, 30}, {0, 0}, {1, 699}}) {
+      CheckGroups({700, 70, 19, false, false, false, dtype, dtype}, sizes);
+      CheckGroups({700, 19, 70, false, true, false, dtype, dtype}, sizes);
+      CheckGroups({53, 70, 700, true, false, false, dtype, dtype}, sizes);
     }
     CheckMatmul({7, 1600, 1200, false, true, false, dtype, dtype}, dtype);  // Several panels.
     CheckMatmul({1200, 1, 1200, true, false, false, dtype, dtype}, dtype);  // The most rows.

@@ -95,3 +95,30 @@ def test_a_logit_that_is_not_finite_shows_in_the_loss_and_not_in_a_row_of_no_wei
 def test_arrays_that_do_not_match_are_an_error():
     with pytest.raises(Exception, match="swiglu: an array has the wrong shape or dtype"):
         cpu_rowwise.swiglu(normal(4, 8), normal(4, 7)).block_until_ready()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weighted_swiglu(dtype):
+    check_both_passes(
+        cpu_rowwise.weighted_swiglu,
+        lambda gate, up, weights: jax.nn.silu(gate) * up * weights,
+        *normal(2, 300, 581, dtype=dtype),
+        normal(300, 1),
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_sums_of_rows_skip_indices_that_are_out_of_range(dtype):
+    x, indices = normal(7, 581, dtype=dtype), RNG.integers(-2, 10, (300, 3), np.int32)
+    is_in_range = ((indices >= 0) & (indices < 7))[..., None]
+    exact = np.where(is_in_range, np.float32(x)[indices % 7], 0).sum(1)
+    assert_rounded_once(cpu_rowwise.sum_of_rows(x, indices), exact)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((), "float32"), ((3, 100, 581), "float32"), ((70_001,), "bfloat16")]
+)
+def test_sum_of_squares(shape, dtype):
+    x = normal(*shape, dtype=dtype)
+    exact = np.square(np.float64(x)).sum()
+    np.testing.assert_allclose(cpu_rowwise.sum_of_squares(x), exact, rtol=1e-6)

@@ -11,6 +11,7 @@ from maxtext.training.losses import cross_entropy
 from tests import helpers
 
 LORA = "lora.enable_lora=True", "lora.lora_rank=3"
+MIXTURE = "decoder_block=mixtral", "num_experts=4", "num_experts_per_tok=2"
 
 
 def loss_and_gradients(mesh, *keys):
@@ -35,6 +36,7 @@ def loss_and_gradients(mesh, *keys):
         ("remat_policy=minimal", *LORA),
         ("remat_policy=none", "enable_nnx=False"),
         helpers.slow(("remat_policy=full", "enable_nnx=False", *LORA)),
+        helpers.slow(("remat_policy=minimal", *MIXTURE, *LORA)),
         helpers.slow(("decoder_block=qwen3", "logits_via_embedding=True")),
     ],
 )
@@ -59,3 +61,11 @@ def test_lora_makes_no_gradient_and_no_copy_of_a_frozen_weight():
     of_a_frozen_weight = r"= f32\[(32,88|88,32|5,32,88|5,88,32|256,32)\]\S* (custom-call|fusion)"
     assert re.search(of_a_frozen_weight, compiled_step())
     assert not re.search(of_a_frozen_weight, compiled_step(*LORA))
+
+
+@pytest.mark.slow
+def test_no_layer_of_experts_is_copied_out_of_its_stack():
+    makers = re.findall(
+        r"= f32\[4,(?:1,)?(?:32,88|88,32)\]\S* (custom-call|fusion|copy)", compiled_step(*MIXTURE)
+    )
+    assert makers == ["custom-call"] * 3  # Their gradients.

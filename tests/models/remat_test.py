@@ -233,3 +233,18 @@ def test_a_sharded_run_offloads_on_a_cpu_and_says_that_it_saves_nothing(scan, tm
     assert offloaded.log.count("saves no memory by offloading here") == 1
     assert "Unused" not in offloaded.log and "offloading" not in plain.log
     assert "Unused, as they are for remat_policy=custom: context\n" in plain.log
+
+
+@pytest.mark.parametrize(
+    ("keys", "places"),
+    [
+        ("remat_policy=full", []),
+        ("remat_policy=minimal", ["Device", "Device"]),
+        ("remat_policy=custom moe_mlpwi_0=device moe_mlpwi_1=offload", ["Device", "Host"]),
+    ],
+)
+def test_the_experts_projections_are_kept_only_for_the_chosen_ones(keys, places):
+    model = model_of(f"decoder_block=mixtral num_experts=4 num_experts_per_tok=2 {keys}")
+    of_experts = [x for x in residuals(model) if x.shape[:2] == (LAYERS, 2 * ROWS * LENGTH)]
+    assert sorted(x.memory_space.name for x in of_experts) == places
+    assert all(x.shape[2:] == (64,) for x in of_experts)

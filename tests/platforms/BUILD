@@ -64,6 +64,10 @@ pytest_test(
 
 pytest_test(
     name = "gpu_program_test",
+    srcs = [
+        "gpu_experts_test.py",
+        "gpu_program_test.py",
+    ],
     env = {"XLA_FLAGS": ""},
     tags = [
         "compile",

@@ -99,6 +99,14 @@ def test_the_decoding_loop_calls_nothing_of_the_cpu_s_and_sorts_nothing():
     assert not re.search(r"custom_call|stablehlo\.sort", text)
 
 
+def test_experts_are_ragged_dots_under_accumulation_and_their_axis():
+    keys = "decoder_block=mixtral num_experts=8 num_experts_per_tok=2 gradient_accumulation_steps=2"
+    traced = traced_step("TPU v6 lite", keys.split(), data=2, expert=4)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "chlo.ragged_dot" in text and "stablehlo.all_to_all" in text
+    assert "@maxtext_" not in text  # Our C++.
+
+
 def matmuls_of_kernels(jaxpr):
     """By the name of each kernel: its blocks of queries and keys, and its matmuls' results."""
     found = {}

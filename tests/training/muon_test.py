@@ -28,7 +28,9 @@ def as_matrices(leaves, model):
         layers = np.moveaxis(x, 1, 0) if at.repeat is None else [x]
         for layer, w in zip(at.layers, layers, strict=True):
             name, (module, kind) = f"{layer}/{at.name}", at.name.split("/")[-2:]
-            if kind not in ("kernel", "lora_a", "lora_b"):
+            if module == "MoeBlock_0":
+                plain |= {f"{name}/{expert}": own for expert, own in enumerate(w)}
+            elif kind not in ("kernel", "lora_a", "lora_b"):
                 plain[name] = w.ravel()
             elif kind == "lora_a" or (module, kind) == ("out", "kernel"):
                 plain[name] = w.reshape(-1, w.shape[-1])
@@ -56,6 +58,7 @@ def after_updates(optimizer, params, gradients):
     [
         ("muon_consistent_rms=0.2 muon_weight_decay=0.3 muon_beta=0.8", {"fsdp": 2, "tensor": 2}),
         helpers.slow(f"{GPT3} {LORA}", {"data": 2, "tensor": 2}),
+        helpers.slow(f"decoder_block=mixtral num_experts=4 {LORA}", {"expert": 2, "fsdp": 2}),
         helpers.slow("scan_layers=False decoder_block=qwen3 use_qk_norm=True", {"fsdp": 4}),
         helpers.slow("scan_layers=False optimizer_memory_host_offload=True", {}),
         helpers.slow("shard_optimizer_over_data=True", {"data": 2, "context": 2, "tensor": 2}),

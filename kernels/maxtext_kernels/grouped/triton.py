@@ -51,6 +51,11 @@ def _matmul(a: jax.Array, a_axis: int, b: jax.Array, b_axis: int) -> jax.Array:
     return jax.lax.dot_general(a, b.astype(a.dtype), axes, precision, jnp.float32)
 
 
+def _sum(steps: Any, add: Callable[[Any, jax.Array], jax.Array], shape: Any) -> jax.Array:
+    # Triton needs both bounds in one dtype, and would take a plain 0 as 64 bits.
+    return jax.lax.fori_loop(jnp.int32(0), steps, add, jnp.zeros(shape, jnp.float32))
+
+
 def _launch(
     kernel: Callable[..., None], result: jax.ShapeDtypeStruct, grid: tuple[int, ...], area: int
 ) -> Callable[..., jax.Array]:
@@ -83,8 +88,8 @@ def _product(rows: jax.Array, layer: Layer, sizes: jax.Array, transposed: bool) 
             right = _load(stack, matrix, *((columns, inner) if transposed else (inner, columns)))
             return total + _matmul(_load(rows, (), own, inner), 1, right, int(transposed))
 
-        steps = jnp.where(group < groups, pl.cdiv(inputs, depth), 0)
-        total = jax.lax.fori_loop(0, steps, add, jnp.zeros((height, width), jnp.float32))
+        steps = jnp.where(group < groups, pl.cdiv(inputs, depth), jnp.int32(0))
+        total = _sum(steps, add, (height, width))
         _store(result, (), own, columns, total)
 
     # Columns vary fastest, so the blocks that run together share their rows and matrices in L2.
@@ -110,7 +115,7 @@ def _outer(left: jax.Array, right: jax.Array, sizes: jax.Array, dtype: DTypeLike
             return total + _matmul(load(left, across=down), 0, load(right, across=across), 0)
 
         steps = jax.lax.div(end - first + (depth - 1), jnp.int32(depth))
-        total = jax.lax.fori_loop(0, steps, add, jnp.zeros((height, width), jnp.float32))
+        total = _sum(steps, add, (height, width))
         _store(result, (group,), down, across, total)
 
     grid = pl.cdiv(outputs, width), pl.cdiv(inputs, height), len(sizes)
