@@ -113,6 +113,7 @@ use_post_ffw_norm: false
 scale_embedding: false
 norm_adds_one: false
 mlp_activations_limit: -1.0
+swiglu_alpha: 1.702
 num_experts: 1
 num_experts_per_tok: 1
 base_moe_mlp_dim: -1

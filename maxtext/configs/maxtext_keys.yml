@@ -760,7 +760,7 @@ refused:
       local_rope_proportion: 1.0
       rope_pairwise: false
   - lacks: "such layer"
-    instead: "take a model of the Llama, Mistral, Qwen2, Qwen3 or GPT-3 family"
+    instead: "take one of the families in docs/models.md"
     keys:
       dense_init_scale: 1.0
       attention_output_dim: -1

@@ -1,9 +1,9 @@
 """The keys that a model file, and the weights that are named, bring with them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from maxtext.checkpoints.source import OrbaxSource, WeightSource, open_weights
+from maxtext.checkpoints.source import OrbaxSource, open_weights
 from maxtext.configs import schema, values
 from maxtext.configs.model_names import model_file
 from maxtext.configs.validation import coerce
@@ -27,9 +27,10 @@ def weights_keys(given: Settings, from_file: Settings) -> Settings:
         source = open_weights(path, token) if key == "load_parameters_path" else OrbaxSource(path)
         if not source.keys:
             continue
-        if source.fixed_keys:
-            _require_agreement(source, from_file, given, path)
         stored = {name: x for name, x in source.keys.items() if name in schema.RECORDED_KEYS}
+        if source.fixed_keys:
+            stored |= _added_yarn(stored, given)
+            _require_agreement(source.fixed_keys, stored, from_file, given, path)
         recorded = as_settings(stored, given, path)
         if (copy := source.tokenizer_copy) and any(
             key in recorded and key not in given for key in copy.paths
@@ -57,11 +58,23 @@ def as_settings(keys: Mapping[str, Any], given: Settings, origin: str) -> Settin
     return {key: Setting(value, origin) for key, value in kept.items()}
 
 
+def _added_yarn(stored: Mapping[str, Any], given: Settings) -> dict[str, Any]:
+    """Returns the keys with which YaRN, if asked for, rotates the pairs that plain RoPE does."""
+    is_asked_for = given.get("rope_type", Setting("")).value == "yarn"
+    if not is_asked_for or stored.get("rope_type") != "default":
+        return {}
+    return {"rope_type": "yarn", "rope_interleave": False}
+
+
 def _require_agreement(
-    source: WeightSource, from_file: Settings, given: Settings, path: str
+    fixed_keys: Sequence[str],
+    theirs: Mapping[str, Any],
+    from_file: Settings,
+    given: Settings,
+    path: str,
 ) -> None:
     """Raises UserError if the model file's sizes, or a fixed key, contradict the weights."""
-    fixed, theirs = {key: given[key] for key in source.fixed_keys if key in given}, source.keys
+    fixed = {key: given[key] for key in fixed_keys if key in given}
     sizes = {key: x for key, x in from_file.items() if key.startswith("base_") and key in theirs}
     for key, setting in (sizes | fixed).items():
         value = coerce(key, setting.value)

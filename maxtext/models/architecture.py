@@ -218,6 +218,8 @@ class Architecture(CommonKeys):
     """Gemma's norms multiply by 1 + scale. MaxText keeps that 1 in the scale."""
     mlp_activations_limit: Annotated[float, Field(ge=-1)]
     """The bound on the projections inside gpt_oss's experts."""
+    swiglu_alpha: Positive
+    """Their gate g becomes g * sigmoid(swiglu_alpha * g)."""
     num_experts: ExpertCount
     """Experts in each mixture."""
     num_experts_per_tok: ExpertCount

@@ -105,6 +105,12 @@ def assert_decodes_as(model, params, decoder, given, donate, atol=5e-5):
         (f"{WINDOW} {LORA}", MESH, False),
         (f"{DEEPSEEK} {LORA}", {}, True),
         helpers.slow(
+            "model_name=gemma2-2b sliding_window_size=9 final_logits_soft_cap=1", {}, True
+        ),
+        helpers.slow(
+            "model_name=gemma3-4b sliding_window_size=9 base_num_decoder_layers=7", {}, True
+        ),
+        helpers.slow(
             f"{DEEPSEEK} q_lora_rank=0 attention_bias=True scan_layers=False", MESH, False
         ),
         helpers.slow(f"{MIXTURE} scan_layers=False weight_dtype=bfloat16", {}, False),

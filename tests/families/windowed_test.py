@@ -8,6 +8,7 @@ import zlib
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ from maxtext.models.families import _windows
 from maxtext.models.model import Model
 from tests import helpers
 from tests import huggingface as hf
+from tests.reference_cases import load_params
 
 MAXTEXTS = dict(np.load(hf.ROOT.parent / "windowed_models.npz"))
 CASES = list(map(json.loads, (hf.ROOT / "settings_cases.jsonl").read_text().splitlines()))
@@ -152,6 +154,17 @@ def test_weights_and_moments_convert_between_scanned_and_unscanned(keys, one_dev
         assert {k: x.shape for k, x in expected.items()} == {k: x.shape for k, x in stored.items()}
         jax.tree.map(np.testing.assert_array_equal, stacking.restack(dict(stored), wanted), wanted)
     jax.tree.map(np.testing.assert_array_equal, stacking.unscanned(params[0]), params[1])
+
+
+def test_maxtexts_checkpoint_loads_without_its_vision_encoder(tmp_path, one_device):
+    """After whole cycles, it also has a remainder that is empty."""
+    model = helpers.model(*GEMMA3, "base_num_decoder_layers=6")
+    params = weights_by_name(model)
+    stored = {"decoder": params["decoder"] | {"layers_remainder": {}}}
+    stored["vision_encoder"] = {"embedding": {"kernel": np.ones(3)}}
+    ocp.PyTreeCheckpointer().save(tmp_path / "items", {"params": {"params": params | stored}})
+    found = load_params(model, tmp_path / "items", helpers.mesh())
+    jax.tree.map(np.testing.assert_array_equal, found, params)
 
 
 @pytest.mark.slow

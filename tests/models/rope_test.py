@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from maxtext.configs import loader, rules
+from maxtext.errors import UserError
 from maxtext.models.families import _rope
 from maxtext.models.layers import rope
 from tests import huggingface as hf
@@ -34,6 +35,14 @@ def test_the_tables_are_those_of_transformers(case):
 def test_written_settings_give_the_same_embedding(case):
     keys = keys_of(case["settings"])
     assert _rope.from_keys(keys_of(_rope.write_settings(keys, 8))) == _rope.from_keys(keys)
+
+
+def test_yarn_can_be_added_to_weights_from_hugging_face_and_keeps_their_pairs():
+    keys = [f"load_parameters_path={hf.QWEN3}", "rope_type=yarn", "rope_factor=4"]
+    found = _rope.from_keys(loader.load(keys).config)
+    assert (found.scaling.factor, found.interleaved) == (4, False)
+    with pytest.raises(UserError, match=r"rope_interleave=.*would misread"):
+        loader.load([*keys, "rope_interleave=True"])
 
 
 def test_yarn_has_maxtexts_defaults():

@@ -56,9 +56,13 @@ class Tokenizer:
         self.files = tokenizer_folder.read_files(config.kind, config.path, config.hub_token)
         self.settings = tokenizer_folder.read_settings(self.files, config.path)
         model = self.files.get(tokenizer_folder.model_file(config.kind), b"")
-        self._base = base = _load(config, model)
         # The vocabulary grows for `config.added`, so then there is room for all.
-        listed = self._listed_tokens(math.inf if config.added else vocab_size)
+        room = math.inf if config.added else vocab_size
+        self._base = base = _load(config, model)
+        spare: list[AddedToken] = []
+        if base.size > room and (spare := self._spare_tokens(room)):
+            self._base = base = _load(config, vocabularies.without_added(model, spare))
+        listed = self._listed_tokens(room, spare)
         known = {token.content: token for token in (*base.control, *base.special, *listed)}
         size = max([base.size, *(1 + (token.id or 0) for token in listed)])
         new = [text for text in config.added if text not in known]
@@ -78,11 +82,22 @@ class Tokenizer:
         # As in MaxText, SentencePiece and tiktoken take "</s>" in a document for ordinary text.
         found = [token for token in listed if base.add or (token.id or 0) >= base.size]
         self._in_documents = [*found, *tags]
-        self._changes = [dataclasses.astuple(token) for token in found]
+        self._changes = [dataclasses.astuple(token) for token in [*found, *spare]]
         identity = f"{config.kind} {first} {last}{''.join(new)}"
         self.fingerprint = _digest(identity.encode() + model)
 
-    def _listed_tokens(self, vocab_size: float) -> list[AddedToken]:
+    def _spare_tokens(self, vocab_size: float) -> list[AddedToken]:
+        """Returns the tokens of a tokenizer.json past the vocabulary, if text can do without them.
+
+        Gemma 3's tokenizer ends with a token for images, for which its text models have no row.
+        """
+        base, settings = self._base, self.settings
+        beyond = [token for token in base.special if (token.id or 0) >= vocab_size]
+        used = " ".join([*filter(None, settings.named.values()), *settings.templates.values()])
+        are_all_added = base.add and len(beyond) == base.size - vocab_size
+        return beyond if are_all_added and not any(x.content in used for x in beyond) else []
+
+    def _listed_tokens(self, vocab_size: float, spare: list[AddedToken]) -> list[AddedToken]:
         """Returns the added tokens that only the files beside the model list, with their ids.
 
         As in transformers, those that the model lacks are numbered on from its last token.
@@ -90,7 +105,7 @@ class Tokenizer:
         base, path = self._base, self.config.path
         seen = {token.content for token in base.special} | {""}
         listed, next_id = [], base.size
-        for token in self.settings.listed:
+        for token in [*spare, *self.settings.listed]:
             if token.content in seen:
                 continue
             seen.add(token.content)

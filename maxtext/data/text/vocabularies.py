@@ -185,6 +185,13 @@ def _huggingface(model: bytes) -> Vocabulary:
     )
 
 
+def without_added(model: bytes, tokens: Sequence[AddedToken]) -> bytes:
+    """Returns a tokenizer.json without these of its added tokens."""
+    written, ids = json.loads(model), {token.id for token in tokens}
+    kept = [token for token in written["added_tokens"] if token["id"] not in ids]
+    return json.dumps(written | {"added_tokens": kept}).encode()
+
+
 def _without_prefix_space(step: dict[str, Any]) -> dict[str, Any]:
     """Returns a normalizer or pre-tokenizer of tokenizer.json, changed to put no space first."""
     changes: dict[Any, dict[str, Any]] = {

@@ -57,7 +57,9 @@ def _block(a: Architecture) -> BlockConfig:
     if a.use_qk_norm:
         raise UserError("decoder_block=gpt_oss has no use_qk_norm; remove it")
     mixture = _standard.mixture(a, _standard.mlp_as_expert_width(a))
-    experts = dataclasses.replace(mixture.experts, limit=a.mlp_activations_limit)
+    experts = dataclasses.replace(
+        mixture.experts, limit=a.mlp_activations_limit, slope=a.swiglu_alpha
+    )
     return BlockConfig(
         _attention(a),
         dataclasses.replace(mixture, experts=experts),
@@ -108,8 +110,9 @@ class GptOssFormat(HuggingFaceFormat):
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
         keys = _format.read_sizes(settings)
-        _format.require_fixed(settings, {"attention_dropout": 0, "swiglu_alpha": 1.702})
-        require_between(settings, "swiglu_limit", 1e-6, 1e30)
+        _format.require_fixed(settings, {"attention_dropout": 0})
+        for name in "swiglu_limit", "swiglu_alpha":
+            require_between(settings, name, 1e-6, 1e30)
         usual = _windows.every(_PERIOD, int(settings["num_hidden_layers"]))
         kinds = _windows.read_types(settings, usual)
         is_cyclic = kinds == usual and len(kinds) % _PERIOD == 0
@@ -124,6 +127,7 @@ class GptOssFormat(HuggingFaceFormat):
             "base_moe_mlp_dim": keys["base_mlp_dim"],
             "mlp_activations": _ACTIVATIONS,
             "mlp_activations_limit": settings.get("swiglu_limit", 7.0),
+            "swiglu_alpha": settings.get("swiglu_alpha", 1.702),
             "routed_bias": True,
             "mlp_bias": True,
         }
@@ -147,6 +151,7 @@ class GptOssFormat(HuggingFaceFormat):
             "num_local_experts": a.num_experts,
             "num_experts_per_tok": a.num_experts_per_tok,
             "swiglu_limit": a.mlp_activations_limit,
+            "swiglu_alpha": a.swiglu_alpha,
             **rope,
             "rope_scaling": rope["rope_scaling"] or {"rope_type": "default"},  # Null means YaRN.
             **_windows.write_settings(a, _PERIOD, positions),
@@ -165,6 +170,7 @@ _KEYS = (
     "base_moe_mlp_dim",
     "attention_sink",
     "mlp_activations_limit",
+    "swiglu_alpha",
     "inhomogeneous_layer_cycle_interval",
     "layer_types",
 )

@@ -22,8 +22,6 @@ from maxtext.parallel.matmul import LayerOfStack, on_single_cpu
 from maxtext_kernels import cpu_rowwise, grouped
 from maxtext_kernels.target import current_target
 
-_GELU_SLOPE = 1.702  # x sigmoid(1.702 x) is close to gelu(x).
-
 
 @dataclasses.dataclass(frozen=True)
 class ExpertsConfig:
@@ -35,7 +33,8 @@ class ExpertsConfig:
       activations: of the gate, and of the projection that it multiplies.
       bias: on all three projections.
       limit: if not None, gpt-oss's unit takes the place of the activations. With g at most the
-        limit and u within it, that is g sigmoid(1.702 g) (u + 1).
+        limit and u within it, that is g sigmoid(slope g) (u + 1).
+      slope: of that unit. At 1.702, its gate is close to GELU.
     """
 
     count: int
@@ -43,6 +42,7 @@ class ExpertsConfig:
     activations: tuple[str, ...] = ("silu", "linear")
     bias: bool = False
     limit: float | None = None
+    slope: float = 1.702
 
 
 class Experts(nnx.Module):
@@ -168,7 +168,7 @@ def _activate(
     dtype, gate, up = gate.dtype, gate.astype(jnp.float32), up.astype(jnp.float32)
     if (limit := config.limit) is not None:
         gate, up = jnp.minimum(gate, limit), jnp.clip(up, -limit, limit)
-        hidden = gate * jax.nn.sigmoid(_GELU_SLOPE * gate) * (up + 1)
+        hidden = gate * jax.nn.sigmoid(config.slope * gate) * (up + 1)
     else:
         of_gate, of_up = (ACTIVATIONS[name] for name in config.activations)
         hidden = of_gate(gate) * of_up(up)
