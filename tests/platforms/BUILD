@@ -37,6 +37,7 @@ pytest_test(
         "stored_kernels_test.py",
         "tpu_lowering_test.py",
     ],
+    has_slow = True,
     deps = [
         ":platforms",
         "//tests:corpora",

@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from maxtext.configs import schema
+from maxtext.configs import loader, schema
 from maxtext.jobs.builders import training
 from maxtext.jobs.builders.model import validated_model
 from maxtext.jobs.pretrain import Pretraining
@@ -82,12 +82,15 @@ def test_the_longest_list_of_tiles_takes_half_of_the_scalar_memory(kind):
 
 
 def traced_step(kind, keys, **sizes):
-    config = helpers.config(*keys)
-    with jax.sharding.use_abstract_mesh(mesh := tpus(kind, **sizes)):
-        model, loader = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
+    return traced_step_of(helpers.config(*keys), tpus(kind, **sizes))
+
+
+def traced_step_of(config, mesh):
+    with jax.sharding.use_abstract_mesh(mesh):
+        model, rows = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
         step = training.step_config(config, model, mesh, config.steps)
         optimizer = training.optimizer(config, model, step.learning_rate)
-        job = Job(model, NextToken(model), optimizer, step, loader)
+        job = Job(model, NextToken(model), optimizer, step, rows)
         return job.trace(job.abstract_state())
 
 
@@ -160,6 +163,16 @@ def test_the_whole_step(api, replicas):
     keys = *api, *compiling.STEP, "remat_policy=none"
     traced = traced_step("TPU v6 lite", keys, data=replicas, fsdp=2, context=2, tensor=2)
     assert kernels(traced) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", compiling.FAMILIES)
+def test_the_step_of_each_family(family):
+    config = loader.load(compiling.family_keys(family)).config
+    mesh = tpus("TPU v6 lite", fsdp=2, expert=config.ici_expert_parallelism)
+    text = traced_step_of(config, mesh).lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("@tpu_custom_call") >= 3
+    assert "maxtext_" not in text  # The names of the C++ kernels.
 
 
 def test_decoding_prefills_with_the_kernel():
