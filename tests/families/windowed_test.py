@@ -25,7 +25,8 @@ from tests import helpers
 from tests import huggingface as hf
 from tests.reference_cases import load_params
 
-MAXTEXTS = dict(np.load(hf.ROOT.parent / "windowed_models.npz"))
+FILES = [np.load(hf.ROOT.parent / f"{name}_models.npz") for name in ("windowed", "deepseek")]
+MAXTEXTS = {name: np.concatenate([file[name] for file in FILES]) for name in FILES[0]}
 CASES = list(map(json.loads, (hf.ROOT / "settings_cases.jsonl").read_text().splitlines()))
 SHRUNK = [
     *("base_emb_dim=40", "base_mlp_dim=72", "vocab_size=256", "base_num_query_heads=4"),

@@ -67,7 +67,9 @@ def _require_fit(
     source: str, layout: HuggingFaceFormat, stored: Tensors, shapes: dict[str, list[int]]
 ) -> None:
     """Raises UserError unless the files hold exactly the tensors of `shapes`, in types we read."""
-    found, chosen = {name: x.shape for name, x in stored.items()}, prefixes(layout, stored)
+    # A tensor with no elements is no weight: transformers saves such for "0 shared experts".
+    found = {name: x.shape for name, x in stored.items() if all(x.shape) or name in shapes}
+    chosen = prefixes(layout, stored)
     for name, x in stored.items():
         if x.dtype not in FLOATS and x.dtype not in WIDENED:
             raise UserError(
