@@ -83,14 +83,11 @@ class _Rounds:
 
     def _placement(self, receivers: jax.Array, is_sent: jax.Array) -> sorting.Placement:
         """Places tokens in a buffer with an equal part for each device. `receivers` is [T, k]."""
-        count, devices = is_sent.shape
-        none = devices * self.tokens
+        none = is_sent.shape[1] * self.tokens
         places = jnp.where(is_sent, is_sent.cumsum(0) - 1 + jnp.arange(0, none, self.tokens), none)
         rows = jnp.take_along_axis(places, receivers, 1, mode="fill", fill_value=none)
         is_repeated = jnp.tril(receivers[:, :, None] == receivers[:, None], -1).any(2)
-        rows = jnp.where(is_repeated, none, rows)
-        tokens = jnp.full(none, count).at[rows].set(jnp.arange(count)[:, None], mode="drop")
-        return sorting.Placement(rows, tokens)
+        return sorting.placed_at(jnp.where(is_repeated, none, rows), none)
 
     def repeat(self, waiting: jax.Array, add_round: Callable[..., Any], total: Any) -> Any:
         """Calls `add_round(is_sent, total)` until no device has a token waiting."""

@@ -44,22 +44,26 @@ class Sorted(NamedTuple):
 
 
 def by_expert(choices: jax.Array, experts: int, rows: int) -> Sorted:
-    """Sorts choices [T, k], in which `experts` stands for none. At most `rows` may be others."""
-    flat, count = choices.ravel(), choices.size
-    index = jnp.arange(count, dtype=jnp.int32)
-    if (experts + 1) * count < 2**31:  # One array of distinct keys sorts faster than two.
-        owners, order = jnp.divmod(jax.lax.sort(flat * count + index, is_stable=False), count)
-    else:
-        owners, order = jax.lax.sort_key_val(flat, index)
-    places = jnp.zeros_like(index).at[order].set(index, unique_indices=True)
-    places = jnp.where(flat < experts, places, rows)
-    order = jnp.where(owners < experts, order, count)[:rows]
-    return Sorted(
-        Placement(places.reshape(choices.shape), order // choices.shape[1]),
-        Placement(places[:, None], order),
-        owners[:rows],
-        (flat == jnp.arange(experts)[:, None]).sum(1, dtype=jnp.int32),
-    )
+    """Sorts choices [T, k], in which `experts` stands for none. At most `rows` may be others.
+
+    It counts, and does not compare: XLA's sort takes dozens of kernels on a GPU, each compiled anew.
+    """
+    so_far = (choices[..., None] == jnp.arange(experts)).any(1).cumsum(0, dtype=jnp.int32)
+    sizes, ends = so_far[-1], so_far[-1].cumsum()
+    places = ends - sizes + so_far - 1
+    places = jnp.take_along_axis(places, choices, 1, mode="fill", fill_value=rows)
+    of_choices = placed_at(places.reshape(-1, 1), rows)
+    of_tokens = Placement(places, of_choices.tokens // choices.shape[1])
+    return Sorted(of_tokens, of_choices, (jnp.arange(rows)[:, None] >= ends).sum(1), sizes)
+
+
+def placed_at(places: jax.Array, rows: int) -> Placement:
+    """Returns the placement in which tokens have these distinct rows, [T, k], out of so many."""
+    index = jnp.arange(places.size, dtype=jnp.int32)
+    distinct = jnp.where(places.ravel() < rows, places.ravel(), rows + index)
+    spare = jnp.full(rows, len(places), jnp.int32)
+    tokens = spare.at[distinct].set(index // places.shape[1], mode="drop", unique_indices=True)
+    return Placement(places, tokens)
 
 
 @jax.custom_vjp
