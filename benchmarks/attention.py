@@ -1,6 +1,7 @@
 """Attention, forward and backward: beside PyTorch's and XLA's on a CPU, and cuDNN's on a GPU."""
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import json
@@ -13,7 +14,7 @@ import numpy as np
 
 from benchmarks import measure
 from maxtext.commands.doctor.attention_cases import Case, with_dense_mask
-from maxtext_kernels import attention, cpu, limits
+from maxtext_kernels import attention, cpu, limits, masks
 from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import current_target
 
@@ -30,16 +31,20 @@ CASES = [
     Case("causal", 1, 8192, 8, 8, 64),
     Case("causal", 1, 4096, 1, 1, 128),
     *(Case(kind, 1, 40_960, 1, 1, 128) for kind in ("causal", "packed", "tree")),
+    *(
+        Case(kind, 1, 4096, 8, 2, 128, window=window)
+        for kind in ("causal", "tree")
+        for window in (128, 256, 512, 1024)
+    ),
+    *(Case("causal", 1, 4096, 8, 2, 128, soft_cap=50, window=window) for window in (0, 512)),
+    Case("causal", 1, 2048, 8, 8, 192, value_size=128),  # DeepSeek.
 ]
 
 
 def both_passes(case: Case, op: Callable[..., jax.Array], dtype: str) -> tuple[measure.Timer, int]:
     """Returns a timer of both passes, and the bytes that XLA allots beyond operands and results."""
     rng = np.random.default_rng(0)
-    arrays = [
-        jnp.asarray(rng.standard_normal((case.batch, case.length, heads, case.size)), dtype)
-        for heads in (case.heads, case.kv_heads, case.kv_heads, case.heads)
-    ]
+    arrays = [jnp.asarray(rng.standard_normal(shape), dtype) for shape in case.shapes()]
 
     def run(mask: jax.Array, *arrays: jax.Array) -> object:
         out, backward = jax.vjp(lambda *qkv: op(*qkv, mask), *arrays[:3])
@@ -63,17 +68,22 @@ def dense(
 
 
 def cpp_kernel(
-    instruction_set: str, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array
+    case: Case, instruction_set: str, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array
 ) -> jax.Array:
     """Returns the C++ kernel's output on one instruction set, which `attention` cannot name."""
     masking = Masking(mask, offset=jnp.zeros(len(mask), np.int32))
-    return cpu.attention(q, k, v, masking, Options(q.shape[3] ** -0.5), instruction_set).out
+    if case.window:  # As in a model, the mask is narrowed first. That is timed too.
+        depths = jnp.asarray(masks.depths(case.mask()))
+        ends = masks.window(mask, case.window, depths)
+        masking = dataclasses.replace(masking, ends=ends, depths=depths, window=case.window)
+    options = Options(case.size**-0.5, soft_cap=case.soft_cap)
+    return cpu.attention(q, k, v, masking, options, instruction_set).out
 
 
 def contenders(case: Case, backend: str | None) -> dict[str, Callable[..., jax.Array]]:
     """Returns each op to time: our kernels for this device, or the one named, and then cuDNN."""
     target = current_target()
-    problem = limits.Problem(case.batch, case.length, case.length, case.size, "bfloat16", False)
+    problem = case.problem("bfloat16", is_causal=False)
     candidates = ["gpu", "triton", "xla"] if target.platform == "gpu" else [target.platform, "xla"]
     usable = [name for name in candidates if not limits.obstacle(name, problem, target)]
     # The portable backend is slow, and is timed only where it is what a job would get.
@@ -124,14 +134,15 @@ def on_cpu(options: argparse.Namespace) -> None:
     )
     rows, results = [], {}
     for case in (case for case in CASES if options.only in str(case)):
-        ours = functools.partial(cpp_kernel, options.isa)
+        ours = functools.partial(cpp_kernel, case, options.isa)
         timer, extra_bytes = both_passes(case, ours, "float32")
         timers = {"ours": timer, "ours, bfloat16": both_passes(case, ours, "bfloat16")[0]}
         if case.length <= DENSE_LIMIT:
-            shape = {name: value for name, value in vars(case).items() if name != "kind"}
             mask = None if case.kind == "causal" else case.mask()[0].tolist()
-            timers |= torch.timers(**shape, mask=mask)
-        if case.length <= DENSE_LIMIT and not options.no_dense:
+            timers |= torch.timers(
+                shapes=case.shapes(), mask=mask, soft_cap=case.soft_cap, window=case.window
+            )
+        if case.length <= DENSE_LIMIT and not options.no_dense and not case.settings():
             timers["XLA dense"] = both_passes(case, functools.partial(dense, case), "float32")[0]
         rounds = options.rounds if case.length <= DENSE_LIMIT else 1
         results[str(case)] = seconds = measure.race(timers | peak, rounds)

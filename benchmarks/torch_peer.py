@@ -21,25 +21,34 @@ except ImportError:
 
 
 def attention(
-    batch: int, length: int, heads: int, kv_heads: int, size: int, mask: list[int] | None
+    shapes: list[list[int]], mask: list[int] | None, soft_cap: float, window: int
 ) -> Callable[[], object]:
-    """Returns a function that runs both passes of attention."""
+    """Returns a function that runs both passes of attention. No mask means causal."""
     q, k, v, d_out = (
-        torch.randn(batch, count, length, size, requires_grad=True)
-        for count in (heads, kv_heads, kv_heads, heads)
+        torch.randn(batch, heads, length, size, requires_grad=True)
+        for batch, length, heads, size in shapes
     )
-    visible = None
+    index = torch.arange(q.shape[2])
+    visible = index <= index[:, None]
     if mask:
-        index = torch.arange(length)
-        visible = (index <= index[:, None]) & (index[:, None] < torch.tensor(mask))
+        visible &= index[:, None] < torch.tensor(mask)
+    if window:
+        depths = visible.sum(1)
+        visible &= depths[:, None] - depths < window
+    group, is_causal = q.shape[1] // k.shape[1], not mask and not window
 
-    def run() -> object:
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, visible, is_causal=not mask, enable_gqa=heads != kv_heads
+    def fused() -> Any:
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, None if is_causal else visible, is_causal=is_causal, enable_gqa=group > 1
         )
-        return torch.autograd.grad(out, (q, k, v), d_out)
 
-    return run
+    def capped() -> Any:
+        """PyTorch's fused attention takes no cap, so this is the dense formula."""
+        dots = q * (q.shape[3] ** -0.5 / soft_cap) @ k.repeat_interleave(group, 1).mT
+        scores = (soft_cap * dots.tanh()).masked_fill(~visible, -torch.inf)
+        return scores.softmax(-1) @ v.repeat_interleave(group, 1)
+
+    return lambda: torch.autograd.grad(capped() if soft_cap else fused(), (q, k, v), d_out)
 
 
 def train_step(

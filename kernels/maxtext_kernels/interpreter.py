@@ -91,6 +91,8 @@ def _call(bound: _Bound, templates: Tree, arguments: tuple[Any, ...]) -> Tree:
 def _process() -> Any:
     """Starts the interpreters' process. It ends when its input closes, as when this one ends."""
     variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    # XLA sizes its pool by these. With one core's one thread, a kernel's warpgroups would deadlock.
+    variables |= {"NPROC": "4", "PJRT_NPROC": "4"}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     command = [sys.executable, "-c", f"import {__name__} as interpreter; interpreter.serve()"]
     return subprocess.Popen(

@@ -69,23 +69,26 @@ def full_then_partial(kinds: jax.Array) -> tuple[jax.Array, jax.Array]:
     return order, jnp.stack([kinds == FULL, kinds != EMPTY], -2).sum(-1, jnp.int32)
 
 
-def visible(
-    position: jax.Array,
-    key: jax.Array,
+def visible(position: jax.Array, key: jax.Array, end: jax.Array) -> jax.Array:
+    """Returns whether the query at `position` sees `key`, whose mask value is `end`. Broadcasts."""
+    return (key <= position) & (position < end)
+
+
+def within_window(
+    seen: jax.Array,
     arrays: Mapping[str, Any],
     of_queries: Callable[[Any], jax.Array],
     of_keys: Callable[[Any], jax.Array],
 ) -> jax.Array:
-    """Returns which of a tile's queries see which of its keys.
+    """Returns which of a tile's `visible` pairs are left by the window, if there is one.
 
     Args:
-      position: of the queries, broadcastable to the tile.
-      key: the indices of the keys, likewise.
+      seen: from `visible`.
       arrays: `mask_arrays`, or a kernel's references to them.
-      of_queries: loads the tile's part of an array with a number for each query, likewise.
+      of_queries: loads the tile's part of an array with a number for each query, so that it
+        broadcasts to the tile.
       of_keys: the same for the keys.
     """
-    seen = (key <= position) & (position < of_keys(arrays["ends"]))
-    if "depths" in arrays:
-        seen &= of_keys(arrays["depths"]) >= of_queries(arrays["floors"])
-    return seen
+    if "depths" not in arrays:
+        return seen
+    return seen & (of_keys(arrays["depths"]) >= of_queries(arrays["floors"]))

@@ -208,13 +208,15 @@ class _Walk:
         iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32, dots.shape)
         position = offsets[at.row] + at.query_tile * self.tile.queries + iota(query_axis)
         key = at.key_tile * self.tile.keys + keys.start + iota(1 - query_axis)
-        seen = schedule.visible(
-            position,
-            key,
-            mask,
-            lambda ref: ref[...] if self.by_keys else _transposed(ref[...]),
-            lambda ref: _transposed(ref[:, keys]) if self.by_keys else ref[:, keys],
-        )
+
+        def of_queries(ref: Ref) -> jax.Array:
+            return ref[...] if self.by_keys else _transposed(ref[...])
+
+        def of_keys(ref: Ref) -> jax.Array:
+            return _transposed(ref[:, keys]) if self.by_keys else ref[:, keys]
+
+        seen = schedule.visible(position, key, of_keys(mask["ends"]))
+        seen = schedule.within_window(seen, mask, of_queries, of_keys)
         return jnp.where(seen, dots, -jnp.inf)
 
 

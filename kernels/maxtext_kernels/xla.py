@@ -62,13 +62,16 @@ def _for_each_tile(
         i, j = jnp.divmod(indices[number], len(k))
         first = masking.offset[:, None, None] + i * query_tile
         position = first + jnp.arange(query_tile)[:, None]
-        seen = schedule.visible(
-            position,
-            j * key_tile + jnp.arange(key_tile),
-            arrays,
-            lambda x: jax.lax.dynamic_slice_in_dim(x, i * query_tile, query_tile, 1)[:, :, None],
-            lambda x: jax.lax.dynamic_slice_in_dim(x, j * key_tile, key_tile, 1)[:, None],
-        )
+        key = j * key_tile + jnp.arange(key_tile)
+
+        def of_queries(x: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(x, i * query_tile, query_tile, 1)[:, :, None]
+
+        def of_keys(x: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(x, j * key_tile, key_tile, 1)[:, None]
+
+        seen = schedule.visible(position, key, of_keys(masking.ends))
+        seen = schedule.within_window(seen, arrays, of_queries, of_keys)
         dots = scores.capped(_matmul("BKGTD,BKSD->BKGTS", q[i], k[j, :, :, 0]), options)
         return visit(i, j, jnp.where(seen[:, None, None], dots, -jnp.inf), sums)
 

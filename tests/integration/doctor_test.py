@@ -79,6 +79,7 @@ def test_this_machine_passes_with_two_processes(doctor):
     assert {finding["status"] for finding in found.values()} == {"ok"}
     assert found["devices"]["figures"]["processes"] == 2
     assert len(found["attention cpu"]["figures"]["errors"]) == 12
+    assert len(found["attention cpu, other layers"]["figures"]["errors"]) == 3
     assert found["attention cpu, tree"]["figures"]["times_xla"] > 0
     assert found["resuming"]["figures"]["error"] == 0
     assert found["MFU"]["figures"]["mfu"] > 0

@@ -86,13 +86,15 @@ void CheckAttention(PagedAttention p, int shared, int rows, int own) {
   const auto exact = [&](int row, int position, int head) {
     const int kv_head = head / p.group(), size = p.head_size;
     std::vector<double> out(size);
-    double total = 0;
+    double total = p.sinks ? std::exp(double{p.sinks[head]}) : 0;
     for (int j = p.window ? std::max<int>(0, position + 1 - p.window) : 0; j <= position; ++j) {
       const int query = id(row, position) * width + head * size;
       const int key = id(row, j) * kv_width + kv_head * size;
       double score = 0;
       for (int i = 0; i < size; ++i) score += q[query + i] * k[key + i];
-      const double weight = std::exp(p.scale * score);
+      score *= p.scale;
+      const double weight =
+          std::exp(p.soft_cap ? p.soft_cap * std::tanh(score / p.soft_cap) : score);
       total += weight;
       for (int i = 0; i < size; ++i) out[i] += weight * v[key + i];
     }
@@ -195,6 +197,10 @@ int main() {
     CheckAttention(shape(2, 2, 37, 70), 128, 3, 65);
     CheckAttention(shape(2, 1, 256, 1), 60, 2, 5);
     CheckAttention(shape(kMaxRows, 1, 3, 0), 64, 2, 2);
+    const std::vector<float> sinks = {-30, 0.5f, 3, 30};
+    PagedAttention capped = shape(4, 2, 37, 70);
+    capped.soft_cap = 1.5f, capped.sinks = sinks.data();
+    CheckAttention(capped, 128, 3, 20);
   }
   std::printf("%d checks failed\n", failures);
   return failures > 0;

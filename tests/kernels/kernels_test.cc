@@ -67,32 +67,43 @@ void Run(const std::shared_ptr<Pass>& pass, int count) {
 std::vector<std::vector<double>> ExactAttention(const Problem& p, const Array& q, const Array& k,
                                                 const Array& v, const Array& d_out,
                                                 const Array& d_logsumexp) {
-  std::vector<double> out(p.QueryIndex(p.batch, 0, 0)), d_k(p.KeyIndex(p.batch, 0, 0));
-  std::vector<double> d_q = out, d_v = d_k, logsumexp(p.StatisticIndex(p.batch, 0, 0));
+  std::vector<double> d_q(p.QueryIndex(p.batch, 0, 0)), d_k(p.KeyIndex(p.batch, 0, 0));
+  std::vector<double> out(p.OutputIndex(p.batch, 0, 0)), d_v(p.ValueIndex(p.batch, 0, 0));
+  std::vector<double> logsumexp(p.StatisticIndex(p.batch, 0, 0));
   for (int64_t at = 0; at < p.QueryIndex(p.batch, 0, 0); at += p.head_size) {
     const int64_t head = at / p.head_size % p.heads, token = at / p.head_size / p.heads;
     const int64_t row = token / p.queries, position = p.offset[row] + token % p.queries;
-    std::vector<double> weight(position + 1), gradient(position + 1);
+    const int64_t own = p.OutputIndex(row, token % p.queries, head);
+    std::vector<double> weight(position + 1), gradient(position + 1), slope(position + 1, p.scale);
     double total = 0, mean = 0;
     for (int64_t j = 0; j <= position; ++j) {
       if (position >= p.mask[row * p.keys + j]) continue;
+      if (p.depths && p.depths[row * p.keys + position] - p.depths[row * p.keys + j] >= p.window)
+        continue;
       const int64_t key = p.KeyIndex(row, j, head / p.group());
+      const int64_t value = p.ValueIndex(row, j, head / p.group());
       double score = 0;
-      for (int i = 0; i < p.head_size; ++i) {
-        score += q[at + i] * k[key + i], gradient[j] += d_out[at + i] * v[key + i];
+      for (int i = 0; i < p.head_size; ++i) score += q[at + i] * k[key + i] * p.scale;
+      for (int i = 0; i < p.value_size; ++i) gradient[j] += d_out[own + i] * v[value + i];
+      if (p.soft_cap) {
+        slope[j] /= std::pow(std::cosh(score / p.soft_cap), 2);
+        score = p.soft_cap * std::tanh(score / p.soft_cap);
       }
-      total += weight[j] = std::exp(score * p.scale);
+      total += weight[j] = std::exp(score);
       mean += weight[j] * gradient[j];
     }
     const int64_t statistic = p.StatisticIndex(row, token % p.queries, head);
     logsumexp[statistic] = std::log(total);
     for (int64_t j = 0; j <= position; ++j) {
       const int64_t key = p.KeyIndex(row, j, head / p.group());
+      const int64_t value = p.ValueIndex(row, j, head / p.group());
       const double share = weight[j] / total;
       const double d_score =
-          share * (gradient[j] - mean / total + d_logsumexp[statistic]) * p.scale;
+          share * (gradient[j] - mean / total + d_logsumexp[statistic]) * slope[j];
+      for (int i = 0; share > 0 && i < p.value_size; ++i) {
+        out[own + i] += share * v[value + i], d_v[value + i] += share * d_out[own + i];
+      }
       for (int i = 0; share > 0 && i < p.head_size; ++i) {
-        out[at + i] += share * v[key + i], d_v[key + i] += share * d_out[at + i];
         d_q[at + i] += d_score * k[key + i], d_k[key + i] += d_score * q[at + i];
       }
     }
@@ -136,15 +147,23 @@ void CheckParts(int second_document) {
   }
 }
 
-void CheckAttention(Problem p, int reach) {
+void CheckAttention(Problem p, int reach, int value_size = 0, float soft_cap = 0, int window = 0) {
+  if (value_size) p.value_size = value_size;
+  p.soft_cap = soft_cap, p.window = window;
   const int64_t like_q = p.QueryIndex(p.batch, 0, 0), like_k = p.KeyIndex(p.batch, 0, 0);
-  Array q(like_q, p.dtype), k(like_k, p.dtype), v(like_k, p.dtype), d_out(like_q, p.dtype);
+  Array q(like_q, p.dtype), k(like_k, p.dtype), v(p.ValueIndex(p.batch, 0, 0), p.dtype),
+      d_out(p.OutputIndex(p.batch, 0, 0), p.dtype);
   Array d_logsumexp(p.StatisticIndex(p.batch, 0, 0), Dtype::kFloat32);
   std::vector<int32_t> mask(p.batch * p.keys), offset(p.batch);
   for (size_t i = 0; i < mask.size(); ++i) {
     mask[i] = std::min<int64_t>(p.keys, i % p.keys + 1 + Below(reach));
   }
   for (int32_t& first : offset) first = Below(p.keys - p.queries + 1);
+  std::vector<int32_t> depths(window ? mask.size() : 0);
+  for (size_t i = 1; i < depths.size(); ++i) {  // Runs that each start at some lesser depth.
+    depths[i] = Below(100) ? depths[i - 1] + 1 : Below(depths[i - 1] + 1);
+  }
+  if (window) p.depths = depths.data();
   p.scale = 1 / std::sqrt(p.head_size);
   p.q = q.data(), p.k = k.data(), p.v = v.data(), p.mask = mask.data(), p.offset = offset.data();
   Expect(FindError(p).empty(), "a sound problem has no error");
@@ -152,7 +171,7 @@ void CheckAttention(Problem p, int reach) {
 
   for (const std::string& name : InstructionSets()) {
     const auto compute = [&](int threads) {
-      std::vector<Array> r = {q, q, k, k, d_logsumexp};
+      std::vector<Array> r = {d_out, q, k, v, d_logsumexp};
       std::vector<float> sum(like_q);
       const Kernels& kernels = *FindKernels(name);
       Run(Plan(p, ForwardArrays{r[0].data(), r[4].floats()}, kernels, threads), threads);
@@ -165,6 +184,11 @@ void CheckAttention(Problem p, int reach) {
     for (int i = 0; i < 4; ++i) ExpectNear(results[i], exact[i], "attention is right");
     ExpectNear(results[4], exact[4], "the log-sum-exp is right");
     Expect(results == compute(5), "attention has the same bits on five threads");
+  }
+  if (window) {
+    depths.back() = -1;
+    Expect(!FindError(p).empty(), "a negative depth is an error");
+    depths.back() = 0;
   }
   mask.back() = p.keys + 1;
   Expect(!FindError(p).empty(), "a mask that points past the keys is an error");
@@ -251,6 +275,11 @@ int main() {
     CheckAttention({1, 130, 130, 2, 1, 256, dtype}, 100);
     CheckAttention({1, 500, 500, 2, 1, 5, dtype}, 5000);   // Many tasks take turns on one head.
     CheckAttention({1, 2100, 2100, 4, 4, 3, dtype}, 150);  // Blocks of the greatest size.
+    // Narrow values, caps and windows.
+    CheckAttention({2, 70, 131, 2, 1, 192, dtype}, 1000, 127);
+    CheckAttention({2, 70, 131, 4, 2, 37, dtype}, 1000, 5, 1.5f, 9);
+    CheckAttention({1, 700, 750, 2, 1, 5, dtype}, 5000, 0, 50, 100);
+    CheckAttention({1, 200, 200, 1, 1, 5, dtype}, 5000, 0, 0, 1);
     for (int flags = 0; flags < 32; ++flags) {
       const Dtype c_dtype = flags & 8 ? Dtype::kBfloat16 : Dtype::kFloat32;
       const Dtype b_dtype = flags & 16 ? Dtype::kBfloat16 : Dtype::kFloat32;

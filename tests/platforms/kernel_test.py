@@ -145,7 +145,7 @@ def check_on_a_tree(backend, size, value_size, soft_cap, window):
 
 @every_backend
 def test_a_cap_a_window_by_depth_and_narrow_values(backend):
-    check_on_a_tree(backend, 64, 40, soft_cap=1.5, window=0.4)
+    check_on_a_tree(backend, 128, 40, soft_cap=1.5, window=0.4)
 
 
 @pytest.mark.slow

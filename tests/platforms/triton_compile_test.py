@@ -66,6 +66,20 @@ def test_bfloat16_fits_and_takes_the_fast_instructions(architecture, size, tmp_p
             assert len(re.findall(r"cp\.async\.wait_group\s+[1-9]", ptx)) == 2, name
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89"])
+@pytest.mark.parametrize(("size", "settings"), compiling.LAYERS.values(), ids=compiling.LAYERS)
+def test_caps_windows_and_narrow_values_fit(architecture, size, settings, tmp_path):
+    with jax.set_mesh(mesh := gpus.mesh(architecture)):
+        traced = compiling.traced_passes(mesh, size, "bfloat16", "triton", **settings)
+        kernels = compile_kernels(traced, tmp_path)
+    spills = {}
+    for name, path in kernels.items():
+        assert 0 < shared_bytes(tmp_path, name) <= gpus.GPUS[architecture].shared_kib * 1024
+        assert ("tanh.approx" in path.read_text()) == ("soft_cap" in settings), name
+        spills[name] = int(re.search(r"(\d+) bytes spill stores", assembler_report(path))[1])
+    assert max(spills.values()) <= MAX_SPILL, spills
+
+
 @pytest.mark.parametrize(
     ("size", "precision"), [(64, "default"), (128, "default"), (256, "default"), (64, "highest")]
 )

@@ -41,7 +41,9 @@ class _Streams(NamedTuple):
     d_keys: Mapping[tuple[str, ...], _Stream]  # By the gradients that one kernel sums.
 
 
-def _streams(head_size: int) -> _Streams:
+def _streams(head_size: int, masking: Masking, options: Options) -> _Streams:
+    if head_size == 128 and (options.soft_cap or masking.window):  # Either takes more registers.
+        return _Streams(_Stream(64, 4), _Stream(64, 4), {("d_k", "d_v"): _Stream(32, 4)})
     if head_size <= 128:
         return _Streams(_Stream(128, 2), _Stream(128, 2), {("d_k", "d_v"): _Stream(64, 4)})
     if head_size == 192:  # With values of 128.
@@ -104,19 +106,18 @@ def _load(ref: Ref, axis: int) -> jax.Array:
 def _masked(block: ThreadBlock, step: Any, dots: jax.Array, key_axis: int) -> jax.Array:
     """Sets the dots that are not seen to -inf. Keys lie along `key_axis`."""
     firsts, query_axis = (block.first, block.first_streamed(step)), 1 - key_axis
+    first_position = firsts[query_axis] + block.others["offset"][block.row]
 
     def along(axis: int, ref: Ref) -> jax.Array:
         tokens = pl.ds(firsts[axis], dots.shape[axis])
         return _spread(_load(ref.at[block.row, tokens], axis), axis, dots)
 
+    of_queries, of_keys = (functools.partial(along, axis) for axis in (query_axis, key_axis))
+    ends = of_keys(block.others["ends"])  # Loaded any later, they would spill a register.
     iota = functools.partial(plgpu.broadcasted_iota, jnp.int32, dots.shape, layout=MATRIX)
-    seen = schedule.visible(
-        iota(query_axis) + (firsts[query_axis] + block.others["offset"][block.row]),
-        iota(key_axis) + firsts[key_axis],
-        block.others,
-        functools.partial(along, query_axis),
-        functools.partial(along, key_axis),
-    )
+    position, key = iota(query_axis) + first_position, iota(key_axis) + firsts[key_axis]
+    seen = schedule.visible(position, key, ends)
+    seen = schedule.within_window(seen, block.others, of_queries, of_keys)
     return jnp.where(seen, dots, -jnp.inf)
 
 
@@ -138,7 +139,9 @@ def _out(interpret: Any, options: Options, block: ThreadBlock) -> None:
 
     def add_tile(step: Any, is_partial: bool, sums: Arrays) -> Arrays:
         out, total, maximum = sums
-        (dots,) = _dots((q, block.take(0, step)))
+        # Only the widest heads have more descriptors than there are registers to keep them in.
+        (queries,) = block.owned(step) if q.shape[1] > 128 else (q,)
+        (dots,) = _dots((queries, block.take(0, step)))
         block.release(0, step)
         if finish := _cap_and_mask(options, block, step, is_partial, key_axis=1):
             dots = finish(dots)
@@ -176,8 +179,7 @@ def _d_queries(interpret: Any, options: Options, block: ThreadBlock) -> None:
     )
 
     def add_tile(step: Any, is_partial: bool, d_q: jax.Array) -> jax.Array:
-        # Only the widest heads have more descriptors than there are registers to keep them in.
-        q, d_out = block.owned(step) if shape[1] > 128 else owned
+        q, d_out = block.owned(step) if shape[1] > 128 else owned  # As in `_out`.
         k = block.take(0, step)
         finish = _cap_and_mask(options, block, step, is_partial, key_axis=1)
         dots, d_weights = _both_dots((q, k), (d_out, block.take(1, step)), finish)
@@ -233,7 +235,7 @@ def forward(
     interpret: Any, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking, options: Options
 ) -> Results:
     """Runs the forward kernel on whole tiles. `interpret` is None or the interpreter's settings."""
-    stream = _streams(q.shape[3]).out
+    stream = _streams(q.shape[3], masking, options).out
     plan = pipeline.Plan(
         owned=[q],
         streamed=[k, v],
@@ -264,7 +266,7 @@ def backward(
     d_out, logsumexp = cotangents.out, results.logsumexp
     mean = tiled.softmax_mean(results, cotangents)
     kinds = functools.partial(schedule.tile_kinds, masking, q.shape[1])
-    streams = _streams(q.shape[3])
+    streams = _streams(q.shape[3], masking, options)
     by_queries = pipeline.Plan(
         owned=[q, d_out],
         streamed=[k, v],

@@ -138,14 +138,14 @@ class ThreadBlock:
 
     def store(self, values: Sequence[jax.Array], through: Sequence[Ref]) -> None:
         """Writes the first results, through owned tiles that are no longer needed."""
-        tiles = [
-            tile if value.shape == tile.shape else tile.at[:, pl.ds(0, value.shape[1])]
-            for value, tile in zip(values, through, strict=False)
-        ]
-        for value, tile in zip(values, tiles, strict=True):
+        if values[0].shape != through[0].shape:  # A narrow output. TMA copies no part of a tile.
+            (value,), array = values, self.results[0]
+            array[self.row, self.tokens, self.head] = value.astype(array.dtype)
+            return
+        for value, tile in zip(values, through, strict=False):
             tile[...] = value.astype(tile.dtype)
         plgpu.commit_smem()
-        for tile, array in zip(tiles, self.results, strict=False):
+        for _, tile, array in zip(values, through, self.results, strict=False):
             plgpu.copy_smem_to_gmem(tile, array.at[self.row, self.tokens, self.head])
         plgpu.wait_smem_to_gmem(0)
 

@@ -15,7 +15,9 @@ def attention(
     """Returns the output and the log-sum-exp from the Triton kernels, which a CPU interprets."""
     size, value_size = q.shape[3], v.shape[3]
     q, k, v = (tiled.widen(x, sum(tuning.head_parts(x.shape[3]))) for x in (q, k, v))
-    tilings = tuning.tilings(current_target().capability, size, q.dtype.name)
+    tilings = tuning.tilings(
+        current_target().capability, size, q.dtype.name, bool(options.soft_cap)
+    )
     passes = interpreter.on_this_target(forward, backward, True, log_base=2, tilings=tilings)
     tiles = tuning.MAX_TILE, tuning.MAX_TILE
     out, logsumexp = tiled.padded_attention(passes, tiles, q, k, v, masking, options)

@@ -129,15 +129,17 @@ class ThreadBlock:
         """Sets the scores that are not seen to -inf."""
         owns_keys = self._plan.owns_keys
         queries, keys = (streamed, self.owned) if owns_keys else (self.owned, streamed)
-        as_queries = functools.partial(jnp.expand_dims, axis=int(not owns_keys))
-        as_keys = functools.partial(jnp.expand_dims, axis=int(owns_keys))
-        seen = schedule.visible(
-            as_queries(queries.indices + self._offset),
-            as_keys(keys.indices),
-            self._refs,
-            lambda ref: as_queries(ref[self._row, queries.tokens]),
-            lambda ref: as_keys(ref[self._row, keys.tokens]),
-        )
+        position = jnp.expand_dims(queries.indices + self._offset, int(not owns_keys))
+        key = jnp.expand_dims(keys.indices, int(owns_keys))
+
+        def of_queries(ref: Ref) -> jax.Array:
+            return jnp.expand_dims(ref[self._row, queries.tokens], int(not owns_keys))
+
+        def of_keys(ref: Ref) -> jax.Array:
+            return jnp.expand_dims(ref[self._row, keys.tokens], int(owns_keys))
+
+        seen = schedule.visible(position, key, of_keys(self._refs["ends"]))
+        seen = schedule.within_window(seen, self._refs, of_queries, of_keys)
         return jnp.where(seen, scores, -jnp.inf)
 
 

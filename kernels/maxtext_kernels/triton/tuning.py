@@ -52,6 +52,9 @@ _SMALL = {  # 99 KiB, the least of any GPU from Ampere on: A10, L4, RTX 3090 to 
     192: ((128, 32, 8, 3), (64, 32, 4, 3), (32, 32, 4, 3)),
     256: ((64, 16, 4, 3), (32, 32, 4, 3), (32, 32, 8, 3)),
 }
+_CAPPED = _SMALL | {  # For the A100 too. A cap keeps one more tile of scores in the registers.
+    128: ((128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 3)),
+}
 _FLOAT32 = {  # For any GPU.
     64: ((64, 32, 4, 3), (32, 32, 4, 3), (32, 32, 4, 3)),
     128: ((32, 16, 4, 3), (32, 16, 4, 3), (32, 16, 4, 3)),
@@ -65,8 +68,10 @@ def head_parts(size: int) -> tuple[int, ...]:
     return next(parts for parts in _HEAD_PARTS if sum(parts) >= size)
 
 
-def tilings(capability: tuple[int, int], size: int, dtype: str) -> Tilings:
+def tilings(capability: tuple[int, int], size: int, dtype: str, has_cap: bool) -> Tilings:
     """Returns the tilings for a GPU of this compute capability, and heads of this size."""
     table = _FLOAT32 if dtype == "float32" else _BY_CAPABILITY.get(capability, _SMALL)
+    if has_cap and table in (_A100, _SMALL):
+        table = _CAPPED
     row = next(row for greatest, row in table.items() if size <= greatest)
     return Tilings(*(Tiling(*numbers) for numbers in row))

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtext_kernels import masks
+from maxtext_kernels.limits import Problem
 
 KINDS = "causal", "packed", "tree"
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """The shapes of a problem, and its kind of mask."""
+    """The shapes of a problem, its kind of mask, and its layer's settings. 0 turns one off."""
 
     kind: str
     batch: int
@@ -22,10 +23,37 @@ class Case:
     heads: int
     kv_heads: int
     size: int
+    value_size: int = 0  # If it is less than `size`.
+    soft_cap: float = 0
+    window: int = 0
 
     def __str__(self) -> str:
         shape = f"{self.batch} x {self.length}, {self.heads}/{self.kv_heads} x {self.size}"
-        return f"{self.kind} {shape}"
+        return ", ".join([f"{self.kind} {shape}", *self.settings()])
+
+    def settings(self) -> list[str]:
+        """Returns the settings that are on, in words."""
+        values = {"values of": self.value_size, "cap": self.soft_cap, "window": self.window}
+        return [f"{name} {value:g}" for name, value in values.items() if value]
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Returns the shapes of q, k, v and the output."""
+        values = self.value_size or self.size
+        heads = self.heads, self.kv_heads, self.kv_heads, self.heads
+        sizes = self.size, self.size, values, values
+        return [(self.batch, self.length, *head) for head in zip(heads, sizes, strict=True)]
+
+    def problem(self, dtype: str, is_causal: bool) -> Problem:
+        """Returns what the choice of a backend depends on."""
+        settings = bool(self.soft_cap), bool(self.window), self.value_size
+        return Problem(self.batch, self.length, self.length, self.size, dtype, is_causal, *settings)
+
+    def keywords(self, rows: int) -> dict[str, Any]:
+        """Returns the settings as arguments of the attention op, for so many of the rows."""
+        if not self.window:
+            return {"soft_cap": self.soft_cap}
+        depths = masks.depths(self.mask()[:rows])
+        return {"soft_cap": self.soft_cap, "window": self.window, "depths": depths}
 
     def mask(self) -> np.ndarray:
         """Returns the mask of documents of 150 to 900 tokens. A tree's share its first fifth."""
@@ -38,8 +66,9 @@ class Case:
 
     def flops(self) -> float:
         """Returns the useful work of both passes: seven matmuls, over the visible pairs alone."""
-        pairs = np.sum(self.mask() - np.arange(self.length), dtype=np.int64)
-        return 14.0 * self.size * self.heads * float(pairs)
+        seen = np.minimum(masks.depths(self.mask()) + 1, self.window or self.length)
+        widths = 4 * self.size + 3 * (self.value_size or self.size)
+        return 2.0 * widths * self.heads * float(seen.sum(dtype=np.int64))
 
 
 def with_dense_mask(
