@@ -39,6 +39,17 @@ STYLES = {
     "gemma3": "model_name=gemma3-27b sliding_window_size=5 base_num_decoder_layers=7",
     "yarn": "rope_type=yarn rope_factor=4 original_max_position_embeddings=16",
 }
+_EXPERTS = "num_experts=4 num_experts_per_tok=2"
+_MULTIPLIERS = "embedding_multiplier=3 residual_multiplier=0.5 logits_scaling=2"
+STYLES_OF_OTHERS = {
+    "gpt2": "decoder_block=gpt2 trainable_position_size=64 base_num_kv_heads=4 "
+    "mlp_activations=[gelu] logits_via_embedding=True",
+    "mixtral": f"decoder_block=mixtral {_EXPERTS} rope_type=llama3.1 logits_via_embedding=True",
+    "mixtral_as_qwen3_moe": f"decoder_block=mixtral {_EXPERTS} use_qk_norm=True "
+    "renormalize_routing=False attention_type=local_sliding sliding_window_size=5",
+    "qwen3_moe_as_mixtral": f"decoder_block=qwen3_moe {_EXPERTS} base_moe_mlp_dim=16",
+    "granite_moe": f"decoder_block=granite_moe {_EXPERTS} {_MULTIPLIERS} fold_query_scale=True",
+}
 
 
 def tree_cases():

@@ -22,7 +22,7 @@ from maxtext.runtime import cluster, hardware
 log = logging.getLogger(__name__)
 _DIFFERENCES_SHOWN = 12
 _GROUPS_TO_NARROW = 8
-_VISION = "/vision_encoder/"  # Beside the text model, in MaxText's multimodal checkpoints.
+_ENCODER = re.compile("/(vision|audio)_encoder/")  # In MaxText's multimodal checkpoints.
 _BARE_MOMENT = re.compile(r"^opt_state/inner_state.*?/(mu|nu)/(?!params/)")
 
 
@@ -119,9 +119,11 @@ class Checkpoint:
           record: the checkpoint's, if it is ours. The arrays are checked against its checksums.
         """
         stored = {k: leaf for k, leaf in self._stored().items() if k.partition("/")[0] in abstract}
-        if vision := {name for name in stored if _VISION in name}:
-            log.info("Leaving out the %d arrays of the checkpoint's vision encoder", len(vision))
-            stored = {name: leaf for name, leaf in stored.items() if name not in vision}
+        if others := set(filter(_ENCODER.search, stored)):
+            log.info(
+                "Leaving out the %d arrays of a vision encoder or an audio encoder", len(others)
+            )
+            stored = {name: leaf for name, leaf in stored.items() if name not in others}
         described = record.arrays if record else {}
         described = {k: entry for k, entry in described.items() if k.partition("/")[0] in abstract}
         if described:

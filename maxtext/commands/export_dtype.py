@@ -37,9 +37,20 @@ def without_rounding(setup: Setup) -> Config:
     source, dtype = setup.weights, setup.config.weight_dtype
     if "weight_dtype" in source.keys:
         dtype = source.keys["weight_dtype"]
+    elif _stays_in_bfloat16(setup):
+        dtype = "bfloat16"
     elif source.origin and source.origin.get("dtype") != "bfloat16":
         dtype = "float32"
     return setup.config.model_copy(update={"dtype": "float32", "weight_dtype": dtype})
+
+
+def _stays_in_bfloat16(setup: Setup) -> bool:
+    """Returns whether a model in bfloat16, or quantised from it, is only being written again."""
+    c, source = setup.config, setup.weights
+    is_wanted = all(
+        x in (None, "", "bfloat16") for x in (c.export_dtype, source.origin.get("dtype"))
+    )
+    return is_wanted and not c.parallel_threads and source.is_all_bfloat16
 
 
 def load(setup: Setup, exporter: Exporter, mesh: Mesh, usual: str) -> tuple[Tree, str]:

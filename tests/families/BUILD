@@ -9,3 +9,13 @@ pytest_test(
     has_slow = True,
     deps = ["//tests:huggingface"],
 )
+
+# It downloads a model by name.
+pytest_test(
+    name = "gpt2_assets_test",
+    tags = [
+        "assets",
+        "requires-network",
+    ],
+    deps = ["//tests:huggingface"],
+)

@@ -94,7 +94,7 @@ def test_an_export_dtype_is_obeyed_with_the_share_that_it_removes(source, tuned,
 
 
 def test_an_untrained_source_keeps_its_dtype(source, tmp_path):
-    assert "holds the weights exactly" in export(source, tmp_path).succeeded().log
+    assert "in bfloat16, as the weights are" in export(source, tmp_path).succeeded().log
     assert helpers.content(tmp_path) == helpers.content(source)
 
 

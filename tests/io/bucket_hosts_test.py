@@ -67,17 +67,22 @@ def test_two_hosts_prepare_train_save_and_resume(strict_bucket, tmp_path):
     assert losses(bucket, "team/metrics.jsonl") == pytest.approx(run.values(), rel=1e-4)
 
 
-def test_each_host_fetches_its_own_share_of_a_hugging_face_folder(strict_bucket, tmp_path):
-    strict_bucket.upload(hf.LLAMA)
+@pytest.mark.parametrize(
+    ("source", "mesh"), [(hf.LLAMA, []), (hf.FAMILIES["qwen3_moe"], ["ici_expert_parallelism=2"])]
+)
+def test_each_host_fetches_its_own_share_of_a_hugging_face_folder(
+    source, mesh, strict_bucket, tmp_path
+):
+    strict_bucket.upload(source)
     strict_bucket.log()
     keys = f"load_parameters_path={strict_bucket.root}", f"output_dir={tmp_path}/out"
-    on_hosts(strict_bucket, 2, "export", *keys, JAX_NUM_CPU_DEVICES=2)
+    on_hosts(strict_bucket, 2, "export", *keys, *mesh, JAX_NUM_CPU_DEVICES=2)
     fetched = collections.Counter()
     for request in strict_bucket.log()[0]:
         fetched[request.client] += request.size * (request.name == "model.safetensors")
-    size = (hf.LLAMA / "model.safetensors").stat().st_size
+    size = (source / "model.safetensors").stat().st_size
     assert fetched.keys() == {"0", "1"} and max(fetched.values()) < 0.6 * size
-    expected = helpers.content(hf.export(hf.LLAMA, tmp_path / "alone"))
+    expected = helpers.content(hf.export(source, tmp_path / "alone"))
     assert helpers.content(tmp_path / "out") == expected
 
 

@@ -23,6 +23,7 @@ def loaded(path, *keys):
         (hf.LLAMA, []),
         (hf.LLAMA, ["ici_data_parallelism=2", "ici_tensor_parallelism=2", "scan_layers=False"]),
         (hf.QWEN3, ["ici_tensor_parallelism=2", "weight_dtype=bfloat16"]),
+        (hf.FAMILIES["qwen3_moe"], ["ici_expert_parallelism=2", "ici_tensor_parallelism=2"]),
     ],
 )
 def test_weights_equal_those_from_a_disk(source, keys, strict_bucket, monkeypatch):

@@ -12,6 +12,7 @@ from tests import huggingface as hf
 
 torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
 IDS = [np.arange(24) * 7]
+STYLES = hf.STYLES | hf.STYLES_OF_OTHERS
 
 
 def same_logits(items, folder):
@@ -24,9 +25,9 @@ def same_logits(items, folder):
         np.testing.assert_allclose(hf.logits(path, hf.chains(IDS)), logits, atol=1e-4)
 
 
-@pytest.mark.parametrize("style", hf.STYLES.values(), ids=hf.STYLES)
+@pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
 def test_after_pre_training(style, tmp_path):
-    items = helpers.Run(tmp_path).train(*style.split(), "steps=2").items(1)
+    items = helpers.Run(tmp_path).train(*style.split(), "steps=2", "sharding_tolerance=1").items(1)
     same_logits(items, hf.export(items, tmp_path / "out"))
 
 

@@ -35,6 +35,7 @@ def family_keys(name):
     rows = "dataset_type=synthetic", "per_device_batch_size=1", "max_target_length=2048"
     return [*rows, "base_num_decoder_layers=2", "dtype=bfloat16", *FAMILIES[name].split()]
 
+
 # The head size and the settings of real models' layers.
 LAYERS = {
     "Gemma 2 9B": (256, {"soft_cap": 50.0, "window": 512}),

@@ -7,6 +7,7 @@ files are read by byte ranges, and never copied. From the hub, every host first 
 import functools
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
@@ -26,6 +27,7 @@ from maxtext.models.family import HuggingFaceFormat
 from maxtext.models.weights import LAYER_AXIS, Tree, without_layer_axis
 
 _PIECE_ELEMENTS = 2**23
+_LOCAL_THREADS = 8  # Widening and transposing take longer than reading a disk.
 Block = tuple[range, ...]  # A part of one layer's weight: a range of each of our axes.
 Tensors = Mapping[str, Readable]  # By their names in the files.
 
@@ -52,7 +54,8 @@ def read_weights(
         shapes |= dict.fromkeys(theirs.names, theirs.shape)
     _require_fit(source, layout, stored, shapes)
     is_remote = storage.is_remote(source)
-    readers = ThreadPoolExecutor(REQUESTS if is_remote else 1, "weights")
+    threads = REQUESTS if is_remote else min(_LOCAL_THREADS, os.cpu_count() or 1)
+    readers = ThreadPoolExecutor(threads, "weights")
     try:
         for path, like in params.flatten(abstract).items():
             read = functools.partial(_read_weight, source, stored, tensors[path], readers)
