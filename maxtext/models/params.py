@@ -258,7 +258,7 @@ class Stacking:
                 array = arrays.pop(path)
             elif not at.stack.is_stacked:
                 array = arrays.pop(at.unscanned_paths[0] if at.is_scanned else at.scanned_path)
-            elif at.is_scanned:
+            elif at.repeat is None:
                 array = jnp.stack([arrays.pop(x) for x in at.unscanned_paths], LAYER_AXIS)
             else:
                 array = _take_layer(arrays[at.scanned_path], at.repeat)

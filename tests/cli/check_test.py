@@ -88,7 +88,7 @@ def test_a_run_names_its_first_obstacle_and_counts_the_others():
 
 def test_a_refused_key_makes_no_obstacle_of_its_default():
     assert len(obstacles("run_name=a", "dataset_type=olmo_grain")) == 1
-    assert len(obstacles(*READY, "model_name=gemma2-27b", "ici_tensor_parallelism=32")) == 1
+    assert len(obstacles(*READY, "model_name=gemma4-31b", "ici_tensor_parallelism=32")) == 1
     assert len(obstacles("gone.yml", "steps=x")) == 2
 
 

@@ -11,6 +11,7 @@ from maxtext.checkpoints.huggingface import write
 from maxtext.configs import loader
 from maxtext.data import trees
 from maxtext.errors import UserError
+from maxtext.models import families
 from maxtext.training.objectives.base import StepContext
 from maxtext.training.objectives.next_token import NextToken
 from tests import helpers
@@ -143,10 +144,11 @@ def test_layer_types_decide_which_layers_have_the_window(source, settings, tmp_p
         types = [f"{kind}_attention" for kind in kinds]
         folder = tmp_path / "_".join(kinds)
         hf.changed(source, folder, **settings, sliding_window=5, layer_types=types)
-        return loader.load([f"load_parameters_path={folder}"]).config.sliding_window_size
+        config = loader.load([f"load_parameters_path={folder}"]).config
+        groups = families.get(config.decoder_block).decoder(config).groups
+        return [[block.mixer.window for block in group.cycle] * group.repeats for group in groups]
 
-    assert (window("sliding", "sliding"), window("full", "full")) == (5, 0)
-    with pytest.raises(UserError, match="on only some of the layers is not supported"):
-        window("full", "sliding")
+    assert (window("sliding", "sliding"), window("full", "full")) == ([[5, 5]], [[0, 0]])
+    assert window("full", "sliding") == [[0], [5]]
     with pytest.raises(UserError, match="layer_types"):
         window("chunked", "sliding")

@@ -72,6 +72,12 @@ def test_a_key_is_named_as_unused_exactly_if_it_changes_nothing(chosen):
         assert acts != (name in rules.idle_keys(other)), name
 
 
+def test_what_is_unused_depends_on_the_family_too():
+    assert "rope_type" in rules.idle_keys(loader.load(["decoder_block=gpt3"]).config)
+    latent = loader.load(["model_name=deepseek3-tiny", "rope_type=default"]).config
+    assert {"rope_factor", "beta_fast"} & rules.idle_keys(latent).keys() == {"beta_fast"}
+
+
 @pytest.mark.parametrize(
     ("scaling", "message"),
     [

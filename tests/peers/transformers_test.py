@@ -17,7 +17,7 @@ STYLES = hf.STYLES | hf.STYLES_OF_OTHERS
 
 def same_logits(items, folder):
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
+        folder, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     logits = theirs(torch.tensor(np.array(IDS))).logits.detach().numpy()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 from maxtext.errors import UserError, shorten
 from maxtext.models.architecture import Architecture
@@ -10,7 +10,8 @@ from maxtext.models.config import BlockConfig, Group
 from maxtext.models.family import Settings, require_one_of, require_sizes
 from maxtext.models.layers.attention import AttentionConfig
 
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+LOCAL: Final = "sliding_attention"
+GLOBAL: Final = "full_attention"
 # Of a cycle that `groups` finds. It decides parameter names, so it never changes.
 _LONGEST_CYCLE = 16
 
