@@ -46,7 +46,7 @@ class Sorted(NamedTuple):
 def by_expert(choices: jax.Array, experts: int, rows: int) -> Sorted:
     """Sorts choices [T, k], in which `experts` stands for none. At most `rows` may be others.
 
-    It counts, and does not compare: XLA's sort takes dozens of kernels on a GPU, each compiled anew.
+    It counts, as XLA's sort takes dozens of kernels on a GPU, and each is compiled anew.
     """
     so_far = (choices[..., None] == jnp.arange(experts)).any(1).cumsum(0, dtype=jnp.int32)
     sizes, ends = so_far[-1], so_far[-1].cumsum()
