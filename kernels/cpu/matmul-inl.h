@@ -249,7 +249,7 @@ class Task {
         const bool is_last = panel + 1 == panels;
         ahead_.panel = !is_last            ? LinePrefetcher(B(step, panel + 1))
                        : step + 1 < steps_ ? LinePrefetcher(B(step + 1, 0))
-                                           : LinePrefetcher();
+                                           : FirstPanelOfNextB();
         for (int slab = 0; slab * kSlab < block_.rows.count; ++slab) {
           if (panel == 0 && !IsReadInPlace(step, slab)) {
             const InRows rows{rows_ + slab * kSlab * kMatmulStride};
@@ -291,6 +291,13 @@ class Task {
   Part B(int64_t step, int panel) const {
     const Span columns = Within(block_.columns, panel, panel_width_);
     return p_.transpose_b ? PartOf(p_.b, columns, K(step)) : PartOf(p_.b, K(step), columns);
+  }
+
+  LinePrefetcher FirstPanelOfNextB() const {
+    if (!p_.next_b) return {};
+    Part part = B(0, 0);
+    part.first = static_cast<const char*>(p_.next_b);
+    return LinePrefetcher(part);
   }
 
   // Whether a slab lies in a as whole register blocks of whole lanes, and so needs no packing.

@@ -122,6 +122,11 @@ std::shared_ptr<Pass> Plan(const GroupedMatmul& p, const Kernels& kernels, int t
   };
   std::sort(parts.begin(), parts.end(), [&](auto& a, auto& b) { return work(a) > work(b); });
   const int64_t tasks = parts.size();
+  // A group has too few rows to hide the wait for its matrix, so the task before it fetches that.
+  for (int64_t task = 0; task + threads < tasks && !p.whole.transpose_a; ++task) {
+    const Matmul& next = parts[task + threads].first;
+    if (next.k) parts[task].first.next_b = next.b.data;
+  }
   return std::make_shared<Pass>(
       tasks, [parts = std::move(parts), kernels](int64_t task, float* scratch) {
         const auto& [matmul, block] = parts[task];

@@ -93,6 +93,7 @@ struct Matmul {
   Dtype c_dtype;
   Operand a, b;
   void* c;
+  const void* next_b = nullptr;  // If not null, a matrix like b that is likely to be read next.
 };
 
 }  // namespace maxtext

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.remat import CHOICES
 from maxtext.models.weights import Role, Weight
+from maxtext.parallel import matmul
 
 _TINY = 1e-20  # Added to a sum of sigmoids, which may be 0.
 
@@ -70,7 +71,8 @@ class Router(nnx.Module):
         """Routes x, [B, T, E]. A token goes nowhere unless `is_real`, bool [B, T], says so."""
         config, kernel = self.config, self.kernel[...].astype(jnp.float32)
         # An accelerator would round both operands, and so choose other experts where two are close.
-        logits = jnp.matmul(x.astype(jnp.float32), kernel, precision="highest")
+        with jax.default_matmul_precision("highest"):
+            logits = matmul.dense(x.astype(jnp.float32), kernel, 1)
         if config.bias == "logits":
             logits += self.bias[...]
         scores = jax.nn.softmax(logits) if config.score == "softmax" else jax.nn.sigmoid(logits)
