@@ -14,7 +14,7 @@ FOLDERS = {
     for name, folder in hf.FAMILIES.items()
     if not name.endswith(("_fp8", "_mxfp4", "_yarn"))
 }
-COMMON = "dtype=float32", "max_target_length=256", "sharding_tolerance=1"
+COMMON = "dtype=float32", "max_target_length=96", "sharding_tolerance=1"
 pytestmark = pytest.mark.slow
 
 
