@@ -141,6 +141,11 @@ unused:
     keys:
       float32_qk_product: false
       float32_logits: false
+  - reason: "a router's scores, and the sum of a token's experts, are always in float32"
+    keys:
+      float32_gate_logits: false
+      float32_weight_sum: true
+
   - reason: "our kernels take any number of documents in a row"
     keys:
       max_segments_per_seq: -1
@@ -154,7 +159,7 @@ unused:
   - reason: "quantisation always goes through Qwix"
     keys:
       use_qwix_quantization: false
-  - reason: "they only tune layers and pipelines that our models lack"
+  - reason: "they only tune how MaxText computes its layers and pipelines"
     keys:
       mla_qk_head_chunk_size: 0
       megablox: true
@@ -594,12 +599,10 @@ refused:
     keys:
       internal_compile: false
       internal_compile_num_devices: -1
-  - lacks: "mixture of experts"
-    instead: "take a dense model, such as qwen3-8b"
+  - lacks: "such way to route tokens, or to lay out experts"
+    instead: "docs/experts.md has the ways that it does have"
     keys:
       padded_base_moe_mlp_dim: null
-      float32_weight_sum: true
-      float32_gate_logits: false
       ragged_buffer_factor: -1.0
       moe_expert_input_dim: -1
       use_random_routing: false

@@ -90,7 +90,10 @@ _LACKING = {
     "gemma4": "a Gemma 4 model",
     "olmo": "an OLMo model",
     "qwen3-(vl|omni)": "a multimodal model",
-    r"deepseek|kimi|llama4|envy|qwen3.*-a\d+b": "a mixture of experts",
+    r"qwen3(-next|\.5)": "a hybrid with delta nets",
+    r"deepseek(3\.2|4|-custom)": "a DeepSeek with sparse attention",
+    "llama4": "a Llama 4 model",
+    "envy|qwen3-custom": "an experimental model",
 }
 
 
@@ -115,10 +118,7 @@ def _why_not(name: str) -> str:
     name = name[:100].lower()
     for pattern, kind in _LACKING.items():
         if re.match(pattern, name):
-            return (
-                f"is {kind}, which MaxText has and this trainer does not; it has the dense "
-                "Llama 2 and 3, Mistral, Qwen2.5, Qwen3 and GPT-3 (docs/models.md)"
-            )
+            return f"is {kind}, which MaxText has and this trainer does not; see docs/models.md"
     spellings = {known.lower(): known for known in MODELS}
     nearest = difflib.get_close_matches(name.rpartition("/")[2], spellings, n=3, cutoff=0.5)
     names = ", ".join(spellings[near] for near in nearest)

@@ -142,7 +142,7 @@ def test_the_data_in_a_model_file_draws_no_warning():
         ("Qwen/Qwen3-8B", "the nearest are qwen3-8b,"),
         ("zzz", "docs/models.md lists those that are"),
         ("gemma4-26b", "is a Gemma 4 model, which MaxText has and this trainer does not"),
-        ("qwen3.5-35b-a3b", "is a mixture of experts"),
+        ("qwen3.5-35b-a3b", "is a hybrid with delta nets"),
         ("qwen3-vl-4b", "is a multimodal model"),
     ],
 )

@@ -14,7 +14,7 @@ FOLDERS = {
     for name, folder in hf.FAMILIES.items()
     if not name.endswith(("_fp8", "_mxfp4", "_yarn"))
 }
-COMMON = "dtype=float32", "max_target_length=96", "sharding_tolerance=1"
+COMMON = "dtype=float32", "max_target_length=256", "sharding_tolerance=1"
 pytestmark = pytest.mark.slow
 
 
@@ -65,3 +65,14 @@ def test_its_checkpoint_generates_what_its_export_scores(distilled, tmp_path):
     for own, scored in zip(drawn, answers("score", export, whole, tmp_path), strict=True):
         count = len(own["completion_tokens"])
         np.testing.assert_allclose(own["logprobs"], scored["logprobs"][-count:], atol=1e-4)
+
+
+def test_learned_positions_limit_the_depth_of_an_example_and_not_the_length_of_a_row(tmp_path):
+    rows = hf.write_rows(tmp_path / "rows.jsonl", [{"tokens": [3] * n} for n in (96, 97)])
+    keys = f"load_parameters_path={hf.FAMILIES['gpt2']}", "dataset_type=files", *COMMON
+    keys = *keys, f"train_files={rows}", "run_name=a", f"base_output_directory={tmp_path}"
+    assert "line 2: it is 97 deep, over the model's" in helpers.maxtext("sft", *keys).refusal()
+    assert "trainable_position_size=96; lower it" in helpers.maxtext("train", *keys).refusal()
+    teacher = f"teacher_overrides.{keys[0]}", f"offline_data_dir={tmp_path / 'logits'}"
+    refusal = helpers.maxtext("teacher-logits", *teacher, *keys[1:]).refusal()
+    assert "trainable_position_size=96; lower it" in refusal

@@ -13,18 +13,33 @@ from tests.reference_cases import REFERENCE
 
 COMMANDS = json.loads((REFERENCE / "commands.json").read_text())
 JOBS = {"pre_train": "train", "sft": "sft", "dpo": "dpo", "rl": "rl"}
-DENSE_AND_OURS = r"default|gpt3-.*|llama[23].*|qwen2\.5-.*|qwen3-[\d.]+b"
-OF_THE_THIRD_KIND = "enable_emergency_checkpoint", "enable_multi_tier_checkpointing"
+LACKING_MODELS = "gemma4", "qwen3.5", "qwen3-next"
+LACKING_KEYS = (
+    *("enable_emergency_checkpoint", "enable_multi_tier_checkpointing", "lora.lora_restore_path"),
+    *("enable_single_controller", "mtp_num_layers", "use_qk_clip"),
+)
 # The sizes are the only keys of the model that change: its family and its other keys still act.
 SIZES = {
     **{"base_emb_dim": 32, "base_mlp_dim": 64, "base_num_decoder_layers": 2, "head_dim": 8},
     **{"base_num_query_heads": 4, "base_num_kv_heads": 4, "vocab_size": 1024},
 }
+# Beside those, by the start of a model's name.
+MORE_SIZES = {
+    "mixtral|gpt-oss": {"base_moe_mlp_dim": 64, "num_experts": 8},
+    "qwen3-30b": {"base_moe_mlp_dim": 16, "num_experts": 16},
+    "deepseek": {
+        **{"base_moe_mlp_dim": 16, "num_experts": 16, "first_num_dense_layers": 1},
+        **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8},
+        "v_head_dim": 8,
+    },
+    "gemma2": {"base_num_decoder_layers": 1},
+}
 # The most that a key which the command gives may be, for 8 devices and a few seconds.
 LIMITS = {
     **{"global_parameter_scale": 2, "per_device_batch_size": 1, "eval_steps": 1},
     **{"dcn_fsdp_parallelism": 2, "ici_tensor_parallelism": 4, "profiler_steps": 1},
-    "skip_first_n_steps_for_profiler": 1,
+    **{"skip_first_n_steps_for_profiler": 1, "ici_expert_parallelism": 4},
+    "ici_fsdp_transpose_parallelism": 2,
 }
 
 
@@ -43,8 +58,14 @@ def check(command):
 
 def should_pass(command):
     given = keys(command)
-    is_lacking = job(command) in ("dpo", "rl") or given.keys() & OF_THE_THIRD_KIND
-    return re.fullmatch(DENSE_AND_OURS, given.get("model_name", "default")) and not is_lacking
+    is_lacking = any(given.get(key, "").lower() not in ("", "false", "0") for key in LACKING_KEYS)
+    is_ours = not given.get("model_name", "").startswith(LACKING_MODELS)
+    return is_ours and job(command) in ("train", "sft") and not is_lacking
+
+
+def sizes(own):
+    name = own.get("model_name", "")
+    return SIZES | next((x for start, x in MORE_SIZES.items() if re.match(start, name)), {})
 
 
 PASSING = [command for command in COMMANDS if should_pass(command)]
@@ -61,11 +82,13 @@ def shrunken(command, root):
     """The command's keys, for a tiny model on 8 CPUs, with its buckets and mounts under `root`."""
     own = {key: re.sub("^(gs:/|/mnt|/deps)", str(root), x) for key, x in keys(command).items()}
     own |= {key: min(float(own[key]), most) for key, most in LIMITS.items() if key in own}
-    own |= SIZES | {"steps": 3, "max_target_length": 32, "data_cache_dir": root / "cache"}
+    own |= sizes(own) | {"steps": 3, "max_target_length": 32, "data_cache_dir": root / "cache"}
     own.setdefault("per_device_batch_size", 1)
     own.setdefault("base_output_directory", root / "output")
-    if "dcn_fsdp_parallelism" in own:
-        own["ici_fsdp_parallelism"] = -1
+    if own.keys() & {"dcn_fsdp_parallelism", "ici_fsdp_parallelism"}:
+        own["ici_fsdp_parallelism"] = 1 if own.get("ici_expert_parallelism") == -1 else -1
+    if own.get("profiler") == "nsys":  # That needs a GPU.
+        del own["profiler"]
     if "hardware" in own:
         own["hardware"] = "cpu"
     if "hf_access_token" in own:
@@ -86,7 +109,7 @@ def provide_files(own, root):
     for key in own.keys() & {"grain_train_files", "grain_eval_files"}:
         corpora.write(Path(own[key].replace("*", "-0")), corpora.texts(200), "array_record")
     if "load_parameters_path" in own:
-        model = {key: own[key] for key in ("model_name", "max_target_length", *SIZES)}
+        model = {key: own[key] for key in ("model_name", "max_target_length", *sizes(own))}
         start = "dataset_type=synthetic", "steps=1", "per_device_batch_size=1", "run_name=start"
         helpers.maxtext("train", *spelled(model), *start).succeeded()
         (items := Path(own["load_parameters_path"])).parent.mkdir(parents=True)
@@ -130,7 +153,7 @@ def test_a_shrunken_form_trains(command, repository, tmp_path, monkeypatch):
     assert all(record["learning/raw_grad_norm"] > 0 for record in steps)
     wanted = {
         "checkpoints/2/items": own.get("enable_checkpointing", "true").lower() == "true",
-        "metrics": own.get("gcs_metrics") == "true",
+        "metrics": own.get("gcs_metrics", "").lower() == "true",
         "tensorboard/plugins/profile": own.get("profiler") == "xplane",
     }
     assert {path: (folder / path).exists() for path in wanted} == wanted

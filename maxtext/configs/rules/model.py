@@ -30,8 +30,12 @@ def obstacles_to_a_model(c: Config) -> Iterator[str]:
 
 
 def obstacles_to_a_step(c: Config) -> Iterator[str]:
-    """Refuses rows that are longer than the learned positions. Generation and scoring have none."""
-    if 0 < c.trainable_position_size < c.max_target_length:
+    """Refuses rows that are longer than the learned positions. Generation and scoring have none.
+
+    A row of examples may be longer, as each of those is checked for its own depth.
+    """
+    has_examples = c.use_sft and c.dataset_type != "synthetic" and not c.offline_data_dir
+    if 0 < c.trainable_position_size < c.max_target_length and not has_examples:
         yield (
             f"max_target_length={c.max_target_length} is more than the model's "
             f"trainable_position_size={c.trainable_position_size}; lower it"

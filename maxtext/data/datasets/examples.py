@@ -54,6 +54,7 @@ class ExampleConfig:
     completion_only: bool
     parallel_threads: bool
     train_on_joined_threads: bool
+    positions: int = 0  # The model's learned ones, if a row is longer. If 0, it is not in the name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,8 @@ class ExampleRecipe(prepare.Recipe):
     def inputs(self) -> list[Any]:
         """Returns what the content depends on, which includes the config and the chat template."""
         template = self.tokenizer and self.tokenizer.template_fingerprint
-        return [*super().inputs(), FORMAT_VERSION, dataclasses.astuple(self.config), template]
+        config = dataclasses.astuple(self.config)[: None if self.config.positions else -1]
+        return [*super().inputs(), FORMAT_VERSION, config, template]
 
     def read(self, stream: Stream) -> Iterator[_Record]:
         """Yields the records of one file, each with its place in that file."""
@@ -124,11 +126,22 @@ class ExampleRecipe(prepare.Recipe):
             item = self._forest(layouts.Row(record.fields), noted)
             if (greatest := item.tokens.max(initial=0)) >= self.config.vocab_size:
                 raise ValueError(f"token {greatest} is outside vocab_size={self.config.vocab_size}")
+            self._require_positions(item)
             return item, noted
         except ValueError as error:
             raise UserError(f"{record.place}: {error}") from None
         except RecursionError:
             raise UserError(f"{record.place}: it is nested too deeply") from None
+
+    def _require_positions(self, item: Forest) -> None:
+        c = self.config
+        if not c.positions or (len(item.tokens) > c.length and not c.truncate):
+            return
+        if (depth := item.cut(c.length).depths.max(initial=0) + 1) > c.positions:
+            raise ValueError(
+                f"it is {depth} deep, over the model's trainable_position_size; set "
+                f"max_target_length={c.positions}, and such examples are skipped or cut"
+            )
 
     def _forest(self, row: layouts.Row, noted: collections.Counter) -> Forest:
         c = self.config

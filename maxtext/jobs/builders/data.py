@@ -82,6 +82,7 @@ def tokenizer_config(c: Config) -> TokenizerConfig:
 def example_config(c: Config, split: Split) -> ExampleConfig:
     """Returns how a split's records become examples for fine-tuning."""
     refuse(rules.threads(c))
+    learned = c.trainable_position_size, c.teacher_overrides.get("trainable_position_size", -1)
     return ExampleConfig(
         columns=getattr(c, f"{split}_data_columns"),
         length=c.max_target_length,
@@ -91,6 +92,7 @@ def example_config(c: Config, split: Split) -> ExampleConfig:
         completion_only=c.sft_train_on_completion_only,
         parallel_threads=c.parallel_threads,
         train_on_joined_threads=c.train_on_joined_threads,
+        positions=min((size for size in learned if 0 < size < c.max_target_length), default=0),
     )
 
 
