@@ -10,7 +10,6 @@ import pytest
 
 from maxtext.configs import rules, schema
 from maxtext.data.batch import pack_chains
-from maxtext.models import families
 from maxtext.models.config import Names
 from maxtext.models.model import Model
 from tests import helpers
@@ -33,6 +32,12 @@ SHAPES = {
     "mlpwi_0": [(LENGTH, 64)],
     "mlpwi_1": [(LENGTH, 64)],
     "mlpwo": [(LENGTH, 32)],
+}
+DEEPSEEK = " ".join([*helpers.DEEPSEEK, "first_num_dense_layers=0"])
+# The values that are kept for each token.
+OF_DEEPSEEK = {
+    **{"query_wa_proj": 24, "mla_q": 24, "kv_wa_proj": 16 + 8, "mla_kv": 16},
+    **{"moe_mlpwi_0": 2 * 16, "moe_mlpwi_1": 2 * 16, "moe_mlpwo": 32},
 }
 ALWAYS, QKV = "decoder_layer_input context", "query_proj key_proj value_proj"
 MATMULS = f"{QKV} out_proj mlpwi_0 mlpwi_1 mlpwo"
@@ -109,7 +114,7 @@ def test_every_policy_and_every_tensor_is_tested():
     assert {*KEPT, "none", "auto"} == set(
         schema.Config.model_fields["remat_policy"].annotation.__args__
     )
-    assert set(SHAPES) == set(schema.CustomRemat.model_fields)
+    assert {*SHAPES, *OF_DEEPSEEK} == set(schema.CustomRemat.model_fields)
 
 
 @pytest.mark.parametrize("policy", KEPT)
@@ -153,12 +158,28 @@ def test_each_key_of_custom(tensor, place):
         f"{LORA} quantization=int8",
         slow("quantization=fp8 dropout_rate=0.1 dtype=bfloat16 attention=xla"),
         "decoder_block=qwen3 use_qk_norm=True",
-        *(slow(f"decoder_block={name}") for name in families.names()),
+        *(slow(f"decoder_block={name}") for name in ("gpt3", "gemma", "granite", "qwen2")),
     ],
 )
 def test_a_mix_of_places_on_every_kind_of_model(keys):
     on_host = "decoder_layer_input context out_proj mlpwi_0"
     assert kept(f"{MIXED} {keys}") == tensors("query_proj mlpwi_1", on_host)
+
+
+@pytest.mark.parametrize("tensor", OF_DEEPSEEK)
+def test_each_key_of_latent_attention_and_of_experts(tensor):
+    keys = f"{DEEPSEEK} remat_policy=custom {tensor}=offload"
+    arrays = residuals(with_a_norm_after_the_mlp(model_of(keys)))
+    on_host = sum(x.size for x in arrays if x.memory_space.name == "Host")
+    assert on_host == LAYERS * ROWS * LENGTH * OF_DEEPSEEK[tensor]
+    assert tensor not in rules.idle_keys(helpers.config(*keys.split()))
+
+
+def test_a_routers_choices_are_kept_by_every_policy():
+    assert kept(f"{DEEPSEEK} remat_policy=custom") == {
+        ("Device", (LENGTH, 32)): 1,
+        ("Device", (LENGTH, 2)): 1,
+    }
 
 
 def test_fused_projections_are_kept_once():
@@ -194,7 +215,9 @@ def gradients(keys):
     def loss(params):
         # Moved off their initial values, at which half of LoRA's gradients are 0.
         params = jax.tree.map(lambda x: x + 0.01, params)
-        output, _, (features,) = model.forward(params, BATCH, np.arange(ROWS, dtype=np.uint32), [0])
+        output, _, (features,), _ = model.forward(
+            params, BATCH, np.arange(ROWS, dtype=np.uint32), [0]
+        )
         return jax.nn.logsumexp(helpers.logits(output), axis=-1).sum() + (features**2).mean()
 
     # Fusions differ between policies, and one changed last bit can tip a quantiser's rounding.
@@ -212,6 +235,7 @@ def gradients(keys):
         slow(MIXED, f"enable_nnx=False scan_layers=False {LORA}"),
         slow("remat_policy=custom qkv_proj=offload mlpwi=device", GPT3),
         slow(MIXED, "quantization=int8"),
+        slow("remat_policy=minimal_offloaded", DEEPSEEK),
     ],
 )
 def test_the_gradients_are_those_without_remat(policy, keys):

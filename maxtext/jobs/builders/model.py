@@ -17,7 +17,7 @@ from maxtext.models import families, params, remat
 from maxtext.models.config import HeadConfig, ModelConfig
 from maxtext.models.layers.base import LayerOptions
 from maxtext.models.model import Model
-from maxtext.models.weights import Role, Weight
+from maxtext.models.weights import Role
 from maxtext.parallel import matmul
 from maxtext.parallel.mesh import worth_naming
 from maxtext.runtime import cluster
@@ -189,13 +189,14 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
     That happens because a dimension that its mesh axis does not divide is left whole.
     """
     shards, excess = mesh.size // mesh.shape["data"], {}
-    weights = params.flatten(model.weights)
+    # These are small, and often have no dimension that could be split.
+    small = params.with_role(model.weights, Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE)
     for path, leaf in params.flatten(model.abstract_params(mesh)).items():
         held = leaf.sharding.shard_shape(leaf.shape)
         described = f"{path} {list(leaf.shape)}: {leaf.sharding.spec}, {list(held)} on a device"
         if c.debug_sharding:
             log.info("sharding of %s", described)
-        excess[described] = math.prod(held) * shards - leaf.size if _can_split(weights[path]) else 0
+        excess[described] = 0 if path in small else math.prod(held) * shards - leaf.size
     if (share := sum(excess.values()) / model.parameter_count) > c.sharding_tolerance:
         sizes = worth_naming(mesh.shape).items()
         *others, last = (f"{axis}={size}" for axis, size in sizes if axis != "data")
@@ -205,12 +206,6 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
             f"{max(excess, key=excess.__getitem__)}. Choose sizes that {', '.join(others)} and "
             f"{last} divide, or raise the tolerance"
         )
-
-
-def _can_split(weight: Weight) -> bool:
-    """Adapters, routers and experts' biases are small, and have few dimensions to split."""
-    is_experts_bias = weight.role is Role.BIAS and weight.axes[0] == "expert"
-    return not (is_experts_bias or weight.role in (Role.ADAPTER, Role.ROUTER, Role.BALANCE))
 
 
 def _lora_rank_and_scale(c: Config) -> tuple[int, float]:
