@@ -82,7 +82,7 @@ def mix(
         return sums.reshape(1, *tokens.x.shape)
 
     specs = jax.tree.map(lambda own: _spec(*(stored.get(name, ()) for name in own)), names)
-    of_tokens = Tokens(_spec(*by_token, kept["embed"]), _spec(*by_token), _spec(*by_token))
+    of_tokens = Tokens._make([_spec(*by_token, kept["embed"]), _spec(*by_token), _spec(*by_token)])
     # The partial sums are added outside, where their gradient needs no collective.
     sums = jax.shard_map(
         on_each_device,

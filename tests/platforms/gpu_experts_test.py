@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from maxtext.jobs.builders import devices
+from maxtext.parallel import exchange
 from maxtext_kernels import grouped
 from tests import helpers, programs
 from tests.platforms import compiling, gpus
@@ -14,7 +15,7 @@ EXPERTS, CHOSEN, WIDTH, HIDDEN, LENGTH = 32, 2, 256, 384, 512
 MIXTURE = [
     *("decoder_block=mixtral", f"num_experts={EXPERTS}", f"num_experts_per_tok={CHOSEN}"),
     *(f"base_emb_dim={WIDTH}", f"base_mlp_dim={HIDDEN}", f"max_target_length={LENGTH}"),
-    *("dtype=bfloat16", "attention=xla"),
+    *("dtype=bfloat16", "attention=xla", "base_num_decoder_layers=1"),
 ]
 
 
@@ -54,8 +55,9 @@ def test_tokens_go_by_all_to_all_in_a_node_and_no_expert_is_gathered(capfd):
     assert "grouped_product" in text and "grouped_outer" in text and " all-to-all" in text
     in_a_microbatch = [x for x in programs.collectives(text) if x.is_in_a_loop]
     assert not any(x.crosses(devices_in_a_node=8) for x in in_a_microbatch)
-    # That is half as much again as an even load, and a third of one device's experts.
-    assert max(x.elements for x in in_a_microbatch) <= 1.5 * CHOSEN * LENGTH * WIDTH
+    # An asynchronous collective lists its operand beside its result, and so counts twice.
+    most = 2 * exchange.SLACK * CHOSEN * LENGTH * WIDTH
+    assert max(x.elements for x in in_a_microbatch) <= most < EXPERTS * WIDTH * HIDDEN
     assert "full rematerialization" not in capfd.readouterr().err
 
 

@@ -106,7 +106,7 @@ def _kept_bytes(c: Config, model: Model) -> float:
     matrices = [weight for weight in jax.tree.leaves(model.weights) if weight.role == Role.MATRIX]
     tokens = c.per_device_batch_size * c.max_target_length
     # A token takes only some experts, and only their input projections are kept.
-    of_experts = c.num_experts_per_tok * sum(
+    of_experts: float = c.num_experts_per_tok * sum(
         weight.shape[-1] * (weight.layers or 1)
         for weight in jax.tree.leaves(model.weights)
         if weight.role is Role.EXPERTS and weight.axes[-1] == "mlp"
