@@ -1,6 +1,7 @@
 """The attention layer's settings, against the formulas in float64."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -11,12 +12,21 @@ from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.attention import AttentionConfig
 from maxtext.models.layers.base import Context, LayerOptions
 from maxtext.models.layers.dropout import Dropout
-from maxtext_kernels import masks
+from maxtext.models.layers.latent_attention import LatentAttentionConfig
+from maxtext.models.layers.norm import NormConfig
+from maxtext.models.layers.rope import RopeConfig
+from maxtext_kernels import masks, selection
 from tests import helpers
 from tests.kernels.forests import path_to, random_parents
 
 WIDTH, LENGTH = 12, 80
 PLAIN = AttentionConfig(heads=4, kv_heads=2, head_size=8)
+
+
+def output(config, weights, x, context):
+    layer = config.build(WIDTH, LayerOptions())
+    nnx.update(layer, weights)
+    return layer(x, config.prepare(context))[0]
 
 
 def by_paths(config, weights, x, parents):
@@ -55,15 +65,10 @@ def test_a_forest_gives_what_its_paths_give(settings, shape):
     context = Context(depths, mask, depths >= 0, Dropout(None, 0))
     x = rng.standard_normal((1, LENGTH, WIDTH), np.float32)
 
-    def run(weights, x, context):
-        layer = config.build(WIDTH, LayerOptions())
-        nnx.update(layer, weights)
-        return layer(x, config.prepare(context))[0]
-
     with jax.set_mesh(helpers.mesh(**shape)):
         declared = declared_weights(config.build(WIDTH, LayerOptions()))
         weights = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32) / 2, declared)
-        (ours,) = jax.jit(run)(weights, x, context)
+        (ours,) = jax.jit(functools.partial(output, config))(weights, x, context)
     np.testing.assert_allclose(ours, by_paths(config, weights, x[0], parents), atol=5e-5)
 
 
@@ -74,3 +79,30 @@ def test_a_folded_scale_starts_in_the_query_kernel():
 
     assert spread(scale=0.25) == spread()
     assert spread(scale=0.25, folded_scale=True) == pytest.approx(spread() / 4)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "config",
+    [
+        dataclasses.replace(PLAIN, window=LENGTH, soft_cap=2.0),
+        dataclasses.replace(PLAIN, window=5),
+        dataclasses.replace(PLAIN, sinks=True),
+        *(
+            LatentAttentionConfig(2, 0, 8, 4, 4, size, RopeConfig(1, 100), NormConfig(1e-6), 1.0)
+            for size in (6, 10)
+        ),
+    ],
+    ids=["a cap", "a window", "sinks", "narrow values", "wide values"],
+)
+def test_a_mixer_declares_what_it_asks_of_the_op(config, is_causal, monkeypatch):
+    asked = []
+    monkeypatch.setattr(selection, "choose", lambda problem, _: asked.append(problem) or "cpu")
+    mask = masks.causal(1, LENGTH)
+    context = Context(masks.depths(mask), mask, mask > 0, Dropout(None, 0), is_causal=is_causal)
+    with jax.set_mesh(helpers.mesh()):
+        declared = declared_weights(config.build(WIDTH, LayerOptions()))
+        weights = jax.tree.map(lambda w: np.zeros(w.shape, np.float32), declared)
+        x = np.zeros((1, LENGTH, WIDTH), np.float32)
+        jax.eval_shape(functools.partial(output, config), weights, x, context)
+    assert asked == [config.attention_problem(1, LENGTH, "float32", is_causal)]

@@ -60,7 +60,7 @@ def probe(doing: Doing, backend: str) -> Iterator[Finding]:
     is_cpu = jax.default_backend() == "cpu"
     shape, dtype = ((2048, 4, 2, 128), "float32") if is_cpu else ((8192, 32, 8, 128), "bfloat16")
     causal = Case("causal", jax.local_device_count(), *shape)
-    arrays, ours, compiled = _operands(causal, dtype), _ours(backend, causal), {}
+    arrays, ours, compiled = _operands(causal, dtype), _ours(backend), {}
     for kind in KINDS:
         case = dataclasses.replace(causal, kind=kind)
         doing(f"timing {case}")
@@ -124,10 +124,13 @@ def _obstacle(backend: str, dtype: str, case: Case) -> str:
     return limits.obstacle(backend, case.problem(dtype, is_causal=True), current_target())
 
 
-def _ours(backend: str, case: Case) -> Op:
+def _ours(backend: str, case: Case | None = None) -> Op:
+    """Returns the op on this backend, with the case's cap and window if one is given."""
+
     def op(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> jax.Array:
         given = None if backend == "cudnn" else mask
-        return attention(q, k, v, given, backend=backend, **case.keywords(len(q)))
+        settings = case.keywords(len(q)) if case else {}
+        return attention(q, k, v, given, backend=backend, **settings)
 
     return op
 
