@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 from maxtext.checkpoints.huggingface import read
+from maxtext.checkpoints.huggingface.copying import copy_into
 from tests import helpers
 from tests import huggingface as hf
 
@@ -90,6 +91,17 @@ def test_three_projections_are_cut_from_the_fused_one_and_exported_as_it(tmp_pat
         expected = {"kernel": joined["kernel"][:, part], "bias": joined["bias"][part]}
         assert_same(apart["self_attention"][name], expected)
     assert_same(loaded(hf.export(source, tmp_path / "out", "fused_qkv=False")), loaded(source))
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float32", "bfloat16"), ("f2", "f2")])
+def test_a_large_transposed_block_is_copied_whole(dtypes):
+    values = (
+        np.random.default_rng(0).normal(size=(3, 101, 130)).astype(dtypes[0]).transpose(2, 0, 1)
+    )
+    target = np.zeros((130, 2, 3, 101), dtypes[1])
+    copy_into(target[:, 1], values)
+    np.testing.assert_array_equal(target[:, 1], values.astype(dtypes[1]))
+    assert not target[:, 0].any()
 
 
 def test_there_may_be_more_files_than_can_be_open(tmp_path):

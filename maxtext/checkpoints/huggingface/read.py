@@ -18,6 +18,7 @@ import numpy as np
 from maxtext.checkpoints.finite import not_finite
 from maxtext.checkpoints.huggingface import ranges
 from maxtext.checkpoints.huggingface.contents import REQUESTS, WIDENED
+from maxtext.checkpoints.huggingface.copying import copy_into
 from maxtext.checkpoints.huggingface.ranges import FLOATS, Readable
 from maxtext.checkpoints.huggingface.tensors import Finder, Tensor, prefixes, renamed, usual_name
 from maxtext.errors import UserError
@@ -148,7 +149,7 @@ def _read_weight(
             common = _overlap(block, piece)
             if all(common):
                 target = np.moveaxis(shard, LAYER_AXIS, 0)[layer] if weight.layers else shard
-                target[_within(common, block)] = values[_within(common, piece)]
+                copy_into(target[_within(common, block)], values[_within(common, piece)])
 
     work = [(i, piece) for i, own in enumerate(tensors) for piece in _pieces(list(blocks), own)]
     list(readers.map(copy, *zip(*work, strict=True)))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from maxtext.checkpoints.huggingface.copying import copy_into
 from maxtext.checkpoints.huggingface.folder import INDEX
 from maxtext.checkpoints.huggingface.tensors import Tensor, exported
 from maxtext.errors import UserError
@@ -166,7 +167,7 @@ def _dtype(tensor: Tensor, wanted: str) -> np.dtype:
 
 def _cast(name: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
-        cast = x.astype(dtype, order="C", copy=False)
+        copy_into(cast := np.empty(x.shape, dtype), x)
     if dtype != x.dtype and not np.isfinite(cast).all():
         raise UserError(
             f"export_dtype={dtype} cannot hold {name}, which reaches {np.abs(x).max():g} and "
