@@ -26,7 +26,8 @@ def has_own_head(folder: Folder, layout: HuggingFaceFormat) -> bool:
             tensors.renamed(tensors.usual_name(layout, own), chosen)
             for own in (params.HEAD, params.EMBEDDING)
         )
-        return not ranges.are_equal(*(header(_file(folder, own))[own] for own in (head, table)))
+        one, other = (header(_file(folder, own))[own] for own in (head, table))
+        return not ranges.are_equal(one, other)
     except (UserError, OSError, KeyError, ValueError, TypeError, IndexError, AttributeError):
         return False
 
