@@ -107,6 +107,7 @@ scale_local_rope: null
 query_pre_attn_scalar: 0
 attn_logits_soft_cap: 0.0
 final_logits_soft_cap: 0.0
+qkvo_bias: false
 attention_sink: false
 use_post_attn_norm: false
 use_post_ffw_norm: false

@@ -206,6 +206,8 @@ class Architecture(CommonKeys):
     """A score s of attention becomes cap * tanh(s / cap); 0 for no cap."""
     final_logits_soft_cap: Amount
     """The same, for the logits."""
+    qkvo_bias: bool
+    """Biases on all four projections: transformers' attention_bias in Llama, Qwen3 and Granite."""
     attention_sink: bool
     """Each head has one more, learned, score, which takes a share of the softmax."""
     use_post_attn_norm: bool

@@ -37,7 +37,7 @@ def config(family, folder, *keys, **settings):
         ("mixtral", {"num_experts_per_tok": 5}, "=5 is more than num_local_experts=4"),
         ("mixtral", {"num_local_experts": 10**6}, "num_local_experts=1000000 must be a whole"),
         ("mixtral", {"layer_types": ["full_attention"] * 2}, "layer_types='full_attention'"),
-        ("qwen3_moe", {"attention_bias": True}, "attention_bias=True is not supported"),
+        ("qwen3_moe", {"attention_bias": "yes"}, "attention_bias='yes' is not supported"),
         ("qwen3_moe", {"norm_topk_prob": "yes"}, "norm_topk_prob='yes' is not supported"),
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers=1 must be a list"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step=0 must be a whole number"),
@@ -121,6 +121,7 @@ def test_a_model_from_scratch_keeps_its_logits_in_an_export(style, tmp_path):
         ("mixtral", "mlp_bias=True"),
         ("mixtral", "renormalize_routing=False"),
         ("qwen3_moe_as_mixtral", "mlp_only_layers=[0]"),
+        ("qwen3_moe_as_mixtral", "qkvo_bias=True"),
         ("granite_moe", "use_qk_norm=True"),
     ],
 )

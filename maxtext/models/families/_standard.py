@@ -44,7 +44,8 @@ def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionCon
     folded = traits.folds_query_scale if a.fold_query_scale is None else a.fold_query_scale
     if a.attention_bias and not traits.takes_attention_bias:
         raise UserError(
-            f"attention_bias is for decoder_block=qwen2, Gemma and gpt_oss, not {a.decoder_block}"
+            f"attention_bias is for decoder_block=qwen2, Gemma and gpt_oss, not {a.decoder_block}; "
+            "remove it. Llama, Qwen3 and Granite take qkvo_bias"
         )
     if traits.rotary and a.head_dim % 2:
         raise UserError(f"head_dim={a.head_dim} must be even, as its elements rotate in pairs")
@@ -56,7 +57,8 @@ def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionCon
         window=a.sliding_window_size,
         fused_qkv=a.fused_qkv,
         qk_norm=norm if a.use_qk_norm or traits.normalizes_qk else None,
-        qkv_bias=a.attention_bias,
+        qkv_bias=a.attention_bias or a.qkvo_bias,
+        out_bias=a.qkvo_bias,
         folded_scale=folded,
     )
 

@@ -58,4 +58,4 @@ class GraniteFormat(llama2.LlamaFormat):
         return super().write_settings(architecture, positions) | write_multipliers(architecture)
 
 
-FAMILY = Family(decoder, GraniteFormat(), keys=KEYS)
+FAMILY = Family(decoder, GraniteFormat(), keys=(*KEYS, "qkvo_bias"))

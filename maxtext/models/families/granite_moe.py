@@ -32,6 +32,7 @@ class GraniteMoeFormat(mixtral.MixtralFormat):
     class_name = "GraniteMoeForCausalLM"
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2, "max_position_embeddings": 2048}
     default_theta = 10_000
+    has_attention_bias = True
     tensors = {**llama2.LlamaFormat.tensors, **_format.either(_AS_PUBLISHED, _AS_IN_VERSION_5)}
     expert_counts = ("num_local_experts",)
 
@@ -46,4 +47,4 @@ class GraniteMoeFormat(mixtral.MixtralFormat):
         return super().write_settings(architecture, positions) | multipliers
 
 
-FAMILY = Family(decoder, GraniteMoeFormat(), keys=(*mixtral.KEYS, *granite.KEYS))
+FAMILY = Family(decoder, GraniteMoeFormat(), keys=(*mixtral.KEYS, *granite.KEYS, "qkvo_bias"))

@@ -14,12 +14,8 @@ from maxtext.models.layers.attention import AttentionConfig
 
 LAYER = _format.LAYER
 # Settings that we take only at this value.
-_FIXED_SETTINGS = {
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "rope_interleaved": False,
-}
+_FIXED_SETTINGS = {"mlp_bias": False, "attention_dropout": 0, "rope_interleaved": False}
+KEYS = "layer_types", "qkvo_bias"
 
 
 def decoder(a: Architecture) -> DecoderConfig:
@@ -48,22 +44,24 @@ class LlamaFormat(HuggingFaceFormat):
     tensors: TensorMap = {
         **_format.OUTER_TENSORS,
         **_format.NORM_TENSORS,
-        **_format.attention_tensors(),
+        **_format.attention_tensors(biases=True),
         **_format.mlp_tensors(),
     }
     fixed_keys: Sequence[str] = _format.FIXED_KEYS
     fixed_settings: Mapping[str, Any] = _FIXED_SETTINGS
     default_theta: float = 10_000
+    has_attention_bias = True  # Whether transformers' class reads that setting.
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
         sizes = _format.read_sizes(settings)
         _format.require_fixed(settings, self.fixed_settings)
-        window = self.window(settings)
+        window, has_bias = self.window(settings), _format.read_flag(settings, "attention_bias")
         return sizes | {
             "head_dim": _format.head_dim(settings),
             "mlp_activations": [_format.read_activation(settings), "linear"],
             "use_qk_norm": False,
             "attention_bias": False,
+            "qkvo_bias": has_bias and self.has_attention_bias,
             **_rope.read_settings(settings, self.default_theta),
             "attention_type": "local_sliding" if window else "global",
             "sliding_window_size": window,
@@ -75,8 +73,14 @@ class LlamaFormat(HuggingFaceFormat):
 
     def write_settings(self, architecture: Architecture, positions: int) -> Settings:
         a = architecture
-        _format.refuse_export(a, attention_bias=a.attention_bias and a.use_qk_norm)
-        own = {"head_dim": a.head_dim, "hidden_act": _format.write_activation(a)}
+        _format.refuse_export(
+            a,
+            attention_bias=a.attention_bias and a.use_qk_norm,
+            qkvo_bias=a.qkvo_bias and not self.has_attention_bias,
+        )
+        own: Settings = {"head_dim": a.head_dim, "hidden_act": _format.write_activation(a)}
+        if a.qkvo_bias:
+            own["attention_bias"] = True
         return _format.write_sizes(a) | own | _rope.write_settings(a, positions)
 
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
@@ -89,4 +93,4 @@ class LlamaFormat(HuggingFaceFormat):
         return _format.export_attention(attention, inside, x)
 
 
-FAMILY = Family(decoder, LlamaFormat(), closest_family, keys=("layer_types",))
+FAMILY = Family(decoder, LlamaFormat(), closest_family, keys=KEYS)

@@ -48,6 +48,7 @@ class MistralFormat(WindowedFormat):
     class_name = "MistralForCausalLM"
     other_types: Sequence[str] = ("ministral",)
     other_classes: Sequence[str] = ("MinistralForCausalLM",)
+    has_attention_bias = False
 
     def write_settings(self, architecture: Architecture, positions: int) -> Settings:
         settings = super().write_settings(architecture, positions)

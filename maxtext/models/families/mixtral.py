@@ -65,6 +65,7 @@ class MixtralFormat(llama2.LlamaFormat):
         "max_position_embeddings": 2**17,
     }
     default_theta = 1e6
+    has_attention_bias = False
     # The second name is that in qwen3_moe: see `closest_family`.
     tensors = {**llama2.LlamaFormat.tensors, **_tensors(BLOCK), **_tensors("moe_block")}
     fixed_settings = {**llama2.LlamaFormat.fixed_settings, "router_jitter_noise": 0}

@@ -44,15 +44,7 @@ class Qwen2Format(QwenFormat):
         "Load this tokenizer with PreTrainedTokenizerFast: beside a Qwen2 model, AutoTokenizer "
         "applies Qwen2's own rules, and makes other ids"
     )
-    tensors = {
-        **QwenFormat.tensors,
-        "self_attention/query/bias": llama2.LAYER + "self_attn.q_proj.bias",
-        "self_attention/key/bias": llama2.LAYER + "self_attn.k_proj.bias",
-        "self_attention/value/bias": llama2.LAYER + "self_attn.v_proj.bias",
-    }
-    fixed_settings = {
-        name: value for name, value in QwenFormat.fixed_settings.items() if name != "attention_bias"
-    }
+    has_attention_bias = False
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
         return super().read_settings(settings) | {"attention_bias": True}

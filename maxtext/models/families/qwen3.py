@@ -29,4 +29,4 @@ class Qwen3Format(QwenFormat):
         return super().read_settings({"head_dim": 128} | settings) | {"use_qk_norm": True}
 
 
-FAMILY = Family(decoder, Qwen3Format(), llama2.closest_family, keys=("layer_types",))
+FAMILY = Family(decoder, Qwen3Format(), llama2.closest_family, keys=llama2.KEYS)

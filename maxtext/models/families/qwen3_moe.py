@@ -50,6 +50,7 @@ class Qwen3MoeFormat(mixtral.MixtralFormat):
         "max_position_embeddings": 2**15,
     }
     default_theta = 10_000
+    has_attention_bias = True
     tensors = {
         **Qwen3Format.tensors,
         **_format.mixture_tensors(_BLOCK),
@@ -90,6 +91,5 @@ def _dense_layers(settings: Settings) -> list[int]:
     return [layer for layer in layers if layer in listed or (layer + 1) % step]
 
 
-FAMILY = Family(
-    decoder, Qwen3MoeFormat(), mixtral.closest_family, keys=(*mixtral.KEYS, "mlp_only_layers")
-)
+_KEYS = *mixtral.KEYS, "mlp_only_layers", "qkvo_bias"
+FAMILY = Family(decoder, Qwen3MoeFormat(), mixtral.closest_family, _KEYS)
