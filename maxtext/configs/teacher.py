@@ -28,8 +28,9 @@ def has_teacher(config: Config) -> bool:
 
 
 def teacher_config(student: Config) -> Config:
-    """Returns the whole config of a student's teacher."""
-    return student.model_copy(update=student.teacher_overrides | {"enable_dropout": False})
+    """Returns the whole config of a student's teacher, which has no dropout and drops no token."""
+    fixed = {"enable_dropout": False, "sparse_matmul": True}
+    return student.model_copy(update=student.teacher_overrides | fixed)
 
 
 def change_student_alone(student: Config, changes: Mapping[str, Any]) -> Config:
