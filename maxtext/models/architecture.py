@@ -151,7 +151,7 @@ class CommonKeys(Keys):
         elif self.fused_qkv and self.heads != self.kv_heads:
             yield f"fused_qkv needs {kv_heads} to equal {heads}; or set fused_qkv=False"
         yield from self._rope_conflicts()
-        if self.attention_type != "global":  # With global, a family may mix its layers.
+        if self.attention_type == "local_sliding":  # Otherwise the family decides.
             yield from self.window_conflicts()
 
     def window_conflicts(self) -> Iterator[str]:
@@ -290,6 +290,8 @@ class Architecture(CommonKeys):
                 f"layer_types has {self.layers} entries, and base_num_decoder_layers="
                 f"{self.base_num_decoder_layers} makes {super().layers} blocks; give one for each"
             )
+        if self.rope_type == "yarn" and 0 < (theta := self.local_rope_max_timescale) <= 1:
+            yield f"rope_type=yarn needs local_rope_max_timescale above 1, not {theta}"
         if self.num_experts_per_tok > self.num_experts:
             yield (
                 f"num_experts_per_tok={self.num_experts_per_tok} is more than "

@@ -62,6 +62,12 @@ def test_every_obstacle_is_listed_at_once(tmp_path):
         "train global_parameter_scale=3",
         "train head_dim=7",
         "train attention_bias=True",
+        "train decoder_block=gpt2",
+        "train decoder_block=gemma use_qk_norm=True",
+        "train model_name=gemma3-4b rope_type=yarn local_rope_max_timescale=1",
+        "train model_name=deepseek3-tiny sliding_window_size=4",
+        "train model_name=deepseek3-tiny routed_bias_update_rate=1 lora.enable_lora=True "
+        "lora.lora_rank=2",
         "train model_name=gpt3-52k max_target_length=4096",
         "train sample_after_training=True decode_sampling_strategy=topk",
         "sft lora.enable_lora=True",

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
+from maxtext.configs.teacher import teacher_config
 from maxtext.data import trees
 from maxtext.data.batch import pack_chains
+from maxtext.jobs.builders.model import model_config
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import router
 from maxtext.models.layers.router import Router, RouterConfig
@@ -175,6 +177,13 @@ def test_a_routers_bias_moves_against_the_load_and_does_not_decay(other, tmp_pat
 
 
 def test_a_frozen_bias_is_not_moved(tmp_path):
-    lora = "lora.enable_lora=True", "lora.lora_rank=2"
-    attempt = helpers.Run(tmp_path).attempt(*helpers.DEEPSEEK, *lora, "routed_bias_update_rate=1")
-    assert "gate/bias, which LoRA or trainable_parameters_mask freezes" in attempt.refusal()
+    keys = *helpers.DEEPSEEK, "routed_bias_update_rate=1"
+    attempt = helpers.Run(tmp_path).attempt(*keys, "trainable_parameters_mask=[wo]")
+    assert "gate/bias, which trainable_parameters_mask freezes" in attempt.refusal()
+
+
+def test_a_teacher_drops_no_token():
+    dropping = "sparse_matmul=False", "capacity_factor=0.5", "teacher_overrides.head_dim=4"
+    student = helpers.config(*MIXTURE, *dropping)
+    models = map(model_config, (student, teacher_config(student)))
+    assert [model.options.capacity_factor for model in models] == [0.5, 0]

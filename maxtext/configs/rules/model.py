@@ -12,8 +12,8 @@ from maxtext.errors import collected, shorten
 from maxtext.models import families
 from maxtext.models.architecture import FAMILY_KEYS
 
-# The families that the default keys do not describe.
-_NEED_KEYS = "deepseek", "gemma2", "gemma3", "gpt_oss"
+# The families that refuse only unusual keys. Any other is always asked.
+_PLAIN = "gpt3", "llama2", "mistral", "qwen2", "qwen3"
 
 
 def obstacles_to_a_model(c: Config) -> Iterator[str]:
@@ -70,14 +70,14 @@ def _adapters(c: Config) -> Iterator[str]:
 def _refusals_of_the_family(c: Config) -> list[str]:
     """Asks the family about the keys that only some families take.
 
-    That loads JAX, so it is left to the run unless the keys are unusual.
+    That loads JAX, so it is left to the run unless the family or the keys are unusual.
     """
     changed = [key for key in FAMILY_KEYS if getattr(c, key) != getattr(_defaults(), key)]
     is_unusual = c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2")
     has_other_attention = c.attention_type == "mla" or (
         c.attention_type == "global" and c.sliding_window_size
     )
-    if not (changed or is_unusual or has_other_attention or c.decoder_block in _NEED_KEYS):
+    if c.decoder_block in _PLAIN and not (changed or is_unusual or has_other_attention):
         return []
     family = families.get(c.decoder_block)
     obstacles = [_not_read(c, key) for key in changed if key not in family.keys]

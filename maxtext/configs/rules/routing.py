@@ -1,6 +1,17 @@
 """The rules for the keys that train a mixture of experts."""
 
+from collections.abc import Iterator
+
 from maxtext.configs.schema import Config, Routing
+
+
+def obstacles_to_a_step(c: Config) -> Iterator[str]:
+    """Refuses to move the routers' biases beside adapters, which train nothing else."""
+    if c.routed_bias_update_rate and _has_balancing_bias(c) and getattr(c, "lora.enable_lora"):
+        yield (
+            f"routed_bias_update_rate={c.routed_bias_update_rate:g} would move the routers' "
+            "biases, which lora.enable_lora freezes; set routed_bias_update_rate=0"
+        )
 
 
 def idle_keys(c: Config) -> dict[str, str]:
@@ -14,8 +25,12 @@ def idle_keys(c: Config) -> dict[str, str]:
         idle["sparse_matmul"] = (
             "tokens are always sorted by expert; it only lets capacity_factor act"
         )
-    if not (c.routed_bias and c.decoder_block == "deepseek"):
+    if not _has_balancing_bias(c):
         idle["routed_bias_update_rate"] = "only deepseek with routed_bias=True has such a bias"
     if c.decoder_block == "qwen3_moe" and not c.mlp_only_layers:
         idle["base_mlp_dim"] = "every layer has experts, whose width is base_moe_mlp_dim"
     return idle
+
+
+def _has_balancing_bias(c: Config) -> bool:
+    return c.routed_bias and c.decoder_block == "deepseek"

@@ -75,7 +75,7 @@ def _balancing(c: Config, model: Model, trained: Collection[str] | None) -> Bala
         elif c.routed_bias_update_rate:
             raise UserError(
                 f"routed_bias_update_rate={c.routed_bias_update_rate:g} would move {path}, which "
-                "LoRA or trainable_parameters_mask freezes; set routed_bias_update_rate=0"
+                "trainable_parameters_mask freezes; set routed_bias_update_rate=0"
             )
     return Balancing(biases, c.routed_bias_update_rate)
 

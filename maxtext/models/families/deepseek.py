@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from maxtext.errors import UserError, refuse
-from maxtext.models import params
 from maxtext.models.architecture import MAX_EXPERTS, MAX_LAYERS, Architecture
 from maxtext.models.config import BlockConfig, DecoderConfig, Group, Names
 from maxtext.models.families import _format, _rope, _standard
@@ -133,9 +132,9 @@ def _conflicts(a: Architecture) -> Iterator[str]:
         yield f"{needs} attention_type=mla, not {a.attention_type}"
     if a.heads != a.kv_heads:
         yield f"{needs} base_num_kv_heads to equal base_num_query_heads={a.base_num_query_heads}"
-    for key in "fused_qkv", "use_qk_norm", "fold_query_scale":
+    for key in "fused_qkv", "use_qk_norm", "fold_query_scale", "sliding_window_size":
         if getattr(a, key):
-            yield f"{key}=True would not act in latent attention; remove it"
+            yield f"{key}={getattr(a, key)} would not act in latent attention; remove it"
     if a.qk_rope_head_dim % 2:
         yield f"qk_rope_head_dim={a.qk_rope_head_dim} must be even, as its elements rotate in pairs"
     if a.first_num_dense_layers > a.layers:
@@ -219,10 +218,8 @@ class DeepseekFormat(HuggingFaceFormat):
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
         """Folds in what the settings cannot say, and puts rotated pairs side by side."""
         a, module = architecture, name.removeprefix("self_attention/").partition("/")[0]
-        if name == params.FINAL_NORM and a.logits_via_embedding and a.normalize_embedding_logits:
-            return x * a.width**-0.5
         if module not in ("query", "wq_a", "wq_b", "wkv_a"):
-            return x
+            return _format.export_final_norm(a, name, x)
         attention = _attention(a)
         # A norm gives the same for its input times g, if its epsilon is times g squared.
         latent_gain = (_THEIR_EPSILON / attention.norm.epsilon) ** 0.5
