@@ -2,8 +2,8 @@
 
 Qualifies this machine in a few minutes. Under a launcher, it qualifies all the job's machines.
 
-  checks=                   Only some of matmul, collectives, attention, training and mfu, as in
-                            checks=matmul,attention. The devices and versions are always listed.
+  checks=                   Only some of matmul, collectives, attention, experts, training and mfu,
+                            as in checks=matmul,mfu. The devices and versions are always listed.
   hardware=                 Require cpu, gpu or tpu. Empty takes the best there is.
   timeout_seconds=180       For one check. One that takes longer is reported as hung.
   base_output_directory=    Where a checkpoint is tried, locally or in a bucket; it is removed

@@ -115,6 +115,19 @@ jax.lax.psum = lambda x, axis: 2 * x
 
 
 @pytest.mark.slow
+def test_a_grouped_matmul_that_loses_a_row_on_one_device_fails_it(doctor):
+    fault = """
+import jax
+from maxtext_kernels import grouped
+real = grouped.matmul
+grouped.matmul = lambda x, w, sizes: real(x, w, sizes.at[-1].add(-jax.lax.axis_index("device")))
+"""
+    result = doctor.with_fault(fault).run("checks=experts", JAX_NUM_CPU_DEVICES=2)
+    assert "did not pass: experts." in result.failure()
+    assert doctor.findings()["experts"]["detail"] == "a wrong result on local device [1]"
+
+
+@pytest.mark.slow
 def test_a_kernel_that_is_wrong_in_one_process_is_named(doctor):
     result = doctor.with_fault(LEAKING_MASK + WITHOUT_XLA).run("checks=attention", processes=2)
     assert result.status == 1

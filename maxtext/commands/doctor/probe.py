@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from maxtext.commands.doctor import attention, devices
+from maxtext.commands.doctor import attention, devices, experts
 from maxtext.commands.doctor.children import WAITING
 from maxtext.commands.doctor.findings import Finding
 from maxtext.configs import loader
@@ -29,6 +29,7 @@ _PROBES: dict[str, Callable[..., Iterator[Finding]]] = {
     "matmul": devices.matmul,
     "collectives": devices.collectives,
     "attention": attention.probe,
+    "experts": experts.probe,
 }
 
 

@@ -17,7 +17,7 @@ from maxtext.reporting import console
 from maxtext.runtime import cluster
 from maxtext.runtime.peers import Peers
 
-CHECKS = "matmul", "collectives", "attention", "training", "mfu"
+CHECKS = "matmul", "collectives", "attention", "experts", "training", "mfu"
 _MEETING_SECONDS = 300
 
 
@@ -95,6 +95,8 @@ def _check(config: DoctorConfig, children: Children) -> Iterator[list[Finding]]:
                 yield [Finding(name, Status.SKIPPED, f"it {obstacle}")]
             else:
                 yield children.probe(name, f"attention:{backend}")
+    if "experts" in config.checks:
+        yield children.probe("experts", "experts")
     if "training" in config.checks:
         yield training.check_resuming(children, devices, config.base_output_directory)
     if "mfu" in config.checks:
