@@ -8,15 +8,13 @@ import dataclasses
 import functools
 import importlib
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxtext_kernels import limits, masks
+from maxtext_kernels import limits, masks, trials
 from maxtext_kernels.limits import Problem
 from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import Target, current_target
@@ -25,9 +23,8 @@ from maxtext_kernels.target import Target, current_target
 BACKENDS = ("cpu", "gpu", "triton", "tpu", "cudnn", "xla", "reference")
 # cuDNN's backward pass does five matmuls a tile, where ours, which is deterministic, does seven.
 PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu", "triton"], "tpu": ["tpu"]}
-_TRIAL_LENGTH, _TRIAL_TOLERANCE = 1100, 0.03
+_TRIAL_LENGTH = 1100
 _TRIAL_CAP = 1.5  # Low enough to matter: the scores have a spread of 1.
-_TRIAL_SECONDS = 300  # It takes a few, most of them in the compiler.
 _AFTER_A_HANG = {"cudnn": "triton", "gpu": "triton"}
 log = logging.getLogger(__name__)
 
@@ -89,13 +86,9 @@ def trial(
 ) -> str:
     """Compares the backend with the reference on a small input, forward and backward.
 
-    The other arguments are fields of `Problem`: those that make a kernel of its own. Returns what
-    went wrong, as the rest of a sentence, or "" if nothing did.
-
-    Raises:
-      TimeoutError: if it hangs. A kernel that hangs keeps the device, so no other can be tried.
+    The other arguments are fields of `Problem`: those that make a kernel of its own. See
+    `trials.verdict` for the result.
     """
-    outcome: Future[float] = Future()
     length = _TRIAL_LENGTH
     if backend == "tpu":  # Nearly three of the chip's largest tiles, which ask for the most VMEM.
         length = 3 * limits.tpu_max_tile(current_target()) - 60
@@ -103,28 +96,12 @@ def trial(
     problem = Problem(
         1, length, length, head_size, dtype, is_causal, has_cap, has_depths, value_size
     )
-
-    def run() -> None:
-        try:
-            outcome.set_result(_greatest_error(backend, problem))
-        except Exception as failure:  # Whatever a compiler or a driver may raise.
-            outcome.set_exception(failure)
-
-    # In a thread, nothing is being traced and no mesh is set. A daemon cannot delay the exit.
-    thread = threading.Thread(target=run, name="attention trial", daemon=True)
-    thread.start()
-    thread.join(_TRIAL_SECONDS)
-    if not outcome.done():
-        other = _AFTER_A_HANG.get(backend, "xla")
-        raise TimeoutError(
-            f"the {backend} attention backend has not finished its start-up trial in "
-            f"{_TRIAL_SECONDS} s, and may have hung the device. Set attention={other} to go "
-            "without it, and run `maxtext doctor` to see which backends work on this machine"
-        )
-    if failure := outcome.exception():
-        return f"failed its trial ({type(failure).__name__}: {str(failure)[:300]})"
-    error = outcome.result()
-    return "" if error < _TRIAL_TOLERANCE else f"is off by {error:.1%} in its trial"
+    return trials.verdict(
+        f"the {backend} attention backend",
+        lambda: _greatest_error(backend, problem),
+        f"Set attention={_AFTER_A_HANG.get(backend, 'xla')} to go without it, and run "
+        "`maxtext doctor` to see which backends work on this machine",
+    )
 
 
 def _greatest_error(backend: str, problem: Problem) -> float:
@@ -154,12 +131,6 @@ def _greatest_error(backend: str, problem: Problem) -> float:
             outputs, backward = jax.vjp(op, q, k, v)
             return outputs, backward((d_out, d_logsumexp))
 
-        mesh = jax.sharding.Mesh(jax.local_devices()[:1], "device")  # As a trainer calls it.
-        run = jax.shard_map(
-            both_passes, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False
-        )
-        arrays = jax.jit(run)(*(x.astype(jnp.dtype(dtype)) for x in (q, k, v, d_out)))
-        return [np.asarray(x, np.float32) for x in jax.tree.leaves(arrays)]
+        return trials.results(both_passes, *(x.astype(jnp.dtype(dtype)) for x in (q, k, v, d_out)))
 
-    pairs = zip(results(backend, problem.dtype), results("reference", "float32"), strict=True)
-    return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))
+    return trials.greatest_error(results(backend, problem.dtype), results("reference", "float32"))

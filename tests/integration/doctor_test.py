@@ -120,11 +120,13 @@ def test_a_grouped_matmul_that_loses_a_row_on_one_device_fails_it(doctor):
 import jax
 from maxtext_kernels import grouped
 real = grouped.matmul
-grouped.matmul = lambda x, w, sizes: real(x, w, sizes.at[-1].add(-jax.lax.axis_index("device")))
+def losing_a_row(x, w, sizes, backend):
+    return real(x, w, sizes.at[-1].add(-jax.lax.axis_index("device")), backend=backend)
+grouped.matmul = losing_a_row
 """
     result = doctor.with_fault(fault).run("checks=experts", JAX_NUM_CPU_DEVICES=2)
     assert "did not pass: experts." in result.failure()
-    assert doctor.findings()["experts"]["detail"] == "a wrong result on local device [1]"
+    assert doctor.findings()["experts"]["detail"] == "cpu: a wrong result on local device [1]"
 
 
 @pytest.mark.slow

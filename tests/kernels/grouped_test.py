@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from maxtext_kernels import grouped
+from maxtext_kernels.grouped import selection
+from maxtext_kernels.target import Target
 
 HAS_TRITON = jax.__version_info__ < (0, 12, 2)
 TRITON = pytest.param("triton", marks=pytest.mark.skipif(not HAS_TRITON, reason="JAX removed it"))
@@ -86,3 +88,53 @@ def test_the_cpu_refuses_groups_that_do_not_fit(sizes):
     with pytest.raises(jax.errors.JaxRuntimeError, match="the groups do not fit"):
         matmul = jax.jit(functools.partial(grouped.matmul, backend="cpu"))
         matmul(jnp.ones((4, 3)), jnp.ones((2, 3, 3)), np.int32(sizes)).block_until_ready()
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """As if the device were here, and without leaving its verdict to other tests."""
+    monkeypatch.setattr(Target, "is_present", True)
+    return selection.choose.__wrapped__
+
+
+@pytest.mark.parametrize(
+    ("target", "backend"),
+    [
+        pytest.param(Target("gpu", "NVIDIA A100"), "triton", marks=TRITON.marks),
+        (Target("tpu", "TPU v5e"), "tpu"),
+    ],
+)
+def test_an_accelerator_takes_its_kernel_after_a_trial(target, backend, choose, caplog):
+    assert choose(target, "bfloat16") == backend
+    assert "XLA's" not in caplog.text
+
+
+def of_another_layer(real):
+    return real._replace(product=lambda x, at, *rest: real.product(x, at._replace(number=0), *rest))
+
+
+def without_small_groups(real):
+    return real._replace(outer=lambda a, b, sizes, dtype: real.outer(a, b, sizes & ~1, dtype))
+
+
+def unable_to_compile(real):
+    return real._replace(outer=lambda a, b, *_: a @ b)
+
+
+@pytest.mark.parametrize(
+    ("fault", "warning"),
+    [
+        (of_another_layer, "is off by"),
+        (without_small_groups, "is off by"),
+        (unable_to_compile, "failed its trial (TypeError"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_passed_over(fault, warning, choose, monkeypatch, caplog):
+    monkeypatch.setattr("maxtext_kernels.grouped.tpu.BACKEND", fault(selection.load("tpu")))
+    assert choose(Target("tpu", "TPU v5e"), "float32") == "xla"
+    assert warning in caplog.text
+
+
+def test_a_gpu_without_triton_takes_the_portable_backend_with_a_warning(choose, caplog):
+    assert choose(Target("gpu", "Tesla T4"), "float32") == "xla"
+    assert "XLA's, with up to twice the work: ours needs" in caplog.text

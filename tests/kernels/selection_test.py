@@ -116,8 +116,8 @@ def test_triton_follows_a_hopper_kernel_that_fails_its_trial(monkeypatch, caplog
 
 HANGING_TRIAL = """
 import threading
-from maxtext_kernels import selection
-selection._TRIAL_SECONDS = 0.1
+from maxtext_kernels import selection, trials
+trials._SECONDS = 0.1
 selection.load = lambda name: threading.Event().wait()
 selection.trial("gpu", 64, "bfloat16")
 """

@@ -110,3 +110,11 @@ def test_hosts_that_took_different_backends_stop(an_a100, monkeypatch, tmp_path)
     monkeypatch.setattr(model, "cluster", types.SimpleNamespace(gather=lambda x: [[x], [other]]))
     message = helpers.Run(tmp_path).attempt("dtype=bfloat16").failure()
     assert "process 1 took the xla backend for attention, and process 0 took cudnn" in message
+
+
+def test_hosts_that_took_different_backends_for_the_experts_stop(monkeypatch, tmp_path):
+    other = selection.BACKENDS.index("xla")
+    monkeypatch.setattr(model, "cluster", types.SimpleNamespace(gather=lambda x: [[x], [other]]))
+    keys = "decoder_block=mixtral", "num_experts=4", "attention=xla"
+    message = helpers.Run(tmp_path).attempt(*keys).failure()
+    assert "process 1 took the xla backend for the experts, and process 0 took cpu" in message

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from maxtext.parallel.attention import sharded_attention
-from maxtext_kernels import attention, dispatch, limits, masks, selection
+from maxtext_kernels import attention, dispatch, grouped, limits, masks, selection
 from maxtext_kernels.operands import Masking, Options, PassTiles, Tile
 from maxtext_kernels.target import Target, current_target
 from tests import helpers
@@ -294,6 +294,11 @@ def test_auto_takes_this_device_s_kernel(is_causal):
     expected = on_a_gpu if PLATFORM == "gpu" else PLATFORM
     assert expected != "xla"
     assert selection.choose(problem, current_target()) == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_this_device_s_grouped_matmul_passes_its_trial(dtype):
+    assert grouped.selection.trial(grouped.selection.preferred(current_target()), dtype) == ""
 
 
 @slow_if_interpreted

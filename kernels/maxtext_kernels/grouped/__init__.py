@@ -6,21 +6,16 @@ row with every matrix. A call must be on one device, or under `shard_map`.
 """
 
 import functools
-import importlib
-import logging
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from maxtext_kernels import limits
-from maxtext_kernels.grouped import cpu
+from maxtext_kernels.grouped import cpu, selection
 from maxtext_kernels.grouped.operands import Backend, Layer
-from maxtext_kernels.target import Target, current_target
+from maxtext_kernels.target import current_target
 
 __all__ = ["Layer", "matmul", "stored_matmul"]
-
-log = logging.getLogger(__name__)
 
 
 def matmul(
@@ -40,7 +35,7 @@ def matmul(
       backend: "cpu", "triton", "tpu" or "xla"; or "auto", for the device's own.
     """
     source = source or Layer(jax.lax.stop_gradient(matrices)[:, None], 0)
-    return _matmul(_backend(backend), rows, matrices, sizes, source)
+    return _matmul(_backend(backend, rows), rows, matrices, sizes, source)
 
 
 def stored_matmul(
@@ -50,23 +45,14 @@ def stored_matmul(
 
     Only those of groups with rows are read. On a CPU the result is float32.
     """
-    if (chosen := _backend(backend)) is cpu.BACKEND:
+    if (chosen := _backend(backend, rows)) is cpu.BACKEND:
         return cpu.products(rows, layer, sizes)
     return chosen.product(rows, layer, sizes, False)
 
 
-def _backend(name: str) -> Backend:
-    name = _own_backend(current_target()) if name == "auto" else name
-    return importlib.import_module(f"{__name__}.{name}").BACKEND  # Pallas is slow to import.
-
-
-@functools.cache
-def _own_backend(target: Target) -> str:
-    if target.platform != "gpu":
-        return target.platform
-    if why := limits.obstacle_to_triton(target):
-        log.warning(f"The experts' matmuls are XLA's, with up to twice the work: our kernel {why}")
-    return "xla" if why else "triton"
+def _backend(name: str, rows: jax.Array) -> Backend:
+    is_auto = name == "auto"
+    return selection.load(selection.choose(current_target(), rows.dtype.name) if is_auto else name)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

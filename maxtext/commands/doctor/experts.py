@@ -11,6 +11,8 @@ from maxtext.commands.doctor import measure
 from maxtext.commands.doctor.findings import Finding, verdict
 from maxtext.commands.doctor.measure import Doing
 from maxtext_kernels import grouped
+from maxtext_kernels.grouped import selection
+from maxtext_kernels.target import current_target
 
 # Each group's share of the rows, in 64ths. Some are empty, and the last rows are in no group.
 _SHARES = 0, 21, 1, 9, 0, 13, 5, 11
@@ -18,7 +20,8 @@ _SHARES = 0, 21, 1, 9, 0, 13, 5, 11
 
 def probe(doing: Doing) -> Iterator[Finding]:
     """Yields whether the product and its gradients are exact, and their speed."""
-    doing("running the grouped matmul")
+    backend = selection.preferred(current_target())  # "auto" would pass over a wrong one.
+    doing(f"running the grouped matmul's {backend} backend")
     rows, width = (1024, 256) if jax.default_backend() == "cpu" else (16_384, 2048)
     sizes = np.array([share * (rows // 64) + bool(share) for share in _SHARES], np.int32)
     mesh = measure.local_mesh()
@@ -36,7 +39,8 @@ def probe(doing: Doing) -> Iterator[Finding]:
         return jnp.concatenate([*products, jnp.zeros_like(rest)])
 
     def ours(x: jax.Array, matrices: jax.Array, d_y: jax.Array) -> list[jax.Array]:
-        y, backward = jax.vjp(lambda *pair: grouped.matmul(*pair, jnp.asarray(sizes)), x, matrices)
+        matmul = functools.partial(grouped.matmul, sizes=jnp.asarray(sizes), backend=backend)
+        y, backward = jax.vjp(matmul, x, matrices)
         return [y, *backward(d_y)]
 
     def is_right(arrays: list[jax.Array], results: list[jax.Array]) -> jax.Array:
@@ -52,8 +56,8 @@ def probe(doing: Doing) -> Iterator[Finding]:
         right = np.asarray(measure.on_each_device(is_right, mesh)(arrays, call())).all(1)
         seconds = measure.seconds(call)
     tflops = 6 * int(sizes.sum()) * width**2 / seconds / 1e12
-    detail = f"{tflops:.3g} TFLOP/s on each device in bfloat16, over both passes"
+    detail = f"{backend}: {tflops:.3g} TFLOP/s on each device in bfloat16, over both passes"
     if not right.all():
-        detail = f"a wrong result on local device {np.flatnonzero(~right).tolist()}"
+        detail = f"{backend}: a wrong result on local device {np.flatnonzero(~right).tolist()}"
     figures = {"seconds": seconds, "tflops": tflops}
     yield Finding("experts", verdict(bool(right.all())), detail, figures)

@@ -23,6 +23,7 @@ from maxtext.parallel.mesh import worth_naming
 from maxtext.runtime import cluster
 from maxtext.runtime.connection import listed
 from maxtext_kernels import cpu, limits, selection
+from maxtext_kernels.grouped import selection as grouped_selection
 from maxtext_kernels.target import current_target
 
 _MAX_UNROLLED = 16
@@ -142,6 +143,8 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
         attention,
         "C++ kernel" if matmul.on_single_cpu() and not c.quantization else "XLA",
     )
+    if model.config.decoder.mixtures:
+        log.info("experts: the grouped matmul's %s backend", _experts_backend(model))
     if (policy := model.config.remat) and policy.on_host and device.platform == "cpu":
         log.warning(
             "remat_policy=%s saves no memory by offloading here: a CPU's memory is the host's, "
@@ -157,14 +160,21 @@ def _attention_backends(c: Config, model: Model, is_causal: bool) -> list[str]:
     for problem in _attention_problems(c, model, is_causal):
         if (backend := model.config.options.attention_backend) == "auto":
             backend = selection.choose(problem, current_target())
-            _require_the_same_everywhere(backend)
+            _require_the_same_everywhere(backend, "attention", "set attention=xla")
         widest[backend] = max(widest.get(backend, problem), problem, key=lambda p: p.head_size)
     for backend in ["tpu"] if "tpu" in widest else list(widest)[:1]:
         tiles.check_tiles(c, backend, widest[backend])
     return list(widest)
 
 
-def _require_the_same_everywhere(backend: str) -> None:
+def _experts_backend(model: Model) -> str:
+    """Returns the backend of the experts' grouped matmul."""
+    backend = grouped_selection.choose(current_target(), model.config.dtype)
+    _require_the_same_everywhere(backend, "the experts", "leave them out of the job")
+    return backend
+
+
+def _require_the_same_everywhere(backend: str, purpose: str, remedy: str) -> None:
     """Raises RunError if a kernel has failed its trial in only some processes.
 
     They would compile different steps, and each wait for the other's share of the autotuning.
@@ -172,9 +182,9 @@ def _require_the_same_everywhere(backend: str) -> None:
     chosen = [selection.BACKENDS[i] for (i,) in cluster.gather(selection.BACKENDS.index(backend))]
     if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:
         raise RunError(
-            f"{listed(others)} took the {chosen[others[0]]} backend for attention, and process 0 "
+            f"{listed(others)} took the {chosen[others[0]]} backend for {purpose}, and process 0 "
             f"took {chosen[0]}, as a trial failed on some hosts. Run `maxtext doctor` on them, or "
-            "set attention=xla"
+            f"{remedy}"
         )
 
 
