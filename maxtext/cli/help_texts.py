@@ -26,7 +26,7 @@ class Help:
 
 _DATA = schema.Data, schema.Tokenizing
 _MODEL = Architecture, schema.Lora, schema.Computation, schema.TpuTiles, schema.Devices
-_STEP = schema.Run, *_DATA, *_MODEL, schema.CustomRemat, schema.Optimizer
+_STEP = schema.Run, *_DATA, *_MODEL, schema.CustomRemat, schema.Routing, schema.Optimizer
 _RUN = *_STEP, schema.Evaluation, schema.Checkpoints, schema.Reporting, schema.Generating
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEACHER = (

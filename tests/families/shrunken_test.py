@@ -1,4 +1,4 @@
-"""Gemma, gpt-oss and mixed windows, against MaxText and transformers: see reference/README.md."""
+"""Shrunken, seeded models against MaxText and transformers: see reference/README.md."""
 
 import functools
 import json

@@ -138,7 +138,7 @@ def test_the_feature_loss_on_a_tree_and_the_schedules(keys):
 
         def plain(params):
             layers = config.distill_layer_indices or [0, 1]
-            (own, _, a), (theirs, _, b) = (
+            (own, _, a, _), (theirs, _, b, _) = (
                 model.forward(x, batch, None, layers) for x in (params, frozen)
             )
             a, b, own = jnp.stack(a), jnp.stack(b), helpers.logits(own)
