@@ -6,6 +6,7 @@ pytest_test(
     has_slow = True,
     deps = [
         "//tests:helpers",
+        "//tests:huggingface",
         "//tests/kernels:forests",
     ],
 )

@@ -47,7 +47,7 @@ def test_the_slurm_example(tmp_path, monkeypatch):
             for node in range(nodes)
             for task in range(tasks)
         ]
-        assert start(processes, [], monkeypatch) == ("node1:61447", (nodes, gpus, 1, 1, 1))
+        assert start(processes, [], monkeypatch) == ("node1:61447", (nodes, gpus, 1, 1, 1, 1))
 
 
 def test_the_jobset_example(tmp_path, monkeypatch):
@@ -64,4 +64,4 @@ def test_the_jobset_example(tmp_path, monkeypatch):
     address, shape = start(processes, container["args"], monkeypatch)
     name = jobset["metadata"]["name"]
     assert address.partition(":")[0] == f"{name}-{replicated['name']}-0-0.{name}"  # The first pod.
-    assert shape == (pods, gpus, 1, 1, 1)
+    assert shape == (pods, gpus, 1, 1, 1, 1)
