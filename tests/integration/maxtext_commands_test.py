@@ -118,11 +118,13 @@ def provide_files(own, root):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """Stands for every tokenizer, and every data set of conversations, on the hub."""
+    """Stands for every tokenizer, for every data set of conversations, and for C4, on the hub."""
     folder = hub.write_tokenizers(tmp_path_factory.mktemp("repository"))
     (folder / "data").mkdir()
     rows = [{"messages": hf.turns(text, "the cat")} for text in corpora.texts(200, longest=3)]
     hf.write_rows(folder / "data/train_sft-00000-of-00001.jsonl", rows)
+    (folder / "en").mkdir()
+    hf.write_rows(folder / "en/c4-train.jsonl", [{"text": text} for text in corpora.texts(200)])
     return folder
 
 
@@ -132,13 +134,13 @@ def case(command):
     return pytest.param(command, id=name, marks=() if is_quick else pytest.mark.slow)
 
 
-@pytest.mark.parametrize("command", map(case, PASSING))
+@pytest.mark.parametrize("command", [case(command) for command in PASSING])
 def test_a_shrunken_form_trains(command, repository, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     own, config = shrunken(command, tmp_path), [command["config"]] if command["config"] else []
     with hub.in_this_process(repository, tmp_path / "hub_cache", monkeypatch) as server:
         provide_files(own, tmp_path)
-        if job(command) == "train":
+        if job(command) == "train" and "hf_path" not in own:
             helpers.maxtext("train", *config, *spelled(own)).succeeded()
         else:  # `datasets` reads the hub's address once, as it is imported.
             variables = hub.variables(server, tmp_path / "home")

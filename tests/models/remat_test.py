@@ -10,8 +10,10 @@ import pytest
 
 from maxtext.configs import rules, schema
 from maxtext.data.batch import pack_chains
+from maxtext.models import params as paths
 from maxtext.models.config import Names
 from maxtext.models.model import Model
+from maxtext.models.weights import Role
 from tests import helpers
 from tests.helpers import slow
 
@@ -223,7 +225,9 @@ def gradients(keys):
     # Fusions differ between policies, and one changed last bit can tip a quantiser's rounding.
     options = {"xla_disable_hlo_passes": "fusion,algsimp"} if "quantization" in keys else {}
     gradient = jax.jit(jax.grad(loss), compiler_options=options)
-    return jax.tree.leaves(gradient(model.initial_params(0, helpers.mesh())))
+    found = paths.flatten(gradient(model.initial_params(0, helpers.mesh())))
+    untrained = paths.with_role(model.weights, Role.BALANCE)  # A router's bias has no gradient.
+    return [x for path, x in found.items() if path not in untrained]
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,16 @@ pytest_test(
 )
 
 pytest_test(
+    name = "gpu_families_test",
+    env = {"XLA_FLAGS": ""},
+    tags = [
+        "compile",
+        "compile_gpu",
+    ],
+    deps = [":platforms"],
+)
+
+pytest_test(
     name = "gpu_program_test",
     srcs = [
         "gpu_experts_test.py",

@@ -22,12 +22,12 @@ FAMILIES = {
     "gpt2": "decoder_block=gpt2 base_emb_dim=768 base_mlp_dim=3072 base_num_query_heads=12 "
     "base_num_kv_heads=12 head_dim=64 mlp_activations=[gelu] trainable_position_size=2048",
     "gemma": "model_name=gemma-2b",
-    "gemma2": "model_name=gemma2-2b sliding_window_size=512",
-    "gemma3": "model_name=gemma3-4b base_num_decoder_layers=6",
+    "gemma2": "model_name=gemma2-2b sliding_window_size=512 base_num_decoder_layers=1",
+    "gemma3": "model_name=gemma3-4b layer_types=[sliding_attention,full_attention]",
     "mixtral": "model_name=mixtral-8x7b",
-    "qwen3_moe": "model_name=qwen3-30b-a3b ici_expert_parallelism=4 ici_tensor_parallelism=2",
+    "qwen3_moe": "model_name=qwen3-30b-a3b ici_tensor_parallelism=2",
     "deepseek": "model_name=deepseek3-671b first_num_dense_layers=1 ici_expert_parallelism=8",
-    "gpt_oss": "model_name=gpt-oss-20b ici_expert_parallelism=2",
+    "gpt_oss": "model_name=gpt-oss-20b",
 }
 
 

@@ -38,14 +38,6 @@ def test_the_whole_step(api, check):
     check(*compiling.step("h100-8", api))
 
 
-@pytest.mark.parametrize("family", compiling.FAMILIES)
-def test_the_step_of_each_family(family):
-    keys = *compiling.family_keys(family), "compile_topology=h100-8"
-    result = helpers.maxtext("plan", *keys).succeeded()
-    assert "it fits" in result.out
-    assert re.search("attention: (gpu|triton) ", result.log)
-
-
 def test_the_decoding_loop_updates_its_cache_in_place():
     keys = "head_dim=128", "dtype=bfloat16", "ici_tensor_parallelism=2", "compile_topology=h100-8"
     with helpers.job(*keys) as job:
