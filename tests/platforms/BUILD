@@ -1,5 +1,9 @@
 load("//tests:defs.bzl", "pytest_test")
 
+# With no GPU nothing can be timed, yet the autotuner compiles its candidates: a third of the time.
+# The plans that start a process of their own still have it.
+_NO_AUTOTUNING = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+
 py_library(
     name = "platforms",
     testonly = True,
@@ -51,7 +55,7 @@ pytest_test(
         "gpu_compile_test.py",
         "gpu_step_file_test.py",
     ],
-    env = {"XLA_FLAGS": ""},
+    env = _NO_AUTOTUNING,
     tags = [
         "compile",
         "compile_gpu",
@@ -65,7 +69,7 @@ pytest_test(
 
 pytest_test(
     name = "gpu_families_test",
-    env = {"XLA_FLAGS": ""},
+    env = _NO_AUTOTUNING,
     tags = [
         "compile",
         "compile_gpu",
@@ -79,7 +83,7 @@ pytest_test(
         "gpu_experts_test.py",
         "gpu_program_test.py",
     ],
-    env = {"XLA_FLAGS": ""},
+    env = _NO_AUTOTUNING,
     tags = [
         "compile",
         "compile_gpu",

@@ -7,7 +7,7 @@ import pytest
 from tests import helpers
 from tests.platforms import compiling
 
-# XLA's own matmul kernels would take a third of the time to compile. gpu_compile_test.py has them.
+# XLA's own matmul kernels are slow to compile. gpu_compile_test.py has them.
 CUBLAS = "compile_xla_flags=--xla_gpu_enable_triton_gemm=false"
 
 
