@@ -26,6 +26,9 @@ FAMILIES = {
     "gemma3": "model_name=gemma3-4b layer_types=[sliding_attention,full_attention]",
     "mixtral": "model_name=mixtral-8x7b",
     "qwen3_moe": "model_name=qwen3-30b-a3b ici_tensor_parallelism=2",
+    "granite_moe": "decoder_block=granite_moe base_emb_dim=1024 base_mlp_dim=512 head_dim=64 "
+    "base_num_query_heads=16 base_num_kv_heads=8 num_experts=32 num_experts_per_tok=8 "
+    "embedding_multiplier=12 residual_multiplier=0.22 logits_scaling=6",
     "deepseek": "model_name=deepseek3-671b first_num_dense_layers=1 ici_expert_parallelism=8",
     "gpt_oss": "model_name=gpt-oss-20b",
 }
