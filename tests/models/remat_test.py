@@ -226,8 +226,9 @@ def gradients(keys):
     options = {"xla_disable_hlo_passes": "fusion,algsimp"} if "quantization" in keys else {}
     gradient = jax.jit(jax.grad(loss), compiler_options=options)
     found = paths.flatten(gradient(model.initial_params(0, helpers.mesh())))
-    untrained = paths.with_role(model.weights, Role.BALANCE)  # A router's bias has no gradient.
-    return [x for path, x in found.items() if path not in untrained]
+    for path in paths.with_role(model.weights, Role.BALANCE):
+        assert not found.pop(path).any()  # A router's bias has no gradient.
+    return list(found.values())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 load("//tests:defs.bzl", "pytest_test")
 
 # With no GPU nothing can be timed, yet the autotuner compiles its candidates: a third of the time.
-# The plans that start a process of their own still have it.
+# `planned_program` in gpu_compile_test.py sets its own flags, and so still has it.
 _NO_AUTOTUNING = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
 
 py_library(

@@ -33,9 +33,10 @@ def preferred(target: Target) -> str:
 @functools.cache
 def choose(target: Target, dtype: str) -> str:
     """Returns the preferred backend if it passes its trial, and otherwise "xla", with a warning."""
-    backend = preferred(target)
-    cause = limits.obstacle_to_triton(target) if backend == "xla" else ""
-    if not cause and target.platform != "cpu" and target.is_present:
+    backend, cause = preferred(target), ""
+    if backend == "xla":
+        cause = limits.obstacle_to_triton(target)
+    elif backend != "cpu" and target.is_present:
         cause = trial(backend, dtype)
     if cause:
         log.warning("The experts' matmuls are XLA's, with up to twice the work: ours %s", cause)

@@ -183,8 +183,8 @@ def _require_the_same_everywhere(backend: str, purpose: str, remedy: str) -> Non
     if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:
         raise RunError(
             f"{listed(others)} took the {chosen[others[0]]} backend for {purpose}, and process 0 "
-            f"took {chosen[0]}, as a trial failed on some hosts. Run `maxtext doctor` on them, or "
-            f"{remedy}"
+            f"took {chosen[0]}, as a trial failed on some hosts. Run `maxtext doctor` on them, "
+            f"or {remedy}"
         )
 
 
