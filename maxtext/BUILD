@@ -37,9 +37,12 @@ py_library(
         "//third_party:accelerator",
     ],
 ) for command in [
+    "cache",
+    "chat",
     "check",
     "distill",
     "doctor",
+    "eval",
     "export",
     "generate",
     "inspect",

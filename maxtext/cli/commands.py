@@ -100,7 +100,7 @@ _ROWS: list[Command | Tool] = [
     ),
     Command(
         "export",
-        "Write a model as a Hugging Face folder.",
+        "Write a model as a Hugging Face folder, a PEFT adapter or a GGUF file.",
         "maxtext.commands.export:export",
         keys=(schema.Exporting,),
     ),
@@ -116,6 +116,17 @@ _ROWS: list[Command | Tool] = [
         "Continue a prompt or answer a user's turn, or do so for each row of a file.",
         "maxtext.commands.generate:generate",
         keys=(schema.Scoring,),
+    ),
+    Command(
+        "chat",
+        "Talk to a model.",
+        "maxtext.commands.chat:chat",
+    ),
+    Command(
+        "eval",
+        "Measure a model: its loss on files, or its scores on lm-eval's tasks.",
+        "maxtext.commands.evaluate:evaluate",
+        keys=(schema.Scoring, schema.Tasks),
     ),
     # These three follow use_sft, whichever job they name.
     Command(
@@ -157,6 +168,7 @@ _ROWS: list[Command | Tool] = [
         "Run one of those above as several processes on this machine.",
         "maxtext.cli.launch:main",
     ),
+    Tool("cache", "List the token caches, or remove some.", "maxtext.cli.cache:main"),
     Tool("report", "Write an HTML page about one run, or several.", "maxtext.cli.report:main"),
     Tool(
         "smoke",

@@ -25,7 +25,8 @@ class Help:
 
 
 _DATA = schema.Data, schema.Tokenizing
-_MODEL = Architecture, schema.Lora, schema.Computation, schema.TpuTiles, schema.Devices
+_LORA = schema.Lora, schema.Adapters
+_MODEL = Architecture, *_LORA, schema.Computation, schema.TpuTiles, schema.Devices
 _STEP = schema.Run, *_DATA, *_MODEL, schema.CustomRemat, schema.Routing, schema.Optimizer
 _RUN = *_STEP, schema.Evaluation, schema.Checkpoints, schema.Reporting, schema.Generating
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,11 +95,33 @@ HELP = {
         "decode_sampling_top_k decode_sampling_nucleus_p",
         (schema.Generating, schema.Tokenizing, *_MODEL),
     ),
+    "chat": Help(
+        "Talks to a model, turn by turn. It streams each answer, and computes no turn twice.",
+        (f"echo Hello | maxtext chat load_parameters_path={_SMALL} \\", "  max_new_tokens=20"),
+        "load_parameters_path lora.lora_restore_path system_prompt max_new_tokens "
+        "decode_sampling_strategy decode_sampling_temperature decode_sampling_top_k "
+        "decode_sampling_nucleus_p",
+        (schema.Generating, schema.Tokenizing, *_MODEL),
+    ),
+    "eval": Help(
+        "Gives a model's loss, perplexity and accuracy on files. With tasks, it runs "
+        "lm-evaluation-harness, and computes what questions share only once.",
+        (
+            """echo '{"text": "The sky is blue."}' > held_out.jsonl""",
+            f"maxtext eval load_parameters_path={_SMALL} \\",
+            "  eval_files=held_out.jsonl output_file=loss.json",
+        ),
+        "load_parameters_path lora.lora_restore_path eval_files output_file max_target_length "
+        "tasks task_include_path num_fewshot task_limit",
+        (*_DATA, schema.FineTuning, *_MODEL),
+    ),
     "export": Help(
-        "Writes a model as a Hugging Face folder, with its tokenizer and with any adapter merged.",
+        "Writes a model with its tokenizer and a model card: as a Hugging Face folder or a GGUF "
+        "file, with any adapter merged, or as an adapter for PEFT.",
         (f"maxtext export load_parameters_path={_SMALL} output_dir=copy",),
-        "load_parameters_path output_dir export_dtype export_shard_bytes model_name tokenizer_path",
-        (schema.Tokenizing, Architecture, schema.Lora),
+        "load_parameters_path output_dir export_format export_dtype export_shard_bytes "
+        "lora.lora_restore_path model_name tokenizer_path",
+        (schema.Tokenizing, Architecture, *_LORA),
     ),
     "score": Help(
         "Gives each token of a JSON Lines file its log-probability under a model.",

@@ -18,6 +18,7 @@ override_model_config: false
 dataset_type: "tfds"
 train_files: ""
 eval_files: ""
+eval_fraction: 0.0
 text_documents: "file"
 dataset_path: ""
 dataset_name: "c4/en:3.1.0"
@@ -38,6 +39,7 @@ train_data_columns: ["text"]
 eval_data_columns: ["text"]
 tokenize_train_data: true
 tokenize_eval_data: true
+train_tokenizer: false
 max_documents: 0
 data_cache_dir: ""
 num_epoch: 1
@@ -146,6 +148,13 @@ lora.enable_lora: false
 lora.lora_rank: 0
 lora.lora_alpha: 0.0
 lora.train_embeddings: false
+lora.lora_module_path: ""
+lora.lora_weight_qtype: null
+lora.lora_tile_size: null
+
+# Stored adapters
+lora.lora_restore_path: ""
+lora.keep_base: "auto"
 
 # Training a mixture of experts
 load_balance_loss_weight: 0.0
@@ -238,6 +247,10 @@ eval_start_step: 0
 eval_steps: -1
 eval_per_device_batch_size: 0.0
 target_eval_loss: 0.0
+eval_at_ends: null
+early_stopping_patience: 0
+early_stopping_min_delta: 0.0
+keep_best_checkpoint: true
 
 # Checkpoints
 enable_checkpointing: true
@@ -316,13 +329,21 @@ distill_feature_loss_type: "cosine"
 offline_data_dir: ""
 top_k: 128
 
-# For `maxtext score`, and `generate` on a file
+# Files for `maxtext score`, `generate` and `eval`
 input_file: ""
 output_file: ""
+overwrite_output: false
 
-# For `maxtext generate`
+# For `maxtext eval`, with lm-evaluation-harness
+tasks: []
+task_include_path: ""
+num_fewshot: null
+task_limit: 0
+
+# For `maxtext generate` and `chat`
 prompt: "I love to"
 use_chat_template: false
+system_prompt: ""
 max_new_tokens: 256
 decode_sampling_strategy: "greedy"
 decode_sampling_temperature: 1.0
@@ -337,5 +358,6 @@ sample_after_training: false
 
 # For `maxtext export`
 output_dir: ""
+export_format: "huggingface"
 export_dtype: ""
 export_shard_bytes: 5000000000

@@ -12,6 +12,17 @@ _DEMO_FILES = PYTHON_LIBRARY + "/*.py"
 _FILE_BUILDERS = ("parquet", "json", "arrow", "csv", "text")
 
 
+def evaluates_at_ends(c: Config) -> bool:
+    """Returns whether a run that evaluates does so before its first step and after its last."""
+    return (c.use_sft or c.eval_fraction > 0) if c.eval_at_ends is None else c.eval_at_ends
+
+
+def evaluates(c: Config) -> bool:
+    """Returns whether a run evaluates at all."""
+    is_asked_for = c.eval_at_ends or c.eval_fraction > 0 or c.eval_files
+    return c.eval_interval > 0 or bool(is_asked_for and evaluates_at_ends(c))
+
+
 def files_key(c: Config, split: Split) -> str:
     """Returns the key that names the split's files, for a dataset_type that has one."""
     return _FILE_KEYS[c.dataset_type].format(split)

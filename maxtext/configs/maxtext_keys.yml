@@ -31,11 +31,12 @@ acts: [
   kv_wa_proj, learning_rate, learning_rate_final_fraction, learning_rate_schedule_steps,
   load_balance_loss_weight, load_full_state_path, load_parameters_path, local_rope_max_timescale,
   log_config, log_period, logits_dot_in_fp32, logits_via_embedding, lora.enable_lora,
-  lora.lora_alpha, lora.lora_rank, lr_schedule_type, matmul_precision, max_num_checkpoints_to_keep,
-  max_num_seqs, max_position_embeddings, max_target_length, metrics_file, mla_kv, mla_q,
-  mlp_activations, mlp_activations_limit, mlp_bias, mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name,
-  moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale, mu_dtype, muon_beta,
-  muon_consistent_rms, muon_weight_decay, n_routing_groups, norm_topk_prob,
+  lora.lora_alpha, lora.lora_module_path, lora.lora_rank, lora.lora_restore_path,
+  lora.lora_tile_size, lora.lora_weight_qtype, lr_schedule_type, matmul_precision,
+  max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings, max_target_length,
+  metrics_file, mla_kv, mla_q, mlp_activations, mlp_activations_limit, mlp_bias, mlpwi, mlpwi_0,
+  mlpwi_1, mlpwo, model_name, moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale,
+  mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, n_routing_groups, norm_topk_prob,
   normalization_layer_epsilon, normalize_embedding_logits, num_epoch, num_experts,
   num_experts_per_tok, num_slices, offline_data_dir, opt_type, optimizer_memory_host_offload,
   original_max_position_embeddings, out_proj, override_model_config, packing, per_device_batch_size,
@@ -50,13 +51,13 @@ acts: [
   shard_optimizer_over_data, sharding_tolerance, shardy, shared_experts,
   skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
   skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, sparse_matmul, steps,
-  stop_strings, student_overrides, target_eval_loss, teacher_overrides, tokenize_eval_data,
-  tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group, train_data_columns,
-  train_split, trainable_parameters_mask, trainable_position_size, use_chat_template,
-  use_iota_embed, use_post_attn_norm, use_post_ffw_norm, use_qk_norm, use_sft, use_truncation,
-  use_tunix_gradient_accumulation, v_head_dim, value_proj, vocab_size, wandb_project_name,
-  wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction, wsd_decay_style,
-  z_loss_multiplier,
+  stop_strings, student_overrides, system_prompt, target_eval_loss, teacher_overrides,
+  tokenize_eval_data, tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group,
+  train_data_columns, train_split, trainable_parameters_mask, trainable_position_size,
+  use_chat_template, use_iota_embed, use_post_attn_norm, use_post_ffw_norm, use_qk_norm, use_sft,
+  use_truncation, use_tunix_gradient_accumulation, v_head_dim, value_proj, vocab_size,
+  wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction,
+  wsd_decay_style, z_loss_multiplier,
 ]
 
 # They cannot change results or lose data here: accepted at any value, and named once in the log,
@@ -634,8 +635,6 @@ refused:
       save_quantized_params_path: ""
       experimental_sa_quant_q_fp8: false
       experimental_sa_quant_k_fp8: false
-      lora.lora_weight_qtype: null
-      lora.lora_tile_size: null
       quant_cfg_path: ""
       use_manual_quantization: false
       weight_quantization_calibration_method: "absmax"
@@ -646,14 +645,11 @@ refused:
       weight_sparsity_m: null
       weight_sparsity_update_step: 10
       weight_sparsity_start_step: 50
-  - lacks: "separate adapter files, or choice of their layers"
-    instead: "LoRA adapts every dense layer of the blocks, and load_parameters_path loads a
-      checkpoint with its adapter"
+  - lacks: "conversion of adapters, or serving of several"
+    instead: "lora.lora_restore_path loads one adapter, PEFT's or ours, as it is"
     keys:
       lora_input_adapters_path: ""
       hf_lora_adapter_path: ""
-      lora.lora_module_path: ""
-      lora.lora_restore_path: ""
   - lacks: "batch size that grows"
     instead: "resume the run with a larger per_device_batch_size"
     keys:
@@ -686,11 +682,10 @@ refused:
     keys:
       formatting_func_path: ""
       formatting_func_kwargs: null
-  - lacks: "system prompt or mode for generating"
-    instead: "put the text into prompt, or into chat_template"
+  - lacks: "mode for generating"
+    instead: "run `maxtext generate` or `maxtext chat`"
     keys:
       model_call_mode: ""
-      system_prompt: ""
   - lacks: "block diffusion"
     instead: "train on the next token"
     keys:

@@ -78,6 +78,34 @@ Lora = create_model(  # Its keys have dots, which a class cannot spell.
             bool,
             Field(description="Train the embedding and the head too, as untrained tokens need."),
         ),
+        "lora.lora_module_path": (
+            str,
+            Field(description="Adapt only the layers whose path matches this; empty for all."),
+        ),
+        "lora.lora_weight_qtype": (
+            Literal["int8", "nf4"] | None,
+            Field(description="QLoRA: keep the blocks' frozen matrices in this type."),
+        ),
+        "lora.lora_tile_size": (
+            Size | None,
+            Field(description="For QLoRA: the inputs that share a scale."),
+        ),
+    },
+)
+
+Adapters = create_model(
+    "Adapters",
+    __base__=Keys,
+    __doc__="Stored adapters",
+    **{  # type: ignore[call-overload]
+        "lora.lora_restore_path": (
+            str,
+            Field(description="An adapter, PEFT's or a run of ours. It brings its own LoRA keys."),
+        ),
+        "lora.keep_base": (
+            Literal["auto", "never", "always"],
+            Field(description="Save the frozen weights. auto: once, unless they are on the hub."),
+        ),
     },
 )
 
@@ -292,6 +320,8 @@ class Data(Keys):
     """For files: a file, a folder or a glob; or a mixture, as in 'a*,0.3;b*,0.7'."""
     eval_files: str
     """For files: the held-out data."""
+    eval_fraction: BelowOne
+    """Hold out this share of the training data, by a hash of its content and data_shuffle_seed."""
     text_documents: Literal["file", "paragraph", "line"]
     """What one document is in plain text."""
     dataset_path: str
@@ -332,6 +362,8 @@ class Data(Keys):
     """False requires the column to hold token ids. Ids are used as they are either way."""
     tokenize_eval_data: bool
     """As tokenize_train_data, for evaluation."""
+    train_tokenizer: bool
+    """Train a BPE tokenizer of vocab_size tokens on the training text, for a new model."""
     max_documents: Count
     """Take only the first so many documents of each source; 0 for all."""
     data_cache_dir: str
@@ -341,7 +373,7 @@ class Data(Keys):
     enable_data_shuffling: bool
     """Shuffle the whole data set, anew in each epoch."""
     data_shuffle_seed: Count
-    """Seeds the shuffle, and synthetic data."""
+    """Seeds the shuffle, the split of eval_fraction, and synthetic data."""
     packing: bool
     """Fill rows with several documents, which do not see each other."""
     use_truncation: bool
@@ -434,6 +466,14 @@ class Evaluation(Keys):
     """Rows for each device in an evaluation batch. 0 takes per_device_batch_size."""
     target_eval_loss: Amount
     """End the run once an evaluation's loss is at or below this; 0 for never."""
+    eval_at_ends: bool | None
+    """Evaluate before the first step and after the last. null: in `sft`, or with eval_fraction."""
+    early_stopping_patience: Count
+    """End the run once so many evaluations in a row have not improved the loss; 0 for never."""
+    early_stopping_min_delta: Amount
+    """For early stopping: an improvement must be larger than this."""
+    keep_best_checkpoint: bool
+    """Keep the weights with the lowest evaluated loss, as `best` in the run's folder."""
 
 
 class Checkpoints(Keys):
@@ -460,7 +500,7 @@ class Checkpoints(Keys):
     checkpoint_storage_use_zarr3: bool
     """Write arrays as Zarr 3, and not Zarr 2."""
     load_parameters_path: str
-    """Weights: a .../items folder, ours or MaxText's; a Hugging Face folder; or a hub name."""
+    """Weights: a run or its `best`; a .../items folder; a Hugging Face folder; or a hub name."""
     load_full_state_path: str
     """A checkpoint to start from, with its weights, optimizer state and step."""
 
@@ -550,21 +590,38 @@ class Reporting(Keys):
 
 
 class Scoring(Keys):
-    """For `maxtext score`, and `generate` on a file"""
+    """Files for `maxtext score`, `generate` and `eval`"""
 
     input_file: str
     """JSON Lines of "tokens"; or of "text", to score; or "prompt" or "messages", to generate."""
     output_file: str
     """Gets a line of JSON for each row of input_file, or for each of its answers, in order."""
+    overwrite_output: bool
+    """Replace an output_file that holds something else."""
+
+
+class Tasks(Keys):
+    """For `maxtext eval`, with lm-evaluation-harness"""
+
+    tasks: list[str]
+    """Its tasks and groups by name, or the paths of their YAML files. Needs the `eval` extra."""
+    task_include_path: str
+    """A folder with tasks of your own."""
+    num_fewshot: Count | None
+    """Examples before each question. null takes the task's own number."""
+    task_limit: Count
+    """Take only the first so many questions of each task; 0 for all."""
 
 
 class Generating(Keys):
-    """For `maxtext generate`"""
+    """For `maxtext generate` and `chat`"""
 
     prompt: str
     """The text to continue."""
     use_chat_template: bool
     """Give the prompt as a user's turn, and generate the assistant's."""
+    system_prompt: str
+    """A system message for conversations that have none."""
     max_new_tokens: Size
     """Stop after so many, if no end token has come."""
     decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"]
@@ -593,9 +650,11 @@ class Exporting(Keys):
     """For `maxtext export`"""
 
     output_dir: str
-    """A new or empty folder, for the Hugging Face model."""
-    export_dtype: Literal["", Dtype, "float16"]
-    """Empty: the source model's dtype, else weight_dtype, unless that would undo the training."""
+    """A new or empty folder, for the model and its card."""
+    export_format: Literal["huggingface", "peft", "gguf"]
+    """A whole model for transformers, an adapter for PEFT, or a file for llama.cpp."""
+    export_dtype: Literal["", Dtype, "float16", "f16", "q8_0"]
+    """Empty: the source's, unless that would undo the training. f16 and q8_0 are for gguf."""
     export_shard_bytes: Annotated[int, Field(gt=0)]
     """The most in one safetensors file, unless a tensor alone is larger."""
 
@@ -613,6 +672,7 @@ class Config(
     Tokenizing,
     Architecture,
     Lora,  # type: ignore[valid-type, misc]
+    Adapters,  # type: ignore[valid-type, misc]
     Computation,
     Routing,
     CustomRemat,
@@ -625,6 +685,7 @@ class Config(
     FineTuning,
     Distilling,
     Scoring,
+    Tasks,
     Generating,
     Exporting,
 ):

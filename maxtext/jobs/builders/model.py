@@ -219,7 +219,8 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
 
 
 def _lora_rank_and_scale(c: Config) -> tuple[int, float]:
-    enabled, rank, alpha, _ = (getattr(c, key) for key in schema.Lora.model_fields)
+    keys = "lora.enable_lora", "lora.lora_rank", "lora.lora_alpha"
+    enabled, rank, alpha = (getattr(c, key) for key in keys)
     if (rank or alpha) and not enabled:
         log.warning("lora.lora_rank and lora.lora_alpha do not act without lora.enable_lora=True")
     return (rank, (alpha or rank) / rank) if enabled else (0, 0.0)
