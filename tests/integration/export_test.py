@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from maxtext.commands import export_rounding
+from maxtext.commands.export import rounding
 from maxtext.io import storage
 from tests import helpers
 from tests import huggingface as hf
@@ -151,9 +151,9 @@ def test_a_change_that_the_sample_misses_is_not_rounded_away():
     start = np.ones((1024, 256), np.float32)
     trained = start.copy()
     trained[0, 1] += 1e-4
-    before = export_rounding.samples([("x", start)])
-    assert export_rounding.measure([("x", start)], before, "bfloat16").is_exact
-    assert export_rounding.measure([("x", trained)], before, "bfloat16").changes_others
+    before = rounding.samples([("x", start)])
+    assert rounding.measure([("x", start)], before, "bfloat16").is_exact
+    assert rounding.measure([("x", trained)], before, "bfloat16").changes_others
 
 
 def test_float16_cannot_hold_a_large_weight(tmp_path):

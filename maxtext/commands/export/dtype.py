@@ -8,8 +8,7 @@ from collections.abc import Callable
 from jax.sharding import Mesh
 
 from maxtext.checkpoints.huggingface.write import Exporter
-from maxtext.commands import export_rounding
-from maxtext.commands.export_rounding import Rounding, Samples
+from maxtext.commands.export.rounding import Rounding, Samples, measure, samples
 from maxtext.configs.schema import Config
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import StartUnknown, recover_start
@@ -68,11 +67,11 @@ def load(setup: Setup, exporter: Exporter, mesh: Mesh, usual: str) -> tuple[Tree
     if has_adapters and not before:
         adapters = params.with_role(model.weights, Role.ADAPTER)
         base = params.select(values, params.flatten(values).keys() - adapters)
-        before = export_rounding.samples(exporter.tensors(base, rounded_only=True))
+        before = samples(exporter.tensors(base, rounded_only=True))
 
     @functools.cache
     def rounding_to(dtype: str) -> Rounding:
-        return export_rounding.measure(exporter.tensors(values, rounded_only=True), before, dtype)
+        return measure(exporter.tensors(values, rounded_only=True), before, dtype)
 
     if asked:
         _warn_of_loss(asked, rounding_to(asked), unknown)
@@ -89,9 +88,7 @@ def _before_training(setup: Setup, exporter: Exporter, mesh: Mesh) -> tuple[Samp
         start = recover_start(setup, exporter.model, mesh)
     except StartUnknown as cause:
         return {}, str(cause)
-    return export_rounding.samples(
-        exporter.tensors(start, rounded_only=True)
-    ), "they are from before this run"
+    return samples(exporter.tensors(start, rounded_only=True)), "they are from before this run"
 
 
 def _choose(usual: str, rounding_to: Callable[[str], Rounding], unknown: str) -> str:
