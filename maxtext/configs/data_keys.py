@@ -19,8 +19,16 @@ def evaluates_at_ends(c: Config) -> bool:
 
 def evaluates(c: Config) -> bool:
     """Returns whether a run evaluates at all."""
-    is_asked_for = c.eval_at_ends or c.eval_fraction > 0 or c.eval_files
+    has_files = c.dataset_type == "files" and c.eval_files
+    is_asked_for = c.eval_at_ends or c.eval_fraction > 0 or has_files
     return c.eval_interval > 0 or bool(is_asked_for and evaluates_at_ends(c))
+
+
+def with_implied_type(c: Config) -> Config:
+    """Returns the config with dataset_type=files, if train_files or eval_files is all its data."""
+    if (c.train_files or c.eval_files) and missing_key(c, "train"):
+        return c.model_copy(update={"dataset_type": "files"})
+    return c
 
 
 def files_key(c: Config, split: Split) -> str:
@@ -56,7 +64,7 @@ def missing_key(c: Config, split: Split) -> str:
 def named_splits(c: Config) -> list[Split]:
     """Returns the splits that have data. tfds's default for evaluation counts if it is used."""
     has_eval_files = c.dataset_type in _FILE_KEYS and not missing_key(c, "eval")
-    return ["train", "eval"] if c.eval_interval > 0 or has_eval_files else ["train"]
+    return ["train", "eval"] if evaluates(c) or has_eval_files else ["train"]
 
 
 def unread_keys(c: Config, split: Split) -> dict[str, str]:

@@ -10,10 +10,10 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 
-from maxtext.configs import teacher
+from maxtext.configs import data_keys, teacher
 from maxtext.configs.model_keys import as_settings, model_keys
 from maxtext.configs.model_names import model_file
-from maxtext.configs.overrides import packaged
+from maxtext.configs.overrides import PACKAGED, packaged
 from maxtext.configs.resumed_keys import resumed_keys
 from maxtext.configs.schema import Config
 from maxtext.configs.screening import Screened, screen
@@ -85,7 +85,10 @@ def resolve(
         brought = model_file(own)
     else:
         brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
-    config, obstacles = with_default_data(validate(below | brought | own)), screened.obstacles
+    config, obstacles = validate(below | brought | own), screened.obstacles
+    if "dataset_type" not in own or own["dataset_type"].origin.startswith(f"{PACKAGED}{os.sep}"):
+        config = data_keys.with_implied_type(config)
+    config = with_default_data(config)
     if theirs:
         obstacles = [*obstacles, *teacher.conflicts(config, theirs, teachers)]
         config = teacher.with_overrides(config, theirs)

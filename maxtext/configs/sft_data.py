@@ -3,6 +3,7 @@
 It is not in post_train/sft.yml, where its splits would apply to every other data set too.
 """
 
+from maxtext.configs import data_keys
 from maxtext.configs.schema import Config
 
 DEFAULT_DATA = "HuggingFaceH4/ultrachat_200k"
@@ -24,6 +25,6 @@ def with_default_data(c: Config) -> Config:
     splits = {}
     if c.train_split == "train" and not c.hf_train_files:  # It has no split of that name.
         splits["train_split"] = "train_sft"
-    if (splits or c.eval_interval > 0) and not (c.hf_eval_split or c.hf_eval_files):
+    if (splits or data_keys.evaluates(c)) and not (c.hf_eval_split or c.hf_eval_files):
         splits["hf_eval_split"] = "test_sft"
     return c.model_copy(update=splits)

@@ -3,6 +3,7 @@ load("//tests:defs.bzl", "pytest_test")
 pytest_test(
     name = "loader_test",
     srcs = [
+        "implied_type_test.py",
         "loader_test.py",
         "maxtext_keys_test.py",
     ],

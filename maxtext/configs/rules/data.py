@@ -13,7 +13,7 @@ from maxtext.configs.schema import Config
 def obstacles_to_a_run(c: Config) -> Iterator[str]:
     """Refuses a run whose keys name no data, or read it in two ways."""
     splits: list[Split] = [] if c.offline_data_dir else ["train"]  # Stored logits have the tokens.
-    if c.eval_interval > 0:
+    if data_keys.evaluates(c):
         splits.append("eval")
         if c.dataset_type == "synthetic" and c.eval_steps < 0:
             yield "synthetic data never ends, so eval_steps must be positive"
@@ -46,10 +46,11 @@ def unnamed(c: Config, split: Split) -> Iterator[str]:
             f"set dataset_type={kind}"
         )
     elif key and split == "eval":
-        yield f"eval_interval={c.eval_interval} needs data to evaluate on: set {key}"
+        asker = f"eval_interval={c.eval_interval}" if c.eval_interval > 0 else "evaluation"
+        yield f"{asker} needs data to evaluate on: set {key}, or eval_fraction=0.1"
     elif key:
         demo = "maxtext train demo.yml train_files=my.txt"
-        start = "maxtext sft dataset_type=files train_files=my.jsonl" if c.use_sft else demo
+        start = "maxtext sft train_files=my.jsonl" if c.use_sft else demo
         yield (
             f"no data is set: dataset_type={c.dataset_type} needs {key}. To train on a file of "
             f"your own, start from `{start}`"

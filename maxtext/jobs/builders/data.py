@@ -58,7 +58,7 @@ def _naming_the_default() -> Iterator[None]:
     except hub.Unavailable as error:
         raise UserError(
             f"the data is {said}, but {error.cause}. To train on a file of your own, add "
-            "dataset_type=files train_files=my.jsonl"
+            "train_files=my.jsonl"
         ) from None
 
 
