@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -108,7 +108,11 @@ class Checkpoint:
         return {name: tuple(getattr(x, "shape", ())) for name, x in self._stored().items()}
 
     def restore(
-        self, abstract: dict[str, Any], stacking: Stacking, record: Record | None = None
+        self,
+        abstract: dict[str, Any],
+        stacking: Stacking,
+        record: Record | None = None,
+        only: Collection[str] | None = None,
     ) -> Any:
         """Returns the stored arrays, with the structure, dtypes and shardings of `abstract`.
 
@@ -117,6 +121,8 @@ class Checkpoint:
           stacking: of the model. The checkpoint may be scanned where `abstract` is not, or the
             reverse.
           record: the checkpoint's, if it is ours. The arrays are checked against its checksums.
+          only: the paths, in the model's tree, of the parameters to read. The result lacks the
+            others. Before version 3, a record has no checksum of such a part.
         """
         stored = {k: leaf for k, leaf in self._stored().items() if k.partition("/")[0] in abstract}
         if others := set(filter(_ENCODER.search, stored)):
@@ -131,6 +137,10 @@ class Checkpoint:
         wanted = leaves_by_path(abstract)
         expected = stacking.restack_abstract(wanted, stacking.is_scanned(stored))
         self._require_fit(stored, expected)
+        if only is not None:
+            wanted = {_in_items(path): wanted[_in_items(path)] for path in only}
+            abstract = params.unflatten(wanted)
+            expected = stacking.restack_abstract(wanted, stacking.is_scanned(stored))
         dtypes = {(str(stored[name].dtype), str(x.dtype)) for name, x in expected.items()}
         for old, new in sorted(dtypes):
             if old != new:
@@ -138,7 +148,7 @@ class Checkpoint:
 
         # Versions 1 and 2 have at most one sum, of the parameters or of the whole state.
         expected_sum = None
-        if record and not described:
+        if record and not described and only is None:
             expected_sum = record.weights_checksum if len(abstract) == 1 else record.checksum
         arrays: Leaves = {}
         total = 0

@@ -1,9 +1,8 @@
-"""Rules for the model: its architecture, its adapters, and the shards that it must divide into."""
+"""Rules for the model: its architecture, and the shards that it must divide into."""
 
 import functools
 from collections.abc import Iterator
 
-from maxtext.configs import schema
 from maxtext.configs.overrides import packaged
 from maxtext.configs.rules import mesh
 from maxtext.configs.schema import Config
@@ -19,7 +18,6 @@ _PLAIN = "gpt3", "llama2", "mistral", "qwen2", "qwen3"
 def obstacles_to_a_model(c: Config) -> Iterator[str]:
     """Refuses keys that describe no model."""
     yield from (conflicts := list(c.conflicts()))
-    yield from _adapters(c)
     if not conflicts:  # A family would stop at the first of them.
         yield from _refusals_of_the_family(c)
     if c.heads % (shards := mesh.least_size(c, "tensor")):
@@ -54,17 +52,6 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the size of a head, where other keys take its place."""
     return {"head_dim": "latent attention has its own sizes"} if c.attention_type == "mla" else {}
-
-
-def _adapters(c: Config) -> Iterator[str]:
-    enabled, rank, _, embeddings = (getattr(c, key) for key in schema.Lora.model_fields)
-    if embeddings and not enabled:
-        yield (
-            "lora.train_embeddings needs lora.enable_lora=True; without LoRA all weights are "
-            "trained, so remove the key"
-        )
-    if enabled and not rank:
-        yield "lora.enable_lora=True needs a lora.lora_rank, such as 16"
 
 
 def _refusals_of_the_family(c: Config) -> list[str]:

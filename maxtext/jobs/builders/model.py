@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from maxtext.configs import schema
+from maxtext.configs.rules import lora as lora_rules
 from maxtext.configs.rules import mesh as mesh_rules
 from maxtext.configs.rules import model as model_rules
 from maxtext.configs.schema import Config
@@ -44,7 +45,7 @@ log = logging.getLogger(__name__)
 
 def model_config(c: Config) -> ModelConfig:
     """Returns the model's config, for the current mesh. Raises UserError if keys conflict."""
-    refuse(model_rules.obstacles_to_a_model(c))
+    refuse([*model_rules.obstacles_to_a_model(c), *lora_rules.obstacles_to_a_model(c)])
     decoder = families.get(c.decoder_block).decoder(c)
     head_dtype = "float32" if c.logits_dot_in_fp32 else compute_dtype(c)
     head = HeadConfig(
