@@ -8,6 +8,8 @@ from maxtext.checkpoints.record import MARKER, METADATA, Damaged, Record, read_r
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.io import orbax_s3, storage
 
+CHECKPOINTS, BEST = "checkpoints", "best"  # In a run's folder. Each is a `CheckpointDirectory`.
+
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
@@ -30,7 +32,7 @@ class Saved:
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointDirectory:
-    """A run's `checkpoints` folder, which holds one folder for each saved step."""
+    """A folder of a run, such as `checkpoints`, which holds one folder for each saved step."""
 
     folder: str
 

@@ -5,12 +5,12 @@ It lies in Orbax's custom metadata, beside the `items` tree, so the tree itself 
 
 import dataclasses
 import json
-from typing import Any
+from typing import Any, TypedDict
 
 from maxtext.errors import UserError
 from maxtext.io import sealed, storage
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA = "_CHECKPOINT_METADATA"  # Orbax's file in each step's folder.
 MARKER = "commit_success.txt"  # Orbax writes it last.
 TOKENIZER_FOLDER = "tokenizer"  # Beside `items`, since version 3.
@@ -19,6 +19,22 @@ _KEY = "maxtext_forest"
 
 class Damaged(UserError):
     """A checkpoint that cannot be read, unlike one that does not fit the run."""
+
+
+class Results(TypedDict, total=False):
+    """A run's losses up to one step. What was never measured is absent."""
+
+    step: int
+    loss: float  # In training, of that step.
+    eval_data: str  # A digest of what all the following were measured on.
+    first_eval_loss: float  # Before the first step.
+    eval_step: int  # That of the latest evaluation.
+    eval_loss: float
+    eval_accuracy: float
+    best_step: int
+    best_eval_loss: float
+    loss_to_beat: float  # For early stopping.
+    evals_without_improvement: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +53,8 @@ class Record:
     # the digest of each file in TOKENIZER_FOLDER, by name.
     arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     tokenizer_files: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Version 4 added the rest.
+    results: Results = dataclasses.field(default_factory=lambda: Results())
 
     def to_metadata(self) -> dict[str, Any]:
         """Returns Orbax's custom metadata. MaxText reads its "scan_layers"."""
@@ -60,7 +78,7 @@ def require_arrays(items: str, named_by: str) -> None:
     if not storage.exists(f"{items}/_METADATA"):
         raise Damaged(
             f"{named_by}: there is no Orbax checkpoint at {items}; "
-            "give a folder such as .../checkpoints/STEP/items, or one with a config.json"
+            "give a run's folder, one such as .../checkpoints/STEP/items, or one with a config.json"
         )
 
 

@@ -70,6 +70,8 @@ class Saver:
         """
         self.wait()
         self._step = step
+        if step in self._manager.all_steps():  # A resumed run has bettered its best at that step.
+            self._manager.delete(step)
         log.info("Saving step %d to %s/%d", step, self._folder, step)
         # What a save allocates may split the step's free block, and the step then takes another.
         if self._spares_memory:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from maxtext.checkpoints import record
 from maxtext.checkpoints.directory import Saved
 from maxtext.checkpoints.huggingface import folder, settings
+from maxtext.checkpoints.naming import find_items
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 
 if TYPE_CHECKING:  # The config's loader opens a source too, and should not load JAX for it.
@@ -93,9 +94,9 @@ class OrbaxSource(WeightSource):
     """A checkpoint, ours or MaxText's."""
 
     def __init__(self, path: str) -> None:
-        self.name = record.items_folder(path)
+        self.name = find_items(path)
         self._saved = Saved.at(self.name)
-        self._record = self._saved.record if self._saved else None
+        self.record = self._saved.record if self._saved else None
 
     @property
     def keys(self) -> Keys:
@@ -103,11 +104,11 @@ class OrbaxSource(WeightSource):
 
     @property
     def origin(self) -> Keys:
-        return self._record.origin if self._record else {}
+        return self.record.origin if self.record else {}
 
     @property
     def tokenizer_fingerprint(self) -> str | None:
-        return self._record.data.get("tokenizer") if self._record else None
+        return self.record.data.get("tokenizer") if self.record else None
 
     @property
     def tokenizer_copy(self) -> TokenizerCopy | None:
@@ -134,7 +135,7 @@ class OrbaxSource(WeightSource):
         return max(trained, self.origin.get("max_position_embeddings") or 0)
 
     def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
-        state = self._checkpoint.restore({"params": {"params": abstract}}, stacking, self._record)
+        state = self._checkpoint.restore({"params": {"params": abstract}}, stacking, self.record)
         return state["params"]["params"]
 
     @functools.cached_property

@@ -3,7 +3,8 @@
 import contextlib
 
 from maxtext.checkpoints.directory import CheckpointDirectory, Saved
-from maxtext.checkpoints.record import Record, items_folder
+from maxtext.checkpoints.naming import find_items
+from maxtext.checkpoints.record import Record
 from maxtext.configs import schema
 from maxtext.configs.model_keys import as_settings, model_keys
 from maxtext.configs.model_names import model_file
@@ -68,5 +69,8 @@ def _is_gone(key: str, record: Record) -> bool:
         path = record.origin.get("start", {}).get("path", path)  # Made absolute, if it was local.
         if not (path.startswith("/") or storage.is_remote(path)):
             return False
-    marks = f"{storage.absolute(path)}/config.json", f"{items_folder(path)}/_METADATA"
+    try:
+        marks = f"{storage.absolute(path)}/config.json", f"{find_items(path)}/_METADATA"
+    except UserError:
+        return True
     return not any(map(storage.exists, marks))

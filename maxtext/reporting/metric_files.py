@@ -43,11 +43,12 @@ class MetricFiles(Tracker):
         """Adds the record of a step or of an evaluation. MaxText's files hold no other kind."""
         if not values.keys() & {_OF_A_STEP, _OF_AN_EVALUATION}:
             return
-        if not self._files or self._files[-1].first // self._period != step // self._period:
-            self._files.append(_File(step, step))
+        place = max(0, step)  # An evaluation before training has step -1.
+        if not self._files or self._files[-1].first // self._period != place // self._period:
+            self._files.append(_File(place, place))
         file = self._files[-1]
         file.lines.append(json_line(step, values, self._run_name))
-        file.last, file.has_news = step, True
+        file.last, file.has_news = place, True
 
     def flush(self) -> None:
         """Writes the files that have new records."""

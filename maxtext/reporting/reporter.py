@@ -84,32 +84,44 @@ class Reporter:
         note = f"step {step + 1}/{self.steps}  loss {metrics['loss']:.3f}  {speed:,.0f} tokens/s"
         self.show_progress((step + 1) / self.steps, note)
 
-    def evaluation(self, step: int, running: Iterable[tuple[Mapping[str, float], float]]) -> float:
+    def evaluation(
+        self,
+        step: int,
+        running: Iterable[tuple[Mapping[str, float], float]],
+        is_before_training: bool = False,
+    ) -> dict[str, float]:
         """Reports an evaluation as it goes. `running` is as `training.evaluation` yields it.
 
+        One before training counts as after the step before the first, which is usually -1.
+
         Returns:
-          Its mean loss, or NaN if no token counted.
+          Its metrics. "eval/avg_loss" is NaN if no token counted.
         """
-        log.info("Starting eval after train step %d", step)
+        when = f"before train step {step + 1}" if is_before_training else f"after train step {step}"
+        log.info("Starting eval %s", when)
+        # Under a progress bar, a line for every batch would bury the results.
+        level = logging.INFO if self.line_period == 1 else logging.DEBUG
         for index, (totals, seconds) in enumerate(running):
             values = _eval_values(totals)
-            log.info(
+            log.log(
+                level,
                 f"Completed eval step: {index}, seconds: {seconds:.3f}, "
                 f"running loss={values['eval/avg_loss']:.3f}, "
                 f"running perplexity={values['eval/avg_perplexity']:.3f}, "
-                f"running total_weights={totals['weight']:.1f}"
+                f"running total_weights={totals['weight']:.1f}",
             )
             for tracker in self.eval_batch_trackers:
                 tracker.write(index, values | {"eval/step_time_seconds": seconds})
         balance = f", avg_moe_lb_loss={values['eval/avg_moe_lb_loss']:.3f}"
         log.info(
-            f"Completed eval after train step {step}, loss={values['eval/avg_loss']:.3f}, "
+            f"Completed eval {when}, loss={values['eval/avg_loss']:.3f}, "
             f"perplexity={values['eval/avg_perplexity']:.3f}, "
             f"total_weights={totals['weight']:.1f}, avg_z_loss={values['eval/avg_z_loss']:.3f}"
             + (balance if "moe_lb_loss" in totals else "")
+            + (f", accuracy={values['eval/accuracy']:.4f}" if "eval/accuracy" in values else "")
         )
         self._write(step, values | self.describer.eval_metrics(values))
-        return values["eval/avg_loss"] if totals["weight"] else math.nan
+        return values if totals["weight"] else values | {"eval/avg_loss": math.nan}
 
     def before_saving(self) -> None:
         """Writes out the metrics so far, as a run that resumes will not report them again."""
@@ -187,6 +199,8 @@ def _eval_values(totals: Mapping[str, float]) -> dict[str, float]:
         "total_loss": loss,
         "total_weights": weight,
     }
+    if "correct" in sums:
+        values["accuracy"] = sums.pop("correct") / divisor
     for name, total in sums.items():
         values |= {name: total, f"avg_{name}": total / divisor}
     return {f"eval/{name}": value for name, value in values.items()}

@@ -155,8 +155,10 @@ class WeightsAndBiases(Tracker):
         log.info("Weights & Biases: %s", self._run.url or f"offline, in {self._run.dir}")
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
-        """Logs the values at this step."""
-        self._run.log(dict(values), step=step)
+        """Logs the values at this step. The service has no step -1, so that one goes with 0."""
+        if step < 0:
+            values = {f"before_training/{name}": value for name, value in values.items()}
+        self._run.log(dict(values), step=max(0, step))
 
     def flush(self) -> None:
         """Does nothing, as the client uploads by itself."""

@@ -13,6 +13,7 @@ from maxtext.data.loader import Loader
 from maxtext.models.weights import Tree
 from maxtext.reporting.reporter import Reporter
 from maxtext.run.job import Job
+from maxtext.run.results import Scoreboard
 from maxtext.run.target import Target
 from maxtext.runtime.compiler_options import Options
 from maxtext.runtime.step_file import StepFile
@@ -53,6 +54,7 @@ class CheckpointConfig:
     period_seconds: float  # Also each time so many have passed; 0 for never.
     on_start: bool  # Count step 0 as a multiple.
     on_completion: bool
+    keeps_best: bool = False  # Also save the weights whenever their evaluated loss is the lowest.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +62,18 @@ class EvalConfig:
     """When a run evaluates, and on what."""
 
     loader: Loader
-    interval: int
+    interval: int  # Not positive for none.
     first_step: int
     max_batches: float  # `math.inf` for all.
     target_loss: float = 0  # The run ends once the loss is at or below it; 0 for never.
+    at_ends: bool = False  # Also before the run's first step, and after its last.
+    patience: int = 0  # The run ends after so many evaluations without improvement; 0 for never.
+    min_delta: float = 0  # An improvement must be larger than this.
+
+    def is_periodic(self, step: int) -> bool:
+        """Returns whether the interval asks for an evaluation after this step."""
+        since = step - self.first_step
+        return self.interval > 0 and since >= 0 and since % self.interval == 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,20 +131,24 @@ class RunContext:
     Attributes:
       job: the job that is trained.
       steps: those that this start will make.
+      is_resumed: it goes on from a checkpoint of its own.
       frozen: the parameters of the job's frozen models.
       origin: of the weights.
       record: returns the record of a checkpoint after a step.
       target: of the evaluation's loss.
+      scoreboard: has the results so far.
       reporter: with the journal.
       cleanup: is closed after the last step, or an error.
     """
 
     job: Job
     steps: range
+    is_resumed: bool
     frozen: Mapping[str, Tree]
     origin: Origin
     record: Callable[[int], Record]
     target: Target
+    scoreboard: Scoreboard
     reporter: Reporter
     cleanup: ExitStack
 

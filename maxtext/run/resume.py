@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from maxtext.checkpoints.directory import CheckpointDirectory
-from maxtext.checkpoints.record import MARKER, Damaged, Record, items_folder, read_record
+from maxtext.checkpoints.directory import BEST, CheckpointDirectory
+from maxtext.checkpoints.naming import find_items
+from maxtext.checkpoints.record import MARKER, Damaged, Record, read_record, step_folder
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.models.weights import Tree
@@ -113,8 +114,13 @@ def _resume(
 
 def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -> Start:
     if config.start.full_state_path:
-        items = items_folder(config.start.full_state_path)
+        items = find_items(config.start.full_state_path)
         saved = read_record(items)
+        if step_folder(step_folder(items)).endswith(f"/{BEST}"):
+            raise UserError(
+                f"{items} holds a run's best weights, without their optimizer; give it as "
+                "load_parameters_path, and not as load_full_state_path"
+            )
         state = _restore(job, config, items, "load_full_state_path", abstract, saved)
         log.info("Starting from the weights, optimizer state and step of %s", items)
         rows = _data_position(saved, now, items, may_restart=True)

@@ -1,5 +1,6 @@
 """Trains a job, from wherever its run has got to."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -13,14 +14,15 @@ from typing import Any
 import jax
 
 from maxtext.checkpoints.checksum import checksum
-from maxtext.checkpoints.record import Record
+from maxtext.checkpoints.record import Record, Results
 from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
 from maxtext.errors import Stopped
 from maxtext.io import storage
-from maxtext.run import hooks, outputs, resume
+from maxtext.run import evaluating, hooks, outputs, resume
 from maxtext.run.config import RunConfig, RunContext
 from maxtext.run.job import Job
+from maxtext.run.results import Scoreboard
 from maxtext.run.target import Target
 from maxtext.runtime import ahead_of_time, cluster
 from maxtext.training import loop
@@ -52,6 +54,9 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     target = Target(config.evaluation.target_loss if config.evaluation else 0)
     if start.record and target.was_reached_in(start.record, start.step - 1):
         return
+    scoreboard = _scoreboard(config, start)
+    if _has_stopped_early(config, scoreboard, start):
+        return
     if not (steps := _steps_left(job, config, start)):
         return
     storage.require_writable(config.folder, "base_output_directory")
@@ -59,14 +64,24 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
 
     def record(step: int) -> Record:
         rows = _position_after(step, loader, config, start)
-        return Record(keys | target.recorded(), rows, loader.batch_size, data, start.origin)
+        own = Record(keys | target.recorded(), rows, loader.batch_size, data, start.origin)
+        return dataclasses.replace(own, results=scoreboard.results.copy())
 
     signals = StopSignals(config.checkpointing.period_seconds if config.checkpointing else 0)
     # The handlers outlast `cleanup`, so that a second signal cannot cut the last save short.
     with ExitStack() as handlers, outputs.open_reporter(job, config, steps) as reporter:
         with ExitStack() as cleanup:
             context = RunContext(
-                job, steps, frozen, start.origin, record, target, reporter, cleanup
+                job,
+                steps,
+                is_resumed=start.record is not None,
+                frozen=frozen,
+                origin=start.origin,
+                record=record,
+                target=target,
+                scoreboard=scoreboard,
+                reporter=reporter,
+                cleanup=cleanup,
             )
             attached = hooks.make_hooks(config, context)
             batches = cleanup.enter_context(closing(_batches(loader, config, start, len(steps))))
@@ -74,6 +89,8 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
                 compiling = compiler.submit(_step_compiler(job, config, abstract))
                 state = _first_state(job, config, start, abstract)  # Made meanwhile.
             step = compiling.result()
+            for hook in attached:
+                hook.before_first_step(state)
             with reporter.journal.doing("data"):  # Later waits are part of their steps' times.
                 first_batch = next(batches)
             handlers.enter_context(signals.installed())
@@ -90,9 +107,30 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
         if signal:
             fate = "saved; the same command goes on" if config.checkpointing else "not saved"
             raise Stopped(signal, f"step {last} is {fate}")
-    if steps.stop < job.step.steps and not target.recorded():
+    if last + 1 == steps.stop < job.step.steps and not target.recorded():
         log.warning("The data ran out after step %d; raise num_epoch to go on", last)
+    scoreboard.log_summary()
     log.info("Finished at step %d. The run is in %s", last, config.folder)
+
+
+def _scoreboard(config: RunConfig, start: resume.Start) -> Scoreboard:
+    saved: Results = start.record.results if start.record else {}
+    if not (evaluation := config.evaluation):
+        return Scoreboard(saved.copy())
+    return Scoreboard.resumed(saved, evaluating.data_digest(evaluation), evaluation.min_delta)
+
+
+def _has_stopped_early(config: RunConfig, scoreboard: Scoreboard, start: resume.Start) -> bool:
+    """Returns whether early stopping has ended the run at its checkpoint, and says so."""
+    patience = config.evaluation.patience if config.evaluation else 0
+    if not scoreboard.is_out_of_patience(patience):
+        return False
+    log.info(
+        f"This run is already finished: by step {start.step - 1} its loss had not improved in "
+        f"{scoreboard.evals_without_improvement} evaluations. To go on, set "
+        "early_stopping_patience above that, or to 0"
+    )
+    return True
 
 
 def _step_compiler(

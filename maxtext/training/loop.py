@@ -50,10 +50,12 @@ class Hook:
         it asked for, to end the run. The hooks after it are then told that the step is the last.
       needs_state: whether it needs the state, or idle devices, after this step. It must give the
         same answer in every process.
+      before_first_step: is shown the state that a start begins with. The loop's caller calls it.
     """
 
     after_step: Callable[[CompletedStep], bool | None]
     needs_state: Callable[[int], bool] = lambda step: False
+    before_first_step: Callable[[State], None] = lambda state: None
 
 
 def train(

@@ -1,10 +1,9 @@
-"""Rules for evaluation, profiling and trackers."""
+"""Rules for profiling and trackers."""
 
 from collections.abc import Iterator
 
 from maxtext.configs.schema import Config
 
-_OF_EVALUATION = "target_eval_loss", "eval_steps", "eval_start_step", "eval_per_device_batch_size"
 _OF_PROFILER = "profiler_steps", "skip_first_n_steps_for_profiler"
 
 
@@ -24,8 +23,6 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of what is switched off."""
     idle: dict[str, str] = {}
-    if c.eval_interval <= 0:
-        idle |= dict.fromkeys(_OF_EVALUATION, "eval_interval is not positive")
     if not c.profiler:
         idle |= dict.fromkeys(_OF_PROFILER, "no profiler is set")
     if not c.enable_wandb:

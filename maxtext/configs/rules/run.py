@@ -7,7 +7,7 @@ from maxtext.configs.schema import Config
 _OF_SAVING = (
     *("checkpoint_period", "checkpoint_period_seconds", "max_num_checkpoints_to_keep"),
     *("save_checkpoint_on_start", "save_checkpoint_on_completion", "async_checkpointing"),
-    *("checkpoint_storage_use_ocdbt", "checkpoint_storage_use_zarr3"),
+    *("checkpoint_storage_use_ocdbt", "checkpoint_storage_use_zarr3", "keep_best_checkpoint"),
 )
 
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from maxtext.configs import data_keys
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.jobs.builders.model import compute_dtype
@@ -42,7 +43,7 @@ def require_room_to_train(c: Config, job: Job) -> None:
     _require_room(c, job.mesh, batch, "the rows of a step", *keys)
     # A scan keeps each block's input for the backward pass, whatever is computed again.
     require_room_to_run(c, job.mesh, "per_device_batch_size", c.layers if c.scan_layers else 1)
-    if c.eval_interval > 0:
+    if data_keys.evaluates(c):
         require_room_to_run(c, job.mesh, "eval_per_device_batch_size")
 
 

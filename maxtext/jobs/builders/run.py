@@ -8,7 +8,7 @@ from typing import Any
 
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.tokenizer_copy import PATH_KEYS
-from maxtext.configs import loader, saved_config, schema
+from maxtext.configs import data_keys, loader, saved_config, schema
 from maxtext.configs.run_folder import output_folder, run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
@@ -142,12 +142,13 @@ def _checkpointing(setup: Setup, folder: str) -> CheckpointConfig:
         c.checkpoint_period_seconds,
         on_start=c.save_checkpoint_on_start,
         on_completion=c.save_checkpoint_on_completion,
+        keeps_best=c.keep_best_checkpoint and data_keys.evaluates(c),
     )
 
 
 def _evaluation(invocation: Invocation, setup: Setup, job: Job) -> EvalConfig | None:
     c = setup.config
-    if c.eval_interval <= 0:
+    if not data_keys.evaluates(c):
         if c.eval_files:
             log.warning("eval_files is not read, as eval_interval is not positive")
         return None
@@ -157,4 +158,7 @@ def _evaluation(invocation: Invocation, setup: Setup, job: Job) -> EvalConfig | 
         c.eval_start_step,
         max_batches=c.eval_steps if c.eval_steps > 0 else math.inf,
         target_loss=c.target_eval_loss,
+        at_ends=data_keys.evaluates_at_ends(c),
+        patience=c.early_stopping_patience,
+        min_delta=c.early_stopping_min_delta,
     )

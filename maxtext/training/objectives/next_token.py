@@ -2,13 +2,11 @@
 
 import dataclasses
 
-import jax
-
 from maxtext.data.batch import Batch
-from maxtext.models.model import Model, Output
+from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.reporting.losses import Loss, of_next_token
-from maxtext.training.losses import cross_entropy
+from maxtext.training.losses import cross_entropy, predictions
 from maxtext.training.objectives.base import LossSums, Objective, StepContext
 
 
@@ -21,7 +19,8 @@ class NextToken(Objective):
 
     def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         forward = self.model.forward(params, batch, context.dropout_keys)
-        sums = self._cross_entropy(forward.output, batch)
+        output = forward.output
+        sums = cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
         loss, weight = sums["loss"], batch.row_weights.sum()
         result = LossSums(loss, weight, {"lm_loss": loss}, {"z_loss": sums["z_loss"]})
         return result.with_auxiliary(forward, batch.row_weights)
@@ -29,13 +28,11 @@ class NextToken(Objective):
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         """Reports the auxiliary losses beside the loss, so that its exponent is a perplexity."""
         forward = self.model.forward(params, batch)
-        sums = self._cross_entropy(forward.output, batch)
-        result = LossSums(sums["loss"], batch.row_weights.sum(), {"z_loss": sums["z_loss"]})
+        sums = predictions.summed(forward.output, batch.targets, batch.weights, self.z_multiplier)
+        metrics = {"z_loss": sums["z_loss"], "correct": sums["correct"]}
+        result = LossSums(sums["loss"], batch.row_weights.sum(), metrics)
         result = result.with_auxiliary(forward, batch.row_weights)
         return dataclasses.replace(result, loss=sums["loss"])
 
     def losses(self) -> list[Loss]:
         return of_next_token(has_z_loss=bool(self.z_multiplier))
-
-    def _cross_entropy(self, output: Output, batch: Batch) -> dict[str, jax.Array]:
-        return cross_entropy.summed_loss(output, batch.targets, batch.weights, self.z_multiplier)
