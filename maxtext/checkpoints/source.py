@@ -3,6 +3,7 @@
 import abc
 import functools
 import logging
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from maxtext.checkpoints import record
@@ -17,6 +18,7 @@ if TYPE_CHECKING:  # The config's loader opens a source too, and should not load
     from maxtext.models.weights import Tree
 
 Keys = dict[str, Any]
+Paths = Collection[str]
 log = logging.getLogger(__name__)
 
 
@@ -61,6 +63,11 @@ class WeightSource(abc.ABC):
         """Whether every weight is known to be stored as bfloat16."""
         return False
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the blocks' matrices are stored as QLoRA keeps them."""
+        return False
+
     def require_present(self) -> None:  # noqa: B027
         """Raises UserError if there are no weights at the path, which opening may not notice.
 
@@ -76,8 +83,12 @@ class WeightSource(abc.ABC):
         """Returns the longest sequence that the weights were trained on, or else `default`."""
 
     @abc.abstractmethod
-    def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
+    def read(
+        self, weights: "Tree", abstract: "Tree", stacking: "Stacking", only: Paths | None = None
+    ) -> "Tree":
         """Returns the arrays for a tree of `Weight`s, with the dtypes and shardings of `abstract`.
+
+        With `only`, the whole tree must still fit, and just those paths are read.
 
         Raises:
           UserError: if the stored weights are not exactly those, or are damaged.
@@ -124,6 +135,10 @@ class OrbaxSource(WeightSource):
     def is_all_bfloat16(self) -> bool:
         return self.keys.get("weight_dtype") == "bfloat16"
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.keys.get("lora.lora_weight_qtype"))
+
     def require_present(self) -> None:
         record.require_arrays(self.name, "load_parameters_path")
 
@@ -134,9 +149,11 @@ class OrbaxSource(WeightSource):
         trained = self.keys.get("max_target_length", default)
         return max(trained, self.origin.get("max_position_embeddings") or 0)
 
-    def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
-        state = self._checkpoint.restore({"params": {"params": abstract}}, stacking, self.record)
-        return state["params"]["params"]
+    def read(
+        self, weights: "Tree", abstract: "Tree", stacking: "Stacking", only: Paths | None = None
+    ) -> "Tree":
+        state = {"params": {"params": abstract}}
+        return self._checkpoint.restore(state, stacking, self.record, only)["params"]["params"]
 
     @functools.cached_property
     def _checkpoint(self) -> Any:
@@ -153,6 +170,7 @@ class HuggingFaceSource(WeightSource):
     def __init__(self, found: folder.Folder) -> None:
         self.name, self._folder = found.name, found
         self._model = settings.describe(found)
+        self._has_been_read = False
 
     @functools.cached_property
     def keys(self) -> Keys:
@@ -180,14 +198,20 @@ class HuggingFaceSource(WeightSource):
     def longest_position(self, default: int) -> int:
         return self.origin["max_position_embeddings"] or 0
 
-    def read(self, weights: "Tree", abstract: "Tree", stacking: "Stacking") -> "Tree":
+    def read(
+        self, weights: "Tree", abstract: "Tree", stacking: "Stacking", only: Paths | None = None
+    ) -> "Tree":
         from maxtext.checkpoints.huggingface.read import read_weights
+        from maxtext.models.params import select
 
         layout, contents = self._model.layout, self._contents
+        abstract = abstract if only is None else select(abstract, only)
         arrays = read_weights(self.name, contents.tensors, layout, weights, abstract, stacking)
-        contents.log_changes(self.name)
-        for remark in layout.remarks(self._model.settings):
-            log.info("%s: %s", self.name, remark)
+        if not self._has_been_read:
+            contents.log_changes(self.name)
+            for remark in layout.remarks(self._model.settings):
+                log.info("%s: %s", self.name, remark)
+        self._has_been_read = True
         return arrays
 
     @functools.cached_property

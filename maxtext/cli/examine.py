@@ -26,6 +26,7 @@ class Verdict:
       obstacles: every reason to refuse the command.
       doubts: the further reasons that hold unless weights that were not read bring other keys.
       unused: the keys that were given and cannot act, each with the reason.
+      given: the names of the keys that were given, even with their default values.
     """
 
     config: Config
@@ -33,6 +34,7 @@ class Verdict:
     obstacles: list[str]
     doubts: list[str]
     unused: dict[str, str]
+    given: frozenset[str]
 
     def unused_lines(self) -> list[str]:
         """Returns a line for each reason, with its keys."""
@@ -69,7 +71,9 @@ def examine(command: Command, arguments: Sequence[str], reads_stored: bool = Tru
         *_keys_of_others(command, named, loaded),
         *(message for message in broken if message not in doubts),
     ]
-    return Verdict(config, job, obstacles, doubts, _unused(command, loaded))
+    return Verdict(
+        config, job, obstacles, doubts, _unused(command, loaded), frozenset(screened.given)
+    )
 
 
 def _keys_in(message: str) -> set[str]:

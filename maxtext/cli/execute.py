@@ -45,7 +45,8 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
         process.keep_freed_memory()
     job = pkgutil.resolve_name(verdict.job.definition)()
     with cluster.supervised(alone):
-        pkgutil.resolve_name(command.function)(Invocation(config, job, command_line, began))
+        invocation = Invocation(config, job, command_line, began, verdict.given)
+        pkgutil.resolve_name(command.function)(invocation)
 
 
 def _half_of_a_job() -> str:

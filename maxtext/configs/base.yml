@@ -310,6 +310,7 @@ profiler_steps: 5
 # For `maxtext sft`
 use_sft: false
 sft_train_on_completion_only: false
+automatic_sizes: []
 train_on_joined_threads: false
 
 # For `maxtext distill` and `maxtext teacher-logits`

@@ -10,10 +10,10 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 
-from maxtext.configs import data_keys, teacher
+from maxtext.configs import short_form, teacher
 from maxtext.configs.model_keys import as_settings, model_keys
 from maxtext.configs.model_names import model_file
-from maxtext.configs.overrides import PACKAGED, packaged
+from maxtext.configs.overrides import packaged
 from maxtext.configs.resumed_keys import resumed_keys
 from maxtext.configs.schema import Config
 from maxtext.configs.screening import Screened, screen
@@ -76,8 +76,10 @@ def resolve(
     if beneath != teacher.BASE_FILE and "load_parameters_path" in given:  # As when exporting.
         own["load_parameters_path"] = given["load_parameters_path"]
     is_nameless = resumes and is_null((below | own)["run_name"].value)
-    if is_nameless and (jobset := environment.get("JOBSET_NAME")):  # A restart has the same one.
+    jobset = environment.get("JOBSET_NAME")  # A restart has the same one.
+    if is_nameless and jobset:
         own["run_name"] = Setting(jobset, "JOBSET_NAME")
+    own |= short_form.implied_keys(validate(below | own), own, is_nameless and not jobset)
     theirs = teacher.resolve(below, given, teachers, reads_stored) if teachers else None
     if theirs or reads_stored:
         below |= as_settings(teacher.vocabulary_keys(theirs, own), own, "the teacher")
@@ -85,10 +87,7 @@ def resolve(
         brought = model_file(own)
     else:
         brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
-    config, obstacles = validate(below | brought | own), screened.obstacles
-    if "dataset_type" not in own or own["dataset_type"].origin.startswith(f"{PACKAGED}{os.sep}"):
-        config = data_keys.with_implied_type(config)
-    config = with_default_data(config)
+    config, obstacles = with_default_data(validate(below | brought | own)), screened.obstacles
     if theirs:
         obstacles = [*obstacles, *teacher.conflicts(config, theirs, teachers)]
         config = teacher.with_overrides(config, theirs)

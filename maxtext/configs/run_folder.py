@@ -11,7 +11,7 @@ _TRAINING_FILES = {"files": "train_files", "grain": "grain_train_files", "hf": "
 
 def run_name(c: Config) -> str:
     """Returns the run's name, with a short name of the training data in place of "{data}"."""
-    return c.run_name.replace("{data}", re.sub(r"\W+", "_", _name_of_data(c)).strip("_"))
+    return c.run_name.replace("{data}", re.sub(r"\W+", "_", name_of_data(c)).strip("_"))
 
 
 def output_folder(c: Config) -> str:
@@ -24,7 +24,7 @@ def run_folder(c: Config) -> str:
     return f"{output_folder(c)}/{run_name(c)}"
 
 
-def _name_of_data(c: Config) -> str:
+def name_of_data(c: Config) -> str:
     """Returns the last plain part of the training data's path."""
     if c.dataset_type not in _TRAINING_FILES:
         return c.dataset_type

@@ -34,7 +34,7 @@ class Run(Keys):
     """The run"""
 
     run_name: str
-    """The run's folder, which it resumes. `{data}` is the data's name. Empty takes JOBSET_NAME."""
+    """The run's folder, which it resumes. `{data}` is the data's name. `sft` can make one up."""
     base_output_directory: str
     """Holds the runs' folders, locally or in a bucket. Empty means ./maxtext_output."""
     steps: SizeOrAuto
@@ -414,6 +414,8 @@ class FineTuning(Keys):
     """The job is fine-tuning. `sft` sets it; `plan`, `prepare` and `inspect` follow it."""
     sft_train_on_completion_only: bool
     """Train only on the assistant's turns."""
+    automatic_sizes: list[Literal["max_target_length", "per_device_batch_size"]]
+    """Choose these from the examples. With train_files and no dataset_type: those not given."""
     train_on_joined_threads: bool
     """Also train on threads where they see their siblings, as ThreadWeaver does."""
 

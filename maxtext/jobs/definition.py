@@ -76,12 +76,14 @@ class Invocation:
       job: the job that the command runs, or is about.
       command_line: as it was typed, for a shell, without the secret key.
       began: the `time.monotonic()` at which the command started.
+      given: the names of the keys that the user gave, even with their default values.
     """
 
     config: Config
     job: JobDefinition
     command_line: str = ""
     began: float = dataclasses.field(default_factory=time.monotonic)
+    given: frozenset[str] = frozenset()
 
 
 def make_loader(c: Config, rows: Dataset, batch_size: int, mesh: Mesh) -> Loader:

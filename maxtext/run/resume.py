@@ -191,10 +191,11 @@ def _data_position(saved: Record | None, now: Record, items: str, may_restart: b
         return 0
     if saved.data == now.data:
         return saved.rows
-    changes = _differences(saved.data, now.data)
+    was, is_now = ({"eval_fraction": 0.0} | own.data for own in (saved, now))
+    changes = _differences(was, is_now)
     if "tokenizer" in changes:
         cause = "the tokenizer has changed (or add_bos, or add_eos)"
-    elif saved.data.keys() == now.data.keys() and changes.keys() <= now.config.keys():
+    elif was.keys() == is_now.keys() and changes.keys() <= now.config.keys():
         cause = "the rows have changed: " + "; ".join(changes.values())  # Only settings differ.
     else:
         cause = "the data has changed"

@@ -7,6 +7,7 @@ What depends on that number is checked when the devices are known, in `parallel/
 import math
 from collections.abc import Iterator
 
+from maxtext.configs import data_keys
 from maxtext.configs.schema import Config
 
 
@@ -46,7 +47,7 @@ def obstacles_to_a_step(c: Config) -> Iterator[str]:
 
 def obstacles_to_a_run(c: Config) -> Iterator[str]:
     """Refuses an evaluation batch that the mesh could not split."""
-    if c.eval_interval > 0 and c.eval_per_device_batch_size:
+    if data_keys.evaluates(c) and c.eval_per_device_batch_size:
         yield from _too_few_rows(c, "eval_per_device_batch_size")
 
 

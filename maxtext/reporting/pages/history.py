@@ -72,14 +72,17 @@ class RunHistory:
 
     @functools.cached_property
     def stretches(self) -> list[Stretch]:
-        """Which start made which of the run's steps. There is at least one stretch."""
+        """Which start made which of the run's steps. There is at least one stretch.
+
+        The first starts at -1, the step of an evaluation before training.
+        """
         stepped = [start for start in self.starts if start.seconds.get("steps")]
         found, stop = [], math.inf
         for start in reversed(stepped or self.starts[-1:] or [Attempt({}, 0)]):
             if start.first_step < stop:
                 found.append(Stretch(start, start.first_step, stop))
                 stop = start.first_step
-        return [found[-1]._replace(first=0), *reversed(found[:-1])]
+        return [found[-1]._replace(first=-1), *reversed(found[:-1])]
 
     @property
     def kept_starts(self) -> list[Attempt]:
