@@ -35,12 +35,17 @@ class _HubFile(storage.File):
 
 
 def download(
-    repository: str, names: Sequence[str], token: str, rare: Sequence[str] = ()
+    repository: str,
+    names: Sequence[str],
+    token: str,
+    rare: Sequence[str] = (),
+    revision: str | None = None,
 ) -> dict[str, str]:
     """Downloads the named files of a model repository, and returns their local paths by name.
 
     The first file must exist. Others that the repository lacks are left out. Offline, so are the
-    `rare` ones that the hub's cache knows nothing about, with a warning.
+    `rare` ones that the hub's cache knows nothing about, with a warning. `revision` is a commit;
+    None takes the newest.
     """
     import huggingface_hub
     from huggingface_hub import errors
@@ -48,12 +53,15 @@ def download(
     paths = {}
     for name in names:
         try:
-            paths[name] = huggingface_hub.hf_hub_download(repository, name, token=token or None)
+            paths[name] = huggingface_hub.hf_hub_download(
+                repository, name, revision=revision, token=token or None
+            )
         except Exception as error:  # Its network errors share no base class with its own.
             # Offline, a file counts as absent only if the hub's cache has recorded that it is.
             absent = isinstance(error, errors.EntryNotFoundError) and (
                 not isinstance(error, errors.LocalEntryNotFoundError)
-                or huggingface_hub.try_to_load_from_cache(repository, name) is not None
+                or huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
+                is not None
             )
             absent |= _status(error.__cause__) == 404  # A mirror may not say what is missing.
             if not absent and name in rare and isinstance(error, errors.LocalEntryNotFoundError):

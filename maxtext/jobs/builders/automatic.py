@@ -4,21 +4,18 @@ A checkpoint records what was chosen, and a run that resumes keeps that, on any 
 """
 
 import logging
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from maxtext.checkpoints.source import OrbaxSource
 from maxtext.configs.schema import AUTO, Config
+from maxtext.jobs.builders.memory import device_bytes, matmul_output_bytes
 from maxtext.jobs.builders.model import inference_dtype, model_config
-from maxtext.jobs.builders.room import device_bytes
 from maxtext.models.model import Model
-from maxtext.models.weights import Role, Weight
-from maxtext.parallel import axes, exchange, matmul
+from maxtext.parallel import matmul
 from maxtext.runtime import cluster, hardware
 from maxtext_kernels import cpu
 
@@ -81,7 +78,7 @@ def _remat_policy(c: Config, mesh: Mesh, frozen: Iterable[Model]) -> tuple[str, 
     model = Model(model_config(c))
     state = device_bytes(model.abstract_params(mesh)) * _copies_of_the_weights(c)
     free = max(0, limit - state - device_bytes([own.abstract_params(mesh) for own in frozen]))
-    kept = _kept_bytes(c, model)
+    kept = matmul_output_bytes(c, model)
     sizes = f"{kept / hardware.GIB:,.2f} GiB of the {free / hardware.GIB:,.1f} GiB that are free"
     if kept <= free * _SHARE_OF_FREE_MEMORY:
         return "minimal", f"it computes no matmul twice, and keeps about {sizes}"
@@ -93,27 +90,6 @@ def _copies_of_the_weights(c: Config) -> int:
     if getattr(c, "lora.enable_lora") and not getattr(c, "lora.train_embeddings"):
         return 1
     return 3 + 2 * 4 // jnp.dtype(c.weight_dtype).itemsize
-
-
-def _kept_bytes(c: Config, model: Model) -> float:
-    """Returns the size of the outputs of the blocks' matmuls, for a microbatch on one device."""
-
-    def values(weight: Weight) -> int:
-        # Devices that split the weights over `tensor` each hold the whole of a block's width.
-        copies = axes.size("tensor") if weight.axes[-1] == "embed" else 1
-        return math.prod(weight.shape[weight.inputs :]) * (weight.layers or 1) * copies
-
-    matrices = [weight for weight in jax.tree.leaves(model.weights) if weight.role == Role.MATRIX]
-    tokens = c.per_device_batch_size * c.max_target_length
-    # A token takes only some experts, and only their input projections are kept.
-    of_experts: float = c.num_experts_per_tok * sum(
-        weight.shape[-1] * (weight.layers or 1)
-        for weight in jax.tree.leaves(model.weights)
-        if weight.role is Role.EXPERTS and weight.axes[-1] == "mlp"
-    )
-    if axes.size("expert") > 1:
-        of_experts *= exchange.SLACK
-    return tokens * (sum(map(values, matrices)) + of_experts) * jnp.dtype(c.dtype).itemsize
 
 
 def _say(key: str, value: str, reason: str) -> str:

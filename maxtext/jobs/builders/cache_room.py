@@ -14,7 +14,7 @@ from maxtext.inference.capacity import Capacity, fewest_pages
 from maxtext.inference.decoder import PAGE, Decoder
 from maxtext.inference.engine import shares_prefixes
 from maxtext.inference.requests import Request
-from maxtext.jobs.builders.room import device_bytes
+from maxtext.jobs.builders.memory import device_bytes
 from maxtext.runtime import cluster, hardware
 
 _SHARE = 0.75  # Of the memory that the weights leave. The rest is for a chunk's activations.

@@ -1,64 +1,100 @@
 """Refuses sizes that cannot fit a device, before any data is read or anything is compiled.
 
-These are lower bounds, to catch a slip of a few zeros. `maxtext plan` has the real figures.
+Only a lower bound refuses. `maxtext plan` has the real figures.
 """
 
-import math
-from typing import Any
+import logging
+from collections.abc import Iterator
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from maxtext.configs import data_keys
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
+from maxtext.jobs.builders import memory
+from maxtext.jobs.builders.memory import Memory
 from maxtext.jobs.builders.model import compute_dtype
 from maxtext.run.job import Job
 from maxtext.runtime import hardware
+from maxtext.runtime.hardware import GIB
 
 _BYTES_OF_A_SLOT = 20  # A batch has at least five arrays of 32 bits.
 _SIZES_OF_A_MODEL = (
     *("vocab_size", "base_emb_dim", "base_mlp_dim", "base_num_decoder_layers"),
     *("base_num_query_heads", "head_dim", "global_parameter_scale"),
 )
-
-
-def device_bytes(arrays: Any) -> int:
-    """Returns what a tree of arrays takes of each device. Those offloaded to the host take none."""
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(arrays)
-        if leaf.sharding.memory_kind != "pinned_host"
-    )
+log = logging.getLogger(__name__)
 
 
 def require_room_to_train(c: Config, job: Job) -> None:
-    """Raises UserError if the state, a batch or a microbatch's activations alone are too large."""
-    state = device_bytes(job.abstract_state())
-    _require_room(c, job.mesh, state, "the weights and the optimizer", *_SIZES_OF_A_MODEL)
+    """Logs the memory that a step is expected to take. Raises UserError if it cannot fit."""
     rows_key = "global_batch_size" if c.global_batch_size else "gradient_accumulation_steps"
     batch = job.loader.batch_size * c.max_target_length * _BYTES_OF_A_SLOT / job.mesh.size
     keys = "per_device_batch_size", rows_key, "max_target_length"
     _require_room(c, job.mesh, batch, "the rows of a step", *keys)
-    # A scan keeps each block's input for the backward pass, whatever is computed again.
-    require_room_to_run(c, job.mesh, "per_device_batch_size", c.layers if c.scan_layers else 1)
+    needs, limit = memory.estimate(c, job), hardware.memory_limit(list(job.mesh.devices.flat))
+    if limit and needs.least > limit:
+        raise UserError(
+            f"a step would take at least {needs.least / GIB:,.1f} GiB of each device, which has "
+            f"{limit / GIB:,.1f} GiB ({needs.parts()}). Try {_remedies(c, needs, limit)}"
+        )
     if data_keys.evaluates(c):
         require_room_to_run(c, job.mesh, "eval_per_device_batch_size")
+    of_limit = f", of {limit / GIB:,.1f}" if limit else ""
+    log.info(
+        f"Memory: about {needs.expected / GIB:,.1f} GiB on each device{of_limit} ({needs.parts()})"
+    )
+    if limit and needs.expected > limit:
+        log.warning(f"That may not fit. If it does not, try {_remedies(c, needs, limit)}")
 
 
-def require_room_to_run(c: Config, mesh: Mesh, rows_key: str, layers_kept: int = 1) -> None:
+def _remedies(c: Config, needs: Memory, limit: int) -> str:
+    """Returns the keys that would save memory, those for the larger part first."""
+    state = needs.weights + needs.optimizer + needs.gradients
+    for_state, for_rows = list(_smaller_state(c)), list(_fewer_activations(c))
+    if state > limit and state > needs.kept:
+        remedies = for_state  # No change to the rows would be enough.
+    else:
+        remedies = for_state + for_rows if state > needs.expected / 2 else for_rows + for_state
+    return "; ".join([*remedies, "or more devices"])
+
+
+def _smaller_state(c: Config) -> Iterator[str]:
+    if not c.load_parameters_path:
+        yield f"a smaller model than {_values(c, *_SIZES_OF_A_MODEL)}"
+    elif not getattr(c, "lora.enable_lora"):
+        yield "lora.enable_lora=True lora.lora_rank=16, which trains only a small adapter"
+    if c.load_parameters_path and getattr(c, "lora.lora_weight_qtype") != "nf4":
+        yield "lora.lora_weight_qtype=nf4, with LoRA, which keeps the frozen matrices in 4 bits"
+    if c.weight_dtype == "float32":
+        yield "weight_dtype=bfloat16, which halves the weights"
+
+
+def _fewer_activations(c: Config) -> Iterator[str]:
+    if c.remat_policy != "full":
+        yield "remat_policy=full"
+    if c.per_device_batch_size > 1:
+        rows = _values(c, "per_device_batch_size")
+        yield f"fewer rows than {rows}, with more gradient_accumulation_steps"
+    yield f"shorter rows than {_values(c, 'max_target_length')}"
+
+
+def require_room_to_run(c: Config, mesh: Mesh, rows_key: str) -> None:
     """Raises UserError if the hidden states of one batch are too large. A key gives its rows."""
     slots = getattr(c, rows_key) * c.max_target_length
-    size = slots * c.width * jnp.dtype(compute_dtype(c)).itemsize * layers_kept
+    size = slots * c.width * jnp.dtype(compute_dtype(c)).itemsize
     _require_room(c, mesh, size, "the activations", rows_key, "max_target_length", "base_emb_dim")
 
 
 def _require_room(c: Config, mesh: Mesh, size: float, what: str, *keys: str) -> None:
     limit = hardware.memory_limit(list(mesh.devices.flat))
     if limit and size > limit:
-        values = ", ".join(f"{key}={getattr(c, key):.12g}" for key in keys)
         raise UserError(
-            f"{what} would take at least {size / hardware.GIB:,.1f} GiB of each device, which has "
-            f"{limit / hardware.GIB:,.1f} GiB. Lower one of {values}; or use more devices"
+            f"{what} would take at least {size / GIB:,.1f} GiB of each device, which has "
+            f"{limit / GIB:,.1f} GiB. Lower one of {_values(c, *keys)}; or use more devices"
         )
+
+
+def _values(c: Config, *keys: str) -> str:
+    return ", ".join(f"{key}={getattr(c, key):.12g}" for key in keys)
