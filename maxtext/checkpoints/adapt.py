@@ -1,4 +1,4 @@
-"""Fits stored weights to a model that has more: new LoRA adapters, or new tokens."""
+"""Fits stored weights to a model that has more: LoRA's adapters, new or stored, or new tokens."""
 
 import dataclasses
 import logging
@@ -9,11 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from maxtext.checkpoints.finite import require_finite
+from maxtext.checkpoints import quantize
+from maxtext.checkpoints.adapters.base_check import check_base
+from maxtext.checkpoints.adapters.stored import StoredAdapter
 from maxtext.checkpoints.source import WeightSource
 from maxtext.data.text.tokenizers import Tokenizer
+from maxtext.errors import UserError
 from maxtext.models import init, params
+from maxtext.models.architecture import Architecture
 from maxtext.models.model import Model
+from maxtext.models.params import EMBEDDING, Leaves
 from maxtext.models.weights import Role, Tree
 
 log = logging.getLogger(__name__)
@@ -24,14 +29,16 @@ class Additions:
     """What a model has that its source lacks.
 
     Attributes:
-      adapters: LoRA's matrices, if the model has any, are made from `seed` and not read.
+      adapters: LoRA's matrices, if the model has any, are not read from the source.
       tokens_of: the embedding and the head get rows for the tokens that this tokenizer adds.
-      seed: of the new adapters.
+      seed: of new adapters.
+      restored: the adapters come from this, and not from the seed; beside it, the model's keys.
     """
 
     adapters: bool = False
     tokens_of: Tokenizer | None = None
     seed: int = 0
+    restored: tuple[StoredAdapter, Architecture] | None = None
 
 
 def load_parameters(source: WeightSource, model: Model, mesh: Mesh, additions: Additions) -> Tree:
@@ -41,29 +48,45 @@ def load_parameters(source: WeightSource, model: Model, mesh: Mesh, additions: A
       UserError: if the stored weights do not fit, are damaged, or are not finite.
     """
     config, stored_model = model.config, model
-    if additions.tokens_of:
+    if additions.tokens_of or additions.restored:
         rows = min(source.vocab_size(config.vocab_size), config.vocab_size)
         stored_model = Model(dataclasses.replace(config, vocab_size=rows))
-    weights = params.flatten(model.weights)
-    new = params.with_role(model.weights, Role.ADAPTER) if additions.adapters else frozenset()
-    stored = weights.keys() - new
-    loaded = source.read(
-        params.select(stored_model.weights, stored),
-        params.select(stored_model.abstract_params(mesh), stored),
-        model.stacking,
-    )
-    if not source.reads_only_finite:
-        require_finite(loaded, source.name)
+    weights, leaves = params.flatten(model.weights), {}
+    if additions.restored:
+        leaves = _read_adapter(*additions.restored, source, stored_model, mesh)
+    elif additions.adapters:
+        new = params.select(model.weights, params.with_role(model.weights, Role.ADAPTER))
+        made = init.initialize(new, model.stacking, additions.seed, config.weight_dtype, mesh)
+        leaves = params.flatten(made)
+    rest = weights.keys() - leaves.keys()
+    leaves |= quantize.read(source, stored_model, mesh, rest, has_adapters=not additions.adapters)
     log.info("Loaded the weights of %s", source.name)
-    adapters = params.select(model.weights, new)
-    made = init.initialize(adapters, model.stacking, additions.seed, config.weight_dtype, mesh)
-    leaves = params.flatten(loaded) | params.flatten(made)
-    if tokenizer := additions.tokens_of:
-        for path in sorted(params.with_role(model.weights, Role.EMBEDDING, Role.HEAD)):
-            weight = weights[path]
-            like, axis = weight.abstract(config.weight_dtype, mesh), weight.axes.index("vocab")
-            leaves[path] = _with_new_tokens(leaves[path], axis, like, tokenizer)
+    if additions.restored:
+        check_base(additions.restored[0], source, model, leaves)
+        log.info("Loaded the adapter %s", additions.restored[0].name)
+    for path in sorted(params.with_role(model.weights, Role.EMBEDDING, Role.HEAD)):
+        like, axis = (
+            weights[path].abstract(config.weight_dtype, mesh),
+            weights[path].axes.index("vocab"),
+        )
+        if additions.tokens_of:
+            leaves[path] = _with_new_tokens(leaves[path], axis, like, additions.tokens_of)
+        elif (rows := leaves[path].shape[axis]) != config.vocab_size:
+            raise UserError(
+                f"vocab_size={config.vocab_size} does not fit the weights, which have {rows} "
+                "tokens; remove the key"
+            )
     return params.unflatten(leaves)
+
+
+def _read_adapter(
+    adapter: StoredAdapter, keys: Architecture, base: WeightSource, model: Model, mesh: Mesh
+) -> Leaves:
+    def base_table(path: str) -> Leaves:
+        own = quantize.with_tables_of(base, model)
+        return quantize.read(base, own, mesh, [EMBEDDING if own.config.head.tied else path])
+
+    return adapter.read(model, keys, mesh, base_table)
 
 
 def _with_new_tokens(table: jax.Array, axis: int, like: Any, tokenizer: Tokenizer) -> jax.Array:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from maxtext.checkpoints.adapters import stored as adapters
 from maxtext.checkpoints.source import OrbaxSource, open_weights
 from maxtext.configs import schema, values
 from maxtext.configs.model_names import model_file
 from maxtext.configs.validation import coerce
 from maxtext.configs.values import Setting, Settings
-from maxtext.errors import shorten
+from maxtext.errors import UserError, shorten
 
 
 def model_keys(given: Settings) -> Settings:
@@ -18,14 +19,53 @@ def model_keys(given: Settings) -> Settings:
 
 
 def weights_keys(given: Settings, from_file: Settings) -> Settings:
-    """Returns the keys that the weights record, with the model file's. Empty if they have none."""
+    """Returns the keys that the weights record, with the model file's. Empty if they have none.
+
+    An adapter's keys lie over its base's, and name that base if the user does not.
+    """
+    if not (path := _text(given, adapters.KEY)) or _text(given, "load_full_state_path"):
+        return _keys_of_a_whole_model(given, from_file)
+    token = _text(given, "hf_access_token")
+    adapter = adapters.open_adapter(path, token)
+    base = _text(given, "load_parameters_path") or adapter.default_weights()
+    named = {"load_parameters_path": Setting(base, adapter.name)}
+    try:
+        weights = open_weights(base, token)
+    except UserError as error:
+        if _text(given, "load_parameters_path"):
+            raise
+        raise UserError(
+            f"{adapters.KEY}: the base that {adapter.name} records cannot be read, so name it "
+            f"with load_parameters_path: {error}"
+        ) from None
+    keys = _keys_of_a_whole_model(given | named, from_file) or from_file
+    if adapter.is_part_of(base):
+        return keys | named
+    if weights.keys.get("lora.enable_lora"):
+        raise UserError(
+            f"{weights.name} has an adapter of its own, and {adapters.KEY} names another. Name "
+            "that one's base with load_parameters_path; or merge the first with `maxtext export`"
+        )
+    adapter.require_fit(weights)
+    own = {name: x for name, x in adapter.keys.items() if name in schema.RECORDED_KEYS}
+    return keys | as_settings(own, given, adapter.name) | named
+
+
+def _text(given: Settings, key: str) -> str:
+    """Returns the value of a key that holds text; empty if it is not given, or is null."""
+    text = str(given.get(key, Setting("")).value)
+    return "" if values.is_null(text) else text
+
+
+def _keys_of_a_whole_model(given: Settings, from_file: Settings) -> Settings:
     for key in "load_parameters_path", "load_full_state_path":
-        if key not in given or values.is_null(path := str(given[key].value)):
+        if not (path := _text(given, key)):
             continue
-        token = str(given.get("hf_access_token", Setting("")).value)
-        token = "" if values.is_null(token) else token
+        token = _text(given, "hf_access_token")
         source = open_weights(path, token) if key == "load_parameters_path" else OrbaxSource(path)
         if not source.keys:
+            if adapters.is_peft_folder(path):
+                raise UserError(f"{key}: {path} is an adapter; name it with {adapters.KEY}")
             continue
         stored = {name: x for name, x in source.keys.items() if name in schema.RECORDED_KEYS}
         if source.fixed_keys:

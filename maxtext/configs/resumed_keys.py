@@ -14,6 +14,7 @@ from maxtext.configs.values import Settings
 from maxtext.errors import UserError
 from maxtext.io import storage
 
+_ADAPTER = "lora.lora_restore_path"
 _TOKENIZER_KEYS = (
     "tokenizer_type",
     "tokenizer_path",
@@ -50,6 +51,10 @@ def resumed_keys(c: Config, given: Settings) -> Settings:
 def _model_keys(c: Config, given: Settings, saved: Saved) -> Settings:
     key = "load_parameters_path" if c.load_parameters_path else "load_full_state_path"
     recorded = saved.record.config
+    if (adapter := getattr(c, _ADAPTER)) and adapter == recorded.get(_ADAPTER):
+        names = [*schema.RECORDED_KEYS, "load_parameters_path"]
+        stored = {name: recorded[name] for name in names if name in recorded}
+        return model_file(given) | as_settings(stored, given, saved.folder)
     if not getattr(c, key) or getattr(c, key) != recorded.get(key):
         return model_keys(given)
     if not _is_gone(key, saved.record):

@@ -18,7 +18,7 @@ BASE_FILE = "post_train/distillation.yml"
 _OWN_KEYS = [
     *schema.RECORDED_KEYS,
     *(key for key in schema.Computation.model_fields if key not in schema.COMPILING_KEYS),
-    *("model_name", "override_model_config", "load_parameters_path"),
+    *("model_name", "override_model_config", "load_parameters_path", "lora.lora_restore_path"),
 ]
 
 
@@ -48,7 +48,8 @@ def resolve(below: Settings, shared: Settings, own: Settings, reads_weights: boo
     Of the job's keys it leaves out those that name the student's weights, and those that the
     teacher's own weights record.
     """
-    students = ["load_parameters_path", "load_full_state_path", *schema.Lora.model_fields]
+    students = ["load_parameters_path", "load_full_state_path", "lora.lora_restore_path"]
+    students += schema.Lora.model_fields
     token = {key: setting for key, setting in shared.items() if key == "hf_access_token"}
     if recorded := weights_keys(token | own, {}) if reads_weights else {}:
         has_tokenizer = "tokenizer_type" in recorded

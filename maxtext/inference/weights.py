@@ -19,7 +19,7 @@ from maxtext.parallel import matmul
 from maxtext_kernels.cpu_decode import PANEL
 
 _INT8_MAX = 127
-_MATRICES = Role.MATRIX, Role.HEAD, Role.ADAPTER
+_MATRICES = Role.MATRIX, Role.HEAD, Role.ADAPTER, Role.SCALE
 
 
 class Weights(NamedTuple):
@@ -61,7 +61,13 @@ def prepare(model: Model, params: Tree, int8: bool, donate: bool) -> Weights:
         # The lookup of a token is not rounded, so the head needs a copy of its own.
         head = converted(leaves[head_path].astype(rounding), declared[head_path], True, True)
     for path, weight in declared.items():
-        if weight.is_of_experts:
+        if weight.dtype:  # QLoRA's matrices stay as they are, and each step widens them.
+            array = leaves[path]
+            is_dense = not weight.is_of_experts
+            leaves[path] = (
+                _as_it_lies(array, weight) if is_dense else StoredExperts(array, None, None)
+            )
+        elif weight.is_of_experts:
             leaves[path] = _of_experts(leaves[path], weight, config.dtype, int8, donate)
         elif weight.role in (*_MATRICES, Role.EMBEDDING, Role.POSITIONS):
             is_head = path == head_path and head is None

@@ -8,6 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from maxtext.checkpoints import adapt
+from maxtext.checkpoints.adapters.stored import StoredAdapter
 from maxtext.checkpoints.directory import Saved
 from maxtext.checkpoints.source import OrbaxSource, WeightSource, open_weights
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
@@ -18,7 +19,7 @@ from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
 from maxtext.io import hub
 from maxtext.jobs import default_tokenizer, tokenizer_choice
-from maxtext.jobs.stored_keys import follow_weights
+from maxtext.jobs.stored_keys import follow_adapter, follow_weights, separate_adapter
 from maxtext.models.config import ModelConfig
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
@@ -46,7 +47,8 @@ class Setup:
         self._copy = resumed.tokenizer if resumed else _tokenizer_copy_of_weights(config)
         config = tokenizer_choice.with_recorded_paths(config, self._copy)
         self.resumed_keys = resumed.record.config if resumed else {}
-        self.config = follow_weights(config, may_download, self.resumed_keys)
+        config = follow_weights(config, may_download, self.resumed_keys)
+        self.config = follow_adapter(config, self.resumed_keys)
         self.may_download, self.training_files = may_download, set[str]()
         self._make_room_for_tags()
 
@@ -87,8 +89,7 @@ class Setup:
         keys = default_tokenizer.default_keys(c) if default_tokenizer.may_have_default(c) else {}
         if not keys:
             return self.tokenizer
-        self._set_tokenizer_keys(keys)
-        self.__dict__.pop("_opened_tokenizer", None)
+        self.use_tokenizer(keys)
         try:
             tokenizer = self.tokenizer
         except hub.Unavailable as error:
@@ -99,6 +100,11 @@ class Setup:
             ) from None
         self._make_room_for_tags()
         return tokenizer
+
+    def use_tokenizer(self, keys: Mapping[str, Any]) -> None:
+        """Takes these keys, and opens the tokenizer that they name when it is next asked for."""
+        self._set_tokenizer_keys(keys)
+        self.__dict__.pop("_opened_tokenizer", None)
 
     def forgo_download_of_tokenizer(self) -> None:
         """Drops a tokenizer_path of MaxText's that leads nowhere, for a job that has no text."""
@@ -128,17 +134,31 @@ class Setup:
         """What load_parameters_path names. That key must be set."""
         return open_weights(self.config.load_parameters_path, self.config.hf_access_token)
 
+    @functools.cached_property
+    def adapter(self) -> StoredAdapter | None:
+        """What lora.lora_restore_path names, if it is set, and `weights` do not hold it."""
+        return separate_adapter(self.config)
+
+    @property
+    def is_all_bfloat16(self) -> bool:
+        """Whether bfloat16 holds all that is loaded. New rows and adapters may be finer."""
+        return self.weights.is_all_bfloat16 and not (self.config.parallel_threads or self.adapter)
+
     def load_parameters(self, model: Model, mesh: Mesh, source: WeightSource | None = None) -> Tree:
         """Returns the stored weights, with any adapters and tags that they lack added.
 
-        They are those of load_parameters_path, unless another source is given.
+        They are those of load_parameters_path and lora.lora_restore_path, unless
+        another source is given.
         """
         config, source = self.config, source or self.weights
-        lacks_tags = config.parallel_threads and not source.keys.get("parallel_threads")
+        adapter = self.adapter if source is self.weights else None
+        has_tags = any(own.keys.get("parallel_threads") for own in (source, adapter) if own)
+        lacks_tags = config.parallel_threads and not has_tags
         additions = adapt.Additions(
             adapters=not source.keys.get("lora.enable_lora"),
             tokens_of=self.tokenizer if lacks_tags else None,
             seed=config.init_weights_seed,
+            restored=(adapter, config) if adapter else None,
         )
         if source is self.weights:
             _warn_of_rounding(model.config, source)
@@ -146,6 +166,8 @@ class Setup:
 
 
 def _tokenizer_copy_of_weights(config: Config) -> TokenizerCopy | None:
+    if (adapter := separate_adapter(config)) and adapter.tokenizer_copy:
+        return adapter.tokenizer_copy
     path = config.load_parameters_path or config.load_full_state_path
     return OrbaxSource(path).tokenizer_copy if path else None
 

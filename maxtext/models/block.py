@@ -39,6 +39,10 @@ class Block(nnx.Module):
             setattr(self, names.layer, layer.build(width, options))
             for name in filter(None, [names.pre_norm, names.post_norm]):
                 setattr(self, name, Norm(width, config.norm))
+        if options.lora_modules is not None:  # A layer does not know its own path.
+            for keys, module in list(nnx.iter_modules(self)):
+                if hasattr(module, "choose_adapters"):
+                    module.choose_adapters("/".join(map(str, keys)), options)
 
     def __call__(self, x: jax.Array, context: Context, layer: jax.Array) -> tuple[jax.Array, Aux]:
         """Returns the block's output, [B, T, E] as x is. `layer` is its number in the model."""

@@ -1,6 +1,7 @@
 """What a model is made of, and how a run computes it. No layer sees the run's config."""
 
 import dataclasses
+from typing import NamedTuple
 
 from maxtext.models.layers.base import LayerConfig, LayerOptions, MixerConfig
 from maxtext.models.layers.norm import NormConfig
@@ -106,6 +107,13 @@ class HeadConfig:
     rounding: str  # The weights are first rounded to this dtype.
 
 
+class Target(NamedTuple):
+    """A matrix that LoRA may adapt. See `targets.py`."""
+
+    layer: int
+    module: str
+
+
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
     """A whole model. The fields from `options` on say only how it is stored and computed."""
@@ -124,6 +132,7 @@ class ModelConfig:
     unroll: bool  # Unroll each scan fully.
     remat: Policy | None  # None keeps all of a block for the backward pass.
     linen: bool  # Run the stack under Linen, and not under NNX.
+    lora_targets: frozenset[Target] | None = None  # None: all matrices but the routers'.
 
     @property
     def layers(self) -> int:

@@ -50,6 +50,8 @@ def run_segment(
 
 def _is_read_in_place(weight: Weight, config: ModelConfig) -> bool:
     """A kernel with several input axes has no one stride between its rows."""
+    if weight.dtype:  # It is quantised, and is cut from its stack where it is widened.
+        return True
     is_of_dense_layer = weight.role in (Role.MATRIX, Role.ADAPTER)
     is_supported = weight.is_of_experts or (is_of_dense_layer and weight.inputs == 1)
     return is_supported and not config.options.quantization

@@ -55,7 +55,8 @@ def _shard(
     shard = np.full([x.size for x in grid], weight.mean, like.dtype)
     if not weight.std:
         return shard
-    key = hash_rng.fold_in(key, grid.pop(LAYER_AXIS) if weight.layers else repeat)
+    layers = grid.pop(LAYER_AXIS) if weight.layers else repeat
+    key = hash_rng.fold_in(key, layers)
     first, *others = (x * math.prod(weight.shape[axis + 1 :]) for axis, x in enumerate(grid))
     within_row = sum(others)
     values = (weight.mean + weight.std * _quantiles(weight.truncated)).astype(like.dtype)
@@ -65,4 +66,6 @@ def _shard(
 
     step = max(1, _ELEMENTS_AT_A_TIME // shard[0].size)
     list(threads.map(fill, (slice(row, row + step) for row in range(0, len(shard), step))))
+    if weight.zero_layers:
+        shard[:, np.isin(np.ravel(layers), weight.zero_layers)] = 0
     return shard

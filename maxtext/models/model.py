@@ -15,15 +15,25 @@ from jax.sharding import Mesh
 from maxtext.data.batch import Batch
 from maxtext.models import cpu_stack, init, linen_stack, nnx_stack, offload, stack
 from maxtext.models.block import Aux, Block, declared_weights
-from maxtext.models.config import ModelConfig
+from maxtext.models.config import ModelConfig, Target
 from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers import quantized
 from maxtext.models.layers.base import Context, LayerOptions, RowLosses
 from maxtext.models.layers.dense import Dense
 from maxtext.models.layers.dropout import Dropout, Site
 from maxtext.models.layers.embed import Embed
 from maxtext.models.layers.norm import Norm
-from maxtext.models.params import EMBEDDING, HEAD, Stacking, merge, subtree
-from maxtext.models.weights import Role, Tree
+from maxtext.models.params import (
+    EMBEDDING,
+    HEAD,
+    Leaves,
+    Stacking,
+    flatten,
+    merge,
+    subtree,
+    unflatten,
+)
+from maxtext.models.weights import Role, Tree, Weight
 from maxtext.parallel import matmul
 from maxtext.parallel.axes import constrain
 
@@ -120,12 +130,22 @@ class Model:
                 declared = jax.tree.map(operator.methodcaller("stacked", len(own.layers)), declared)
             for path in [own.path] if config.scan_layers else own.layer_paths:
                 blocks[path] = blocks.get(path, {}) | declared
-        return merge(declared_weights(_OuterLayers(config)), blocks)
+        leaves = flatten(merge(declared_weights(_OuterLayers(config)), blocks))
+        return unflatten({path: self._as_targeted(path, x) for path, x in leaves.items()})
+
+    @functools.cached_property
+    def unquantized(self) -> "Model":
+        """The model with floats in place of QLoRA's quantised matrices."""
+        if not self.config.options.weight_qtype:
+            return self
+        options = dataclasses.replace(self.config.options, weight_qtype="", weight_tile=0)
+        return Model(dataclasses.replace(self.config, options=options))
 
     @property
     def parameter_count(self) -> int:
         """The number of elements in all of the weights."""
-        return sum(math.prod(w.shape) * (w.layers or 1) for w in jax.tree.leaves(self.weights))
+        weights = jax.tree.leaves(self.unquantized.weights)
+        return sum(math.prod(w.shape) * (w.layers or 1) for w in weights)
 
     def abstract_params(self, mesh: Mesh) -> Tree:
         """Returns the shape, dtype and sharding of each parameter."""
@@ -133,7 +153,25 @@ class Model:
 
     def initial_params(self, seed: int, mesh: Mesh) -> Tree:
         """Returns random parameters, which are the same on any mesh."""
-        return init.initialize(self.weights, self.stacking, seed, self.config.weight_dtype, mesh)
+        leaves, dtype = {}, self.config.weight_dtype
+        for path, weight in flatten(self.unquantized.weights).items():
+            made = subtree(init.initialize({path: weight}, self.stacking, seed, dtype, mesh), path)
+            is_quantized = subtree(self.weights, path).dtype
+            leaves |= self.quantize(path, made, mesh) if is_quantized else {path: made}
+        return unflatten(leaves)
+
+    def quantize(self, path: str, matrix: jax.Array, mesh: Mesh) -> Leaves:
+        """Returns, by path, the values and the scales that stand for a float matrix in QLoRA."""
+        options, paths = self.config.options, (path, path + quantized.SCALE)
+        shardings = tuple(subtree(self.weights, own).abstract("", mesh).sharding for own in paths)
+        arrays = jax.jit(quantized.quantize, static_argnums=(1, 2, 3), out_shardings=shardings)(
+            matrix,
+            subtree(self.unquantized.weights, path),
+            options.weight_qtype,
+            options.weight_tile,
+        )
+        # Else the next matrix could be read while this one still waits, and so on.
+        return dict(zip(paths, jax.block_until_ready(arrays), strict=True))
 
     def forward(
         self,
@@ -203,6 +241,17 @@ class Model:
             for layer in (own.block.mixer, own.block.feed_forward)
         )
         return 6.0 * length * (blocks + width * self.config.vocab_size)
+
+    def _as_targeted(self, path: str, weight: Weight) -> Weight:
+        """Makes an adapter start at zero in the layers where it is no target. See `targets.py`."""
+        targets = self.config.lora_targets
+        if not (targets and weight.role is Role.ADAPTER and (at := self.stacking.locate(path))):
+            return weight
+        module = at.name[: -len("/lora_a")]
+        idle = [i for i, layer in enumerate(at.layers) if Target(layer, module) not in targets]
+        if weight.layers:
+            return dataclasses.replace(weight, zero_layers=tuple(idle))
+        return dataclasses.replace(weight, std=0.0) if idle else weight
 
     def _run_segment(
         self, keep_features: bool, segment: stack.Segment, x: jax.Array

@@ -28,6 +28,7 @@ class Role(enum.Enum):
     NORM = enum.auto()
     BIAS = enum.auto()
     ADAPTER = enum.auto()  # Either of LoRA's two matrices.
+    SCALE = enum.auto()  # Of a matrix that QLoRA keeps quantised.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Weight:
       std: of the initial values, which are normal.
       truncated: cut that normal at two deviations, and scale it back to `std`.
       layers: if not 0, so many layers' weights are stacked at LAYER_AXIS.
+      zero_layers: those of the stacked layers, counted from 0, whose initial values are zero.
+      dtype: if not empty, that of the array, whatever the model's other weights have.
     """
 
     shape: tuple[int, ...]
@@ -53,11 +56,13 @@ class Weight:
     std: float = 0.0
     truncated: bool = False
     layers: int = 0
+    zero_layers: tuple[int, ...] = ()
+    dtype: str = ""
 
     @property
     def is_of_experts(self) -> bool:
-        """Whether it is [experts, inputs, outputs]: their kernels, or a half of their adapters."""
-        return self.role in (Role.EXPERTS, Role.ADAPTER) and self.axes[0] == "expert"
+        """Whether it is [experts, inputs, outputs]: their kernels, scales or adapters."""
+        return self.role in (Role.EXPERTS, Role.SCALE, Role.ADAPTER) and self.axes[0] == "expert"
 
     def stacked(self, layers: int) -> "Weight":
         """Returns the declaration of this weight in a scan over so many layers."""
@@ -70,7 +75,7 @@ class Weight:
             shape, names = with_layer_axis(shape, self.layers), with_layer_axis(names, None)
         sharding = NamedSharding(mesh, axes.spec(shape, names))
         dtype = "float32" if self.role is Role.BALANCE else dtype  # Its steps are too fine.
-        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(self.dtype or dtype), sharding=sharding)
 
 
 def with_layer_axis(values: tuple, entry: Any) -> tuple:

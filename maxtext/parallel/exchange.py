@@ -145,10 +145,15 @@ def _backward(rounds: _Rounds, saved: Any, d_sums: jax.Array) -> Any:
 
     def add_round(is_sent: jax.Array, total: Any) -> Any:
         _, backward = jax.vjp(functools.partial(rounds.send, choices, is_sent), *inputs)
-        return jax.tree.map(jnp.add, total, backward(d_sums))
+        return jax.tree.map(jnp.add, total, _only_floats(backward(d_sums)))
 
-    zeros = jax.tree.map(jnp.zeros_like, inputs)
+    zeros = jax.tree.map(jnp.zeros_like, _only_floats(inputs))
     return None, None, rounds.repeat(waiting, add_round, zeros), d_sums
+
+
+def _only_floats(tree: Any) -> Any:
+    """Returns the tree with None for its integers, such as quantised weights."""
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, tree)
 
 
 _add_later_rounds.defvjp(_forward, _backward)

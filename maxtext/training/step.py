@@ -11,7 +11,8 @@ import optax
 
 from maxtext.data.batch import Batch
 from maxtext.models import hash_rng
-from maxtext.models.params import merge
+from maxtext.models.layers.quantized import SCALE
+from maxtext.models.params import flatten, merge
 from maxtext.models.weights import Tree
 from maxtext.parallel import axes, matmul
 from maxtext.training import offload, rounding
@@ -104,7 +105,7 @@ def make_step(
             "total_weights": sums.weight,
             "raw_grad_norm": raw_norm,
             "grad_norm": raw_norm * clip,
-            "param_norm": _norm(params),
+            "param_norm": _norm(_floats(params)),
             "current_learning_rate": jnp.asarray(config.learning_rate(updates_made)),
         }
         metrics |= load_metrics(sums.loads)
@@ -214,6 +215,12 @@ def apply_update(
         return rounding.rounded_like(updated(*rounding.widened(stored)), stored, rounding_key)
     new_params, new_state = updated(*stored)
     return new_params, optax.tree.cast_like(new_state, opt_state)
+
+
+def _floats(params: Tree) -> Tree:
+    """Leaves out QLoRA's quantised matrices and their scales."""
+    leaves = flatten(params)
+    return {k: x for k, x in leaves.items() if k + SCALE not in leaves and not k.endswith(SCALE)}
 
 
 def _norm(tree: Tree) -> jax.Array:

@@ -16,16 +16,19 @@ UNFINISHED = ".unfinished_export"  # Lies in a folder while an export writes it.
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """A model's files. `name` is a path, or a name on the hub."""
+    """A model's files. `name` is a path, or a name on the hub, which must have `first_file`."""
 
     name: str
     on_hub: bool
     hub_token: str = dataclasses.field(repr=False)
+    revision: str | None = None
+    first_file: str = "config.json"
 
     def find(self, file: str) -> str | None:
         """Returns a file's path, after any download; None if there is no such file."""
         if self.on_hub:
-            return hub.download(self.name, ["config.json", file], self.hub_token).get(file)
+            names = [self.first_file, file]
+            return hub.download(self.name, names, self.hub_token, revision=self.revision).get(file)
         path = f"{self.name}/{file}"
         return path if storage.exists(path) else None
 

@@ -88,6 +88,13 @@ def read_header(path: str) -> dict[str, StoredTensor]:
     return tensors
 
 
+def read_metadata(path: str) -> dict[str, str]:
+    """Returns the notes in the header of a file that `read_header` has taken."""
+    length = int.from_bytes(storage.read(path, 0, 8), "little")
+    notes = json.loads(storage.read(path, 8, 8 + length)).get("__metadata__")
+    return {name: str(x) for name, x in notes.items()} if isinstance(notes, dict) else {}
+
+
 def are_equal(one: Readable, other: Readable, rows_at_a_time: int = 2048) -> bool:
     """Returns whether two tensors of floats have one shape and the same values."""
     pieces = (slice(i, i + rows_at_a_time) for i in range(0, one.shape[0], rows_at_a_time))

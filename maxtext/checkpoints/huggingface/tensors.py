@@ -96,7 +96,7 @@ class Tensor:
 
 def exported(layout: HuggingFaceFormat, name: str, layer: int | None, weight: Weight) -> Tensor:
     """Returns how an export stores the weight with this name, in a layer or outside the blocks."""
-    return Tensor(_choices(layout, name, layer)[0], weight)
+    return Tensor(choices(layout, name, layer)[0], weight)
 
 
 class Finder:
@@ -107,11 +107,11 @@ class Finder:
 
     def find(self, name: str, layer: int | None, weight: Weight) -> Tensor:
         """Returns the first of a weight's layouts that the files have, or else the first of all."""
-        choices = [
+        places = [
             Tensor(dataclasses.replace(stored, name=renamed(stored.name, self._prefixes)), weight)
-            for stored in _choices(self._layout, name, layer)
+            for stored in choices(self._layout, name, layer)
         ]
-        found = next((own for own in choices if own.name_of(0) in self._tensors), choices[0])
+        found = next((own for own in places if own.name_of(0) in self._tensors), places[0])
         if (there := self._tensors.get(found.name_of(0))) and there.dtype == MXFP4:
             return Tensor(dataclasses.replace(found.stored, inputs_first=False), weight)
         return found
@@ -137,18 +137,19 @@ def renamed(name: str, chosen: Mapping[str, str]) -> str:
 
 def usual_name(layout: HuggingFaceFormat, name: str) -> str:
     """Returns the name in an export of a weight outside the blocks; empty if there is none."""
-    return _choices(layout, name, None)[0].name if name in layout.tensors else ""
+    return choices(layout, name, None)[0].name if name in layout.tensors else ""
 
 
-def _choices(layout: HuggingFaceFormat, name: str, layer: int | None) -> list[Stored]:
+def choices(layout: HuggingFaceFormat, name: str, layer: int | None) -> list[Stored]:
+    """Returns every way in which the format may store a weight. An export takes the first."""
     if name not in layout.tensors:
         raise UserError(
             f"{name} is a weight of this run, and {layout.class_name} has no such tensor; remove "
             "your model keys"
         )
     listed = layout.tensors[name]
-    choices = [listed] if isinstance(listed, str | Stored) else listed
+    layouts = [listed] if isinstance(listed, str | Stored) else listed
     return [
         dataclasses.replace(own, name=own.name.replace("{layer}", str(layer)))
-        for own in (Stored(x) if isinstance(x, str) else x for x in choices)
+        for own in (Stored(x) if isinstance(x, str) else x for x in layouts)
     ]

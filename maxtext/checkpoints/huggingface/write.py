@@ -20,8 +20,9 @@ from maxtext.io import storage
 from maxtext.models import families, params
 from maxtext.models.architecture import Architecture
 from maxtext.models.family import HuggingFaceFormat, Settings
+from maxtext.models.layers.quantized import SCALE, Quantized, input_axes
 from maxtext.models.model import Model
-from maxtext.models.weights import Role, Tree
+from maxtext.models.weights import Role, Tree, Weight
 
 Parts = dict[str, Tensor]  # The weights that share a tensor, by our names. Most have one alone.
 
@@ -39,7 +40,10 @@ def write_file(folder: str, name: str, content: bytes) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Exporter:
-    """Turns a model into transformers' settings and tensors. LoRA's adapters are merged in."""
+    """Turns a model into transformers' settings and tensors.
+
+    LoRA's adapters are merged in, and QLoRA's matrices are the floats that they stand for.
+    """
 
     model: Model
     architecture: Architecture
@@ -113,7 +117,7 @@ class Exporter:
         """Returns the tensors outside the blocks, and then each layer's."""
         layout, layers = self.layout, [None, *range(self.model.config.layers)]
         plan: dict[int | None, dict[str, Parts]] = {layer: {} for layer in layers}
-        for path, weight in sorted(params.flatten(self.model.weights).items()):
+        for path, weight in sorted(params.flatten(self.model.unquantized.weights).items()):
             if weight.role is not Role.ADAPTER:
                 at = self.model.stacking.locate(path)
                 name = at.name if at else path
@@ -133,22 +137,27 @@ class Exporter:
         is_fused = first.experts and not first.is_per_expert
         for own, target in enumerate(whole) if is_fused else [(expert, whole)]:
             for name, theirs in parts.items():
-                x = self._merged(arrays, name, own if theirs.experts else None)
+                x = self._merged(arrays, name, theirs.weight, own if theirs.experts else None)
                 x = self.layout.export_weight(self.architecture, name, x)
                 x = x.transpose([0] * bool(theirs.experts) + theirs.order)
                 place = target[theirs.index(tuple(map(range, theirs.weight.shape)))]
-                place[...] = _cast(theirs.name_of(own), x, dtype).reshape(place.shape)
+                place[...] = cast(theirs.name_of(own), x, dtype).reshape(place.shape)
         return whole
 
-    def _merged(self, arrays: params.Leaves, name: str, expert: int | None) -> np.ndarray:
+    def _merged(
+        self, arrays: params.Leaves, name: str, weight: Weight, expert: int | None
+    ) -> np.ndarray:
         """Returns a weight with its adapter added: all of it, or one expert's with an axis of 1."""
 
-        def fetch(x: jax.Array) -> np.ndarray:
-            return _on_host(x if expert is None else _take_expert(x, np.array([expert])))
+        def own(x: jax.Array) -> jax.Array:
+            return x if expert is None else _take_expert(x, np.array([expert]))
 
-        x = fetch(arrays[name])
+        matrix = own(arrays[name])
+        if name + SCALE in arrays:
+            matrix = _widened(Quantized(matrix, own(arrays[name + SCALE]), input_axes(weight)[-1]))
+        x = on_host(matrix)
         if adapter := params.adapter_of(name, arrays):
-            down, up = map(fetch, adapter)
+            down, up = (on_host(own(half)) for half in adapter)
             change = np.tensordot(down, up, 1) if name.endswith("/kernel") else down @ up
             x += self.model.config.options.lora_scale * change
         return x
@@ -165,15 +174,16 @@ def _dtype(tensor: Tensor, wanted: str) -> np.dtype:
     return jnp.dtype("float32" if tensor.weight.role is Role.BALANCE else wanted)
 
 
-def _cast(name: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def cast(name: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Returns a tensor in the dtype. Raises UserError if that cannot hold its values."""
     with np.errstate(over="ignore"):
-        copy_into(cast := np.empty(x.shape, dtype), x)
-    if dtype != x.dtype and not np.isfinite(cast).all():
+        copy_into(result := np.empty(x.shape, dtype), x)
+    if dtype != x.dtype and not np.isfinite(result).all():
         raise UserError(
             f"export_dtype={dtype} cannot hold {name}, which reaches {np.abs(x).max():g} and "
             "would become infinite; remove export_dtype"
         )
-    return cast
+    return result
 
 
 @jax.jit
@@ -182,6 +192,12 @@ def _take_expert(x: jax.Array, index: np.ndarray) -> jax.Array:
     return x.at[index].get(mode="promise_in_bounds")
 
 
-def _on_host(x: jax.Array) -> np.ndarray:
+@jax.jit
+def _widened(matrix: Quantized) -> jax.Array:
+    return matrix.widened(jnp.float32)
+
+
+def on_host(x: jax.Array) -> np.ndarray:
+    """Returns all of an array, in float32. Every process must call it."""
     whole = x if x.is_fully_addressable else jax.device_put(x, jax.P())
     return np.asarray(whole).astype(np.float32)

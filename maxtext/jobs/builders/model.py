@@ -14,7 +14,7 @@ from maxtext.configs.rules import model as model_rules
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, UserError, refuse
 from maxtext.jobs.builders import tiles
-from maxtext.models import families, params, remat
+from maxtext.models import families, params, remat, targets
 from maxtext.models.config import HeadConfig, ModelConfig
 from maxtext.models.layers.base import LayerOptions
 from maxtext.models.model import Model
@@ -64,8 +64,10 @@ def model_config(c: Config) -> ModelConfig:
         tiles.wanted_tiles(c),
         balance_weight=c.load_balance_loss_weight / max(1, len(decoder.mixtures)),
         capacity_factor=0.0 if c.sparse_matmul else max(0.0, c.capacity_factor),
+        weight_qtype=(qtype := getattr(c, "lora.lora_weight_qtype") or ""),
+        weight_tile=(qtype and getattr(c, "lora.lora_tile_size")) or 0,
     )
-    return ModelConfig(
+    config = ModelConfig(
         width=c.width,
         vocab_size=c.vocab_size,
         learned_positions=max(0, c.trainable_position_size),
@@ -83,6 +85,11 @@ def model_config(c: Config) -> ModelConfig:
         remat=remat_policy(c),
         linen=not (c.enable_nnx and c.pure_nnx and c.pure_nnx_decoder),
     )
+    if not (pattern := getattr(c, "lora.lora_module_path")):
+        return config
+    chosen = targets.matching(Model(config), pattern)
+    options = dataclasses.replace(options, lora_modules=frozenset(own.module for own in chosen))
+    return dataclasses.replace(config, options=options, lora_targets=chosen)
 
 
 def compute_dtype(c: Config) -> str:
@@ -201,7 +208,8 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
     """
     shards, excess = mesh.size // mesh.shape["data"], {}
     # These are small, and often have no dimension that could be split.
-    small = params.with_role(model.weights, Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE)
+    roles = Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE, Role.SCALE
+    small = params.with_role(model.weights, *roles)
     for path, leaf in params.flatten(model.abstract_params(mesh)).items():
         held = leaf.sharding.shard_shape(leaf.shape)
         described = f"{path} {list(leaf.shape)}: {leaf.sharding.spec}, {list(held)} on a device"

@@ -41,6 +41,10 @@ class LayerOptions:
     tpu_tiles: PassTiles = TUNED_TILES  # Of attention.
     balance_weight: float = 0.0  # Of each mixture's balance loss, so that they add up to a mean.
     capacity_factor: float = 0.0  # Times its even share is the most that an expert takes. 0: all.
+    # The modules of a block that have adapters: see `models/targets.py`. None: all but routers.
+    lora_modules: frozenset[str] | None = None
+    weight_qtype: str = ""  # "", "int8" or "nf4": of the frozen matrices. See `quantized.py`.
+    weight_tile: int = 0  # The inputs that share a scale there. 0: all.
 
 
 @struct.dataclass

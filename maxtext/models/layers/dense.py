@@ -1,5 +1,6 @@
 """The dense layer. Quantisation and LoRA live here, so every layer that is built on it has both."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -9,8 +10,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from maxtext import _compat
 from maxtext.models.flax_nnx import nnx
-from maxtext.models.layers import stored
+from maxtext.models.layers import quantized, stored
 from maxtext.models.layers.base import LayerOptions
+from maxtext.models.layers.quantized import Quantized
 from maxtext.models.layers.stored import StoredMatrix
 from maxtext.models.remat import ADAPTER
 from maxtext.models.weights import Role, Weight
@@ -38,29 +40,46 @@ class Dense(nnx.Module):
         self.contracted, self.options, self.has_bias = len(inputs), options, bias
         fan_in = math.prod(inputs.values())
         self.kernel = _matrix(inputs, outputs, role, gain / fan_in**0.5, truncated)
+        if options.weight_qtype:
+            parts = quantized.declare(
+                self.kernel.get_value(), options.weight_qtype, options.weight_tile
+            )
+            self.kernel, self.kernel_scale = map(nnx.Param, parts)
         if bias:
             self.bias = nnx.Param(Weight(tuple(outputs.values()), tuple(outputs), Role.BIAS))
-        if options.lora_rank:  # lora_b starts at zero, so the model starts unchanged.
-            rank: Dimensions = {None: options.lora_rank}
-            self.lora_a = _matrix(inputs, rank, Role.ADAPTER, (3 * fan_in) ** -0.5)
-            self.lora_b = _matrix(rank, outputs, Role.ADAPTER, 0.0)
+        self.has_adapter = bool(options.lora_rank)
+        if self.has_adapter:
+            self.lora_a, self.lora_b = declare_adapter(inputs, outputs, options.lora_rank)
+
+    def choose_adapters(self, path: str, options: LayerOptions) -> None:
+        """Drops the adapter, unless the layer's path in its block is among `lora_modules`."""
+        if self.has_adapter and path not in (options.lora_modules or ()):
+            self.has_adapter = False
+            del self.lora_a, self.lora_b
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self._multiply(x)
-        if self.options.lora_rank:
+        if self.has_adapter:
             narrow = _product(x, self.lora_a, self.contracted) * self.options.lora_scale
             y = _product(checkpoint_name(narrow, ADAPTER), self.lora_b, 1, add_to=y)
         return self._add_bias(y)
 
     def whole_kernel(self, dtype: jax.typing.DTypeLike) -> jax.Array:
         """Returns the kernel with its adapter added, for a layer that must multiply otherwise."""
-        kernel = _array(self.kernel)
-        if self.options.lora_rank:
-            change = jnp.tensordot(_array(self.lora_a), _array(self.lora_b), 1)
-            kernel = kernel + self.options.lora_scale * change
+        is_quantized = self.options.weight_qtype
+        kernel = self._quantized().widened(jnp.float32) if is_quantized else _array(self.kernel)
+        if self.has_adapter:
+            kernel = kernel + self.options.lora_scale * adapter_product(self.lora_a, self.lora_b)
         return kernel.astype(dtype)
 
+    def _quantized(self) -> Quantized:
+        parts = self.kernel.get_value(), self.kernel_scale.get_value()
+        return Quantized(*parts, axis=self.contracted - 1)
+
     def _multiply(self, x: jax.Array) -> jax.Array:
+        if self.options.weight_qtype:
+            multiply = functools.partial(matmul.dense, contracted=self.contracted)
+            return self._quantized().product(multiply, x)
         if not self.options.quantization:
             return _product(x, self.kernel, self.contracted)
         kernel, dimensions = _array(self.kernel), matmul.dimensions(x, self.contracted)
@@ -78,17 +97,33 @@ def apply_each(layers: Sequence[Dense], x: jax.Array) -> list[jax.Array]:
     When decoding, their products are one call, as each alone is too short to share among threads.
     """
     options, kernels = layers[0].options, [layer.kernel.get_value() for layer in layers]
-    if options.quantization or not isinstance(kernels[0], StoredMatrix):
+    if options.quantization or options.weight_qtype or not isinstance(kernels[0], StoredMatrix):
         return [layer(x) for layer in layers]
-    adapters = [layer.lora_a.get_value() for layer in layers if options.lora_rank]
-    ys = stored.products(x, kernels + adapters, x.dtype)
-    for i, narrow in enumerate(ys[len(layers) :]):
+    adapters = {i: layer.lora_a.get_value() for i, layer in enumerate(layers) if layer.has_adapter}
+    ys = stored.products(x, [*kernels, *adapters.values()], x.dtype)
+    for i, narrow in zip(adapters, ys[len(layers) :], strict=True):
         ys[i] += _product(narrow * options.lora_scale, layers[i].lora_b, 1)
     return [layer._add_bias(y) for layer, y in zip(layers, ys, strict=False)]
 
 
+def declare_adapter(
+    inputs: Dimensions, outputs: Dimensions, rank: int
+) -> tuple[nnx.Param, nnx.Param]:
+    """Returns LoRA's two matrices. The second starts at zero, so the model starts unchanged."""
+    narrow: Dimensions = {None: rank}
+    std = (3 * math.prod(inputs.values())) ** -0.5
+    return _matrix(inputs, narrow, Role.ADAPTER, std), _matrix(narrow, outputs, Role.ADAPTER, 0.0)
+
+
+def adapter_product(lora_a: nnx.Param, lora_b: nnx.Param) -> jax.Array:
+    """Returns the product of an adapter's matrices, which is shaped like its kernel."""
+    return jnp.tensordot(_array(lora_a), _array(lora_b), 1)
+
+
 def _array(weight: nnx.Param) -> jax.Array:
     value = weight.get_value()
+    if isinstance(value, matmul.LayerOfStack):
+        return value.kernel
     return value.kernel() if isinstance(value, StoredMatrix) else value
 
 

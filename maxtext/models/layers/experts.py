@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.flax_nnx import nnx
-from maxtext.models.layers import quantized_experts
+from maxtext.models.layers import quantized, quantized_experts
 from maxtext.models.layers.base import LayerOptions
 from maxtext.models.layers.dense import QUANTIZED
 from maxtext.models.layers.mlp import ACTIVATIONS
+from maxtext.models.layers.quantized import SCALE, Quantized
 from maxtext.models.layers.stored import StoredExperts
 from maxtext.models.remat import ADAPTER
 from maxtext.models.weights import Role, Weight
+from maxtext.parallel import axes as mesh_axes
 from maxtext.parallel import experts, sorting
 from maxtext.parallel.exchange import Tokens
 from maxtext.parallel.matmul import LayerOfStack, on_single_cpu
@@ -53,10 +55,21 @@ class Experts(nnx.Module):
 
     def __init__(self, config: ExpertsConfig, width: int, options: LayerOptions) -> None:
         self.experts, self.options = config, options
-        declared = _declared(config, width, options.lora_rank)
+        declared = _declared(config, width, options)
         self.logical_axes = tuple((name, weight.axes) for name, weight in declared.items())
         for name, weight in declared.items():
             setattr(self, name, nnx.Param(weight))
+
+    def choose_adapters(self, path: str, options: LayerOptions) -> None:
+        """Drops the adapters of the matrices whose paths in the block `lora_modules` lacks."""
+        kept = []
+        for name, axes in self.logical_axes:
+            matrix, is_adapter, _ = name.partition("_lora_")
+            if is_adapter and f"{path}/{matrix}" not in (options.lora_modules or ()):
+                delattr(self, name)
+            else:
+                kept.append((name, axes))
+        self.logical_axes = tuple(kept)
 
     def mix(self, x: jax.Array, choices: jax.Array, weights: jax.Array) -> jax.Array:
         """Returns the weighted sum of each token's experts' outputs, [B, T, E] as x is.
@@ -67,13 +80,19 @@ class Experts(nnx.Module):
           weights: float32 [B, T, k].
         """
         config, params, names = self.experts, {}, {}
+        lengths = {"expert": config.count, "embed": x.shape[-1], "mlp": config.hidden_width}
+        values = {name: getattr(self, name).get_value() for name, _ in self.logical_axes}
         for name, axes in self.logical_axes:
-            params[name], names[name] = _operand(getattr(self, name).get_value(), axes, x.dtype)
+            if name + SCALE in values:
+                matrix = Quantized(values[name], values[name + SCALE], axis=1)
+                params[name], names[name] = _quantized_operand(matrix, axes, lengths)
+            elif not name.endswith(SCALE):
+                params[name], names[name] = _operand(values[name], axes, x.dtype)
         # It is added once, and not by every device that has a part of the hidden width.
         last_bias, _ = params.pop("wo_bias", None), names.pop("wo_bias", None)
         run = functools.partial(_run, config, self.options)
         shape = config.count, x.shape[-1], config.hidden_width
-        is_decoding = isinstance(params["wo"], StoredExperts)
+        is_decoding = isinstance(values["wo"], StoredExperts)
         y = experts.mix(run, params, names, Tokens(x, choices, weights), shape, is_decoding)
         if last_bias is not None:
             shares = (jax.nn.one_hot(choices, config.count) * weights[..., None]).sum(-2)
@@ -81,7 +100,8 @@ class Experts(nnx.Module):
         return checkpoint_name(y, "moe_mlpwo")
 
 
-def _declared(config: ExpertsConfig, width: int, rank: int) -> dict[str, Weight]:
+def _declared(config: ExpertsConfig, width: int, options: LayerOptions) -> dict[str, Weight]:
+    rank = options.lora_rank
     lengths = {"expert": config.count, "embed": width, "mlp": config.hidden_width, None: rank}
 
     def weight(role: Role, *axes: str | None, **initial: Any) -> Weight:
@@ -94,6 +114,10 @@ def _declared(config: ExpertsConfig, width: int, rank: int) -> dict[str, Weight]
         # MaxText's initial values, for which the experts and the outputs count as inputs.
         std = (config.count * lengths[out_of]) ** -0.5
         declared[name] = weight(Role.EXPERTS, into, out_of, std=std, truncated=True)
+        if options.weight_qtype:
+            declared[name], declared[name + SCALE] = quantized.declare(
+                declared[name], options.weight_qtype, options.weight_tile
+            )
         if config.bias:
             declared[f"{name}_bias"] = weight(Role.BIAS, out_of)
         if rank:  # As in the dense layer.
@@ -111,6 +135,16 @@ def _operand(value: Any, axes: tuple[str | None, ...], dtype: Any) -> tuple[Any,
     return value if on_single_cpu() else value.astype(dtype), jax.P(*axes)
 
 
+def _quantized_operand(
+    matrix: Quantized, axes: tuple[str | None, ...], lengths: dict[str, int]
+) -> tuple[Quantized, Quantized]:
+    """Returns what `_operand` does. The devices gather the small values, and each widens them."""
+    spec = dict(zip(lengths, mesh_axes.spec(list(lengths.values()), list(lengths)), strict=True))
+    over = spec[str(axes[1])] or ()
+    shards = mesh_axes.size(over) if isinstance(over, str) else mesh_axes.size(*over)
+    return matrix.for_shards(shards), Quantized(jax.P(*axes), jax.P(*axes), matrix.axis)
+
+
 def _run(
     config: ExpertsConfig,
     options: LayerOptions,
@@ -124,7 +158,7 @@ def _run(
 
     def project(name: str, rows: jax.Array) -> jax.Array:
         y = _product(rows, params[name], order, options.quantization)
-        if options.lora_rank:
+        if f"{name}_lora_a" in params:
             narrow = _product(rows, params[f"{name}_lora_a"], order) * options.lora_scale
             y += _product(checkpoint_name(narrow, ADAPTER), params[f"{name}_lora_b"], order)
         return y
@@ -146,6 +180,8 @@ def _product(
     rows: jax.Array, matrices: Any, order: sorting.Sorted, quantization: str = ""
 ) -> jax.Array:
     """Returns each row times its expert's matrix, in the rows' dtype."""
+    if isinstance(matrices, Quantized):
+        return matrices.product(lambda x, wide: grouped.matmul(x, wide, order.sizes), rows)
     if quantization:
         matrices = matrices.kernel() if isinstance(matrices, StoredExperts) else matrices
         dtypes = QUANTIZED[quantization]

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from maxtext.models.flax_nnx import nnx
+from maxtext.models.layers.base import LayerOptions
+from maxtext.models.layers.dense import adapter_product, declare_adapter
 from maxtext.models.remat import CHOICES
 from maxtext.models.weights import Role, Weight
 from maxtext.parallel import matmul
@@ -57,21 +59,30 @@ class Routing(NamedTuple):
 
 
 class Router(nnx.Module):
-    """Scores the experts for each token, in float32. It is never quantised or adapted."""
+    """Scores the experts for each token, in float32. It is never quantised."""
 
     def __init__(self, config: RouterConfig, experts: int, width: int) -> None:
         self.config, shape, std = config, (width, experts), width**-0.5
         kernel = Weight(shape, ("embed", None), Role.ROUTER, inputs=1, std=std, truncated=True)
-        self.kernel = nnx.Param(kernel)
+        self.kernel, self.lora_scale = nnx.Param(kernel), 0.0
         if config.bias:
             role = Role.BIAS if config.bias == "logits" else Role.BALANCE
             self.bias = nnx.Param(Weight((experts,), (None,), role))
+
+    def choose_adapters(self, path: str, options: LayerOptions) -> None:
+        """Adds an adapter, if the router's path in its block is among `lora_modules`."""
+        if path in (options.lora_modules or ()):
+            (width, experts), rank = self.kernel.get_value().shape, options.lora_rank
+            self.lora_a, self.lora_b = declare_adapter({"embed": width}, {None: experts}, rank)
+            self.lora_scale = options.lora_scale
 
     def __call__(self, x: jax.Array, is_real: jax.Array) -> Routing:
         """Routes x, [B, T, E]. A token goes nowhere unless `is_real`, bool [B, T], says so."""
         config, kernel = self.config, self.kernel[...].astype(jnp.float32)
         # An accelerator would round both operands, and so choose other experts where two are close.
         with jax.default_matmul_precision("highest"):
+            if self.lora_scale:
+                kernel += self.lora_scale * adapter_product(self.lora_a, self.lora_b)
             logits = matmul.dense(x.astype(jnp.float32), kernel, 1)
         if config.bias == "logits":
             logits += self.bias[...]

@@ -1,0 +1,1 @@
+"""LoRA's adapters as they are stored apart from their base: PEFT's folders, and our runs."""
