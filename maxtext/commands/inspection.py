@@ -2,12 +2,11 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 
 import numpy as np
 from rich.text import Text
 
-from maxtext.data.cache.token_cache import TokenCache
-from maxtext.data.datasets.examples import FIELDS
 from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.text.tokenizers import Tokenizer
@@ -28,7 +27,7 @@ def describe(rows: object, batch_size: int, tokenizer: Tokenizer | None) -> list
 
 @describe.register
 def _documents(rows: TokenStream, batch_size: int, tokenizer: Tokenizer | None) -> list[str | Text]:
-    lengths = _histogram(rows.cache, "a document", values_per_token=1)
+    lengths = _histogram(rows.all_lengths(), "a document")
     return [_summary(rows, batch_size), lengths, _sample_row(rows, tokenizer)]
 
 
@@ -36,27 +35,27 @@ def _documents(rows: TokenStream, batch_size: int, tokenizer: Tokenizer | None) 
 def _examples(
     rows: PackedExamples, batch_size: int, tokenizer: Tokenizer | None
 ) -> list[str | Text]:
-    lengths = _histogram(rows.cache, "an example", values_per_token=FIELDS)
+    lengths = _histogram(rows.all_lengths(), "an example")
     return [_examples_summary(rows, batch_size), lengths, _sample_trees(rows, tokenizer)]
 
 
 def _summary(stream: TokenStream, batch_size: int) -> str:
-    cache, rows, length = stream.cache, stream.rows_per_epoch, stream.layout.length
+    rows, length = stream.rows_per_epoch, stream.layout.length
     facts = {
-        "documents": f"{cache.documents:,}",
-        "tokens": f"{cache.tokens:,}",
+        "documents": f"{stream.items:,}",
+        "tokens": f"{stream.tokens:,}",
         "rows": f"{rows:,} of {length} tokens, {stream.targets / (rows * length):.1%} full",
         "steps an epoch": f"{-(-rows // batch_size):,} at {batch_size} rows a step",
-        "skipped": f"{cache.skipped:,} empty documents",
+        "skipped": f"{stream.skipped:,} empty documents",
         "cut": f"{stream.tokens_cut:,} tokens",
     }
     return "".join(f"  {name:16}{value}\n" for name, value in facts.items())
 
 
-def _histogram(cache: TokenCache, item: str, values_per_token: int) -> str:
+def _histogram(all_lengths: Iterable[np.ndarray], item: str) -> str:
     counts = np.zeros(33, np.int64)  # By the number of bits in a length.
-    for lengths in cache.all_lengths(2**20):
-        counts += np.bincount(np.frexp(lengths // values_per_token)[1], minlength=len(counts))
+    for lengths in all_lengths:
+        counts += np.bincount(np.frexp(lengths)[1], minlength=len(counts))
     used, lines = np.flatnonzero(counts), [f"  tokens in {item}"]
     for bits in range(used[0], used[-1] + 1):
         bar = "#" * int(np.ceil(_BAR_WIDTH * counts[bits] / counts.max()))
@@ -130,7 +129,8 @@ def _sample_row(stream: TokenStream, tokenizer: Tokenizer | None) -> Text:
 def _examples_summary(rows: PackedExamples, batch_size: int) -> str:
     steps = f"{-(-rows.rows_per_epoch // batch_size):,} steps an epoch, at {batch_size} rows a step"
     counts = [f"{count:,} {what}" for what, count in rows.counts.items()]
-    return "".join(f"  {line}\n" for line in [rows.describe(), steps, *counts])
+    layouts = [f"{count:,} read as {name}" for name, count in rows.summary.layouts.items()]
+    return "".join(f"  {line}\n" for line in [rows.describe(), steps, *layouts, *counts])
 
 
 def _sample_trees(rows: PackedExamples, tokenizer: Tokenizer | None) -> Text:

@@ -14,10 +14,15 @@ log = logging.getLogger(__name__)
 
 def prepare(invocation: Invocation) -> None:
     """Fills the token cache of each split, however long that takes, and checks all of it."""
+    checked = set[str]()  # Under eval_fraction both splits have the same caches.
     for corpus in corpora(invocation):
         for source, rows in corpus.open(timeout_seconds=math.inf):
+            if rows.cache.folder in checked:
+                continue
+            checked.add(rows.cache.folder)
             with console.progress(f"Checking the cache of {source.name}") as show:
-                rows.cache.verify(show)
+                for cache in filter(None, (rows.cache, rows.index)):
+                    cache.verify(show)
             log.info("Ready in %s", rows.cache.folder)
 
 

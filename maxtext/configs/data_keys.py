@@ -31,6 +31,11 @@ def with_implied_type(c: Config) -> Config:
     return c
 
 
+def files_split(c: Config, split: Split) -> Split:
+    """Returns the split whose keys name, and read, this split's files."""
+    return "train" if c.eval_fraction else split
+
+
 def files_key(c: Config, split: Split) -> str:
     """Returns the key that names the split's files, for a dataset_type that has one."""
     return _FILE_KEYS[c.dataset_type].format(split)
@@ -64,7 +69,7 @@ def missing_key(c: Config, split: Split) -> str:
 def named_splits(c: Config) -> list[Split]:
     """Returns the splits that have data. tfds's default for evaluation counts if it is used."""
     has_eval_files = c.dataset_type in _FILE_KEYS and not missing_key(c, "eval")
-    return ["train", "eval"] if evaluates(c) or has_eval_files else ["train"]
+    return ["train", "eval"] if evaluates(c) or has_eval_files or c.eval_fraction else ["train"]
 
 
 def unread_keys(c: Config, split: Split) -> dict[str, str]:

@@ -25,6 +25,7 @@ def with_default_data(c: Config) -> Config:
     splits = {}
     if c.train_split == "train" and not c.hf_train_files:  # It has no split of that name.
         splits["train_split"] = "train_sft"
-    if (splits or data_keys.evaluates(c)) and not (c.hf_eval_split or c.hf_eval_files):
+    has_own = c.hf_eval_split or c.hf_eval_files or c.eval_fraction
+    if (splits or data_keys.evaluates(c)) and not has_own:
         splits["hf_eval_split"] = "test_sft"
     return c.model_copy(update=splits)

@@ -1,6 +1,7 @@
 """The data that the data keys name, as a data set: documents, or examples for fine-tuning."""
 
 import abc
+import dataclasses
 import functools
 import logging
 import shlex
@@ -8,29 +9,30 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
+import numpy as np
 
 from maxtext.configs import data_keys, loader, schema
 from maxtext.configs.data_keys import Split
 from maxtext.data import sources, trees
 from maxtext.data.batch import Batch, pack_chains
-from maxtext.data.cache import prepare, token_cache
-from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.cache import index, prepare, token_cache
 from maxtext.data.dataset import Dataset
-from maxtext.data.datasets import examples, notes
+from maxtext.data.datasets import example_index, example_summary, examples, notes
+from maxtext.data.datasets.concatenation import Concatenation
 from maxtext.data.datasets.mixture import Mixture
 from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.synthetic import Synthetic
 from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.sources import Source
-from maxtext.errors import UserError, describe
-from maxtext.io import storage
-from maxtext.jobs import default_tokenizer
+from maxtext.errors import UserError
+from maxtext.jobs import caches, default_tokenizer, empty_sides, trained_tokenizer
 from maxtext.jobs.builders import data
 from maxtext.jobs.setup import Setup
 from maxtext.reporting import console
 from maxtext.runtime import cluster
 
 PREPARE_TIMEOUT_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
+_LONGER_ROWS = [2**power for power in range(5, 21)]  # Their caches are looked for, to be reused.
 log = logging.getLogger(__name__)
 
 Rows = TypeVar("Rows", TokenStream, PackedExamples)
@@ -47,7 +49,10 @@ def _place() -> cluster.Place:
 
 
 class Corpus(abc.ABC, Generic[Rows]):
-    """One split's files as a `Dataset`. They are tokenised, or their cache read, on first use."""
+    """One split's files as a `Dataset`. They are tokenised, or their cache read, on first use.
+
+    With eval_fraction both splits have the training files, and each takes its own side of them.
+    """
 
     # The keys that `maxtext prepare` needs to make the same cache.
     cache_keys: Sequence[str] = (
@@ -58,13 +63,15 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     def __init__(self, setup: Setup, split: Split) -> None:
         self.setup, self.config, self.split = setup, setup.config, split
+        self._files_split = data_keys.files_split(self.config, split)
+        self._has_trained_tokenizer = False
 
     @abc.abstractmethod
     def recipe(self, source: Source) -> prepare.Recipe:
         """Returns how one source's files become a token cache."""
 
     @abc.abstractmethod
-    def open_rows(self, source: Source, cache: TokenCache, epochs: int) -> Rows:
+    def open_rows(self, source: Source, opened: caches.Opened, epochs: int) -> Rows:
         """Returns the rows of one source's cache. Raises UserError if it cannot be trained on."""
 
     @abc.abstractmethod
@@ -73,7 +80,7 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     def dataset(self, batch_size: int) -> Dataset:
         """Returns what a job reads, in batches of so many rows."""
-        if unread := data_keys.unread_keys(self.config, self.split):
+        if unread := data_keys.unread_keys(self.config, self._files_split):
             kind = self.config.dataset_type
             log.warning("dataset_type=%s does not read %s", kind, ", ".join(unread))
         if self.setup.may_download:
@@ -81,7 +88,7 @@ class Corpus(abc.ABC, Generic[Rows]):
         return self
 
     def choose_tokenizer(self) -> None:
-        """Opens the tokenizer: the keys', else the model's default if the training data is text.
+        """Opens the tokenizer: the keys', a trained one, or the model's default if it has text.
 
         That can change the setup's config, so a job does it before it builds its model.
         """
@@ -91,19 +98,23 @@ class Corpus(abc.ABC, Generic[Rows]):
                 setup.forgo_download_of_tokenizer()
             if c.enable_checkpointing:  # Checkpoints record its type, which opening it settles.
                 _ = setup.tokenizer
+        elif c.train_tokenizer and self.split == "train":
+            if not self._has_trained_tokenizer:
+                trained_tokenizer.use(setup, self._sources, _place())
+            self._has_trained_tokenizer = True
         elif not setup.tokenizer and default_tokenizer.may_have_default(c) and self._is_text():
             setup.tokenizer_for_text()
         self.config = setup.config
 
     def _is_text(self) -> bool:
         c = self.config
-        if self.split != "train" or not (c.tokenize_train_data or c.use_sft):
+        if self._files_split != "train" or not (c.tokenize_train_data or c.use_sft):
             return False
         return any(self.recipe(source).starts_with_text() for source in self._sources)
 
     @functools.cached_property
     def _sources(self) -> list[Source]:
-        return data.find_sources(self.config, self.split)
+        return data.find_sources(self.config, self._files_split)
 
     def open(self, timeout_seconds: float) -> list[tuple[Source, Rows]]:
         """Returns each source with its rows. Raises UserError if tokenising would take longer."""
@@ -119,15 +130,18 @@ class Corpus(abc.ABC, Generic[Rows]):
                         f"{len(held_out):,} of the training files are named as held-out data, such "
                         f"as {held_out[0]}. If that is not meant, name only the others"
                     )
-            elif both := paths & self.setup.training_files:
+            elif self._files_split == "eval" and (both := paths & self.setup.training_files):
                 log.warning("%s is both training and evaluation data", min(both))
             rows = self.open_rows(source, self._cache(source, timeout_seconds), epochs)
+            opened.append((source, rows))
+        opened = empty_sides.without_empty(self.config, self.split, opened)
+        for source, rows in opened:
             notes = "".join(f"; {count:,} {what}" for what, count in rows.counts.items() if count)
             message = f"{self.split} data: {rows.describe()}, from {source.name}{notes}"
             log.log(logging.WARNING if self.loses_data(rows) else logging.INFO, message)
-            for warning in self.warnings(rows):
-                log.warning("%s data: %s", self.split, warning)
-            opened.append((source, rows))
+            is_said = self.split != self._files_split and self.setup.training_files
+            for warning in [] if is_said else self.warnings(rows):
+                log.warning("%s data: %s", self._files_split, warning)
         return opened
 
     def warnings(self, rows: Rows) -> list[str]:
@@ -153,22 +167,39 @@ class Corpus(abc.ABC, Generic[Rows]):
         return {"tokenizer": tokenizer and tokenizer.fingerprint} | of_rows
 
     @functools.cached_property
+    def _opened(self) -> list[tuple[Source, Rows]]:
+        return self.open(PREPARE_TIMEOUT_SECONDS)
+
+    @functools.cached_property
     def _rows(self) -> Dataset:
-        found, parts = zip(*self.open(PREPARE_TIMEOUT_SECONDS), strict=True)
-        return parts[0] if len(parts) == 1 else Mixture(parts, [own.weight for own in found])
+        found, parts = zip(*self._opened, strict=True)
+        if len(parts) == 1:
+            return parts[0]
+        if self.split == "eval":
+            return Concatenation(parts)
+        return Mixture(parts, [own.weight for own in found])
 
     def _recipe_arguments(self, source: Source) -> tuple[Any, ...]:
         tokenizer = self.setup.tokenizer
-        reading = data.reading(self.config, self.split, has_tokenizer=tokenizer is not None)
+        reading = data.reading(self.config, self._files_split, has_tokenizer=tokenizer is not None)
         return source.files, reading, tokenizer, self.config.max_documents
 
-    def _cache(self, source: Source, timeout_seconds: float) -> TokenCache:
-        recipe, root = self.recipe(source), data.cache_folder(self.config)
-        if not token_cache.is_complete(recipe.folder(root)):  # A finished cache may be read-only.
-            storage.require_writable(root, "data_cache_dir")
+    def _cache(self, source: Source, timeout_seconds: float) -> caches.Opened:
+        return self._open_cache(self.recipe(source), source, timeout_seconds)
+
+    def _open_cache(
+        self,
+        recipe: prepare.Recipe,
+        source: Source,
+        timeout_seconds: float,
+        needs_index: bool = False,
+    ) -> caches.Opened:
+        root, needs_index = (
+            data.cache_folder(self.config),
+            needs_index or self.config.eval_fraction > 0,
+        )
         try:
-            with console.progress(f"Preparing {source.name}") as show:
-                return prepare.prepare(recipe, root, _place(), show, timeout_seconds)
+            return caches.open_cache(recipe, source, root, _place(), timeout_seconds, needs_index)
         except prepare.TooSlow as slow:
             command = ["maxtext", "prepare", *loader.changed_keys(self.config, self.cache_keys)]
             raise UserError(
@@ -176,8 +207,6 @@ class Corpus(abc.ABC, Generic[Rows]):
                 "Do it once, on as many hosts as you like, or take a part with max_documents=N:\n"
                 f"  {shlex.join(command)}"
             ) from None
-        except OSError as error:
-            raise UserError(f"data_cache_dir: cannot write to {root}: {describe(error)}") from None
 
 
 class Documents(Corpus[TokenStream]):
@@ -192,7 +221,8 @@ class Documents(Corpus[TokenStream]):
     def recipe(self, source: Source) -> prepare.Recipe:
         return prepare.Recipe(*self._recipe_arguments(source))
 
-    def open_rows(self, source: Source, cache: TokenCache, epochs: int) -> TokenStream:
+    def open_rows(self, source: Source, opened: caches.Opened, epochs: int) -> TokenStream:
+        c, cache = self.config, opened.cache
         if cache.documents == 0:
             raise UserError(f"{source.name} has no document to train on: {cache.skipped} are empty")
         if cache.greatest_id >= self.config.vocab_size:
@@ -200,7 +230,9 @@ class Documents(Corpus[TokenStream]):
                 f"{source.name} holds token id {cache.greatest_id}, and vocab_size="
                 f"{self.config.vocab_size}; set vocab_size={cache.greatest_id + 1} or more"
             )
-        return TokenStream(cache, data.layout(self.config, self.split), epochs)
+        return TokenStream(
+            cache, data.layout(c, self.split), epochs, opened.index, data.side(c, self.split)
+        )
 
     def pack(self, rows: Sequence[Any], length: int, /) -> Batch:
         return pack_chains(rows, length, is_causal=not self.config.packing)
@@ -229,11 +261,49 @@ class Examples(Corpus[PackedExamples]):
         *("max_target_length", "sliding_window_size"),
     )
 
-    def recipe(self, source: Source) -> prepare.Recipe:
-        config = data.example_config(self.config, self.split)
+    def recipe(self, source: Source) -> examples.ExampleRecipe:
+        config = data.example_config(self.config, self._files_split)
         return examples.ExampleRecipe(*self._recipe_arguments(source), config=config)
 
-    def open_rows(self, source: Source, cache: TokenCache, epochs: int) -> PackedExamples:
+    def summary(self) -> example_summary.ExampleSummary:
+        """Returns what was understood of the split's examples, over all sources. It opens them."""
+        return example_summary.total([rows.summary for _, rows in self._opened])
+
+    def lengths(self, up_to: int) -> np.ndarray:
+        """Returns the uncut length of each example with something to learn, held out or not.
+
+        It tokenises the files for rows of `up_to`. If that is a power of two, the cache also serves
+        any shorter max_target_length that all the examples fit.
+        """
+        self.choose_tokenizer()
+        config = self.setup.config.model_copy(update={"max_target_length": up_to})
+        settings, found = data.example_config(config, self._files_split), []
+        for source in self._sources:
+            recipe = dataclasses.replace(self.recipe(source), config=settings)
+            opened = self._open_cache(recipe, source, PREPARE_TIMEOUT_SECONDS, needs_index=True)
+            assert opened.index
+            entries = example_index.read(opened.index)
+            found.append(entries["length"][entries["targets"] > 0])
+        return np.concatenate(found, dtype=np.int64)
+
+    def _cache(self, source: Source, timeout_seconds: float) -> caches.Opened:
+        """Returns the source's cache, or one for longer rows that has just the same examples."""
+        recipe, root = self.recipe(source), data.cache_folder(self.config)
+        if not token_cache.is_complete(recipe.folder(root)):
+            length = recipe.config.length
+            for longer in (recipe.for_length(own) for own in _LONGER_ROWS if own > length):
+                if not token_cache.is_complete(index.folder(longer.folder(root))):
+                    continue
+                opened = self._open_cache(longer, source, timeout_seconds)
+                if opened.index and (example_index.read(opened.index)["length"] <= length).all():
+                    return opened
+                assert opened.cache.hold
+                opened.cache.hold.release()
+                break
+        return self._open_cache(recipe, source, timeout_seconds)
+
+    def open_rows(self, source: Source, opened: caches.Opened, epochs: int) -> PackedExamples:
+        c, cache = self.config, opened.cache
         if cache.documents == 0:
             counts, noted = notes.separate(cache.counts)
             causes = [*(f"{count:,} {what}" for what, count in counts.items()), *map(str, noted)]
@@ -242,7 +312,9 @@ class Examples(Corpus[PackedExamples]):
                 "Each needs an assistant's turn that is not blank, and starts within "
                 f"max_target_length={self.config.max_target_length}"
             )
-        return PackedExamples(cache, data.layout(self.config, self.split), epochs)
+        return PackedExamples(
+            cache, data.layout(c, self.split), epochs, opened.index, data.side(c, self.split)
+        )
 
     def pack(self, rows: Sequence[Any], length: int, /) -> Batch:
         return trees.pack_forests(rows, length)

@@ -10,8 +10,10 @@ from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
 from maxtext.configs.teacher import teacher_config
 from maxtext.data.dataset import Dataset
+from maxtext.data.datasets.split import split_of
 from maxtext.data.datasets.teacher_rows import TeacherRows
 from maxtext.data.top_k import TEACHER
+from maxtext.errors import UserError
 from maxtext.jobs import teacher
 from maxtext.jobs.builders import data
 from maxtext.jobs.corpus import Corpus, Documents, Examples
@@ -61,6 +63,8 @@ def _stored_rows(setup: Setup) -> TeacherRows:
         c.num_epoch,
         data.layout(c, "train").shuffle_seed,
     )
+    if c.eval_fraction:
+        _require_same_split(c, rows)
     log.info(
         f"train data: {rows.rows_per_pass:,} rows with their top {rows.top_k} logits, from "
         f"{c.offline_data_dir}. No teacher is loaded, and no other training data is read"
@@ -71,6 +75,18 @@ def _stored_rows(setup: Setup) -> TeacherRows:
             "outside the top k, so both models are normalised over those k tokens"
         )
     return rows
+
+
+def _require_same_split(c: Config, rows: TeacherRows) -> None:
+    """Raises UserError if the stored rows may hold what eval_fraction is to hold out."""
+    stored = split_of(rows.manifest.data) if rows.manifest else None
+    if stored != (c.eval_fraction, c.data_shuffle_seed):
+        keys = "eval_fraction={:g} data_shuffle_seed={}".format
+        raise UserError(
+            f"{keys(c.eval_fraction, c.data_shuffle_seed)} would evaluate on rows that are trained "
+            f"on, as {c.offline_data_dir} was made with {keys(*stored) if stored else 'no split'}. "
+            "Give `maxtext teacher-logits` the same values, or evaluate on eval_files"
+        )
 
 
 def _loss_config(c: Config, student: Model) -> DistillationConfig:

@@ -14,8 +14,8 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
     """Refuses a run whose keys name no data, or read it in two ways."""
     splits: list[Split] = [] if c.offline_data_dir else ["train"]  # Stored logits have the tokens.
     if data_keys.evaluates(c):
-        splits.append("eval")
-        if c.dataset_type == "synthetic" and c.eval_steps < 0:
+        splits += [] if c.eval_fraction else ["eval"]
+        if c.dataset_type == "synthetic" and c.eval_steps < 0 and not c.eval_fraction:
             yield "synthetic data never ends, so eval_steps must be positive"
     if c.dataset_type == "synthetic" and "train" in splits:
         yield from _synthetic(c)

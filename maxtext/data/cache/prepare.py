@@ -18,10 +18,11 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
+from maxtext.data.cache import index as indices
 from maxtext.data.cache import token_cache
 from maxtext.data.cache.part import (
     Part,
@@ -60,6 +61,13 @@ class TooSlow(Exception):
         self.seconds = seconds
 
 
+class Encoded(NamedTuple):
+    """What is stored of some items: documents of token ids, each [tokens], and their index."""
+
+    documents: list[np.ndarray]
+    numbers: list[int]
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """Everything that decides a token cache's content, and the way to compute that content."""
@@ -68,6 +76,12 @@ class Recipe:
     reading: Reading
     tokenizer: Tokenizer | None
     max_documents: int = 0  # 0: all.
+    has_use_for_index: ClassVar[bool] = False  # Whether it is read even without a split.
+
+    @property
+    def content(self) -> str:
+        """What the cache holds, in a few words."""
+        return f"the first {self.max_documents:,} documents" if self.max_documents else "documents"
 
     def folder(self, root: str) -> str:
         """Returns the cache's folder under `root`. Its name is a hash of `inputs`."""
@@ -94,15 +108,21 @@ class Recipe:
         """Yields the items of one file for `encode`, with None for an empty document."""
         return documents.read(stream, self.reading)
 
-    def encode(self, items: Sequence[Any], counts: collections.Counter) -> list[np.ndarray]:
-        """Returns the token ids, [tokens], of each item that is long enough to hold a target.
+    def encode(self, items: Sequence[Any], counts: collections.Counter) -> Encoded:
+        """Returns the token ids and the hash of each item that is long enough to hold a target.
 
         A subclass may add statistics for the log to `counts`.
         """
         texts = [document for document in items if isinstance(document, str)]
         encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else [])
-        ids = (next(encoded) if isinstance(item, str) else item for item in items)
-        return [tokens for tokens in ids if tokens is not None and len(tokens) > 1]
+        pairs = ((item, next(encoded) if isinstance(item, str) else item) for item in items)
+        kept = [(item, ids) for item, ids in pairs if ids is not None and len(ids) > 1]
+        return Encoded([ids for _, ids in kept], [indices.content_hash(item) for item, _ in kept])
+
+    def index_of(self, items: Sequence[Any], stored: Part) -> list[int] | None:
+        """Returns the index of a part that is already stored; None if that takes tokenising."""
+        hashes = [indices.content_hash(item) for item in items if item is not None]
+        return hashes if len(hashes) == stored.documents else None
 
     def starts_with_text(self) -> bool:
         """Returns whether the first item of the files needs a tokenizer. It reads no further."""
@@ -165,6 +185,31 @@ def prepare(
     return token_cache.TokenCache(folder, rebuild, place)
 
 
+def stored_index(recipe: Recipe, root: str, place: Place) -> token_cache.TokenCache | None:
+    """Returns the index of the recipe's cache. None if it has none, as from an earlier release."""
+    folder = indices.folder(recipe.folder(root))
+    with contextlib.suppress(FileNotFoundError, token_cache.ManifestDamaged):
+        rebuild = functools.partial(_rebuild, recipe, folder, place)
+        return token_cache.TokenCache(folder, rebuild, place)
+    return None
+
+
+def prepare_index(
+    recipe: Recipe,
+    root: str,
+    place: Place,
+    on_progress: Callable[[float], None],
+    timeout_seconds: float = float("inf"),
+) -> token_cache.TokenCache:
+    """Returns the index of the recipe's cache, and first writes what it lacks; see `prepare`."""
+    if found := stored_index(recipe, root, place):
+        return found
+    folder = recipe.folder(root)
+    _Preparation(recipe, folder, place, on_progress, timeout_seconds, needs_index=True).run()
+    rebuild = functools.partial(_rebuild, recipe, indices.folder(folder), place)
+    return token_cache.TokenCache(indices.folder(folder), rebuild, place)
+
+
 def _rebuild(
     recipe: Recipe, folder: str, place: Place, damaged: Part, parts: Sequence[Part]
 ) -> None:
@@ -205,8 +250,10 @@ def _write_again(recipe: Recipe, folder: str, damaged: Part, parts: Sequence[Par
     for index, (items, _) in enumerate(_read_parts(recipe, recipe.units()[unit])):
         if not (part := wanted.get(_part_name(unit, index))):
             continue
-        counts = collections.Counter[str]()
-        kept = [tokens for batch in _batches(items) for tokens in recipe.encode(batch, counts)]
+        results = [recipe.encode(batch, collections.Counter()) for batch in _batches(items)]
+        kept = [tokens for result in results for tokens in result.documents]
+        if os.path.basename(folder) == indices.FOLDER:
+            kept = indices.as_documents([x for result in results for x in result.numbers])
         if not describe(part.name, kept, 0).has_content_of(part):
             break
         write_part(folder, wanted.pop(part.name), kept)
@@ -274,6 +321,13 @@ def _prefetch(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
+class _Finished(NamedTuple):
+    """The descriptions of a part, and of its index. One from an earlier release has no index."""
+
+    part: Part
+    of_index: Part | None
+
+
 @dataclasses.dataclass
 class _Preparation:
     recipe: Recipe
@@ -281,6 +335,7 @@ class _Preparation:
     place: Place
     on_progress: Callable[[float], None]
     timeout_seconds: float
+    needs_index: bool = False  # Whether a part without its index is unfinished.
     done: float = 0  # The fraction of the source that is in the cache.
     tokenised: float = 0  # The fraction that this process has tokenised.
     seconds: float = 0  # Spent on `tokenised`.
@@ -291,7 +346,8 @@ class _Preparation:
             self._finish()
             return
         index, count = self.place.index, self.place.count
-        is_done = functools.partial(token_cache.has_whole_manifest, self.folder)
+        last = indices.folder(self.folder) if self.needs_index else self.folder
+        is_done = functools.partial(token_cache.has_whole_manifest, last)
         with Team(f"{self.folder}/preparing", self.place) as self.team:
             self._make_share(lambda number: number % count == index)
             self.team.await_arrivals(is_done)
@@ -336,16 +392,25 @@ class _Preparation:
     def _finish(self) -> None:
         """Makes whatever is missing, and writes the manifest."""
         self.done = 0
-        parts = self._make_units(range(len(self._units)), lambda _: True)
-        token_cache.write_manifest(self.folder, parts)
+        finished = self._make_units(range(len(self._units)), lambda _: True)
+        if len(of_index := [own.of_index for own in finished if own.of_index]) == len(finished):
+            token_cache.write_manifest(indices.folder(self.folder), of_index)
+        if not (self.needs_index and token_cache.has_whole_manifest(self.folder)):
+            token_cache.write_manifest(self.folder, [own.part for own in finished])
 
-    def _make_units(self, units: Sequence[int], is_mine: Callable[[int], bool]) -> list[Part]:
+    def _finished(self, name: str) -> _Finished | None:
+        """Returns the descriptions of a part, unless there is work left on it."""
+        if not (part := read_part(self.folder, name)):
+            return None
+        of_index = read_part(indices.folder(self.folder), name)
+        return _Finished(part, of_index) if of_index or not self.needs_index else None
+
+    def _make_units(self, units: Sequence[int], is_mine: Callable[[int], bool]) -> list[_Finished]:
         """Makes this process's missing parts of these units. Returns all that it knows of."""
         with ThreadPoolExecutor(_REQUESTS if storage.is_remote(self.folder) else 1) as requests:
             listings = list(requests.map(functools.partial(_read_listing, self.folder), units))
             names = [name for listing in listings for name in listing]
-            described = requests.map(functools.partial(read_part, self.folder), names)
-            finished = {part.name: part for part in described if part}
+            finished = {own.part.name: own for own in requests.map(self._finished, names) if own}
         parts = []
         for unit, listing in zip(units, listings, strict=True):
             size = sum(file.size for file in self._units[unit])
@@ -359,7 +424,7 @@ class _Preparation:
 
     def _make_unit(
         self, unit: int, share: float, is_mine: Callable[[int], bool], listing: list[str]
-    ) -> list[Part]:
+    ) -> list[_Finished]:
         names, parts, before, started = [], [], 0.0, time.monotonic()
         source = _read_parts(self.recipe, self._units[unit])
         for index, (items, fraction) in enumerate(_prefetch(source)):
@@ -367,7 +432,7 @@ class _Preparation:
             gain = share * (fraction - before)
             if not is_mine(unit + index):
                 self._advance(gain)
-            elif part := read_part(self.folder, names[-1]):
+            elif part := self._finished(names[-1]):
                 self._advance(gain)
                 parts.append(part)
             else:
@@ -377,17 +442,37 @@ class _Preparation:
             storage.write(_listing_path(self.folder, unit), json.dumps(names).encode())
         return parts
 
-    def _make_part(self, name: str, items: list[Sized | None], gain: float, started: float) -> Part:
-        batches, kept, counts = _batches(items), [], collections.Counter[str]()
-        for batch in batches:
-            kept += self.recipe.encode(batch, counts)
-            self.tokenised += gain / len(batches)
-            self._advance(gain / len(batches))
-            self._check_timeout(self.seconds + time.monotonic() - started)
-        part = describe(name, kept, len(items) - len(kept), counts)
-        write_part(self.folder, part, kept)
+    def _make_part(
+        self, name: str, items: list[Sized | None], gain: float, started: float
+    ) -> _Finished:
+        """Writes a part's index, and then the part unless it is there."""
+        stored = read_part(self.folder, name) if self.needs_index else None
+        if stored and (known := self.recipe.index_of(items, stored)) is not None:
+            self._count_work(gain, started)
+            finished = _Finished(stored, indices.write(self.folder, name, known))
+        else:
+            batches, kept, numbers, counts = _batches(items), [], [], collections.Counter[str]()
+            for batch in batches:
+                encoded = self.recipe.encode(batch, counts)
+                kept += encoded.documents
+                numbers += encoded.numbers
+                self._count_work(gain / len(batches), started)
+            part = describe(name, kept, len(items) - len(kept), counts)
+            if stored and not stored.has_content_of(part):
+                raise UserError(
+                    f"the token cache {self.folder} has no index, and its source now gives other "
+                    "tokens; remove it with `maxtext cache`, or choose another data_cache_dir"
+                )
+            finished = _Finished(stored or part, indices.write(self.folder, name, numbers))
+            if not stored:
+                write_part(self.folder, part, kept)
         self.seconds += time.monotonic() - started
-        return part
+        return finished
+
+    def _count_work(self, gain: float, started: float) -> None:
+        self.tokenised += gain
+        self._advance(gain)
+        self._check_timeout(self.seconds + time.monotonic() - started)
 
     def _advance(self, gain: float) -> None:
         self.done += gain

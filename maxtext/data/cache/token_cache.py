@@ -25,7 +25,7 @@ import numpy as np
 
 from maxtext import errors
 from maxtext.data.cache import part as part_files
-from maxtext.data.cache import summaries
+from maxtext.data.cache import summaries, usage
 from maxtext.data.cache.part import LENGTH, Part, PartDamaged, PartReader
 from maxtext.errors import UserError
 from maxtext.io import sealed, storage
@@ -38,7 +38,7 @@ _OPEN_PARTS, _OPEN_REMOTE_PARTS = 128, 8192
 MANY_PARTS = 1024
 _BYTES_TO_VERIFY = 2**24  # At a time.
 _LENGTHS_TO_FETCH, _PARTS_TO_FETCH = 2**23, 2048  # From a bucket, in one group.
-_GROUPS_AHEAD = 2
+_GROUPS_AHEAD, _PARTS_AHEAD = 2, 64
 _ALONE = Place()
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -66,13 +66,14 @@ def is_complete(folder: str) -> bool:
 def has_whole_manifest(folder: str) -> bool:
     """Returns whether the folder holds a finished cache whose manifest is not damaged."""
     try:
-        _read_manifest(folder)
+        read_manifest(folder)
     except (FileNotFoundError, ManifestDamaged):
         return False
     return True
 
 
-def _read_manifest(folder: str) -> list[Part]:
+def read_manifest(folder: str) -> list[Part]:
+    """Returns a cache's parts. Raises ManifestDamaged, or FileNotFoundError if it is unfinished."""
     try:
         stored = json.loads(storage.read(f"{folder}/manifest.json"))
         manifest = sealed.unseal(stored, is_required=stored["format_version"] >= 2)
@@ -90,8 +91,9 @@ class TokenCache:
 
     def __init__(self, folder: str, rebuild: Rebuild | None = None, place: Place = _ALONE) -> None:
         self.folder, self._rebuild, self._is_remote = folder, rebuild, storage.is_remote(folder)
+        self.hold: usage.Hold | None = None  # Kept here, it lasts as long as the cache is read.
         self._place = place if self._is_remote else _ALONE
-        self._parts = parts = _read_manifest(folder)
+        self._parts = parts = read_manifest(folder)
         self._first_document = list(itertools.accumulate((p.documents for p in parts), initial=0))
         self._first_token = list(itertools.accumulate((p.tokens for p in parts), initial=0))
         self.documents, self.tokens = self._first_document[-1], self._first_token[-1]
@@ -128,15 +130,17 @@ class TokenCache:
 
     def all_lengths(self, at_a_time: int) -> Iterator[np.ndarray]:
         """Yields the lengths of all documents, in arrays of up to `at_a_time`."""
-        waiting, count = [], 0
-        for lengths in self._lengths_by_part(at_a_time):
-            waiting.append(lengths)
-            if (count := count + len(lengths)) >= at_a_time:
-                joined, whole = np.concatenate(waiting), count - count % at_a_time
-                yield from np.split(joined[:whole], whole // at_a_time)
-                waiting, count = [joined[whole:]], count - whole
-        if count:
-            yield np.concatenate(waiting)
+        return regrouped(self._lengths_by_part(at_a_time), at_a_time)
+
+    def tokens_by_part(self) -> Iterator[np.ndarray]:
+        """Yields all token ids, a part at a time. A bucket is asked for many parts at once."""
+        ranges = ((a, b) for a, b in itertools.pairwise(self._first_token) if a < b)
+        with ThreadPoolExecutor(_PARTS_AHEAD if self._is_remote else 1, "parts") as readers:
+            later = (readers.submit(self.read_tokens, *own) for own in ranges)
+            pending = collections.deque(itertools.islice(later, _PARTS_AHEAD))
+            while pending:
+                yield pending.popleft().result()
+                pending.extend(itertools.islice(later, 1))
 
     def summary(self, name: str, compute: Callable[[], summaries.Arrays]) -> summaries.Arrays:
         """Returns the arrays that `compute` makes from `all_lengths`.
@@ -339,6 +343,19 @@ class TokenCache:
             f"the token cache {self.folder} is damaged ({self._parts[index].name}.tokens), and "
             f"{cause}; to make it anew, delete that folder or choose another data_cache_dir"
         )
+
+
+def regrouped(arrays: Iterator[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Yields the same numbers in arrays of `size`, and then any that are left."""
+    waiting, count = [], 0
+    for array in arrays:
+        waiting.append(array)
+        if (count := count + len(array)) >= size:
+            joined, whole = np.concatenate(waiting), count - count % size
+            yield from np.split(joined[:whole], whole // size)
+            waiting, count = [joined[whole:]], count - whole
+    if count:
+        yield np.concatenate(waiting)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,11 @@ import numpy as np
 
 from maxtext.data import trees
 from maxtext.data.cache import prepare
+from maxtext.data.cache.part import Part
 from maxtext.data.conversations import layouts
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.conversations.conversation import Conversation
-from maxtext.data.datasets import notes, token_rows
+from maxtext.data.datasets import example_index, notes, token_rows
 from maxtext.data.readers import records
 from maxtext.data.readers.stream import Stream
 from maxtext.data.text import parallel_traces
@@ -24,9 +25,10 @@ from maxtext.errors import UserError
 
 FORMAT_VERSION = 2
 # The labels, in a cache's counts, of the examples that are lost in whole or in part.
-_TOO_LONG, _CUT = "too long, and skipped", "too long, and cut"
-_UNTRAINED = "with nothing to learn, and skipped"
-LOSSES = _TOO_LONG, _CUT, _UNTRAINED
+TOO_LONG, CUT = "too long, and skipped", "too long, and cut"
+UNTRAINED = "with nothing to learn, and skipped"
+LOSSES = TOO_LONG, CUT, UNTRAINED
+TRAINED_TOKENS, CUT_TOKENS = "tokens trained on", "tokens cut"
 FIELDS = 4  # An example of n tokens is stored as a document of 4n numbers.
 
 
@@ -71,6 +73,16 @@ class ExampleRecipe(prepare.Recipe):
     """A recipe for a token cache whose documents are fine-tuning examples."""
 
     config: ExampleConfig
+    has_use_for_index = True
+
+    @property
+    def content(self) -> str:
+        """What the cache holds, in a few words."""
+        return f"{super().content.replace('documents', 'examples')} up to {self.config.length}"
+
+    def for_length(self, length: int) -> "ExampleRecipe":
+        """Returns the same recipe for rows of another length."""
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, length=length))
 
     def inputs(self) -> list[Any]:
         """Returns what the content depends on, which includes the config and the chat template."""
@@ -84,24 +96,29 @@ class ExampleRecipe(prepare.Recipe):
         for place, fields in records.read(stream, self.reading, columns):
             yield _Record(f"{stream.path}, {stream.unit} {place}", fields)
 
-    def encode(self, items: Sequence[_Record], counts: collections.Counter) -> list[np.ndarray]:
+    def encode(self, items: Sequence[_Record], counts: collections.Counter) -> prepare.Encoded:
         """Returns the stored form of each usable record, and counts what is skipped or changed."""
-        kept, length = [], self.config.length
+        kept, entries, length = [], [], self.config.length
         with ThreadPoolExecutor(CORES) as workers:
             results = list(workers.map(self._checked_forest, items))
-        for record, (item, noted) in zip(items, results, strict=True):
+        for record, (item, entry, noted) in zip(items, results, strict=True):
+            entries.append(entry)
             notes.add(counts, noted, record.place)
             if (excess := len(item.tokens) - length) > 0 and not self.config.truncate:
-                counts[_TOO_LONG] += 1
+                counts[TOO_LONG] += 1
                 continue
             if not (item := item.cut(length)).weights.any():
-                counts[_UNTRAINED] += 1
+                counts[UNTRAINED] += 1
                 continue
-            counts["tokens trained on"] += int(np.count_nonzero(item.weights))
+            counts[TRAINED_TOKENS] += (targets := int(np.count_nonzero(item.weights)))
+            entries[-1] = entry._replace(kept_length=len(item.tokens), kept_targets=targets)
             if excess > 0:
-                counts.update({_CUT: 1, "tokens cut": excess})
+                counts.update({CUT: 1, CUT_TOKENS: excess})
             kept.append(to_document(item))
-        return kept
+        return prepare.Encoded(kept, [number for entry in entries for number in entry])
+
+    def index_of(self, items: Sequence[Any], stored: Part) -> None:
+        """Returns None: the index has the lengths of examples before they were cut."""
 
     def is_text(self, item: _Record) -> bool:
         """Returns whether a record is valid, and is not token ids."""
@@ -119,15 +136,17 @@ class ExampleRecipe(prepare.Recipe):
             raise ValueError("text needs a tokenizer: set tokenizer_type and tokenizer_path")
         return Chat(self.tokenizer, self.config.completion_only)
 
-    def _checked_forest(self, record: _Record) -> tuple[Forest, collections.Counter]:
-        """Returns a record's forest and the notes on it, or raises a UserError that names it."""
+    def _checked_forest(
+        self, record: _Record
+    ) -> tuple[Forest, example_index.Entry, collections.Counter]:
+        """Returns a record's forest, entry and notes, or raises a UserError that names it."""
         noted = collections.Counter[str]()
         try:
-            item = self._forest(layouts.Row(record.fields), noted)
+            item, entry = self._forest(layouts.Row(record.fields), noted)
             if (greatest := item.tokens.max(initial=0)) >= self.config.vocab_size:
                 raise ValueError(f"token {greatest} is outside vocab_size={self.config.vocab_size}")
             self._require_positions(item)
-            return item, noted
+            return item, entry, noted
         except ValueError as error:
             raise UserError(f"{record.place}: {error}") from None
         except RecursionError:
@@ -143,7 +162,9 @@ class ExampleRecipe(prepare.Recipe):
                 f"max_target_length={c.positions}, and such examples are skipped or cut"
             )
 
-    def _forest(self, row: layouts.Row, noted: collections.Counter) -> Forest:
+    def _forest(
+        self, row: layouts.Row, noted: collections.Counter
+    ) -> tuple[Forest, example_index.Entry]:
         c = self.config
         columns = layouts.choose(row, c.columns, self._is_usable_text)
         content = layouts.read(row, columns, columns == list(c.columns), noted)
@@ -156,7 +177,7 @@ class ExampleRecipe(prepare.Recipe):
                 paths = (new for old in paths for new in parallel_traces.branch(old, tags, joined))
             item = trees.merge(paths)
         layouts.note_unread_columns(row, content, noted)
-        return item
+        return item, example_index.entry(row, columns, content, item)
 
     def _paths(
         self, content: Conversation | layouts.TextPair | str, noted: collections.Counter

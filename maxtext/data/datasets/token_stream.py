@@ -1,15 +1,18 @@
 """Rows of documents, for pre-training."""
 
 import functools
+import itertools
 import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from maxtext.data import shuffle
 from maxtext.data.batch import pack_chains
-from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.cache.token_cache import TokenCache, regrouped
 from maxtext.data.datasets.layout import RowLayout
+from maxtext.data.datasets.split import Side
 from maxtext.io import concurrency, storage
 
 Chains = list[np.ndarray]
@@ -18,6 +21,9 @@ _LENGTHS_AT_A_TIME = 2**18
 # A bucket's lengths stay in memory up to this number. Beyond it, a row has so few blocks that one
 # more request for each does not matter.
 _LENGTHS_KEPT = 2**22
+_GAP_TOKENS = (
+    2**16
+)  # So many of the other side's tokens are worth a second read, to leave them out.
 
 
 class TokenStream:
@@ -28,16 +34,30 @@ class TokenStream:
 
     Beyond MAX_BLOCKS documents, short runs of neighbours are shuffled as one block. Memory, and the
     cost of reaching any row, are then the same for a corpus of any size.
+
+    With a `side`, which needs the cache's `index`, the other side's documents take no slots.
+
+    Attributes:
+      items, tokens: the number of its documents, and of their tokens.
     """
 
-    def __init__(self, cache: TokenCache, layout: RowLayout, epochs: int) -> None:
-        self.cache, self.layout = cache, layout
+    def __init__(
+        self,
+        cache: TokenCache,
+        layout: RowLayout,
+        epochs: int,
+        index: TokenCache | None = None,
+        side: Side | None = None,
+    ) -> None:
+        self.cache, self.layout, self.index, self.side = cache, layout, index, side
         self.pack = functools.partial(pack_chains, is_causal=not layout.packing)
         self._block_size = -(-cache.documents // MAX_BLOCKS)
         blocks = cache.summary(self._summary_name(), self._measure_blocks)
         self._first_token = np.concatenate([[0], np.cumsum(blocks["tokens"])])
         self._spans, self._lengths = blocks["spans"], blocks.get("lengths")
-        self.targets = int(blocks["targets"])
+        self._is_ours, self.targets = blocks.get("is_ours"), int(blocks["targets"])
+        sums = blocks["sums"].tolist() if side else (cache.documents, cache.tokens, 0)
+        self.items, self.tokens, self._hash_sum = sums
         self.rows_per_epoch = -(-int(self._spans.sum()) // layout.length)
         self.count: float = self.rows_per_epoch * epochs
         self._plan, self._planning = functools.lru_cache(2)(self._make_plan), threading.Lock()
@@ -45,22 +65,38 @@ class TokenStream:
     @property
     def tokens_cut(self) -> int:
         """The number of tokens that truncation drops in each epoch."""
-        return self.cache.tokens - self.cache.documents - self.targets
+        return self.tokens - self.items - self.targets
 
     @property
     def counts(self) -> dict[str, int]:
         """What was left out of the data, by its label in the log."""
-        skipped, cut = self.cache.skipped, self.tokens_cut
-        return {"empty documents skipped": skipped, "tokens cut by use_truncation": cut}
+        return {
+            "empty documents skipped": self.skipped,
+            "tokens cut by use_truncation": self.tokens_cut,
+        }
+
+    @property
+    def skipped(self) -> int:
+        """The number of empty documents. They are on no side, so only training counts them."""
+        return 0 if self.side and self.side.is_held_out else self.cache.skipped
 
     def describe(self) -> str:
         """Returns the numbers of documents, tokens and rows, for the log."""
-        cache, rows = self.cache, self.rows_per_epoch
-        return f"{cache.documents:,} documents, {cache.tokens:,} tokens, {rows:,} rows an epoch"
+        rows = self.rows_per_epoch
+        return f"{self.items:,} documents, {self.tokens:,} tokens, {rows:,} rows an epoch"
 
     def identity(self) -> dict[str, Any]:
-        """Returns what the rows depend on: the documents' tokens and the layout."""
-        return {"documents": self.cache.documents, "tokens": self.cache.digest} | self.layout.keys()
+        """Returns what the rows depend on: the documents' tokens, the layout and any split."""
+        whole = {
+            "documents": self.cache.documents,
+            "tokens": self.cache.digest,
+        } | self.layout.keys()
+        return self.side.identity(whole, self._hash_sum) if self.side else whole
+
+    def all_lengths(self) -> Iterator[np.ndarray]:
+        """Yields the lengths of its documents, in tokens."""
+        for lengths, hashes in self._documents(_LENGTHS_AT_A_TIME):
+            yield lengths[self.side.holds(hashes)] if self.side else lengths
 
     def row(self, index: int) -> Chains:
         """Returns the pieces of documents in one row. A piece of n + 1 tokens fills n slots."""
@@ -82,49 +118,79 @@ class TokenStream:
         layout, name = self.layout, f"blocks_of_{self._block_size}"
         name += "_packed" if layout.packing else "_unpacked"
         name += "_truncated" if layout.truncate else ""
+        name += f"_{self.side.name}_{self.index.digest}" if self.side and self.index else ""
         return name + (f"_{layout.length}" if layout.truncate or not layout.packing else "")
 
+    def _documents(self, at_a_time: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the lengths of all the cache's documents, with their hashes if there is a side."""
+        lengths = self.cache.all_lengths(at_a_time)
+        if self.side and self.index:
+            hashes = regrouped(self.index.tokens_by_part(), at_a_time)
+            return zip(lengths, hashes, strict=True)
+        return ((own, own[:0]) for own in lengths)
+
     def _measure_blocks(self) -> dict[str, np.ndarray]:
-        """Returns the `tokens` and `spans` of each block, all `targets`, and any kept `lengths`."""
+        """Returns the `tokens` and `spans` of each block, all `targets`, and any kept `lengths`.
+
+        Of a side, it also returns any kept `is_ours`, and three `sums`: its documents, its tokens,
+        and all the hashes.
+        """
         cache, layout, size = self.cache, self.layout, self._block_size
         keeps = storage.is_remote(cache.folder) and size > 1 and cache.documents <= _LENGTHS_KEPT
-        tokens, spans, kept, targets = [], [], [], 0
-        for lengths in cache.all_lengths(size * max(1, _LENGTHS_AT_A_TIME // size)):
+        tokens, spans, kept, sides, targets, sums = [], [], [], [], 0, np.zeros(3, np.uint64)
+        for lengths, hashes in self._documents(size * max(1, _LENGTHS_AT_A_TIME // size)):
             slots, firsts = layout.slots(lengths), np.arange(0, len(lengths), size)
+            if self.side:
+                slots *= (is_ours := self.side.holds(hashes))
+                sums += [own.sum(dtype=np.uint64) for own in (is_ours, lengths[is_ours], hashes)]
+                sides += [is_ours] if keeps else []
             tokens.append(np.add.reduceat(lengths, firsts, dtype=np.int64))
             spans.append(np.add.reduceat(layout.spans(slots), firsts))
             targets += int(slots.sum())
             kept += [lengths] if keeps else []
-        arrays = {"tokens": tokens, "spans": spans, "lengths": kept}
+        arrays = {"tokens": tokens, "spans": spans, "lengths": kept, "is_ours": sides}
         joined = {name: np.concatenate(pieces) for name, pieces in arrays.items() if pieces}
-        return joined | {"targets": np.array(targets)}
+        return joined | {"targets": np.array(targets)} | ({"sums": sums} if self.side else {})
 
     def _make_plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the blocks in this epoch's order, and where each starts: both [blocks]."""
-        order = np.arange(len(self._spans))
+        order = np.flatnonzero(self._spans)
         if (seed := self.layout.shuffle_seed) is not None:
-            order = shuffle.permutation(len(order), shuffle.make_key(seed, epoch, 0))
+            order = order[shuffle.permutation(len(order), shuffle.make_key(seed, epoch, 0))]
         spans = self._spans[order]
         return order, np.cumsum(spans) - spans
 
     def _chains(self, block: int, start: int, stop: int) -> Chains:
         """Returns a block's tokens between two slots, which count from the block's start."""
         token, end = self._first_token[block : block + 2].tolist()
-        lengths = [end - token]
-        if self._block_size > 1:
-            first = block * self._block_size
-            last = min(self.cache.documents, first + self._block_size)
-            kept = self._lengths
-            found = self.cache.read_lengths(first, last) if kept is None else kept[first:last]
-            lengths = found.tolist()
-        layout, bounds, at = self.layout, [], 0
-        for length in lengths:
-            slots = min(length - 1, layout.length) if layout.truncate else length - 1
-            if at + slots > start:
-                bounds.append((token + max(0, start - at), token + min(slots, stop - at) + 1))
+        documents = self._block(block) if self._block_size > 1 else [(end - token, True)]
+        layout, at = self.layout, 0
+        reads: list[list[tuple[int, int]]] = []
+        for length, is_ours in documents:
+            slots = is_ours * (min(length - 1, layout.length) if layout.truncate else length - 1)
+            if is_ours and at + slots > start:
+                if not reads or (self.side and token - reads[-1][-1][1] > _GAP_TOKENS):
+                    reads.append([])
+                reads[-1].append((token + max(0, start - at), token + min(slots, stop - at) + 1))
             token, at = token + length, at + layout.spans(slots)
             if at >= stop:
                 break
+        return [chain for bounds in reads for chain in self._read(bounds)]
+
+    def _block(self, block: int) -> Iterable[tuple[int, bool]]:
+        """Returns the length of each document in a block, with whether it is on our side."""
+        first = block * self._block_size
+        last, kept = min(self.cache.documents, first + self._block_size), self._lengths
+        lengths = self.cache.read_lengths(first, last) if kept is None else kept[first:last]
+        if not (self.side and self.index):
+            return zip(lengths.tolist(), itertools.repeat(True))
+        if self._is_ours is None:
+            is_ours = self.side.holds(self.index.read_tokens(first, last))
+        else:
+            is_ours = self._is_ours[first:last]
+        return zip(lengths.tolist(), is_ours.tolist(), strict=True)
+
+    def _read(self, bounds: list[tuple[int, int]]) -> Chains:
         base = bounds[0][0]
         tokens = self.cache.read_tokens(base, bounds[-1][1])  # One request, in a bucket.
         return [tokens[low - base : high - base] for low, high in bounds]

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Iterator
 
 from maxtext.configs import data_keys
@@ -11,8 +10,10 @@ from maxtext.configs.rules import data as rules
 from maxtext.configs.schema import Config
 from maxtext.configs.sft_data import DEFAULT_DATA
 from maxtext.data import sources
+from maxtext.data.cache import catalog
 from maxtext.data.datasets.examples import ExampleConfig
 from maxtext.data.datasets.layout import RowLayout
+from maxtext.data.datasets.split import Side
 from maxtext.data.readers.documents import Reading
 from maxtext.data.text import bundled, parallel_traces
 from maxtext.data.text.tokenizer_folder import find_templates
@@ -114,10 +115,14 @@ def layout(c: Config, split: Split) -> RowLayout:
     return RowLayout(c.max_target_length, c.packing, c.use_truncation, seed)
 
 
+def side(c: Config, split: Split) -> Side | None:
+    """Returns the split's side of the training files; None without eval_fraction."""
+    return Side(c.eval_fraction, c.data_shuffle_seed, split == "eval") if c.eval_fraction else None
+
+
 def cache_folder(c: Config) -> str:
     """Returns the folder of the token caches."""
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return storage.absolute(c.data_cache_dir or f"{home}/maxtext/data")
+    return catalog.root_folder(c.data_cache_dir)
 
 
 def open_requests(c: Config) -> int:

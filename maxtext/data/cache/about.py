@@ -1,0 +1,36 @@
+"""Says what a cache was made from, for `maxtext cache` to show. No run depends on it."""
+
+import contextlib
+import dataclasses
+import json
+
+from maxtext.io import sealed, storage
+
+FILE = "about.json"
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """What a cache holds, such as "documents", and the source and tokenizer that it is from."""
+
+    content: str
+    source: str
+    tokenizer: str
+
+
+def write(folder: str, about: About) -> None:
+    """Stores it, unless the cache has one or may only be read."""
+    with contextlib.suppress(OSError):
+        if not read(folder):
+            fields = {"format_version": FORMAT_VERSION} | dataclasses.asdict(about)
+            storage.write(f"{folder}/{FILE}", json.dumps(sealed.seal(fields)).encode())
+
+
+def read(folder: str) -> About | None:
+    """Returns a cache's; None if that is damaged or missing, as from an earlier release."""
+    try:
+        fields = sealed.unseal(json.loads(storage.read(f"{folder}/{FILE}")), is_required=True)
+        return About(*(str(fields[field.name]) for field in dataclasses.fields(About)))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None

@@ -1,0 +1,14 @@
+load("//tests:defs.bzl", "pytest_test")
+
+pytest_test(
+    name = "corpus_test",
+    srcs = glob(["*_test.py"]),
+    data = ["//tests:fixtures"],
+    has_slow = True,
+    deps = [
+        "//tests:corpora",
+        "//tests:helpers",
+        "//tests:huggingface",
+        "@pypi//:tokenizers",
+    ],
+)
