@@ -42,6 +42,7 @@ class PromptFile:
         self.rows, self.prompts = list[dict[str, Any]](), list[Prompt]()
         self._setup, self._notes = setup, collections.Counter[str]()
         self._chat: Chat | None = None
+        self._conversations = 0
         with open_stream(row_files.find_input(setup.config)) as stream:
             for line, fields in json_text.values(stream):
                 place = f"{stream.path}, line {line} (row {len(self.rows) + 1})"
@@ -56,6 +57,14 @@ class PromptFile:
                 self.prompts.append(prompt)
         if not self.rows:
             raise UserError(f"input_file={setup.config.input_file} has no rows")
+        if setup.config.system_prompt:
+            if not self._conversations:
+                raise UserError(
+                    "system_prompt needs conversations, and input_file has none; set "
+                    'use_chat_template=True for rows of "prompt", or remove the key'
+                )
+            others = len(self.rows) - self._conversations
+            self._notes["rows of plain text or ids, which get no system_prompt"] = others
         for note, count in (+self._notes).items():
             log.warning(f"In input_file, {note}: {count:,}")
 
@@ -100,7 +109,10 @@ class PromptFile:
             raise ValueError(
                 "the last message is the assistant's own; remove it to have it written"
             )
-        return self._opened_chat().prompt(content, self._notes)
+        if (system := self._setup.config.system_prompt) and generation.has_system(content):
+            self._notes["rows that keep their own system message, in place of system_prompt"] += 1
+        self._conversations += 1
+        return self._opened_chat().prompt(generation.with_system(content, system), self._notes)
 
     def _limit(self, row: layouts.Row) -> int:
         limit = row.peek("max_new_tokens")

@@ -56,7 +56,9 @@ class _Waiting:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Running:
+class Running:
+    """An answer that has a row: its page table, and the key of its draws."""
+
     answer: Answer
     pages: list[int]
     key: int
@@ -72,7 +74,7 @@ class Engine:
 
     Call `generate`; or `add` and `advance` in any order, to stream or to react to what is drawn.
     The pages of a finished answer stay until their room is needed, so a request that continues it,
-    such as a chat's next turn, prefills only the rest. For new weights, make a new engine.
+    such as a later turn, prefills only the rest. For new weights, make a new engine.
     The mesh must be current.
     """
 
@@ -85,7 +87,7 @@ class Engine:
         self._shares_prefixes = shares_prefixes(decoder)
         self._cache = decoder.empty_cache(capacity.pages, capacity.spare_row + 1)
         self._pages = Pages(capacity.pages, PAGE)
-        self._running: dict[int, _Running] = {}  # By row.
+        self._running: dict[int, Running] = {}  # By row.
         self._waiting = collections.deque[_Waiting]()
         self._requests, self._compiled = 0, set[tuple[Any, int]]()
 
@@ -101,17 +103,22 @@ class Engine:
             self.advance()
         return answers
 
-    def add(self, request: Request) -> list[Answer]:
-        """Queues a request, and returns its answers, which `advance` fills."""
-        if min(len(request.prompt), request.max_new_tokens, request.answers) < 1:
+    def add(self, request: Request, number: int | None = None, skipped: int = 0) -> list[Answer]:
+        """Queues a request, and returns its answers, which `advance` fills.
+
+        The draws follow from the request's `number`, which by default counts those added. Its first
+        `skipped` answers are not made. So work that was interrupted can go on with the same draws.
+        """
+        if min(len(request.prompt), request.max_new_tokens, request.answers - skipped) < 1:
             raise ValueError("a request needs a prompt, and at least one answer of one token")
         capacity = self._capacity
         is_too_long = pages_of_an_answer(request) > capacity.row_pages
         if is_too_long or fewest_pages(request) > capacity.pages:
             raise ValueError(f"{request.cached_tokens} tokens do not fit {capacity}")
-        answers = [Answer(request, self._requests, number) for number in range(request.answers)]
+        number = self._requests if number is None else number
+        answers = [Answer(request, number, own) for own in range(skipped, request.answers)]
         self._waiting.append(_Waiting(request, collections.deque(answers)))
-        self._requests += 1
+        self._requests = number + 1
         return answers
 
     def advance(self, steps: int = programs.MAX_STEPS) -> list[Answer]:
@@ -206,7 +213,7 @@ class Engine:
         pages = pages + self._pages.allocate(pages_of_an_answer(waiting.request) - len(pages))
         drawing = self._drawing
         key = answer_key(drawing.seed, drawing.step, answer.request_number, answer.number)
-        self._running[row] = _Running(answer, pages, key)
+        self._running[row] = Running(answer, pages, key)
         if is_last or not rest:
             return source, row, SCRAP, SCRAP
         return source, row, prompt_pages[full], pages[full]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
-FinishReason = Literal["stop_token", "stop_string", "length"]
+FinishReason = Literal["stop_token", "stop_string", "length", "interrupted"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -64,7 +64,8 @@ class Sampler:
 
     def _draw_from_top_k(self, logits: jax.Array, keys: jax.Array) -> jax.Array:
         # XLA's CPU compiler sorts the whole row, 100 times as slowly, if a slice merges with this.
-        values, tokens = jax.lax.optimization_barrier(jax.lax.top_k(logits, self.top_k))
+        # On several devices it aborts if one barrier takes both results.
+        values, tokens = map(jax.lax.optimization_barrier, jax.lax.top_k(logits, self.top_k))
         log_odds = (values - values[:, :1]) / self.temperature
         if self.top_p < 1:
             shares = jax.nn.softmax(log_odds)

@@ -15,7 +15,7 @@ from maxtext.inference.requests import Answer
 
 _CONTEXT_TOKENS = 4  # A token's text can depend on so many before it.
 _STEPS_BETWEEN_SEARCHES = 8  # For stop strings. What was drawn after one is dropped.
-_SECONDS_BETWEEN_WRITES = 0.05
+STREAMING_SECONDS = 0.05  # Between two writes: no reader would notice.
 
 
 def stop_tokens(origin: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[int]:
@@ -91,19 +91,29 @@ def run(
 
     A stop token or string is not in the text. With no tokenizer, there is no text.
     """
+    for grown in rounds(engine, tokenizer, stop_strings, STREAMING_SECONDS if streams else None):
+        yield from grown
+
+
+def rounds(
+    engine: Engine, tokenizer: Tokenizer | None, stop_strings: Sequence[str], seconds: float | None
+) -> Iterator[list[tuple[Answer, str]]]:
+    """Is `run`, with one list for each call of the engine, which takes about so many seconds."""
     most = _STEPS_BETWEEN_SEARCHES if stop_strings else MAX_STEPS
     texts: dict[Answer, AnswerText] = {}
-    for grown in _stream(engine, most) if streams else _batches(engine, most):
-        for answer in grown:
-            if tokenizer is None:
-                yield answer, ""
-                continue
-            if answer not in texts:
-                texts[answer] = AnswerText(tokenizer, answer.request.prompt, stop_strings)
-            new = _read_new_tokens(texts[answer], answer)
-            if texts[answer].has_stopped:
-                engine.cut(answer, texts[answer].tokens, "stop_string")
-            yield answer, new + (texts.pop(answer).rest() if answer.finish_reason else "")
+
+    def read(answer: Answer) -> str:
+        if tokenizer is None:
+            return ""
+        if answer not in texts:
+            texts[answer] = AnswerText(tokenizer, answer.request.prompt, stop_strings)
+        new = _read_new_tokens(texts[answer], answer)
+        if texts[answer].has_stopped:
+            engine.cut(answer, texts[answer].tokens, "stop_string")
+        return new + (texts.pop(answer).rest() if answer.finish_reason else "")
+
+    for grown in _batches(engine, most) if seconds is None else _stream(engine, most, seconds):
+        yield [(answer, read(answer)) for answer in grown]
 
 
 def _batches(engine: Engine, steps: int) -> Iterator[list[Answer]]:
@@ -111,15 +121,15 @@ def _batches(engine: Engine, steps: int) -> Iterator[list[Answer]]:
         yield engine.advance(steps)
 
 
-def _stream(engine: Engine, most: int) -> Iterator[list[Answer]]:
-    """Advances by as many steps as no reader would notice, as each return to Python takes time."""
+def _stream(engine: Engine, most: int, seconds: float) -> Iterator[list[Answer]]:
+    """Advances by as many steps as take `seconds`, as each return to Python takes time."""
     steps = 1
     while engine.is_busy:
         started, before = time.perf_counter(), engine.counts.steps
         grown = engine.advance(steps)
         if jax.process_count() == 1:  # Several must decide alike, and their clocks differ.
             speed = (engine.counts.steps - before) / (time.perf_counter() - started)
-            steps = max(1, min(most, int(speed * _SECONDS_BETWEEN_WRITES)))
+            steps = max(1, min(most, int(speed * seconds)))
         yield grown
 
 

@@ -13,7 +13,7 @@ def generate(model, folder, *keys):
     (folder / "in.jsonl").write_text('{"tokens": [5, 6, 7]}\n')
     files = f"input_file={folder}/in.jsonl", f"output_file={folder}/out.jsonl"
     arguments = f"load_parameters_path={model}", "dtype=float32", "max_new_tokens=1", *files, *keys
-    log = helpers.maxtext("generate", *arguments).succeeded().log
+    log = helpers.maxtext("generate", *arguments, "overwrite_output=True").succeeded().log
     return log, json.loads((folder / "out.jsonl").read_text())["logprobs"][0]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from maxtext.inference.capacity import Capacity
+from maxtext.inference.continuing import ContinuingEngine
 from maxtext.inference.decoder import Decoder
 from maxtext.inference.engine import Drawing, Engine
 from maxtext.inference.requests import Request
@@ -166,3 +167,21 @@ def test_its_export_loads_under_linen_and_gives_the_logits_that_its_checkpoint_d
     for logprobs, own in zip(np.asarray(whole), answers, strict=True):
         at = len(own.request.prompt) - 1 + np.arange(own.request.max_new_tokens)
         np.testing.assert_allclose(own.logprobs, logprobs[at, own.tokens], atol=1e-4)
+
+
+def test_a_chat_extends_its_state_and_starts_anew_where_it_would_go_back(run):
+    def decoded(model, params):
+        weights = (decoder := Decoder(model)).prepare(params)
+
+        def new_engine():
+            return ContinuingEngine(decoder, weights, 64, Drawing())
+
+        engine, start = new_engine(), [*range(3, 13)]
+        (first,) = engine.generate([Request(start, 3)])
+        for prompt, prefilled in ([*start, *first.tokens, 5], 1), ([*start, 6], 10):
+            before, requests = engine.counts.prefilled_tokens, [Request(prompt, 3)]
+            (kept,), (fresh,) = engine.generate(requests), new_engine().generate(requests)
+            assert engine.counts.prefilled_tokens - before == prefilled
+            np.testing.assert_allclose(kept.logprobs, fresh.logprobs, atol=1e-5)
+
+    hf.on_weights(run.items(3), decoded)

@@ -80,7 +80,7 @@ def test_a_run_s_sample_from_live_adapters_is_its_checkpoint_s(tmp_path):
 
 def files(folder, rows):
     source = hf.write_rows(folder / "in.jsonl", rows)
-    return f"input_file={source}", f"output_file={folder}/out.jsonl"
+    return f"input_file={source}", f"output_file={folder}/out.jsonl", "overwrite_output=True"
 
 
 def written(folder):
@@ -113,6 +113,20 @@ def test_each_kind_of_row_is_answered_in_order_beside_its_columns(generate, tmp_
     assert (first["completion"], first["finish_reason"]) == ("ét", "stop_string")
     assert bytes(first["completion_tokens"]).decode() == "été →"
     assert len(first["logprobs"]) == len(first["completion_tokens"])
+
+
+def test_system_prompt_opens_the_conversations_that_have_none(generate, tmp_path):
+    def opened(text):
+        return {"messages": [{"role": "system", "content": text}, *hf.turns("hi")]}
+
+    rows = [{"messages": hf.turns("hi")}, opened("so"), opened("no"), {"prompt": "hi"}]
+    log = generate(*files(tmp_path, rows), "system_prompt=so").succeeded().log
+    given, same, own, _ = (row["logprobs"][0] for row in written(tmp_path))
+    assert given == pytest.approx(same, rel=1e-3) != own
+    assert "in place of system_prompt: 2" in log
+    assert "which get no system_prompt: 1" in log
+    refusal = generate(*files(tmp_path, rows[3:]), "system_prompt=so").refusal()
+    assert "system_prompt needs conversations" in refusal
 
 
 ROWS = [{"tokens": list(range(3, 3 + length))} for length in (150, 1, 140, 9)]

@@ -9,10 +9,19 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
     """Refuses a sample that could not be drawn, before the run has trained for it."""
     if c.sample_after_training:
         yield from conflicts(c)
+        yield from conflicts_of_one_prompt(c)
+
+
+def conflicts_of_one_prompt(c: Config) -> Iterator[str]:
+    """Refuses a system_prompt beside a `prompt` that is plain text."""
+    if c.system_prompt and not c.use_chat_template:
+        yield "system_prompt needs use_chat_template=True, as plain text has no system message"
 
 
 def conflicts(c: Config) -> Iterator[str]:
     """Refuses the keys that decode_sampling_strategy lacks, or would not read."""
+    if any("\ud800" <= character <= "\udfff" for character in c.system_prompt):
+        yield "system_prompt is not valid text; give it as UTF-8"
     strategy, top_k = c.decode_sampling_strategy, c.decode_sampling_top_k
     top_p, needs = c.decode_sampling_nucleus_p, f"decode_sampling_strategy={strategy} needs"
     if strategy in ("topk", "composite"):

@@ -1,9 +1,9 @@
 """Turns prompts and the keys into an engine's work, for `maxtext generate` and the end of a run."""
 
 import collections
+import dataclasses
+import itertools
 import logging
-import re
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from maxtext.configs import loader
 from maxtext.configs.rules import sampling
 from maxtext.configs.schema import Config
+from maxtext.data.conversations.chat import Chat
+from maxtext.data.conversations.conversation import Conversation, Message
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError, refuse
 from maxtext.inference import text
@@ -25,13 +28,14 @@ from maxtext.io import streams as standard_streams
 from maxtext.jobs.builders import cache_room
 from maxtext.jobs.builders.model import build_model
 from maxtext.jobs.setup import Setup
+from maxtext.reporting import model_text
 from maxtext.run.config import MakeHook, RunContext
 from maxtext.training.loop import CompletedStep, Hook
 from maxtext.training.state import model_params
 
 MAX_TOKENS = 2**20  # Of the prompt and the answer together.
 _ROWS_ON_A_CPU, _ROWS_ON_ACCELERATORS = 32, 128
-_CONTROL_CHARACTERS = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+_SECONDS_OF_A_ROUND = 1  # So long may a signal or a progress bar have to wait.
 _ENDINGS: dict[str | None, str] = {
     "stop_token": "at a stop token",
     "stop_string": "at a stop string",
@@ -90,14 +94,23 @@ class Generation:
         stops = text.stop_tokens(origin, tokenizer) if c.stop_tokens is None else c.stop_tokens
         return Drawing(sampler, tuple(stops), c.init_weights_seed)
 
-    def add_to(self, engine: Engine) -> list[Answer]:
-        """Queues the prompts, and returns their answers in order, which `run` fills."""
-        return [answer for request in self._requests for answer in engine.add(request)]
+    def add_to(self, engine: Engine, skipped: int = 0) -> list[Answer]:
+        """Queues all answers but the first `skipped`, and returns them in order, still empty."""
+        first, rest = divmod(skipped, self._config.num_return_sequences)
+        return [
+            answer
+            for number, request in enumerate(self._requests[first:], first)
+            for answer in engine.add(request, number, rest if number == first else 0)
+        ]
 
-    def run(self, engine: Engine, streams: bool) -> Iterator[tuple[Answer, str]]:
-        """Yields each answer whenever it has grown, with its new text."""
-        started = time.perf_counter()
-        for grown in text.run(engine, self._tokenizer, self._config.stop_strings or (), streams):
+    def rounds(self, engine: Engine, streams: bool = False) -> Iterator[list[tuple[Answer, str]]]:
+        """Runs the engine. Yields the answers that grew in each call of it, with their new text."""
+        started, stop_strings = time.perf_counter(), self._config.stop_strings or ()
+        seconds: float | None = text.STREAMING_SECONDS if streams else _SECONDS_OF_A_ROUND
+        # A stop string frees its row only after a round, so the clock would decide the batches.
+        if not streams and (stop_strings or jax.process_count() > 1):
+            seconds = None
+        for grown in text.rounds(engine, self._tokenizer, stop_strings, seconds):
             self._seconds = time.perf_counter() - started
             yield grown
 
@@ -105,13 +118,15 @@ class Generation:
         """Prints the answers one after another, as they come, and returns them."""
         answers, unprinted = self.add_to(engine), collections.defaultdict[Answer, str](str)
         queue, has_ended = collections.deque(answers), set[Answer]()
-        for answer, new in self.run(engine, streams=True):
+        for answer, new in itertools.chain.from_iterable(self.rounds(engine, streams=True)):
             unprinted[answer] += new
             has_ended |= {answer} if answer.finish_reason else set()
             while queue and queue[0] in has_ended:
-                _print(unprinted.pop(queue.popleft(), "") + ("\n---\n" if queue else "\n"))
+                model_text.write(
+                    unprinted.pop(queue.popleft(), "") + ("\n---\n" if queue else "\n")
+                )
             if queue:
-                _print(unprinted.pop(queue[0], ""))
+                model_text.write(unprinted.pop(queue[0], ""))
             if standard_streams.output_is_closed() and jax.process_count() == 1:
                 break  # With other processes it goes on, as they would wait for this one.
         return answers
@@ -145,10 +160,32 @@ def decoder_of_stored_weights(setup: Setup, mesh: Mesh) -> Decoder:
     Widening them would change no result, and double both their memory and the time of a step.
     """
     c = setup.config
-    if setup.weights.is_all_bfloat16 and not c.parallel_threads:  # That may add finer rows.
+    if setup.is_all_bfloat16:
         c = c.model_copy(update={"weight_dtype": "bfloat16"})
     log.info(f"Decoding with {c.decode_weight_dtype or c.weight_dtype} weights")
     return Decoder(build_model(c, mesh), int8=c.decode_weight_dtype == "int8")
+
+
+def context_of_weights(setup: Setup) -> int | None:
+    """Returns the longest prompt that a Hugging Face model, or a fine-tune of one, is made for.
+
+    A model of our own states no such limit, unless its positions are learned.
+    """
+    if not setup.weights.origin.get("max_position_embeddings"):
+        return None
+    is_set = "max_target_length" in loader.changed_names(setup.config, Config)
+    return max(setup.weights.longest_position(0), setup.config.max_target_length if is_set else 0)
+
+
+def warn_of_untrained_positions(setup: Setup, answers: Sequence[Answer]) -> None:
+    """Counts, in a warning, the answers that went further than the weights ever did in training."""
+    trained = setup.weights.longest_position(0)
+    count = sum(len(own.request.prompt) + len(own.tokens) - 1 > trained for own in answers)
+    if trained and count:
+        log.warning(
+            f"{count:,} of {len(answers):,} answers went past the {trained:,} positions that the "
+            "model was trained on, where its text may be poor"
+        )
 
 
 def sampling_hooks(setup: Setup) -> list[MakeHook]:
@@ -181,17 +218,21 @@ def prompt_of_the_key(c: Config, tokenizer: Tokenizer | None) -> Prompt:
     """Returns the key `prompt` as tokens. If it is empty, they start a document."""
     if tokenizer is None:
         raise UserError("generating needs a tokenizer: set tokenizer_type and tokenizer_path")
+    refuse(sampling.conflicts_of_one_prompt(c))
+    notes = collections.Counter[str]()
     try:
         c.prompt.encode()
         if not c.use_chat_template:
             tokens = text_tokens(tokenizer, c.prompt)
         elif tokenizer.template:
-            turn = tokenizer.template.render([{"role": "user", "content": c.prompt}], True)
-            tokens = tokenizer.encode_marked([turn])[0]
+            turn = with_system(Conversation([Message("user", c.prompt)]), c.system_prompt)
+            tokens = Chat(tokenizer, completion_only=False).prompt(turn, notes)
         else:
             raise ValueError("use_chat_template needs a template; set chat_template_path")
     except ValueError as error:
         raise UserError(f"prompt: {error}") from None
+    for note in +notes:
+        log.warning(f"The prompt has {note}")
     vocabulary = tokenizer.vocabulary
     start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
     if tokens:
@@ -199,6 +240,19 @@ def prompt_of_the_key(c: Config, tokenizer: Tokenizer | None) -> Prompt:
     if start is None:
         raise UserError("prompt is empty, and the tokenizer has no beginning token; give some text")
     return Prompt("prompt", [start], c.max_new_tokens)
+
+
+def has_system(conversation: Conversation) -> bool:
+    """Returns whether a system message opens the conversation."""
+    return any(first.role in ("system", "developer") for first in conversation.messages[:1])
+
+
+def with_system(conversation: Conversation, system_prompt: str) -> Conversation:
+    """Returns the conversation, opened by this system message unless it has one of its own."""
+    if not system_prompt or has_system(conversation):
+        return conversation
+    messages = [Message("system", system_prompt), *conversation.messages]
+    return dataclasses.replace(conversation, messages=messages)
 
 
 def text_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
@@ -228,10 +282,3 @@ def _request(c: Config, prompt: Prompt, context: int | None) -> Request:
             f"limit of {MAX_TOKENS:,}"
         )
     return Request(tokens, count, c.num_return_sequences)
-
-
-def _print(piece: str) -> None:
-    if sys.stdout.isatty():  # A model's text must not steer the terminal.
-        piece = re.sub(_CONTROL_CHARACTERS, "\ufffd", piece)
-    if piece and jax.process_index() == 0:
-        print(piece, end="", flush=True)

@@ -1,0 +1,85 @@
+"""An engine for one sequence that is continued again and again, as a conversation is."""
+
+import jax
+import numpy as np
+
+from maxtext.inference import chunks, programs
+from maxtext.inference.capacity import ON_A_CPU, ON_ACCELERATORS, Buckets, Capacity
+from maxtext.inference.decoder import PAGE, Decoder, Weights
+from maxtext.inference.engine import Drawing, Engine, Running
+from maxtext.inference.requests import Answer, FinishReason, Request
+from maxtext.inference.sampling import answer_key
+
+_CHUNKS_OF_A_CALL = 4  # So a long prompt can be given up.
+
+
+def capacity_for(tokens: int) -> Capacity:
+    """Returns the sizes for a sequence of up to so many tokens. It has one size of each program."""
+    pages = -(-tokens // PAGE)
+    sizes = ON_A_CPU if jax.default_backend() == "cpu" else ON_ACCELERATORS
+    return Capacity(1, 1 + pages, pages, Buckets(rows=(1,), chunks=sizes.chunks[:1]))
+
+
+class ContinuingEngine(Engine):
+    """Answers one request after another, and prefills only what each adds to the last.
+
+    `Engine` shares whole pages, as other answers may hold them too. Here one sequence owns all
+    pages, so the cache is kept up to the very token at which a new prompt differs. A layer that
+    keeps a state cannot go back, so with one, a prompt that does not extend the cache starts anew.
+    `advance` returns no answer while a long prompt is still being prefilled.
+    """
+
+    def __init__(self, decoder: Decoder, weights: Weights, tokens: int, drawing: Drawing) -> None:
+        """`tokens` is the most that a request may cache."""
+        super().__init__(decoder, weights, capacity_for(tokens), drawing)
+        self._table, self._cached = list(range(1, self._capacity.pages)), list[int]()
+
+    def warm_up(self) -> None:
+        """Compiles all programs, so that no answer has to wait for that."""
+        self.generate([Request([0, 0], 1)])
+        self._cached = []
+
+    def cut(self, answer: Answer, length: int, reason: FinishReason) -> None:
+        """Ends an answer, even one that is still waiting for its prompt."""
+        super().cut(answer, length, reason)
+        if self._waiting and answer in self._waiting[0].answers:
+            self._waiting.popleft()
+
+    def _start_waiting(self) -> None:
+        if self._running or not self._waiting:
+            return
+        waiting, size = self._waiting[0], self._capacity.buckets.chunks[0]
+        tokens = waiting.request.prompt[:-1]
+        start = _common_length(self._cached, list(tokens))
+        if start < len(self._cached) and not self._shares_prefixes:
+            start = 0
+        end = min(len(tokens), start + _CHUNKS_OF_A_CALL * size)
+        for chunk in chunks.pack(
+            [chunks.Piece(tokens, start, end, 0, self._table)], self._capacity
+        ):
+            arguments = self._decoder, self._weights, self._cache, chunk
+            self._cache = self._call(programs.prefill, size, *arguments)
+        self._cached = list(tokens[:end])
+        self.counts.prefilled_tokens += end - start
+        if end < len(tokens):
+            jax.block_until_ready(self._cache)  # Else all of it would be queued at once.
+            return
+        answer, drawing = waiting.answers.popleft(), self._drawing
+        key = answer_key(drawing.seed, drawing.step, answer.request_number, answer.number)
+        self._running[0] = Running(answer, self._table, key)
+        if not waiting.answers:
+            self._waiting.popleft()
+
+    def _record(self, drawn: programs.Drawn) -> list[Answer]:
+        (answer,) = grown = super()._record(drawn)
+        self._cached = [*answer.request.prompt, *answer.tokens][:-1]
+        return grown
+
+    def _release(self, row: int) -> None:
+        del self._running[row]
+
+
+def _common_length(one: list[int], other: list[int]) -> int:
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(np.array(one[:length]) != np.array(other[:length]))
+    return int(differences[0]) if len(differences) else length
