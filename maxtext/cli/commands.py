@@ -6,7 +6,7 @@ Functions are named, not imported, so that a mistyped key is answered without lo
 import dataclasses
 from collections.abc import Callable
 
-from maxtext.configs import schema, teacher
+from maxtext.configs import schema, short_form, teacher
 from maxtext.configs.rules import Stage
 from maxtext.configs.schema import Config
 from maxtext.keys import Keys
@@ -80,7 +80,7 @@ _ROWS: list[Command | Tool] = [
         "Fine-tune a model on conversations, or on trees of tokens.",
         definition="maxtext.jobs.sft:SupervisedFineTuning",
         is_meant_by=lambda config: config.use_sft,
-        base_file="post_train/sft.yml",
+        base_file=short_form.SFT_FILE,
         keys=(schema.FineTuning,),
         advice="run that, with the same arguments",
     ),

@@ -49,7 +49,8 @@ def plan(invocation: Invocation) -> None:
         config = config.model_copy(update={"steps": 1000})
     with devices.on_mesh(config, compile_only=True) as mesh:
         options = compiler_options.accepted(config.compile_xla_flags, mesh)
-        job = invocation.job.make_job(setup := Setup(config), mesh)
+        invocation.job.choose_sizes(setup := Setup(config))
+        job = invocation.job.make_job(setup, mesh)
         state, frozen, chips = job.abstract_state(), job.abstract_frozen(), list(mesh.devices.flat)
         log.info("Compiling the step")
         weights, limit = (state["params"], frozen), hardware.memory_limit(chips)

@@ -79,7 +79,7 @@ def resolve(
     jobset = environment.get("JOBSET_NAME")  # A restart has the same one.
     if is_nameless and jobset:
         own["run_name"] = Setting(jobset, "JOBSET_NAME")
-    own |= short_form.implied_keys(validate(below | own), own, is_nameless and not jobset)
+    own |= short_form.implied_keys(validate(below | own), own, beneath, is_nameless and not jobset)
     theirs = teacher.resolve(below, given, teachers, reads_stored) if teachers else None
     if theirs or reads_stored:
         below |= as_settings(teacher.vocabulary_keys(theirs, own), own, "the teacher")

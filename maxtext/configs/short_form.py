@@ -11,6 +11,7 @@ from maxtext.configs.run_folder import name_of_data
 from maxtext.configs.schema import Config
 from maxtext.configs.values import Setting, Settings
 
+SFT_FILE = "post_train/sft.yml"
 _SIZES = "max_target_length", "per_device_batch_size"
 _INSIDE_A_RUN = re.compile(r"items|model_params|checkpoints|best|\d+|\.*")
 # A run is resumed with other values of these, so they must not change its name.
@@ -26,20 +27,21 @@ _NOT_IN_A_NAME = {
 }
 
 
-def implied_keys(c: Config, given: Settings, needs_name: bool) -> Settings:
+def implied_keys(c: Config, given: Settings, job_file: str, needs_name: bool) -> Settings:
     """Returns the settings that follow from the given ones. `c` holds those and the defaults.
 
-    A command that names its dataset_type keeps MaxText's sizes.
+    `job_file` is the job's packaged file. A command with a dataset_type keeps MaxText's sizes.
     """
+    is_sft = job_file == SFT_FILE
     implied: Settings = {}
     is_typed = "dataset_type" in given and not _is_packaged(given["dataset_type"])
     if not is_typed and (typed := data_keys.with_implied_type(c)).dataset_type != c.dataset_type:
         c, implied["dataset_type"] = typed, Setting(typed.dataset_type, "train_files")
-        if c.use_sft and c.train_files and "automatic_sizes" not in given:
+        if is_sft and c.train_files and "automatic_sizes" not in given:
             sizes = [key for key in _SIZES if key not in given]
             implied["automatic_sizes"] = Setting(sizes, "train_files")
     weights = c.load_parameters_path or getattr(c, "lora.lora_restore_path")
-    if needs_name and c.use_sft and weights:
+    if needs_name and is_sft and weights:
         implied["run_name"] = Setting(_name(c, weights, given), "load_parameters_path")
     return implied
 

@@ -46,6 +46,12 @@ class JobDefinition(abc.ABC):
     def warn(self, config: Config) -> None:  # noqa: B027
         """Logs what a user may not have meant, as training starts. Refusals are `configs.rules`."""
 
+    def choose_sizes(self, setup: Setup) -> None:  # noqa: B027
+        """Settles any keys that depend on the data. It comes before the job or a corpus is made."""
+
+    def describe(self, setup: Setup, job: Job) -> None:  # noqa: B027
+        """Logs what a run is about to do."""
+
     def loader(self, setup: Setup, split: Split, mesh: Mesh) -> Loader:
         """Returns the loader of a split's batches."""
         size = batches.batch_size(setup.config, split, mesh)

@@ -4,9 +4,12 @@ import logging
 
 from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
+from maxtext.jobs import briefing
+from maxtext.jobs.builders import sizes
 from maxtext.jobs.corpus import Corpus, Examples
 from maxtext.jobs.pretrain import Pretraining
 from maxtext.jobs.setup import Setup
+from maxtext.run.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +19,15 @@ class SupervisedFineTuning(Pretraining):
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:
         return Examples(setup, split)
+
+    def choose_sizes(self, setup: Setup) -> None:
+        sizes.choose_sizes(setup)
+
+    def describe(self, setup: Setup, job: Job) -> None:
+        examples = job.loader.rows
+        assert isinstance(examples, Examples)
+        briefing.describe_examples(setup.config, examples.summary())
+        briefing.describe_steps(setup.config, job)
 
     def warn(self, config: Config) -> None:
         if not (config.load_parameters_path or config.load_full_state_path):

@@ -1,0 +1,47 @@
+"""Tells a user what a fine-tuning run has understood, before anything is compiled."""
+
+import logging
+import math
+
+from maxtext.configs.schema import Config
+from maxtext.data.datasets.example_summary import ExampleSummary
+from maxtext.models import params
+from maxtext.run.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def describe_examples(c: Config, summary: ExampleSummary) -> None:
+    """Logs the layout of the training examples, and what becomes of them."""
+    layouts = [f"{name} ({count:,})" for name, count in summary.layouts.items()]
+    if layouts:  # The caches of earlier releases do not say.
+        log.info("Layout: %s", ", ".join(layouts))
+    share = summary.trained_tokens / summary.tokens
+    log.info(
+        f"Examples: {summary.examples:,}, with {summary.tokens:,} tokens, of which "
+        f"{summary.trained_tokens:,} ({share:.0%}) are trained on"
+    )
+    if not summary.lost_tokens:
+        log.info(f"Cut: nothing. The longest example has {summary.longest:,} tokens")
+        return
+    log.warning(
+        f"Cut: {summary.lost_tokens:,} tokens, by max_target_length={c.max_target_length}. "
+        f"{summary.cut:,} examples lose their end, and the longest has {summary.longest:,} tokens"
+    )
+
+
+def describe_steps(c: Config, job: Job) -> None:
+    """Logs the steps of the run, and what they train."""
+    loader, steps, total = job.loader, job.step.steps, job.model.parameter_count
+    in_an_epoch = loader.rows.count / c.num_epoch / loader.batch_size
+    epochs = min(steps / in_an_epoch, c.num_epoch)
+    weights = params.flatten(job.model.weights)
+    trained = sum(
+        math.prod(weights[path].shape) * (weights[path].layers or 1)
+        for path in (weights if job.step.trained is None else job.step.trained)
+    )
+    log.info(
+        f"Steps: {steps:,} of {loader.batch_size:,} x {loader.length:,} tokens, for {epochs:.3g} "
+        f"epoch(s), at learning_rate={c.learning_rate:g}. They train {trained:,} parameters"
+        + (f" ({trained / total:.2%})" if trained < total else "")
+    )
