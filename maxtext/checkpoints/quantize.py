@@ -1,12 +1,13 @@
-"""Reads a model's weights from a source, and for QLoRA quantises its matrices as they come."""
+"""Reads a model's weights from a source, and the base that it refers to. QLoRA's are quantised."""
 
 import dataclasses
 from collections.abc import Collection
 
 from jax.sharding import Mesh
 
+from maxtext.checkpoints.base_weights import own_paths
 from maxtext.checkpoints.finite import require_finite
-from maxtext.checkpoints.source import HuggingFaceSource, WeightSource
+from maxtext.checkpoints.source import HuggingFaceSource, OrbaxSource, WeightSource
 from maxtext.models import params
 from maxtext.models.layers.quantized import SCALE
 from maxtext.models.model import Model
@@ -37,6 +38,10 @@ def read(
     """
     if not params.with_role(model.weights, Role.EMBEDDING, Role.HEAD).intersection(paths):
         model = with_tables_of(source, model)
+    if isinstance(source, OrbaxSource) and source.record and source.record.base:
+        own = own_paths(model.weights, source.record.base["has_embeddings"])
+        leaves = _read_part(source, model, mesh, own, own.intersection(paths))
+        return leaves | _read_base(source, model, mesh, set(paths) - own)
     if source.is_quantized or not model.config.options.weight_qtype:
         return _read_as_stored(source, model, mesh, paths, has_adapters)
     abstract = params.flatten(model.abstract_params(mesh))
@@ -62,6 +67,18 @@ def with_tables_of(source: WeightSource, model: Model) -> Model:
     return Model(dataclasses.replace(config, vocab_size=rows, head=head))
 
 
+def _read_base(source: OrbaxSource, model: Model, mesh: Mesh, paths: Collection[str]) -> Leaves:
+    """Returns frozen weights that a checkpoint leaves out, rounded as its run had them."""
+    if not (paths and (base := source.base)):
+        return {}
+    dtype, as_trained = source.keys["weight_dtype"], model
+    if dtype == "bfloat16" or model.config.options.weight_qtype:
+        as_trained = Model(dataclasses.replace(model.config, weight_dtype=dtype))
+    leaves = read(base, as_trained, mesh, paths, bool(base.keys.get("lora.enable_lora")))
+    abstract = params.flatten(model.abstract_params(mesh))
+    return {path: leaves.pop(path).astype(abstract[path].dtype) for path in paths}
+
+
 def _read_together(model: Model, paths: Collection[str], by_layer: bool) -> list[list[str]]:
     """Groups the matrices by layer; or by stack, which a checkpoint may hold as one array."""
     groups: dict[object, list[str]] = {}
@@ -78,11 +95,20 @@ def _read_as_stored(
     stored = set(params.flatten(model.weights))
     if not has_adapters:
         stored -= params.with_role(model.weights, Role.ADAPTER)
+    return _read_part(source, model, mesh, stored, paths)
+
+
+def _read_part(
+    source: WeightSource, model: Model, mesh: Mesh, stored: Collection[str], paths: Collection[str]
+) -> Leaves:
+    """Returns the arrays at `paths`, from a source that holds exactly those at `stored`."""
+    if not paths:
+        return {}
     loaded = source.read(
         params.select(model.weights, stored),
         params.select(model.abstract_params(mesh), stored),
         model.stacking,
-        None if stored == set(paths) else paths,
+        None if set(stored) == set(paths) else paths,
     )
     if not source.reads_only_finite:
         require_finite(loaded, source.name)

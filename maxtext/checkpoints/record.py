@@ -37,6 +37,16 @@ class Results(TypedDict, total=False):
     evals_without_improvement: int
 
 
+class Base(TypedDict):
+    """Where the frozen weights are, which a LoRA run's checkpoint leaves out."""
+
+    path: str
+    revision: str | None  # The commit, if the path is a name on the hub.
+    is_copy: bool  # It is the run's own, and so moves with the run's folder.
+    fingerprint: dict[str, str]  # See `WeightSource.fingerprint`.
+    has_embeddings: bool  # The checkpoint itself holds the embedding and the head.
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     """A run's keys, data position and checksums at one step. docs/formats.md has the fields."""
@@ -55,6 +65,7 @@ class Record:
     tokenizer_files: dict[str, str] = dataclasses.field(default_factory=dict)
     # Version 4 added the rest.
     results: Results = dataclasses.field(default_factory=lambda: Results())
+    base: Base | None = None  # None if the checkpoint holds the whole model.
 
     def to_metadata(self) -> dict[str, Any]:
         """Returns Orbax's custom metadata. MaxText reads its "scan_layers"."""

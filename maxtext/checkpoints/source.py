@@ -2,7 +2,10 @@
 
 import abc
 import functools
+import hashlib
+import json
 import logging
+import os
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +71,21 @@ class WeightSource(abc.ABC):
         """Whether the blocks' matrices are stored as QLoRA keeps them."""
         return False
 
+    @property
+    def revision(self) -> str | None:
+        """The commit, if the weights are on the hub."""
+        return None
+
+    @property
+    def is_verifiable(self) -> bool:
+        """Whether `fingerprint` changes with any of the weights."""
+        return True
+
+    @property
+    @abc.abstractmethod
+    def fingerprint(self) -> dict[str, str]:
+        """Digests of what is stored, by name. It may read all of it. Every process must ask."""
+
     def require_present(self) -> None:  # noqa: B027
         """Raises UserError if there are no weights at the path, which opening may not notice.
 
@@ -98,13 +116,15 @@ class WeightSource(abc.ABC):
 def open_weights(path: str, hub_token: str) -> WeightSource:
     """Returns the weights at an Orbax checkpoint, a Hugging Face folder, or a name on the hub."""
     found = folder.locate(path, hub_token)
-    return HuggingFaceSource(found) if found else OrbaxSource(path)
+    return HuggingFaceSource(found) if found else OrbaxSource(path, hub_token)
 
 
 class OrbaxSource(WeightSource):
     """A checkpoint, ours or MaxText's."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, hub_token: str = "", base_moved_to: str = "") -> None:
+        """The last two serve to find the base, if the checkpoint leaves that out."""
+        self._hub_token, self._base_moved_to = hub_token, base_moved_to
         self.name = find_items(path)
         self._saved = Saved.at(self.name)
         self.record = self._saved.record if self._saved else None
@@ -139,10 +159,36 @@ class OrbaxSource(WeightSource):
     def is_quantized(self) -> bool:
         return bool(self.keys.get("lora.lora_weight_qtype"))
 
+    @functools.cached_property
+    def base(self) -> WeightSource | None:
+        """The frozen weights, verified, if the checkpoint leaves them out. All must ask."""
+        from maxtext.checkpoints.base_weights import open_base
+
+        if not (self.record and self.record.base):
+            return None
+        return open_base(self.name, self.record, self._hub_token, self._base_moved_to)
+
+    @property
+    def is_verifiable(self) -> bool:
+        return bool(self.record and self.record.arrays)
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        if not (self.record and self.record.arrays):
+            return {}
+        # Reading holds each array to its checksum in the record.
+        weights = {path: x for path, x in self.record.arrays.items() if path.startswith("params/")}
+        described = [weights, self.record.base and self.record.base["fingerprint"]]
+        return {
+            "arrays": hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+        }
+
     def require_present(self) -> None:
         record.require_arrays(self.name, "load_parameters_path")
 
     def vocab_size(self, default: int) -> int:
+        if self.record and self.record.base:  # The embedding may be in the base.
+            return self.record.config["vocab_size"]
         return self._checkpoint.vocab_size(default)
 
     def longest_position(self, default: int) -> int:
@@ -191,6 +237,18 @@ class HuggingFaceSource(WeightSource):
     @property
     def is_all_bfloat16(self) -> bool:
         return self._contents.is_all_bfloat16  # config.json may say otherwise.
+
+    @functools.cached_property
+    def revision(self) -> str | None:
+        # The hub's cache keeps each commit's files in a folder of that name.
+        path = self._folder.find("config.json") if self._folder.on_hub else None
+        return os.path.basename(os.path.dirname(path)) if path else None
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, str]:
+        from maxtext.checkpoints.huggingface.digests import file_digests
+
+        return file_digests(self._folder)
 
     def vocab_size(self, default: int) -> int:
         return self._model.keys["vocab_size"]

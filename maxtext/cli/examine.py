@@ -13,7 +13,7 @@ from maxtext.configs.schema import Config
 from maxtext.configs.values import Settings, is_null
 from maxtext.models.architecture import Architecture
 
-_WEIGHTS = "load_parameters_path", "load_full_state_path"
+_WEIGHTS = "load_parameters_path", "load_full_state_path", "lora.lora_restore_path"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -80,7 +80,7 @@ Lora = create_model(  # Its keys have dots, which a class cannot spell.
         ),
         "lora.lora_module_path": (
             str,
-            Field(description="Adapt only the layers whose path matches this; empty for all."),
+            Field(description="Adapt the matrices whose path matches this; empty for all."),
         ),
         "lora.lora_weight_qtype": (
             Literal["int8", "nf4"] | None,
@@ -88,7 +88,7 @@ Lora = create_model(  # Its keys have dots, which a class cannot spell.
         ),
         "lora.lora_tile_size": (
             Size | None,
-            Field(description="For QLoRA: the inputs that share a scale."),
+            Field(description="For QLoRA: the inputs that share a scale. null: all."),
         ),
     },
 )

@@ -12,6 +12,7 @@ from maxtext.checkpoints.record import Record
 from maxtext.data.loader import Loader
 from maxtext.models.weights import Tree
 from maxtext.reporting.reporter import Reporter
+from maxtext.run.frozen_base import BaseConfig, FrozenBase
 from maxtext.run.job import Job
 from maxtext.run.results import Scoreboard
 from maxtext.run.target import Target
@@ -34,6 +35,8 @@ class StartConfig:
       restart_data: if the data has changed since the checkpoint, start it afresh.
       default_keys: the value of each key in a checkpoint that does not record it.
       optimizer_keys: those that decide which arrays the optimizer's state has, for messages.
+      base_path: where else to look for the frozen weights, if a checkpoint leaves them out.
+      hub_token: for those too.
     """
 
     seed: int = 0
@@ -43,6 +46,8 @@ class StartConfig:
     restart_data: bool = False
     default_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     optimizer_keys: Collection[str] = ()
+    base_path: str = ""
+    hub_token: str = dataclasses.field(default="", repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +60,7 @@ class CheckpointConfig:
     on_start: bool  # Count step 0 as a multiple.
     on_completion: bool
     keeps_best: bool = False  # Also save the weights whenever their evaluated loss is the lowest.
+    base: BaseConfig | None = None  # Leave out a LoRA run's frozen weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +138,7 @@ class RunContext:
       job: the job that is trained.
       steps: those that this start will make.
       is_resumed: it goes on from a checkpoint of its own.
+      frozen_base: takes the frozen weights out of what is saved; None if that is whole.
       frozen: the parameters of the job's frozen models.
       origin: of the weights.
       record: returns the record of a checkpoint after a step.
@@ -144,6 +151,7 @@ class RunContext:
     job: Job
     steps: range
     is_resumed: bool
+    frozen_base: FrozenBase | None
     frozen: Mapping[str, Tree]
     origin: Origin
     record: Callable[[int], Record]

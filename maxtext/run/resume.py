@@ -7,17 +7,20 @@ from typing import Any
 
 import jax
 
+from maxtext.checkpoints import base_weights, quantize
 from maxtext.checkpoints.directory import BEST, CheckpointDirectory
 from maxtext.checkpoints.naming import find_items
-from maxtext.checkpoints.record import MARKER, Damaged, Record, read_record, step_folder
+from maxtext.checkpoints.record import MARKER, Base, Damaged, Record, read_record, step_folder
+from maxtext.checkpoints.source import OrbaxSource
 from maxtext.errors import UserError
 from maxtext.io import storage
+from maxtext.models import params
 from maxtext.models.weights import Tree
 from maxtext.run import skipped_steps
 from maxtext.run.config import Origin, RunConfig, StartConfig
 from maxtext.run.job import Job
 from maxtext.runtime import cluster
-from maxtext.training.state import State
+from maxtext.training.state import State, model_params
 
 _CAUSES_SHOWN = 5
 log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ class Start:
       params: for a fresh optimizer. None means random weights.
       origin: of the weights.
       record: of the run's own checkpoint, if it resumes from one of ours.
+      base: where that checkpoint's frozen weights were found, if it leaves them out.
       unusable: the run's checkpoints that were passed over, by step, each with the cause.
     """
 
@@ -43,6 +47,7 @@ class Start:
     params: Tree | None = None
     origin: Origin = dataclasses.field(default_factory=dict)
     record: Record | None = None
+    base: Base | None = None
     unusable: dict[int, str] = dataclasses.field(default_factory=dict)
 
 
@@ -107,9 +112,9 @@ def _resume(
             f"differ from an unbroken one. To keep it, set per_device_batch_size={per_device:g}"
         )
     rows = _data_position(saved, now, items, may_restart=config.start.restart_data)
-    state = _restore(job, config, items, f"run_name={config.name}", abstract, saved)
+    state, base = _restore(job, config, items, f"run_name={config.name}", abstract, saved)
     log.info("Resuming from %s", items)
-    return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
+    return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {}, base=base)
 
 
 def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -> Start:
@@ -121,17 +126,40 @@ def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -
                 f"{items} holds a run's best weights, without their optimizer; give it as "
                 "load_parameters_path, and not as load_full_state_path"
             )
-        state = _restore(job, config, items, "load_full_state_path", abstract, saved)
+        state, _ = _restore(job, config, items, "load_full_state_path", abstract, saved)
         log.info("Starting from the weights, optimizer state and step of %s", items)
         rows = _data_position(saved, now, items, may_restart=True)
         return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
     if config.start.load_parameters:
-        params, origin = config.start.load_parameters()
-        return Start(params=params, origin=origin)
+        values, origin = config.start.load_parameters()
+        return Start(params=values, origin=origin)
     return Start()
 
 
 def _restore(
+    job: Job, config: RunConfig, items: str, named_by: str, abstract: State, saved: Record | None
+) -> tuple[State, Base | None]:
+    """Returns the checkpoint's state, and its base as it was found, if it leaves that out."""
+    if not (saved and saved.base):
+        return _read_state(job, config, items, named_by, abstract, saved), None
+    own = base_weights.own_paths(job.model.weights, saved.base["has_embeddings"])
+    part = {"params": params.select(model_params(abstract), own)}
+    state = _read_state(job, config, items, named_by, abstract | {"params": part}, saved)
+    source = OrbaxSource(items, config.start.hub_token, config.start.base_path)
+    rest = params.flatten(job.model.weights).keys() - own
+    try:
+        frozen = quantize.read(source, job.model, job.mesh, rest, has_adapters=True)
+    except Damaged as damage:  # That is no reason to set this checkpoint aside.
+        raise UserError(f"the base of {items} is damaged: {damage}") from None
+    whole = params.unflatten(params.flatten(model_params(state)) | frozen)
+    assert source.base
+    return state | {"params": {"params": whole}}, saved.base | {
+        "path": source.base.name,
+        "revision": source.base.revision,
+    }
+
+
+def _read_state(
     job: Job, config: RunConfig, items: str, named_by: str, abstract: State, saved: Record | None
 ) -> State:
     """Returns the checkpoint's state. Only the history of spikes may differ from this run's."""

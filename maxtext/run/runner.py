@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 
+from maxtext.checkpoints import base_weights
 from maxtext.checkpoints.checksum import checksum
 from maxtext.checkpoints.record import Record, Results
 from maxtext.data.batch import Batch
@@ -21,6 +22,7 @@ from maxtext.errors import Stopped
 from maxtext.io import storage
 from maxtext.run import evaluating, hooks, outputs, resume
 from maxtext.run.config import RunConfig, RunContext
+from maxtext.run.frozen_base import FrozenBase
 from maxtext.run.job import Job
 from maxtext.run.results import Scoreboard
 from maxtext.run.target import Target
@@ -75,6 +77,7 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
                 job,
                 steps,
                 is_resumed=start.record is not None,
+                frozen_base=_frozen_base(job, config, start),
                 frozen=frozen,
                 origin=start.origin,
                 record=record,
@@ -118,6 +121,18 @@ def _scoreboard(config: RunConfig, start: resume.Start) -> Scoreboard:
     if not (evaluation := config.evaluation):
         return Scoreboard(saved.copy())
     return Scoreboard.resumed(saved, evaluating.data_digest(evaluation), evaluation.min_delta)
+
+
+def _frozen_base(job: Job, config: RunConfig, start: resume.Start) -> FrozenBase | None:
+    saving = config.checkpointing
+    if not (saving and saving.base) or (
+        start.record and not start.base
+    ):  # It began with whole ones.
+        return None
+    # Only weights that were loaded just now are known to be those of their source.
+    base = saving.base if start.params else dataclasses.replace(saving.base, source=None)
+    copy = dataclasses.replace(saving.storage, folder=f"{config.folder}/{base_weights.COPY}")
+    return FrozenBase(base, job.model.weights, start.base, copy)
 
 
 def _has_stopped_early(config: RunConfig, scoreboard: Scoreboard, start: resume.Start) -> bool:

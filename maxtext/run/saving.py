@@ -72,12 +72,15 @@ class Saving:
             # One at a time, so a checkpoint never outlives the best weights that came before it.
             for saver in self._savers.values():
                 saver.wait()
+            record = self._run.record(step)
+            if self._run.frozen_base:
+                state, record = self._run.frozen_base.split(state, record)
             if where.folder not in self._savers:
                 # Orbax is slow to import, so the first step does not wait for it.
                 from maxtext.checkpoints.save import Saver
 
                 self._savers[where.folder] = Saver(where, step, state)
-            self._savers[where.folder].save(step, state, self._run.record(step))
+            self._savers[where.folder].save(step, state, record)
 
     def _take_over_best(self) -> float:
         """Returns the loss of the best weights that an earlier start has left; infinity for none.

@@ -80,12 +80,17 @@ def _is_past(name: str, layers: int | None) -> bool:
     return bool(layers and found and int(found[1]) >= layers)
 
 
-def _headers(folder: Folder) -> dict[str, StoredTensor]:
+def weight_files(folder: Folder) -> list[str]:
+    """Returns the names of the safetensors files that the folder should have, sorted."""
     listed = folder.read_json(INDEX).get("weight_map")
-    files = set(map(str, listed.values())) if isinstance(listed, dict) else {"model.safetensors"}
+    names = set(map(str, listed.values())) if isinstance(listed, dict) else {"model.safetensors"}
+    return sorted(names)
+
+
+def _headers(folder: Folder) -> dict[str, StoredTensor]:
     stored: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(REQUESTS if storage.is_remote(folder.name) else 1, "headers") as pool:
-        for tensors in pool.map(lambda file: _header(folder, file), sorted(files)):
+        for tensors in pool.map(lambda file: _header(folder, file), weight_files(folder)):
             stored |= tensors
     return stored
 

@@ -22,10 +22,15 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         yield f"run_name={c.run_name} must stay inside base_output_directory"
     if c.load_parameters_path and c.load_full_state_path:
         yield "load_parameters_path and load_full_state_path are both set; choose one"
+    has_base = c.load_parameters_path or getattr(c, "lora.lora_restore_path")
+    if getattr(c, "lora.keep_base") == "never" and not has_base:
+        yield "lora.keep_base=never needs a base to refer to; set load_parameters_path"
 
 
 def idle_keys(c: Config) -> dict[str, str]:
-    """Returns the keys of saving, if nothing is saved."""
-    if c.enable_checkpointing:
+    """Returns the keys of saving, if nothing is saved, or no adapter."""
+    if not c.enable_checkpointing:
+        return dict.fromkeys([*_OF_SAVING, "lora.keep_base"], "enable_checkpointing is off")
+    if getattr(c, "lora.enable_lora") or getattr(c, "lora.lora_restore_path"):
         return {}
-    return dict.fromkeys(_OF_SAVING, "enable_checkpointing is off")
+    return {"lora.keep_base": "lora.enable_lora is off"}

@@ -13,7 +13,7 @@ from maxtext.configs.run_folder import output_folder, run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.jobs.builders import generation, training
+from maxtext.jobs.builders import frozen_base, generation, training
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import load_start
@@ -98,6 +98,8 @@ def _start(setup: Setup, job: Job) -> StartConfig:
         # A key that the saving release lacked had its default's meaning.
         default_keys=loader.defaults().public(),
         optimizer_keys=training.STATE_KEYS,
+        base_path=c.load_parameters_path,
+        hub_token=c.hf_access_token,
     )
 
 
@@ -143,6 +145,7 @@ def _checkpointing(setup: Setup, folder: str) -> CheckpointConfig:
         on_start=c.save_checkpoint_on_start,
         on_completion=c.save_checkpoint_on_completion,
         keeps_best=c.keep_best_checkpoint and data_keys.evaluates(c),
+        base=frozen_base.base_config(setup),
     )
 
 

@@ -9,7 +9,9 @@ from maxtext.configs.teacher import has_teacher, teacher_config
 
 
 def obstacles(c: Config) -> Iterator[str]:
-    """Refuses a job without a teacher."""
+    """Refuses a job without a teacher, or with sizes that its teacher's logits might not have."""
+    if c.automatic_sizes:
+        yield "automatic_sizes is for `maxtext sft`; give the sizes themselves"
     if not has_teacher(c):
         yield (
             "there is no teacher: set teacher_overrides.load_parameters_path to its weights. "
@@ -57,7 +59,7 @@ def idle_fine_tuning(c: Config) -> Iterator[str]:
 
 def missing_weights(c: Config) -> Iterator[str]:
     """Refuses a teacher whose weights are not named."""
-    if not c.teacher_overrides.get("load_parameters_path"):
+    if not any(map(c.teacher_overrides.get, ("load_parameters_path", "lora.lora_restore_path"))):
         yield (
             "the teacher has no weights: set teacher_overrides.load_parameters_path to a "
             "checkpoint, a Hugging Face folder or a hub name"
