@@ -10,6 +10,7 @@ py_library(
         "//maxtext/runtime",
         "@pypi//:etils",
         "@pypi//:flax",
+        "@pypi//:gguf",
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:orbax_checkpoint",

@@ -7,6 +7,7 @@ py_library(
         "//maxtext:base",
         "//maxtext/commands",
         "//maxtext/configs",
+        "//maxtext/data",
         "//maxtext/io",
         "//maxtext/jobs",
         "//maxtext/models",

@@ -12,6 +12,7 @@ from maxtext.cli.commands import Command, Trainer
 from maxtext.cli.examine import examine
 from maxtext.configs import loader, overrides
 from maxtext.configs.rules import Stage
+from maxtext.data.cache import usage
 from maxtext.errors import UserError
 from maxtext.reporting import console
 from maxtext.runtime import cluster, launchers
@@ -44,7 +45,7 @@ def execute(command: Command, arguments: Sequence[str]) -> None:
     if command.stage >= Stage.MODEL and process.will_use_cpu(config.hardware):
         process.keep_freed_memory()
     job = pkgutil.resolve_name(verdict.job.definition)()
-    with cluster.supervised(alone):
+    with cluster.supervised(alone), usage.scope():
         invocation = Invocation(config, job, command_line, began, verdict.given)
         pkgutil.resolve_name(command.function)(invocation)
 

@@ -19,6 +19,7 @@ py_library(
         "//maxtext/training",
         "@pypi//:jax",
         "@pypi//:numpy",
+        "@pypi//:pyyaml",
         "@pypi//:rich",
     ],
 )

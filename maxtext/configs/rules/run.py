@@ -22,6 +22,11 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         yield f"run_name={c.run_name} must stay inside base_output_directory"
     if c.load_parameters_path and c.load_full_state_path:
         yield "load_parameters_path and load_full_state_path are both set; choose one"
+    if getattr(c, "lora.lora_restore_path").rstrip("/").endswith("/model_params"):
+        yield (
+            "lora.lora_restore_path names a checkpoint of MaxText's, whose adapters are not read. "
+            "Convert it to PEFT's format with MaxText's to_huggingface, and name that folder"
+        )
     has_base = c.load_parameters_path or getattr(c, "lora.lora_restore_path")
     if getattr(c, "lora.keep_base") == "never" and not has_base:
         yield "lora.keep_base=never needs a base to refer to; set load_parameters_path"
