@@ -95,7 +95,8 @@ def test_an_export_dtype_is_obeyed_with_the_share_that_it_removes(source, tuned,
 
 def test_an_untrained_source_keeps_its_dtype(source, tmp_path):
     assert "in bfloat16, as the weights are" in export(source, tmp_path).succeeded().log
-    assert helpers.content(tmp_path) == helpers.content(source)
+    again, first = map(helpers.content, (tmp_path, source))
+    assert [name.name for name in first | again if again[name] != first[name]] == ["README.md"]
 
 
 @pytest.mark.parametrize("fate", ["deleted", "replaced"])
@@ -150,10 +151,10 @@ def test_two_processes_choose_and_write_what_one_does(tuned, tmp_path):
 def test_a_change_that_the_sample_misses_is_not_rounded_away():
     start = np.ones((1024, 256), np.float32)
     trained = start.copy()
-    trained[0, 1] += 1e-4
+    trained[0, 33] += 1e-4
     before = rounding.samples([("x", start)])
-    assert rounding.measure([("x", start)], before, "bfloat16").is_exact
-    assert rounding.measure([("x", trained)], before, "bfloat16").changes_others
+    assert rounding.measure([("x", start)], before, rounding.to_dtype("bfloat16")).is_exact
+    assert rounding.measure([("x", trained)], before, rounding.to_dtype("bfloat16")).changes_others
 
 
 def test_float16_cannot_hold_a_large_weight(tmp_path):

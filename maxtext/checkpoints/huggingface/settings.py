@@ -1,6 +1,7 @@
 """Reads what a Hugging Face folder says about its model, beside the weights."""
 
 import dataclasses
+import re
 from typing import TYPE_CHECKING, Any
 
 from maxtext.checkpoints.huggingface.folder import Folder
@@ -99,4 +100,14 @@ def origin(folder: Folder, model: Description) -> Keys:
         "dtype": theirs.get("dtype") or theirs.get("torch_dtype"),
         "max_position_embeddings": model.settings.get(model.layout.positions_setting),
         "generation_config": tokens | folder.read_json("generation_config.json"),
-    }
+    } | _place_on_hub(folder)
+
+
+def _place_on_hub(folder: Folder) -> Keys:
+    """Returns the model's name and commit under "hub", as the hub's cache spells its folder."""
+    path = folder.find("config.json") or ""
+    cached = re.search(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/config\.json$", path)
+    if not (cached or folder.on_hub):
+        return {}
+    name = folder.name if folder.on_hub or not cached else cached[1].replace("--", "/")
+    return {"hub": {"name": name, "revision": cached and cached[2]}}

@@ -5,9 +5,15 @@ Each `export_format` is one module here, and a row of `FORMATS`.
 
 import logging
 import pkgutil
+from collections.abc import Callable
+
+from jax.sharding import Mesh
 
 from maxtext.checkpoints.huggingface import output
 from maxtext.checkpoints.huggingface.write import write_file
+from maxtext.commands.export import card
+from maxtext.commands.export.contents import Contents
+from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.jobs.builders import devices
 from maxtext.jobs.definition import Invocation
@@ -26,14 +32,26 @@ log = logging.getLogger(__name__)
 def export(invocation: Invocation) -> None:
     """Writes the weights, their settings and their card into output_dir: all of them, or none."""
     invocation.config.require("export", "load_parameters_path", "output_dir")
-    prepare = pkgutil.resolve_name(FORMATS[invocation.config.export_format])
+    prepare = _format(invocation.config.export_format)
     setup = Setup.for_weights(invocation.config)
     folder = storage.absolute(setup.config.output_dir)
     with devices.on_mesh(setup.config, cpu_is_enough=True) as mesh, output.reserved(folder):
         contents = prepare(setup, mesh)
-        files = contents.files
+        files = {card.FILE: card.model_card(setup, contents), **contents.files}
         with output.writing(folder, [*contents.weight_files, *files]):
             contents.write_weights(folder)
             for name, content in files.items():
                 write_file(folder, name, content)
     log.info("Wrote %s to %s", contents.summary, folder)
+
+
+def _format(name: str) -> Callable[[Setup, Mesh], Contents]:
+    try:
+        return pkgutil.resolve_name(FORMATS[name])
+    except ModuleNotFoundError as error:
+        if error.name != name:  # An extra, and its package, have the format's name.
+            raise
+        raise UserError(
+            f"export_format={name} needs the `{name}` extra: run `pip install '.[{name}]'` in the "
+            "project's folder"
+        ) from None

@@ -20,7 +20,7 @@ class Contents:
     """An export that has been checked, and of which nothing is written yet.
 
     Attributes:
-      summary: completes "Wrote ...", as "a LlamaForCausalLM in float16" does.
+      summary: completes "Wrote ..." and "This is ...", as "a LlamaForCausalLM in float16" does.
       library: the one that loads it, as the hub spells it: the card's library_name.
       usage: Markdown for the card, on how to load it. It must hold no text of a user's.
       weight_files: the names of all files that `write_weights` may write.

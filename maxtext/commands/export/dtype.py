@@ -8,11 +8,12 @@ from collections.abc import Callable
 from jax.sharding import Mesh
 
 from maxtext.checkpoints.huggingface.write import Exporter
-from maxtext.commands.export.rounding import Rounding, Samples, measure, samples
+from maxtext.commands.export.rounding import Rounding, Samples, Tensors, measure, samples, to_dtype
 from maxtext.configs.schema import Config
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import StartUnknown, recover_start
 from maxtext.models import params
+from maxtext.models.model import Model
 from maxtext.models.weights import Role, Tree
 
 _HALVES = "bfloat16", "float16"
@@ -46,9 +47,8 @@ def without_rounding(setup: Setup) -> Config:
 def _stays_in_bfloat16(setup: Setup) -> bool:
     """Returns whether a model in bfloat16, or quantised from it, is only being written again."""
     c, source = setup.config, setup.weights
-    is_wanted = all(
-        x in (None, "", "bfloat16") for x in (c.export_dtype, source.origin.get("dtype"))
-    )
+    asked = "" if c.export_format == "gguf" else c.export_dtype  # It converts a tensor at a time.
+    is_wanted = all(x in (None, "", "bfloat16") for x in (asked, source.origin.get("dtype")))
     return is_wanted and not c.parallel_threads and source.is_all_bfloat16
 
 
@@ -62,33 +62,55 @@ def load(setup: Setup, exporter: Exporter, mesh: Mesh, usual: str) -> tuple[Tree
     if (asked or usual) == "float32":
         return setup.load_parameters(model, mesh), "float32"
 
-    before, unknown = _before_training(setup, exporter, mesh)  # First: one model fits at a time.
-    values = setup.load_parameters(model, mesh)
-    if has_adapters and not before:
-        adapters = params.with_role(model.weights, Role.ADAPTER)
-        base = params.select(values, params.flatten(values).keys() - adapters)
-        before = samples(exporter.tensors(base, rounded_only=True))
+    tensors = functools.partial(exporter.tensors, rounded_only=True)
+    values, before, unknown = load_with_start(setup, exporter, mesh, tensors)
 
     @functools.cache
     def rounding_to(dtype: str) -> Rounding:
-        return measure(exporter.tensors(values, rounded_only=True), before, dtype)
+        return measure(tensors(values), before, to_dtype(dtype))
 
     if asked:
         _warn_of_loss(asked, rounding_to(asked), unknown)
     return values, asked or _choose(usual, rounding_to, unknown)
 
 
-def _before_training(setup: Setup, exporter: Exporter, mesh: Mesh) -> tuple[Samples, str]:
+def load_with_start(
+    setup: Setup, exporter: Exporter, mesh: Mesh, tensors: Callable[[Tree], Tensors]
+) -> tuple[Tree, Samples, str]:
+    """Returns the parameters, samples of their `tensors` before training, and a clause.
+
+    The clause says why a tensor's update may not be known.
+    """
+    model = exporter.model
+    before, unknown = _before_training(setup, model, mesh, tensors)  # First: one fits at a time.
+    values = setup.load_parameters(model, mesh)
+    if model.config.options.lora_rank and not before:
+        adapters = params.with_role(model.weights, Role.ADAPTER)
+        before = samples(tensors(params.select(values, params.flatten(values).keys() - adapters)))
+    return values, before, unknown
+
+
+def report(dtype: str, rounding: Rounding, unknown: str) -> None:
+    """Says what a dtype that the format decides does to the update, and warns if that is much."""
+    if _keeps_the_update(rounding):
+        log.info("Exporting in %s, which %s", dtype, _kept(rounding))
+    else:
+        _warn_of_loss(dtype, rounding, unknown)
+
+
+def _before_training(
+    setup: Setup, model: Model, mesh: Mesh, tensors: Callable[[Tree], Tensors]
+) -> tuple[Samples, str]:
     """Returns samples of the weights that the run started from; or none, and a clause on why."""
     c = setup.config
     trains_tables = c.parallel_threads or getattr(c, "lora.train_embeddings")
     if setup.weights.keys.get("lora.enable_lora") and not trains_tables:
         return {}, "they are from before this adapter"  # The checkpoint holds the start.
     try:
-        start = recover_start(setup, exporter.model, mesh)
+        start = recover_start(setup, model, mesh)
     except StartUnknown as cause:
         return {}, str(cause)
-    return samples(exporter.tensors(start, rounded_only=True)), "they are from before this run"
+    return samples(tensors(start)), "they are from before this run"
 
 
 def _choose(usual: str, rounding_to: Callable[[str], Rounding], unknown: str) -> str:

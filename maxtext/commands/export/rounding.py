@@ -6,14 +6,16 @@ the change since the start of the run.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 
 Tensors = Iterable[tuple[str, np.ndarray]]  # Names and float32 values.
 Samples = Mapping[str, np.ndarray]  # Some elements of each tensor, by name.
+Rounder = Callable[[np.ndarray], np.ndarray]  # From float32 rows to what a dtype keeps of them.
 
+_BLOCK = 32  # So many neighbours share a scale in q8_0, so they are sampled together.
 _SAMPLE_SIZE = 2**16
 _NEGLIGIBLE = 2**-25  # What float16 loses of the bfloat16 values that are nearest to 0.
 
@@ -50,17 +52,17 @@ def samples(tensors: Tensors) -> Samples:
     return {name: _sample(x) for name, x in tensors}
 
 
-def measure(tensors: Tensors, before: Samples, dtype: str) -> Rounding:
-    """Returns what rounding to a dtype would do. `before` is empty if the start is not known."""
+def measure(tensors: Tensors, before: Samples, rounded: Rounder) -> Rounding:
+    """Returns what a rounding would do. `before` is empty if the start is not known."""
     shares, sizes, changes_others, overflows = [], [], False, False
     for name, x in tensors:
-        overflows |= not np.isfinite(_rounded(np.abs(x).max(), dtype))
+        overflows |= not np.isfinite(rounded(np.full((1, _block(x)), np.abs(x).max()))).all()
         after = _sample(x)
         if before and (update := after - before[name]).any():
-            shares.append(_shares(_rounded(after, dtype) - after, update))
+            shares.append(_shares((rounded(after) - after).ravel(), update.ravel()))
             sizes.append(x.size)
         elif not changes_others:
-            changes_others = bool(np.abs(_rounded(x, dtype) - x).max() > _NEGLIGIBLE)
+            changes_others = bool(np.abs(rounded(x) - x).max() > _NEGLIGIBLE)
     removed, error = np.average(shares, 0, sizes) if shares else (0, 0)
     return Rounding(float(removed), float(error), changes_others, overflows)
 
@@ -74,9 +76,18 @@ def _shares(error: np.ndarray, update: np.ndarray) -> np.ndarray:
 
 def _sample(x: np.ndarray) -> np.ndarray:
     stride = (x.size // _SAMPLE_SIZE) | 1  # An even one would keep to a few of the columns.
-    return x.flat[::stride]
+    return x.reshape(-1, _block(x))[::stride].copy()
 
 
-def _rounded(x: np.ndarray, dtype: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return x.astype(jnp.dtype(dtype)).astype(np.float32)
+def _block(x: np.ndarray) -> int:
+    return 1 if x.shape[-1] % _BLOCK else _BLOCK
+
+
+def to_dtype(dtype: str) -> Rounder:
+    """Returns the rounding to a type of floats."""
+
+    def rounded(x: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return x.astype(jnp.dtype(dtype)).astype(np.float32)
+
+    return rounded

@@ -1,0 +1,1 @@
+"""Writes GGUF files for llama.cpp. Importing a module here needs the `gguf` extra."""
