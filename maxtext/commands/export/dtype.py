@@ -35,7 +35,9 @@ def without_rounding(setup: Setup) -> Config:
     MaxText's checkpoints record no dtype, so there the key decides.
     """
     source, dtype = setup.weights, setup.config.weight_dtype
-    if "weight_dtype" in source.keys:
+    if setup.adapter:  # It may be finer than its base.
+        dtype = "float32"
+    elif "weight_dtype" in source.keys:
         dtype = source.keys["weight_dtype"]
     elif _stays_in_bfloat16(setup):
         dtype = "bfloat16"
@@ -49,7 +51,7 @@ def _stays_in_bfloat16(setup: Setup) -> bool:
     c, source = setup.config, setup.weights
     asked = "" if c.export_format == "gguf" else c.export_dtype  # It converts a tensor at a time.
     is_wanted = all(x in (None, "", "bfloat16") for x in (asked, source.origin.get("dtype")))
-    return is_wanted and not c.parallel_threads and source.is_all_bfloat16
+    return is_wanted and setup.is_all_bfloat16
 
 
 def load(setup: Setup, exporter: Exporter, mesh: Mesh, usual: str) -> tuple[Tree, str]:
