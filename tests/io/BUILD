@@ -44,6 +44,7 @@ pytest_test(
 pytest_test(
     name = "bucket_data_test",
     srcs = [
+        "bucket_cache_test.py",
         "bucket_data_test.py",
         "bucket_weights_test.py",
     ],
