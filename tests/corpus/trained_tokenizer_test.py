@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tokenizers
 
+from maxtext.configs import loader
 from maxtext.data.readers.documents import Reading
 from maxtext.data.sources import from_patterns
 from maxtext.data.text import bpe
@@ -107,13 +108,13 @@ def test_loaded_weights_are_refused(keys):
 
 
 @pytest.mark.slow
-def test_a_run_resumes_and_generates_with_its_checkpoints_copy(keys, trainings, tmp_path):
+def test_a_run_resumes_and_is_loaded_with_its_checkpoints_copy(keys, trainings, tmp_path):
     extra = *keys, "learning_rate_schedule_steps=4"
     whole = helpers.Run(tmp_path, "whole").train(*extra)
     broken = helpers.Run(tmp_path, "broken").train(*extra, "steps=2")
     shutil.rmtree(tmp_path / "cache")
     assert broken.train(*extra).values() == whole.values() and len(trainings) == 1
     shutil.rmtree(tmp_path / "cache")
-    weights = f"load_parameters_path={broken.items(3)}"
-    out = helpers.maxtext("generate", weights, "prompt=the cat", "max_new_tokens=2").succeeded().out
-    assert "the cat" in out
+    setup = Setup(loader.load([f"load_parameters_path={broken.items(3)}"]).config)
+    assert setup.tokenizer.config.path == f"{broken.items(3).parent}/tokenizer"
+    assert setup.tokenizer_files == trained(*keys).tokenizer_files
