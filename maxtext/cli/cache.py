@@ -34,7 +34,9 @@ def main(arguments: Sequence[str]) -> None:
     root = catalog.root_folder(given["data_cache_dir"])
     if given["data_cache_dir"] and not (storage.is_remote(root) or storage.is_folder(root)):
         raise UserError(f"data_cache_dir: there is no folder {root}")
-    if words[:1] == ["remove"] and words[1:]:
+    if words == ["remove"]:
+        raise UserError("name the caches to remove, as `maxtext cache` lists them")
+    if words[:1] == ["remove"]:
         _remove(root, words[1:])
     elif words in ([], ["list"]):
         _list(root)

@@ -46,7 +46,7 @@ def refusal(c: Config, sources: Sequence[Source], total: int, holds_all: bool) -
     share, lack, change = ("all", "train", "Lower") if holds_all else ("none", "evaluate", "Raise")
     advice = f"{change} it, change data_shuffle_seed, or give more data; duplicates count as one"
     if _is_whole_files(c, sources[0]):
-        advice = "Plain text is read in whole files, or large pieces; set text_documents=paragraph or line"
+        advice = "Plain text is read in very large pieces; set text_documents=paragraph or line"
     return UserError(
         f"eval_fraction={c.eval_fraction:g} holds out {share} of the {total:,} "
         f"{item}{'s' * (total != 1)} of {names}, which leaves nothing to {lack} on. {advice}"

@@ -24,11 +24,11 @@ class Side:
     seed: int
     is_held_out: bool = False
 
-    def holds(self, hashes: np.ndarray) -> np.ndarray:
-        """Returns whether each item is on this side, from its `index.content_hash`."""
-        key = np.uint64(shuffle.make_key(self.seed, 0, _PURPOSE))
-        draws = shuffle.mix(hashes.astype(np.uint64) ^ key)
-        return (draws < np.uint64(math.floor(self.fraction * 2**64))) == self.is_held_out
+    def holds(self, hashes: Any) -> Any:
+        """Returns whether an item is on this side, from its `content_hash`; or each of an array."""
+        wide = hashes if isinstance(hashes, int) else hashes.astype(np.uint64)
+        draws = shuffle.mix(wide ^ shuffle.make_key(self.seed, 0, _PURPOSE))
+        return (draws < math.floor(self.fraction * 2**64)) == self.is_held_out
 
     @property
     def name(self) -> str:

@@ -41,7 +41,7 @@ def sample(
         for done, files in enumerate(groups):
             left = share = room // (len(groups) - done)
             for text in _texts(files, reading, max_documents):
-                if not side or side.holds(np.array([content_hash(text)]))[0]:
+                if not side or side.holds(content_hash(text)):
                     yield text[:left]
                     left -= min(left, len(text))
                 if not left:
