@@ -31,4 +31,5 @@ def corpora(invocation: Invocation) -> list[Corpus]:
     setup = Setup(invocation.config)
     if setup.config.offline_data_dir:
         log.warning("offline_data_dir is not read: this is the data that its rows are made from")
+    invocation.job.choose_sizes(setup)
     return [invocation.job.corpus(setup, split) for split in data_keys.named_splits(setup.config)]

@@ -5,13 +5,20 @@ import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from maxtext.data.cache import about, catalog, prepare, token_cache, tokenizer_cache, usage
+from maxtext.data.cache import index as indices
 from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.datasets import example_index
+from maxtext.data.datasets.examples import ExampleRecipe
 from maxtext.data.sources import Source
 from maxtext.errors import UserError, describe
 from maxtext.io import storage
 from maxtext.reporting import console
 from maxtext.runtime.cluster import Place
+
+_USUAL_LENGTHS = [2**power for power in range(5, 21)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +27,12 @@ class Opened:
 
     cache: TokenCache
     index: TokenCache | None
+    hold: usage.Hold
+
+    def entries(self) -> np.ndarray:
+        """Returns the index of a cache of examples, as `example_index.read` does."""
+        assert self.index
+        return example_index.read(self.index)
 
 
 def open_cache(
@@ -43,7 +56,20 @@ def open_cache(
             index = prepare.prepare_index(recipe, root, place, show, timeout_seconds)
         elif recipe.has_use_for_index:
             index = prepare.stored_index(recipe, root, place)
-    return Opened(cache, index)
+    return Opened(cache, index, hold)
+
+
+def stand_in(recipe: ExampleRecipe, root: str) -> ExampleRecipe | None:
+    """Returns the recipe of a cache for longer rows, if there is one and this recipe has none.
+
+    The two have the same content if every example there fits the shorter rows.
+    """
+    if token_cache.is_complete(recipe.folder(root)):
+        return None
+    longer = (recipe.for_length(own) for own in _USUAL_LENGTHS if own > recipe.config.length)
+    return next(
+        (r for r in longer if token_cache.is_complete(indices.folder(r.folder(root)))), None
+    )
 
 
 @contextlib.contextmanager

@@ -1,9 +1,10 @@
 """The data that the data keys name, as a data set: documents, or examples for fine-tuning."""
 
 import abc
-import dataclasses
+import copy
 import functools
 import logging
+import math
 import shlex
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -15,9 +16,9 @@ from maxtext.configs import data_keys, loader, schema
 from maxtext.configs.data_keys import Split
 from maxtext.data import sources, trees
 from maxtext.data.batch import Batch, pack_chains
-from maxtext.data.cache import index, prepare, token_cache
+from maxtext.data.cache import prepare
 from maxtext.data.dataset import Dataset
-from maxtext.data.datasets import example_index, example_summary, examples, notes
+from maxtext.data.datasets import example_summary, examples, notes
 from maxtext.data.datasets.concatenation import Concatenation
 from maxtext.data.datasets.mixture import Mixture
 from maxtext.data.datasets.packing import PackedExamples
@@ -32,7 +33,6 @@ from maxtext.reporting import console
 from maxtext.runtime import cluster
 
 PREPARE_TIMEOUT_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
-_LONGER_ROWS = [2**power for power in range(5, 21)]  # Their caches are looked for, to be reused.
 log = logging.getLogger(__name__)
 
 Rows = TypeVar("Rows", TokenStream, PackedExamples)
@@ -194,10 +194,8 @@ class Corpus(abc.ABC, Generic[Rows]):
         timeout_seconds: float,
         needs_index: bool = False,
     ) -> caches.Opened:
-        root, needs_index = (
-            data.cache_folder(self.config),
-            needs_index or self.config.eval_fraction > 0,
-        )
+        root = data.cache_folder(self.config)
+        needs_index |= self.config.eval_fraction > 0
         try:
             return caches.open_cache(recipe, source, root, _place(), timeout_seconds, needs_index)
         except prepare.TooSlow as slow:
@@ -276,30 +274,25 @@ class Examples(Corpus[PackedExamples]):
         any shorter max_target_length that all the examples fit.
         """
         self.choose_tokenizer()
-        config = self.setup.config.model_copy(update={"max_target_length": up_to})
-        settings, found = data.example_config(config, self._files_split), []
+        longest, found = copy.copy(self), []
+        longest.config = self.config.model_copy(update={"max_target_length": up_to})
+        # Only a command that runs the model keeps accelerators waiting.
+        timeout_seconds = PREPARE_TIMEOUT_SECONDS if self.setup.may_download else math.inf
         for source in self._sources:
-            recipe = dataclasses.replace(self.recipe(source), config=settings)
-            opened = self._open_cache(recipe, source, PREPARE_TIMEOUT_SECONDS, needs_index=True)
-            assert opened.index
-            entries = example_index.read(opened.index)
+            recipe = longest.recipe(source)
+            opened = longest._open_cache(recipe, source, timeout_seconds, needs_index=True)
+            entries = opened.entries()
             found.append(entries["length"][entries["targets"] > 0])
         return np.concatenate(found, dtype=np.int64)
 
     def _cache(self, source: Source, timeout_seconds: float) -> caches.Opened:
         """Returns the source's cache, or one for longer rows that has just the same examples."""
         recipe, root = self.recipe(source), data.cache_folder(self.config)
-        if not token_cache.is_complete(recipe.folder(root)):
-            length = recipe.config.length
-            for longer in (recipe.for_length(own) for own in _LONGER_ROWS if own > length):
-                if not token_cache.is_complete(index.folder(longer.folder(root))):
-                    continue
-                opened = self._open_cache(longer, source, timeout_seconds)
-                if opened.index and (example_index.read(opened.index)["length"] <= length).all():
-                    return opened
-                assert opened.cache.hold
-                opened.cache.hold.release()
-                break
+        if longer := caches.stand_in(recipe, root):
+            opened = self._open_cache(longer, source, timeout_seconds, needs_index=True)
+            if opened.entries()["kept_length"].max(initial=0) <= recipe.config.length:
+                return opened
+            opened.hold.release()
         return self._open_cache(recipe, source, timeout_seconds)
 
     def open_rows(self, source: Source, opened: caches.Opened, epochs: int) -> PackedExamples:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -10,10 +11,11 @@ import pytest
 
 from maxtext.data.cache import index, prepare, token_cache
 from maxtext.data.datasets import examples, token_stream
-from maxtext.data.datasets.split import Side
+from maxtext.data.datasets.split import Side, split_of
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
 from maxtext.jobs.corpus import Documents, Examples
+from maxtext.jobs.distill import KnowledgeDistillation
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.sft import SupervisedFineTuning
 from tests import corpora, helpers
@@ -174,6 +176,7 @@ def test_the_data_is_tokenised_once_and_its_identity_follows_the_split(
     )
     assert list(found[0]) == released.split()
     assert tokenised == TEXTS
+    assert list(map(split_of, found)) == [None, (0.1, 0), (0.2, 0), (0.2, 1)]
 
 
 @pytest.mark.parametrize("extra", [(), SFT], ids=["documents", "examples"])
@@ -269,6 +272,14 @@ def test_one_message_names_the_cause(extra, cause, keys, tmp_path):
     extra = extra.replace("text_documents=file", "packing=True")
     result = helpers.maxtext("prepare", "tokenizer_type=bytes", *keys(tmp_path / "a.txt", extra))
     assert cause in result.refusal()
+
+
+def test_stored_logits_of_all_the_data_cannot_be_split(keys):
+    stored = json.loads((FIXTURES / "teacher_logits_v2/teacher_logits.json").read_text())
+    sizes = [f"{key}={stored[key]}" for key in ("max_target_length", "vocab_size")]
+    extra = f"offline_data_dir={FIXTURES}/teacher_logits_v2", "tokenizer_type=huggingface", *sizes
+    with pytest.raises(UserError, match=r"rows that are trained on, as .* made with no split"):
+        KnowledgeDistillation().dataset(Setup(helpers.config(*keys("a", *extra))), "train", 1)
 
 
 def test_prepare_and_inspect_show_both_sides(keys, tmp_path):
