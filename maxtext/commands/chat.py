@@ -12,7 +12,7 @@ from maxtext.data.conversations.conversation import Conversation, Message
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
 from maxtext.jobs.builders import devices
-from maxtext.jobs.builders.generation import with_system
+from maxtext.jobs.builders.prompts import with_system
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.runtime import cluster

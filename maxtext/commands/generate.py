@@ -1,5 +1,7 @@
 """`maxtext generate`: continues a prompt or answers a user's turn, or each row of a file."""
 
+import logging
+
 from maxtext.commands.generate_file import answer_file
 from maxtext.configs import loader
 from maxtext.configs.schema import Config
@@ -7,8 +9,11 @@ from maxtext.errors import UserError
 from maxtext.inference.engine import Engine
 from maxtext.jobs.builders import devices, generation
 from maxtext.jobs.builders.generation import Generation
+from maxtext.jobs.builders.prompts import prompt_of_the_key
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
+
+log = logging.getLogger(__name__)
 
 
 def generate(invocation: Invocation) -> None:
@@ -21,13 +26,15 @@ def generate(invocation: Invocation) -> None:
             raise UserError("prompt and input_file both say what to continue; remove one")
         answer_file(Setup.for_weights(config))
     else:
+        if config.overwrite_output:
+            log.info("Unused, as there is no output_file: overwrite_output")
         _answer_the_key(Setup.for_weights(config))
 
 
 def _answer_the_key(setup: Setup) -> None:
     tokenizer = setup.tokenizer_for_text()
     # The key has always been answered at any length, so no context is given. A warning follows.
-    prompt = generation.prompt_of_the_key(setup.config, tokenizer)
+    prompt = prompt_of_the_key(setup.config, tokenizer)
     work = Generation(setup.config, tokenizer, [prompt])
     with devices.on_mesh(setup.config) as mesh:
         decoder = generation.decoder_of_stored_weights(setup, mesh)

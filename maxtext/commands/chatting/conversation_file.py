@@ -48,7 +48,7 @@ def load(path: str, number: int | None, notes: collections.Counter) -> Conversat
         for line, fields in itertools.islice(json_text.values(stream), number):  # noqa: B007
             count += 1
         if count < (number or 1):
-            raise UserError(f"{path} has only {count:,} rows")
+            raise UserError(f"{path} has only {count:,} rows" if count else f"{path} has no rows")
         stream.check_text(line, json.dumps(fields, ensure_ascii=False))
         try:
             row = layouts.Row(fields)

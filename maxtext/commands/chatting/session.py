@@ -13,7 +13,7 @@ from maxtext.commands.chatting.speaker import Speaker
 from maxtext.data.conversations.conversation import Conversation, Message
 from maxtext.errors import UserError, shorten
 from maxtext.io import streams
-from maxtext.jobs.builders.generation import has_system, with_system
+from maxtext.jobs.builders.prompts import has_system, with_system
 from maxtext.reporting import model_text
 
 _HELP = '''\

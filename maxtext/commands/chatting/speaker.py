@@ -25,6 +25,7 @@ from maxtext.inference.requests import Request
 from maxtext.io import streams
 from maxtext.jobs.builders import cache_room, generation
 from maxtext.jobs.builders.generation import Generation
+from maxtext.jobs.builders.prompts import has_system
 from maxtext.jobs.setup import Setup
 
 # The cache is made whole at the start, as growing it would compile again. At a model's full
@@ -83,7 +84,7 @@ class Speaker:
         try:
             tokens = self._chat.prompt(conversation, self.notes)
         except ValueError as error:
-            fix = '/system "" or ' if generation.has_system(conversation) else ""
+            fix = '/system "" or ' if has_system(conversation) else ""
             raise UserError(f"{error}. Nothing was sent; try {fix}/undo or /clear") from None
         if not tokens:
             raise UserError("the chat template writes nothing for this; set chat_template_path")

@@ -1,12 +1,11 @@
 """Turns prompts and the keys into an engine's work, for `maxtext generate` and the end of a run."""
 
 import collections
-import dataclasses
 import itertools
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -14,8 +13,6 @@ from jax.sharding import Mesh
 from maxtext.configs import loader
 from maxtext.configs.rules import sampling
 from maxtext.configs.schema import Config
-from maxtext.data.conversations.chat import Chat
-from maxtext.data.conversations.conversation import Conversation, Message
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError, refuse
 from maxtext.inference import text
@@ -27,6 +24,7 @@ from maxtext.inference.sampling import Sampler
 from maxtext.io import streams as standard_streams
 from maxtext.jobs.builders import cache_room
 from maxtext.jobs.builders.model import build_model
+from maxtext.jobs.builders.prompts import Prompt, prompt_of_the_key
 from maxtext.jobs.setup import Setup
 from maxtext.reporting import model_text
 from maxtext.run.config import MakeHook, RunContext
@@ -42,14 +40,6 @@ _ENDINGS: dict[str | None, str] = {
     "length": "at max_new_tokens, or the model's last position",
 }
 log = logging.getLogger(__name__)
-
-
-class Prompt(NamedTuple):
-    """A prompt's tokens, with its place for a message: a key, or a file and a row."""
-
-    place: str
-    tokens: list[int]
-    max_new_tokens: int
 
 
 class Generation:
@@ -212,52 +202,6 @@ def sampling_hooks(setup: Setup) -> list[MakeHook]:
         return Hook(hook)
 
     return [make_hook]
-
-
-def prompt_of_the_key(c: Config, tokenizer: Tokenizer | None) -> Prompt:
-    """Returns the key `prompt` as tokens. If it is empty, they start a document."""
-    if tokenizer is None:
-        raise UserError("generating needs a tokenizer: set tokenizer_type and tokenizer_path")
-    refuse(sampling.conflicts_of_one_prompt(c))
-    notes = collections.Counter[str]()
-    try:
-        c.prompt.encode()
-        if not c.use_chat_template:
-            tokens = text_tokens(tokenizer, c.prompt)
-        elif tokenizer.template:
-            turn = with_system(Conversation([Message("user", c.prompt)]), c.system_prompt)
-            tokens = Chat(tokenizer, completion_only=False).prompt(turn, notes)
-        else:
-            raise ValueError("use_chat_template needs a template; set chat_template_path")
-    except ValueError as error:
-        raise UserError(f"prompt: {error}") from None
-    for note in +notes:
-        log.warning(f"The prompt has {note}")
-    vocabulary = tokenizer.vocabulary
-    start = vocabulary.eos if vocabulary.bos is None else vocabulary.bos
-    if tokens:
-        return Prompt("prompt", tokens, c.max_new_tokens)
-    if start is None:
-        raise UserError("prompt is empty, and the tokenizer has no beginning token; give some text")
-    return Prompt("prompt", [start], c.max_new_tokens)
-
-
-def has_system(conversation: Conversation) -> bool:
-    """Returns whether a system message opens the conversation."""
-    return any(first.role in ("system", "developer") for first in conversation.messages[:1])
-
-
-def with_system(conversation: Conversation, system_prompt: str) -> Conversation:
-    """Returns the conversation, opened by this system message unless it has one of its own."""
-    if not system_prompt or has_system(conversation):
-        return conversation
-    messages = [Message("system", system_prompt), *conversation.messages]
-    return dataclasses.replace(conversation, messages=messages)
-
-
-def text_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """Returns the tokens of a document that starts with this text."""
-    return tokenizer.prefix.tolist() + tokenizer.encode_marked([tokenizer.without_bos(prompt)])[0]
 
 
 def _request(c: Config, prompt: Prompt, context: int | None) -> Request:
