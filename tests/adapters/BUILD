@@ -5,7 +5,9 @@ pytest_test(
     srcs = glob(["*_test.py"]),
     has_slow = True,
     deps = [
+        "//tests:hub",
         "//tests:huggingface",
+        "//tests:reference",
         "@pypi//:qwix",
         "@pypi//:safetensors",
     ],
