@@ -51,6 +51,13 @@ def weights_keys(given: Settings, from_file: Settings) -> Settings:
     return keys | as_settings(own, given, adapter.name) | named
 
 
+def overlaid(brought: Settings, given: Settings) -> Settings:
+    """Returns the given keys over those that were brought. An empty path hides no base."""
+    key = "load_parameters_path"
+    is_left_empty = key in brought and not _text(given, key)
+    return brought | given | ({key: brought[key]} if is_left_empty else {})
+
+
 def _text(given: Settings, key: str) -> str:
     """Returns the value of a key that holds text; empty if it is not given, or is null."""
     text = str(given.get(key, Setting("")).value)

@@ -5,7 +5,7 @@ from typing import Any
 
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.configs import schema, values
-from maxtext.configs.model_keys import model_keys, weights_keys
+from maxtext.configs.model_keys import model_keys, overlaid, weights_keys
 from maxtext.configs.model_names import model_file
 from maxtext.configs.schema import Config
 from maxtext.configs.validation import validate
@@ -55,7 +55,8 @@ def resolve(below: Settings, shared: Settings, own: Settings, reads_weights: boo
         has_tokenizer = "tokenizer_type" in recorded
         students += ["model_name", *(schema.RECORDED_KEYS if has_tokenizer else schema.MODEL_KEYS)]
     given = {key: setting for key, setting in shared.items() if key not in students} | own
-    return validate(below | (model_keys(given) if reads_weights else model_file(given)) | given)
+    brought = model_keys(given) if reads_weights else model_file(given)
+    return validate(below | overlaid(brought, given))
 
 
 def vocabulary_keys(teacher: Config | None, student: Settings) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from maxtext.configs import loader, teacher
 from maxtext.errors import UserError
 from maxtext.jobs.setup import Setup
 from maxtext.models import params, targets
+from maxtext.models.config import Target
 from tests import helpers, hub
 from tests import huggingface as hf
 
@@ -156,7 +157,7 @@ def test_the_spellings_of_a_module_path(scanned):
             values = model.initial_params(0, helpers.mesh())
         blocks = [params.flatten(model.stacking.block_params(values, i)) for i in range(2)]
         started = {
-            (layer, name.removesuffix("/lora_a"))
+            Target(layer, name.removesuffix("/lora_a"))
             for layer, block in enumerate(blocks)
             for name, x in block.items()
             if name.endswith("lora_a") and np.any(np.asarray(x))

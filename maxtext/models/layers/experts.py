@@ -181,7 +181,7 @@ def _product(
 ) -> jax.Array:
     """Returns each row times its expert's matrix, in the rows' dtype."""
     if isinstance(matrices, Quantized):
-        return matrices.product(lambda x, wide: grouped.matmul(x, wide, order.sizes), rows)
+        return matrices.product(grouped.matmul, rows, order.sizes)
     if quantization:
         matrices = matrices.kernel() if isinstance(matrices, StoredExperts) else matrices
         dtypes = QUANTIZED[quantization]

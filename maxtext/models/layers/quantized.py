@@ -20,7 +20,7 @@ from flax import struct
 from maxtext.errors import UserError
 from maxtext.models.layers.stored import StoredExperts, StoredMatrix
 from maxtext.models.weights import LAYER_AXIS, Role, Weight
-from maxtext.parallel.matmul import LayerOfStack
+from maxtext.parallel.matmul import LayerOfStack, on_single_cpu
 
 SCALE = "_scale"  # Added to a matrix's name, it names the scales.
 # NormalFloat's 16 values, from appendix E of Dettmers et al., "QLoRA" (2023).
@@ -51,7 +51,7 @@ class Quantized:
     def widened(self, dtype: jax.typing.DTypeLike) -> jax.Array:
         """Returns the matrix that the values stand for."""
         values, axis = _of_layer(self.values), self.axis
-        scales = jax.lax.stop_gradient(_of_layer(self.scales))
+        scales = _of_layer(self.scales)
         before, after = values.shape[:axis], values.shape[axis + 1 :]
         if values.dtype == jnp.uint8:
             shifts = jnp.array([0, 4], jnp.uint8).reshape(2, *[1] * len(after))
@@ -60,11 +60,32 @@ class Quantized:
         matrix = tiles * jnp.expand_dims(scales, axis + 1)
         return matrix.reshape(*before, -1, *after).astype(dtype)
 
-    def product(
-        self, multiply: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array
-    ) -> jax.Array:
-        """Returns `multiply(x, matrix)`. The backward pass widens the matrix again."""
-        return jax.checkpoint(lambda x, own: multiply(x, own.widened(x.dtype)))(x, self)
+    def product(self, multiply: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
+        """Returns `multiply(x, matrix, *others)`. The backward pass widens the matrix again."""
+        shape, dtype = x.shape, x.dtype
+
+        def forward(x: jax.Array, own: Quantized, others: Any) -> Any:
+            return multiply(x, own._after(x).widened(dtype), *others), (own, others)
+
+        def backward(saved: Any, d_y: jax.Array) -> Any:
+            matrix = saved[0]._after(d_y).widened(dtype)
+            # The product is linear, so its gradient is the same at any x.
+            _, pull = jax.vjp(lambda x: multiply(x, matrix, *saved[1]), jnp.zeros(shape, dtype))
+            return *pull(d_y), None, None
+
+        product = jax.custom_vjp(lambda *operands: forward(*operands)[0])
+        product.defvjp(forward, backward)
+        return product(x, self, others)
+
+    def _after(self, x: jax.Array) -> "Quantized":
+        """Returns the same matrix, which cannot be widened before x is there.
+
+        Else XLA widens all layers of an unscanned model at once, and keeps them for both passes.
+        """
+        values, scales = _of_layer(self.values), _of_layer(self.scales)
+        if on_single_cpu():  # It drops barriers before it schedules. This adds 0 unless x is NaN.
+            return Quantized(values, scales + jnp.isnan(x.ravel()[0]), self.axis)
+        return Quantized(*jax.lax.optimization_barrier((values, scales, x))[:2], self.axis)
 
     def for_shards(self, shards: int) -> "Quantized":
         """Returns the matrix with tiles that lie whole in each of so many parts of its inputs."""

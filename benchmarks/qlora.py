@@ -1,0 +1,73 @@
+"""QLoRA beside plain LoRA on a real model: the memory, the time of a step, and the loss."""
+
+import argparse
+import json
+import resource
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import measure, train_step
+
+CASES = {
+    "LoRA, float32": [],
+    "LoRA, bfloat16": ["weight_dtype=bfloat16"],
+    "int8": ["lora.lora_weight_qtype=int8"],
+    "nf4, tiles of 64": ["lora.lora_weight_qtype=nf4", "lora.lora_tile_size=64"],
+    "nf4, no tiles": ["lora.lora_weight_qtype=nf4"],
+}
+_KEYS = (
+    *("lora.enable_lora=True", "lora.lora_rank=16", "learning_rate=5e-4", "dtype=float32"),
+    *("per_device_batch_size=1", "max_target_length=512", "remat_policy=full"),
+    *("eval_at_ends=True", "eval_steps=4", "enable_checkpointing=False", "run_name=benchmark"),
+)
+
+
+def run(options: argparse.Namespace, keys: list[str], folder: str) -> dict[str, str]:
+    """Trains in a process of its own, and returns a row of the table."""
+    metrics = Path(tempfile.mkdtemp(dir=folder), "metrics.jsonl")
+    arguments = [
+        *(f"load_parameters_path={options.model}", f"steps={options.steps}", *_KEYS, *keys),
+        *(f"train_files={options.train_files}", f"eval_files={options.eval_files}"),
+        *(f"metrics_file={metrics}", f"data_cache_dir={folder}/cache"),
+    ]
+    before = _cpu_seconds()
+    launched = train_step.launch(sys.executable, arguments)
+    records = list(map(json.loads, metrics.read_text().splitlines()))
+    losses = [record["eval/avg_loss"] for record in records if "eval/avg_loss" in record]
+    return {
+        "Peak memory": f"{launched.peak_bytes / 1e9:.2f} GB",
+        "Step": f"{statistics.median(seconds for _, seconds in launched.steps[1:]):.2f} s",
+        "CPU time of the run": f"{_cpu_seconds() - before:.0f} s",
+        "Held-out loss before": f"{losses[0]:.3f}",
+        "After": f"{losses[-1]:.3f}",
+    }
+
+
+def _cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def main() -> None:
+    parser = measure.parser(__doc__)
+    parser.add_argument("train_files", help="documents to train on")
+    parser.add_argument("eval_files", help="held-out documents")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--steps", type=int, default=12)
+    options = parser.parse_args()
+    measure.describe_machine()
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [
+            {"Base": name} | run(options, keys, folder)
+            for name, keys in CASES.items()
+            if options.only in name
+        ]
+    measure.print_table(rows)
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()
