@@ -11,6 +11,7 @@ import safetensors.numpy
 from maxtext.checkpoints.huggingface.write import Exporter
 from maxtext.configs import loader, teacher
 from maxtext.errors import UserError
+from maxtext.jobs.builders.model import validated_model
 from maxtext.jobs.setup import Setup
 from maxtext.models import params, targets
 from maxtext.models.config import Target
@@ -45,7 +46,9 @@ def write_adapter(folder, tensors=None, **settings):
 def merged(*keys):
     """The model that these keys load, as transformers' tensors."""
     with jax.set_mesh(helpers.mesh()):
-        setup, model, values = hf.on_one_device("", *keys)
+        setup = Setup(loader.load(keys).config)
+        model = validated_model(setup.config)
+        values = setup.load_parameters(model, helpers.mesh())
         return dict(Exporter(model, setup.config).tensors(values))
 
 
@@ -177,7 +180,9 @@ def test_the_spellings_of_a_module_path(scanned):
 @pytest.mark.slow
 def test_training_goes_on_with_only_the_targets_and_travels_back(tmp_path):
     """It is QLoRA too, and is resumed when its first adapter has gone."""
-    rows = hf.write_rows(tmp_path / "rows.jsonl", [{"tokens": list(range(i, i + 16))} for i in range(32)])
+    rows = hf.write_rows(
+        tmp_path / "rows.jsonl", [{"tokens": list(range(i, i + 16))} for i in range(32)]
+    )
     first = write_adapter(tmp_path / "first")
     keys = [
         *(f"lora.lora_restore_path={first}", f"train_files={rows}", "lora.lora_weight_qtype=nf4"),

@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from maxtext.errors import UserError
@@ -84,7 +85,7 @@ class Quantized:
         """
         values, scales = _of_layer(self.values), _of_layer(self.scales)
         if on_single_cpu():  # It drops barriers before it schedules. This adds 0 unless x is NaN.
-            return Quantized(values, scales + jnp.isnan(x.ravel()[0]), self.axis)
+            return Quantized(values + jnp.isnan(x.ravel()[0]), scales, self.axis)
         return Quantized(*jax.lax.optimization_barrier((values, scales, x))[:2], self.axis)
 
     def for_shards(self, shards: int) -> "Quantized":
@@ -160,15 +161,17 @@ def _quantize_layer(inputs: range, qtype: str, tile: int, matrix: jax.Array) -> 
 
 
 def _nf4_values(codes: jax.Array) -> jax.Array:
-    """Looks up the low four bits of each code. Unlike a gather, selects are vectorised."""
-    choices: list[Any] = [jnp.float32(value) for value in NF4]
-    for bit in 1, 2, 4, 8:
-        is_set = codes & bit != 0
-        choices = [
-            jnp.where(is_set, high, low)
-            for low, high in zip(choices[::2], choices[1::2], strict=True)
-        ]
-    return choices[0]
+    """Looks up the low four bits of each code, by halving the table once for each bit.
+
+    A gather is not vectorised. The first choice is made with a mask, as `where` would broadcast
+    each constant, which a scan then makes outside its loop, as a whole matrix.
+    """
+    table, mask = np.array(NF4, np.float32).view(np.uint32), -(codes & 1).astype(jnp.uint32)
+    choices = [mask & (low ^ high) ^ low for low, high in table.reshape(-1, 2)]
+    for bit in 2, 4, 8:
+        pairs = zip(choices[::2], choices[1::2], strict=True)
+        choices = [jnp.where(codes & bit != 0, high, low) for low, high in pairs]
+    return jax.lax.bitcast_convert_type(choices[0], jnp.float32)
 
 
 def _of_layer(x: Any) -> jax.Array:
