@@ -121,6 +121,7 @@ def test_what_llama_cpp_would_ignore_is_refused_by_name(family, keys, named, tmp
     ("source", "settings", "named"),
     [
         (hf.LLAMA, {"hidden_act": "relu"}, "mlp_activations"),
+        (hf.FAMILIES["gemma3_text"], {"num_hidden_layers": 5}, "base_num_decoder_layers"),
         (
             hf.FAMILIES["gemma2"],
             {"layer_types": ["full_attention", *["sliding_attention"] * 3]},

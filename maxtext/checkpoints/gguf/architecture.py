@@ -128,18 +128,22 @@ class GgufArchitecture:
         )
         return {"context_length": context}
 
-    def periodic_window(self, usual_period: int) -> Metadata:
+    def periodic_window(self) -> Metadata:
         """Returns the settings of a window on all layers but the last of every so many."""
         has_window = [bool(mixer.window) for mixer in self.mixers]
-        layers = range(1, len(has_window) + 1)
+        a, layers = self.keys, range(1, len(has_window) + 1)
         periods = [
             period
-            for period in (usual_period, *range(2, len(has_window) + 2))
+            for period in layers[1:]
             if has_window == [layer % period > 0 for layer in layers]
         ]
-        self.refuse("has a window on all but every n-th layer", layer_types=not periods)
+        self.refuse(
+            "needs layers with a window, and then one without, in a repeating pattern",
+            layer_types=a.layer_types and not periods,
+            base_num_decoder_layers=not periods,
+        )
         return {
-            "attention.sliding_window": self.keys.sliding_window_size,
+            "attention.sliding_window": a.sliding_window_size,
             "attention.sliding_window_pattern": periods[0],
         }
 

@@ -67,7 +67,7 @@ class Gemma2(Gemma):
         }
 
     def window_metadata(self) -> Metadata:
-        return self.periodic_window(usual_period=2)
+        return self.periodic_window()
 
 
 class Gemma3(Gemma):
@@ -100,4 +100,4 @@ class Gemma3(Gemma):
             rope_attention_factor="rope.scaling.attn_factor" in self.rotary.metadata,
         )
         theta = {"rope.freq_base_swa": float(local.max_timescale)}
-        return self.periodic_window(usual_period=6) | theta
+        return self.periodic_window() | theta

@@ -63,7 +63,7 @@ class GptOss(GgufArchitecture):
         return super().metadata()
 
     def window_metadata(self) -> Metadata:
-        return self.periodic_window(usual_period=2)
+        return self.periodic_window()
 
     def convert(self, name: str, x: np.ndarray) -> Tensors:
         """Puts the experts' outputs first, and parts the gate from the other projection."""

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 import maxtext
+from maxtext.checkpoints.adapters.ours import RunAdapter
 from maxtext.checkpoints.record import Record
 from maxtext.checkpoints.source import OrbaxSource
 from maxtext.commands.export.contents import Contents
@@ -63,8 +64,8 @@ def model_card(setup: Setup, contents: Contents) -> bytes:
 
 def _run(setup: Setup) -> OrbaxSource | None:
     """Returns the checkpoint of ours that was trained last: the adapter's, if one is named."""
-    if path := getattr(setup.config, "lora.lora_restore_path"):
-        return OrbaxSource(path)
+    if setup.adapter:
+        return OrbaxSource(setup.adapter.name) if isinstance(setup.adapter, RunAdapter) else None
     return setup.weights if isinstance(setup.weights, OrbaxSource) else None
 
 
@@ -83,7 +84,7 @@ def _front_matter(
     has_lora = getattr(setup.config, "lora.enable_lora")
     tags = ["maxtext-forest", *["sft"] * bool(keys.get("use_sft")), *["lora"] * has_lora]
     front: dict[str, Any] = {"library_name": contents.library, "pipeline_tag": "text-generation"}
-    if hub:
+    if hub and (not contents.is_adapter or _adapts(setup, hub)):
         front["base_model"] = hub["name"]
         if contents.is_adapter:
             front["base_model_relation"] = "adapter"
@@ -96,13 +97,18 @@ def _front_matter(
     return front | {"tags": tags}
 
 
+def _adapts(setup: Setup, hub: dict[str, str]) -> bool:
+    """Returns whether the adapter's base is the hub's model itself, and not a fine-tune of it."""
+    base = setup.weights.name if setup.adapter else RunAdapter(setup.weights.name).base.path
+    return base == hub["name"] or base.endswith(f"/snapshots/{hub.get('revision')}")
+
+
 def _base(setup: Setup, record: Record | None, hub: dict[str, str]) -> Iterator[str]:
     if hub:
         revision = f"revision {code(hub['revision'])}" if hub.get("revision") else "some revision"
         yield f"It comes from {code(hub['name'])}, at {revision}. That model's licence applies."
-    if not record:
-        start = setup.weights.name
-    else:
+    start: str | None = setup.weights.name
+    if record:
         given = record.config.get("load_parameters_path") or record.config.get(
             "load_full_state_path"
         )
@@ -112,8 +118,8 @@ def _base(setup: Setup, record: Record | None, hub: dict[str, str]) -> Iterator[
     elif start != hub.get("name"):
         verb = "Its run started from" if record else "Its weights were read from"
         yield f"{verb} {code(public(start))}."
-    if adapter := getattr(setup.config, "lora.lora_restore_path"):
-        yield f"It has the adapter {code(public(adapter))}."
+    if setup.adapter:
+        yield f"It has the adapter {code(public(setup.adapter.name))}."
 
 
 def _results(record: Record, items: str) -> Iterator[str]:
