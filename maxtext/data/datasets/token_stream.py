@@ -56,7 +56,7 @@ class TokenStream:
         self._first_token = np.concatenate([[0], np.cumsum(blocks["tokens"])])
         self._spans, self._lengths = blocks["spans"], blocks.get("lengths")
         self._is_ours, self.targets = blocks.get("is_ours"), int(blocks["targets"])
-        sums = blocks["sums"].tolist() if side else (cache.documents, cache.tokens, 0)
+        sums: list[int] = blocks["sums"].tolist() if side else [cache.documents, cache.tokens, 0]
         self.items, self.tokens, self._hash_sum = sums
         self.rows_per_epoch = -(-int(self._spans.sum()) // layout.length)
         self.count: float = self.rows_per_epoch * epochs
