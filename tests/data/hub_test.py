@@ -60,7 +60,7 @@ def test_fine_tuning_takes_ultrachat_if_no_data_is_named(prepare, tmp_path):
         rows = [{"messages": hf.turns("a", "b")}] * count
         hf.write_rows(tmp_path / f"hub/data/{split}-00000-of-00001.jsonl", rows)
     keys = "tokenizer_type=bytes", f"chat_template={hf.SHORT}", "eval_interval=5"
-    assert "add dataset_type=files train_files" in prepare("sft", *keys).refusal()
+    assert "add train_files" in prepare("sft", *keys).refusal()
     log = prepare("sft", *keys, HF_TOKEN=TOKEN).succeeded().log
     assert "The data is HuggingFaceH4/ultrachat_200k, which fine-tuning takes unless" in log
     assert "train data: 5 examples" in log

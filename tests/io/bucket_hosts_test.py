@@ -42,8 +42,9 @@ def test_prepare_alone_shares_the_work_by_the_launchers_variables(strict_bucket,
     logs = on_hosts(strict_bucket, 3, "prepare", *keys, f"data_cache_dir={strict_bucket.root}")
     assert "10,000 documents" in logs[0]
     made = {name: host for name, host in writers(strict_bucket).items() if name.endswith(".tokens")}
-    assert [made[name] for name in sorted(made)] == ["0", "1", "2"]
-    assert len(strict_bucket.names()) == 3 * 3 + 2
+    assert [made[name] for name in sorted(made)] == ["0", "1", "2"] * 2  # With their index.
+    # Two manifests, the list of a unit's parts, about.json and the time of the last use.
+    assert len(strict_bucket.names()) == 2 * 3 * 3 + 5
 
 
 def test_two_hosts_prepare_train_save_and_resume(strict_bucket, tmp_path):
@@ -63,7 +64,7 @@ def test_two_hosts_prepare_train_save_and_resume(strict_bucket, tmp_path):
     assert {host for name, host in written.items() if "/checkpoints/1/" in name} == {"0", "1"}
     bucket.set_rules(write_seconds=0)  # Orbax waits seconds in each save, for its own writes.
     assert f"Resuming from {root}/out/run/checkpoints/1" in on_hosts(bucket, 2, *arguments)[0]
-    assert not [name for name in writers(bucket) if "/cache/" in name]
+    assert not [name for name in writers(bucket) if "/cache/" in name and "/leases/" not in name]
     assert losses(bucket, "team/metrics.jsonl") == pytest.approx(run.values(), rel=1e-4)
 
 

@@ -322,7 +322,7 @@ def _prefetch(items: Iterator[T]) -> Iterator[T]:
 
 
 class _Finished(NamedTuple):
-    """The descriptions of a part, and of its index. One from an earlier release has no index."""
+    """The descriptions of a part, and of its index. An earlier release, or a kill, leaves none."""
 
     part: Part
     of_index: Part | None
@@ -445,7 +445,7 @@ class _Preparation:
     def _make_part(
         self, name: str, items: list[Sized | None], gain: float, started: float
     ) -> _Finished:
-        """Writes a part's index, and then the part unless it is there."""
+        """Writes a part, unless it is there, and then its index."""
         stored = read_part(self.folder, name) if self.needs_index else None
         if stored and (known := self.recipe.index_of(items, stored)) is not None:
             self._count_work(gain, started)
@@ -463,9 +463,9 @@ class _Preparation:
                     f"the token cache {self.folder} has no index, and its source now gives other "
                     "tokens; remove it with `maxtext cache`, or choose another data_cache_dir"
                 )
-            finished = _Finished(stored or part, indices.write(self.folder, name, numbers))
             if not stored:
                 write_part(self.folder, part, kept)
+            finished = _Finished(stored or part, indices.write(self.folder, name, numbers))
         self.seconds += time.monotonic() - started
         return finished
 
