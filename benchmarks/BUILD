@@ -86,6 +86,18 @@ py_binary(
 )
 
 py_binary(
+    name = "lm_eval_tasks",
+    srcs = ["lm_eval_tasks.py"],
+    data = ["lm_eval_peer.py"],
+    tags = ["manual"],  # It installs lm-eval.
+    deps = [
+        ":measure",
+        "//maxtext:main",
+        "//third_party:lm_eval",
+    ],
+)
+
+py_binary(
     name = "bucket",
     testonly = True,
     srcs = ["bucket.py"],

@@ -38,12 +38,16 @@ def score(invocation: Invocation) -> None:
     invocation.config.require("score", "load_parameters_path", "input_file", "output_file")
     setup = Setup.for_weights(invocation.config)
     config = setup.config
-    output = row_files.checked_output(config)
+    output = row_files.guarded_output(config, _is_own)
     with devices.on_mesh(config) as mesh:
         model = build_model(config, mesh)
         forests = _Reader(setup).read()
         params = setup.load_parameters(model, mesh)
         row_files.write(output, _scored_rows(model, params, forests, mesh))
+
+
+def _is_own(row: Any) -> bool:
+    return isinstance(row, dict) and set(row) == {"tokens", "logprobs"}
 
 
 def _scored_rows(
