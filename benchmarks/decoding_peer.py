@@ -75,7 +75,9 @@ def write_gguf(path: str) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():  # A tied head comes once, as the embedding.
         stored = weight.detach().half() if weight.ndim == 2 else weight.detach()
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), stored.numpy())
+        theirs = names.get_name(name, (".weight", ".bias"))
+        assert theirs, name
+        writer.add_tensor(theirs, stored.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

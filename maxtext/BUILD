@@ -32,10 +32,11 @@ py_library(
     srcs = ["__main__.py"],
     args = [command],
     main = "__main__.py",
+    tags = ["manual"] if command == "eval" else [],  # `//...` need not install lm-eval.
     deps = [
         "//maxtext/cli",
         "//third_party:accelerator",
-    ],
+    ] + (["//third_party:lm_eval"] if command == "eval" else []),
 ) for command in [
     "cache",
     "chat",

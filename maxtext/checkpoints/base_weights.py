@@ -56,9 +56,12 @@ def open_base(items: str, record: Record, hub_token: str, moved_to: str = "") ->
 
 def _candidates(items: str, base: Base, hub_token: str, moved_to: str) -> Iterator[WeightSource]:
     run = step_folder(step_folder(step_folder(items)))
-    places = [(f"{run}/{COPY}/0/items", None)] if base["is_copy"] else []
-    # A mirror of the hub may serve only the newest commit.
-    places += [(base["path"], base["revision"]), (base["path"], None), (moved_to, None)]
+    places = [
+        (f"{run}/{COPY}/0/items" if base["is_copy"] else "", None),
+        (base["path"], base["revision"]),
+        (base["path"], None),  # A mirror of the hub may serve only the newest commit.
+        (moved_to, None),
+    ]
     for path, revision in dict.fromkeys(places):
         if path and (source := _open(path, revision, hub_token)):
             yield source

@@ -32,7 +32,7 @@ _RUN = *_STEP, schema.Evaluation, schema.Checkpoints, schema.Reporting, schema.G
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEACHER = (
     "maxtext train demo.yml steps=20 run_name=teacher",
-    "teacher=teacher_overrides.load_parameters_path=maxtext_output/teacher/checkpoints/19/items",
+    "teacher=teacher_overrides.load_parameters_path=maxtext_output/teacher",
 )
 _DATA_KEYS = (
     "dataset_type train_files eval_files hf_path train_data_columns tokenizer_type tokenizer_path "
@@ -54,11 +54,10 @@ HELP = {
         "turns, and resumes the run of that name.",
         (
             """echo '{"prompt": "Who are you?", "completion": "A parrot."}' > chats.jsonl""",
-            f"maxtext sft load_parameters_path={_SMALL} run_name=parrot \\",
-            "  dataset_type=files train_files=chats.jsonl num_epoch=3 \\",
-            "  per_device_batch_size=1 max_target_length=64 dtype=float32",
+            f"maxtext sft load_parameters_path={_SMALL} \\",
+            "  train_files=chats.jsonl",
         ),
-        "run_name load_parameters_path dataset_type train_files hf_path num_epoch "
+        "load_parameters_path train_files run_name eval_fraction eval_interval num_epoch "
         "per_device_batch_size max_target_length learning_rate lora.enable_lora lora.lora_rank "
         "chat_template_path",
         _RUN,
@@ -91,8 +90,8 @@ HELP = {
             "  input_file=prompts.jsonl output_file=answers.jsonl max_new_tokens=20",
         ),
         "load_parameters_path prompt use_chat_template input_file output_file max_new_tokens "
-        "stop_strings num_return_sequences decode_sampling_strategy decode_sampling_temperature "
-        "decode_sampling_top_k decode_sampling_nucleus_p",
+        "system_prompt stop_strings num_return_sequences decode_sampling_strategy "
+        "decode_sampling_temperature decode_sampling_nucleus_p",
         (schema.Generating, schema.Tokenizing, *_MODEL),
     ),
     "chat": Help(

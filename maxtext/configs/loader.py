@@ -11,7 +11,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from maxtext.configs import short_form, teacher
-from maxtext.configs.model_keys import as_settings, model_keys
+from maxtext.configs.model_keys import as_settings, model_keys, overlaid
 from maxtext.configs.model_names import model_file
 from maxtext.configs.overrides import packaged
 from maxtext.configs.resumed_keys import resumed_keys
@@ -87,7 +87,10 @@ def resolve(
         brought = model_file(own)
     else:
         brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
-    config, obstacles = with_default_data(validate(below | brought | own)), screened.obstacles
+    config, obstacles = (
+        with_default_data(validate(below | overlaid(brought, own))),
+        screened.obstacles,
+    )
     if theirs:
         obstacles = [*obstacles, *teacher.conflicts(config, theirs, teachers)]
         config = teacher.with_overrides(config, theirs)

@@ -43,6 +43,8 @@ def run(job: Job, config: RunConfig) -> None:
       Stopped: if a signal ended the run early.
     """
     data = job.loader.rows.identity()  # This opens the data, which may take minutes.
+    if config.evaluation:
+        config.evaluation.loader.rows.identity()
     with _exclusive(config.folder):
         _train(job, config, data)
 

@@ -33,4 +33,4 @@ def _digest(folder: Folder, name: str) -> bytes:
     if "/" in name or not (path := folder.find(name)):
         return bytes(4 * _WORDS)
     with storage.open_binary(storage.find(path)[0]) as content:
-        return hashlib.file_digest(content, "sha256").digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(content, "sha256").digest()  # type: ignore[call-overload]

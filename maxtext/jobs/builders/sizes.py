@@ -27,8 +27,12 @@ def choose_sizes(setup: Setup) -> None:
     """Gives the setup's config a value for each key that its automatic_sizes names."""
     if not (keys := setup.config.automatic_sizes):
         return
+    chosen: dict[str, Any]
     if setup.resumed_keys:
-        chosen, reason = {key: setup.resumed_keys[key] for key in keys}, "the run has so far"
+        chosen, reason = (
+            {key: setup.resumed_keys[key] for key in keys},
+            "the run has used that so far",
+        )
     else:
         chosen, reason = _from_examples(setup)
     setup.config = setup.config.model_copy(update=chosen | {"automatic_sizes": []})
