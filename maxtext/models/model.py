@@ -153,7 +153,7 @@ class Model:
 
     def initial_params(self, seed: int, mesh: Mesh) -> Tree:
         """Returns random parameters, which are the same on any mesh."""
-        leaves, dtype = {}, self.config.weight_dtype
+        leaves, dtype = dict[str, Any](), self.config.weight_dtype
         for path, weight in flatten(self.unquantized.weights).items():
             made = subtree(init.initialize({path: weight}, self.stacking, seed, dtype, mesh), path)
             is_quantized = subtree(self.weights, path).dtype

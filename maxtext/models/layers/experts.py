@@ -79,7 +79,7 @@ class Experts(nnx.Module):
           choices: int32 [B, T, k], distinct experts for each token. N stands for none.
           weights: float32 [B, T, k].
         """
-        config, params, names = self.experts, {}, {}
+        config, params, names = self.experts, dict[str, Any](), dict[str, Any]()
         lengths = {"expert": config.count, "embed": x.shape[-1], "mlp": config.hidden_width}
         values = {name: getattr(self, name).get_value() for name, _ in self.logical_axes}
         for name, axes in self.logical_axes:

@@ -86,7 +86,8 @@ class Quantized:
         values, scales = _of_layer(self.values), _of_layer(self.scales)
         if on_single_cpu():  # It drops barriers before it schedules. This adds 0 unless x is NaN.
             return Quantized(values + jnp.isnan(x.ravel()[0]), scales, self.axis)
-        return Quantized(*jax.lax.optimization_barrier((values, scales, x))[:2], self.axis)
+        values, scales, _ = jax.lax.optimization_barrier((values, scales, x))
+        return Quantized(values, scales, self.axis)
 
     def for_shards(self, shards: int) -> "Quantized":
         """Returns the matrix with tiles that lie whole in each of so many parts of its inputs."""
