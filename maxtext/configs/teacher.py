@@ -85,6 +85,8 @@ def with_overrides(student: Config, teacher: Config) -> Config:
     ours, theirs = student.public(), teacher.public()
     own = {key: theirs[key] for key in _OWN_KEYS if theirs[key] != ours[key]}
     own["load_parameters_path"] = teacher.load_parameters_path
+    if adapter := theirs["lora.lora_restore_path"]:  # Read back, it would not be the student's.
+        own["lora.lora_restore_path"] = adapter
     return student.model_copy(update={"teacher_overrides": own})
 
 
