@@ -43,6 +43,8 @@ from maxtext.training.losses import divergence
 
 _STEPS_IN_A_PART = 50
 _DECIDING_KEYS = *schema.MODEL_KEYS, "dtype", "logits_dot_in_fp32", "quantization"
+# These count only if they are set, so that a folder that was begun without them can be finished.
+_LATER_KEYS = "lora.lora_module_path", "lora.lora_weight_qtype", "lora.lora_tile_size"
 log = logging.getLogger(__name__)
 
 
@@ -78,7 +80,8 @@ def write_logits(invocation: Invocation) -> None:
             config.top_k,
             tokenizer=setup.tokenizer.vocabulary_digest if setup.tokenizer else None,
             tokenizer_keys={key: own[key] for key in schema.Tokenizing.model_fields},
-            teacher={"weights": checksum(params)} | {key: theirs[key] for key in _DECIDING_KEYS},
+            teacher={"weights": checksum(params)}
+            | {key: theirs[key] for key in _DECIDING_KEYS if theirs[key] or key not in _LATER_KEYS},
             data=dataset.identity(),
             rows=rows,
             rows_per_epoch=int(min(rows, dataset.count / config.num_epoch)),

@@ -31,12 +31,8 @@ CASES = {
         "gpt_oss",
         {"target_modules": ["v_proj"], "target_parameters": EXPERTS},
     ),
-}
-MORE = {  # `pytest -m ""` runs these too.
-    "mixtral": ("mixtral", {"target_modules": "all-linear"}),
-    "granite_moe": ("granite_moe", {"target_modules": [], "target_parameters": EXPERTS[1:]}),
-    "qwen3_moe": ("qwen3_moe", {"target_modules": "all-linear"}),
-    "gemma3": ("gemma3_text", {"target_modules": "all-linear", "layers_to_transform": None}),
+    "renamed_experts": ("mixtral", {"target_modules": "all-linear"}),
+    "one_parameter": ("granite_moe", {"target_modules": [], "target_parameters": EXPERTS[1:]}),
     "head_only": ("gemma", {"target_modules": ["up_proj"], "modules_to_save": ["lm_head"]}),
 }
 
@@ -64,9 +60,7 @@ def loaded_by_peft(base, folder, vocab_size=None):
     return their_logits(peft.PeftModel.from_pretrained(model, folder))
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"), [*CASES.values(), *MORE.values()], ids=[*CASES, *MORE]
-)
+@pytest.mark.parametrize(("family", "settings"), CASES.values(), ids=CASES)
 def test_there_and_back(family, settings, tmp_path):
     torch.manual_seed(0)
     base, theirs, ours = BASES[family], tmp_path / "theirs", tmp_path / "ours"

@@ -20,7 +20,7 @@ PREFIX = "base_model.model."  # Of every tensor's name.
 A, B = ".lora_A.weight", ".lora_B.weight"
 INNER, GATE_UP = ".base_layer", "gate_up_proj"
 # Our own entries in the file's metadata, which PEFT drops if it saves the adapter again. The first
-# says that the matrices which share a tensor each have their own part of its rank.
+# says that the experts' gate and up projections each have their own half of the rank.
 OWN_RANKS, CHECKSUM, CHECKSUM_DTYPE = "parts_have_own_ranks", "base_checksum", "base_checksum_dtype"
 
 

@@ -140,7 +140,8 @@ def _compare_with_base(
 
 def _notes(written: dict, base: Base) -> dict[str, str]:
     """Returns what we add to the file's metadata, for when we read it again."""
-    notes = {peft_layout.OWN_RANKS: "true"} if "rank_pattern" in written else {}
+    has_gate_up = peft_layout.GATE_UP in written.get("rank_pattern", {})
+    notes = {peft_layout.OWN_RANKS: "true"} if has_gate_up else {}
     if base.checksum is not None:
         notes |= {peft_layout.CHECKSUM: str(base.checksum), peft_layout.CHECKSUM_DTYPE: base.dtype}
     return notes
