@@ -122,6 +122,7 @@ def test_the_first_row_says_how_a_file_is_read(row, keys, use_sft, column, tmp_p
         ("train_files=ids.jsonl", "nothing to measure on"),
         ("eval_files=odd.jsonl", "odd.jsonl, line 1: the columns body are of no usual layout"),
         ("eval_files=ids.jsonl num_fewshot=5", "num_fewshot needs tasks"),
+        ("eval_files=empty.jsonl", "empty.jsonl is empty"),
         ("input_file=ids.jsonl", "set eval_files"),
         ("eval_files=ids.jsonl output_file=odd.jsonl", "overwrite_output=True"),
         ("eval_files=ids.jsonl output_file=ids.jsonl overwrite_output=True", "among the files"),
@@ -134,6 +135,7 @@ def test_refusals(keys, message, tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda x: x != "lm_eval" and find(x))
     hf.write_rows(tmp_path / "ids.jsonl", [{"tokens": [1, 2]}])
     hf.write_rows(tmp_path / "odd.jsonl", [{"body": "a"}])
+    hf.write_rows(tmp_path / "empty.jsonl", [])
     before = helpers.content(tmp_path)
     assert message in helpers.maxtext("eval", LLAMA, *keys.split()).refusal()
     assert helpers.content(tmp_path) == before

@@ -135,6 +135,7 @@ def test_as_a_chat_with_a_system_prompt(folder):
     ("changes", "keys", "message"),
     [
         ({"unsafe_code": True, "dataset_path": "/absent"}, "", "write would run code"),
+        ({"metric_list": [{"metric": "code_eval"}]}, "", "write would run code"),
         ({"generation_kwargs": {"num_beams": 4}}, "", "write generates with {'num_beams': 4}"),
         ({"generation_kwargs": {"max_gen_toks": 96}}, "", "raise max_target_length"),
         ({"dataset_kwargs": {"data_files": "/absent.jsonl"}}, "", "cannot be loaded: FileNotFound"),

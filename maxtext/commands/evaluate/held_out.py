@@ -168,15 +168,15 @@ def _is_an_example(setup: Setup, text: Any, run: Mapping[str, Any]) -> bool:
 
 
 def _first_record(c: Config, candidates: list[list[str]]) -> tuple[str, Any]:
-    """Returns the place and the fields of the first record, or None if there is none."""
+    """Returns the place and the fields of the first record. Raises UserError if there is none."""
     split = data_keys.files_split(c, "eval")
     reading = data.reading(c.model_copy(update={"use_sft": True}), split, has_tokenizer=True)
-    for source in data.find_sources(c, split):
+    for source in (sources := data.find_sources(c, split)):
         for file in source.files:
             with open_stream(file) as stream:
                 for place, fields in records.read(stream, reading, [x[0] for x in candidates]):
                     return f"{stream.path}, {stream.unit} {place}", fields
-    return "", None
+    raise UserError(f"{sources[0].name} is empty; name data to measure on")
 
 
 def _understood(c: Config, layout: _Layout) -> str:

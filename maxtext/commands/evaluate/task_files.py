@@ -33,7 +33,7 @@ def load(c: Config) -> dict[str, Any]:
     names = list(dict.fromkeys(found for name in names for found in _find(name, manager, folder)))
     for name in names:  # Loading a task of this kind already runs code, so its file is read first.
         for settings in _settings(name, manager):
-            if settings and settings.get("unsafe_code"):
+            if settings and (settings.get("unsafe_code") or _has_code_metric(settings)):
                 raise _runs_code(settings.get("task", name))
     built = []
     for name in names:
@@ -147,6 +147,11 @@ def _find(name: str, manager: TaskManager, folder: str | None) -> list[str]:
         f"tasks: there is no task {name}.{hint} `lm-eval ls tasks` lists lm-eval's. For your own, "
         "give the path of its YAML file, or set task_include_path"
     )
+
+
+def _has_code_metric(settings: Mapping[str, Any]) -> bool:
+    """Returns whether a task names the metric of Hugging Face's that runs its answers."""
+    return "'code_eval'" in repr(settings.get("metric_list"))
 
 
 def _runs_code(task: Any) -> UserError:

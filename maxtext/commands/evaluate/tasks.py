@@ -44,7 +44,7 @@ class Tasks:
         self._setup, self._tokenizer = setup, _tokenizer(setup)
         c, self._context = setup.config, _context(setup, given)
         _refuse_drawing_keys(c)
-        _set_up_lm_eval()
+        _set_up_lm_eval(c.hf_access_token)
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for the results.
             self._loaded = task_files.load(c)
         for name, task in self._loaded["tasks"].items():
@@ -158,10 +158,12 @@ class _Relay(logging.Handler):
             log.warning("lm-eval: %s", message)
 
 
-def _set_up_lm_eval() -> None:
+def _set_up_lm_eval(hub_token: str) -> None:
     """Keeps lm-eval from forking and from reporting to the hub, and its output in our style."""
     os.environ["DISABLE_MULTIPROC"] = "1"  # A fork of a process with JAX's threads can hang.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would count even a local file's loads.
+    if hub_token:  # A task has no setting for it.
+        os.environ["HF_TOKEN"] = hub_token
     theirs = logging.getLogger("lm_eval")
     theirs.handlers, theirs.propagate = [_Relay()], False
     lm_eval.api.task.tqdm = functools.partial(tqdm, leave=False, disable=not console.on_terminal())
