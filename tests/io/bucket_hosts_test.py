@@ -84,7 +84,9 @@ def test_each_host_fetches_its_own_share_of_a_hugging_face_folder(
     size = (source / "model.safetensors").stat().st_size
     assert fetched.keys() == {"0", "1"} and max(fetched.values()) < 0.6 * size
     expected = helpers.content(hf.export(source, tmp_path / "alone"))
-    assert helpers.content(tmp_path / "out") == expected
+    written = helpers.content(tmp_path / "out")
+    differing = [name.name for name in written | expected if written[name] != expected[name]]
+    assert differing == ["README.md"]  # It names the source.
 
 
 def test_a_run_resumes_and_prunes_in_a_hierarchical_namespace(strict_bucket, tmp_path):

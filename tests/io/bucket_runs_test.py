@@ -148,7 +148,13 @@ def test_a_hugging_face_folder_in_and_out(bucket, tmp_path):
     keys = f"load_parameters_path={bucket.root}/in", f"output_dir={bucket.root}/out"
     helpers.maxtext("export", *keys, "export_shard_bytes=50000").succeeded()
     for name, expected in helpers.content(local).items():
-        assert bucket.get(f"out/{name}") == expected
+        assert (bucket.get(f"out/{name}") == expected) != (name.name == "README.md")
+
+
+def test_a_gguf_file_in_a_bucket(bucket, tmp_path):
+    hf.export(hf.LLAMA, f"{bucket.root}/out", "export_format=gguf")
+    local = hf.export(hf.LLAMA, tmp_path / "out", "export_format=gguf")
+    assert bucket.get("out/model.gguf") == (local / "model.gguf").read_bytes()
 
 
 def test_two_hosts_share_a_checkpoint_on_s3(new_bucket, local, tmp_path):
