@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,7 +48,7 @@ class Saver:
         orbax_s3.enable(config.folder)
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
         handler = ocp.PyTreeCheckpointHandler(
-            use_ocdbt=config.use_ocdbt,
+            use_ocdbt=config.use_ocdbt and _suits_ocdbt(config.folder),
             use_zarr3=config.use_zarr3,
             save_concurrent_gb=in_flight_gb if spares_memory else None,
         )
@@ -134,6 +135,14 @@ class Saver:
         if not storage.is_remote(self._folder):
             temporary = f"{self._folder}/{self._step}.orbax-checkpoint-tmp"
             shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _suits_ocdbt(folder: str) -> bool:
+    """Returns whether Orbax can merge OCDBT's files there. It takes their path for a pattern."""
+    if not (found := re.search(r"[][*?]", folder)):
+        return True
+    log.info(f"Saving a folder for each array, as Orbax cannot use OCDBT in a path with {found[0]}")
+    return False
 
 
 def _alias(array: jax.Array) -> jax.Array:

@@ -141,6 +141,12 @@ def test_a_best_that_cannot_serve_is_refused(stopped, tmp_path):
     assert "set eval_interval" in plain.attempt("early_stopping_patience=2").refusal()
 
 
+def test_a_run_with_brackets_in_its_path_can_be_read_again(tmp_path):
+    run = helpers.Run(tmp_path, "a[b]").train("steps=1")
+    assert "Resuming" in run.train("steps=2").log
+    assert find_items(str(run.folder)) == str(run.items(1))
+
+
 @pytest.mark.slow
 def test_two_processes_keep_the_same_best_and_stop_together(stopped, keys, tmp_path):
     run = helpers.Run(tmp_path)
