@@ -60,6 +60,7 @@ py_binary(
     "distill",
     "fine_tuning",
     "mixture",
+    "qlora",
     "trees",
 ]]
 

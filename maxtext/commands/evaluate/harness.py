@@ -102,7 +102,9 @@ class Harnessed(LM):
             how = answers.style(request.task_name, request.args[1], c.max_new_tokens)
             room = self.room_for_a_prompt(request.task_name, how)
             cut[request.task_name] += len(prompt) > room
-            groups[how][index] = prompt[-room:] if len(prompt) else np.int32([self._start])
+            groups[how][index] = (
+                prompt[-room:] if len(prompt) else np.array([self._start], np.int32)
+            )
         self._warn_of(cut)
         answerer = answers.Answerer(c, self._decoder, self._mesh, self._tokenizer, self._stops)
         weights = self._decoder.prepare(self._params, donate=True)
@@ -185,7 +187,7 @@ class Harnessed(LM):
 
     def _at_the_start(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns a context of one token for a text that has none, and the text's own tokens."""
-        first = np.int32([self._start])
+        first = np.array([self._start], np.int32)
         return first, tokens[1:] if np.array_equal(tokens[:1], first) else tokens
 
     def _score(self, continuations: Sequence[Continuation]) -> list[Likelihood]:

@@ -71,8 +71,8 @@ class Tasks:
         log.info(f"The model took {model.seconds:.1f} s for the requests")
         if c.task_limit:
             log.warning(f"task_limit={c.task_limit}: these scores are not those of whole tasks")
-        keys = "load_parameters_path", "lora.lora_restore_path", "use_chat_template"
-        keys += "system_prompt", *schema.Tasks.model_fields
+        keys = ["load_parameters_path", "lora.lora_restore_path", "use_chat_template"]
+        keys += ["system_prompt", *schema.Tasks.model_fields]
         about = {key: getattr(c, key) for key in keys} | {"dtype": decoder.model.config.dtype}
         about |= {"context": self._context, "request_seconds": model.seconds}
         samples = {name: list(map(_brief, own)) for name, own in results.pop("samples").items()}
