@@ -8,19 +8,24 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
+
 from benchmarks import measure, train_step
+from maxtext.configs import loader
+from maxtext.jobs.builders import devices
+from maxtext.jobs.builders.model import validated_model
 
 CASES = {
     "LoRA, float32": [],
     "LoRA, bfloat16": ["weight_dtype=bfloat16"],
     "int8": ["lora.lora_weight_qtype=int8"],
     "nf4, tiles of 64": ["lora.lora_weight_qtype=nf4", "lora.lora_tile_size=64"],
-    "nf4, no tiles": ["lora.lora_weight_qtype=nf4"],
 }
 _KEYS = (
-    *("lora.enable_lora=True", "lora.lora_rank=16", "learning_rate=5e-4", "dtype=float32"),
+    *("lora.enable_lora=True", "lora.lora_rank=16", "learning_rate=1e-3", "dtype=float32"),
     *("per_device_batch_size=1", "max_target_length=512", "remat_policy=full"),
     *("eval_at_ends=True", "eval_steps=4", "enable_checkpointing=False", "run_name=benchmark"),
+    "jax_cache_dir=",  # Compiling takes memory too, so every case compiles.
 )
 
 
@@ -34,15 +39,24 @@ def run(options: argparse.Namespace, keys: list[str], folder: str) -> dict[str, 
     ]
     before = _cpu_seconds()
     launched = train_step.launch(sys.executable, arguments)
-    records = list(map(json.loads, metrics.read_text().splitlines()))
-    losses = [record["eval/avg_loss"] for record in records if "eval/avg_loss" in record]
+    records = map(json.loads, metrics.read_text().splitlines())
+    wholes = (x for x in records if "eval/step_time_seconds" not in x)  # Not of single batches.
+    losses = [x["eval/avg_loss"] for x in wholes if "eval/avg_loss" in x]
     return {
+        "Weights": f"{_weight_bytes(arguments) / 1e6:.0f} MB",
         "Peak memory": f"{launched.peak_bytes / 1e9:.2f} GB",
         "Step": f"{statistics.median(seconds for _, seconds in launched.steps[1:]):.2f} s",
         "CPU time of the run": f"{_cpu_seconds() - before:.0f} s",
         "Held-out loss before": f"{losses[0]:.3f}",
         "After": f"{losses[-1]:.3f}",
     }
+
+
+def _weight_bytes(arguments: list[str]) -> int:
+    config = loader.load(arguments).config
+    with devices.on_mesh(config) as mesh:
+        leaves = jax.tree.leaves(validated_model(config).abstract_params(mesh))
+    return sum(x.size * x.dtype.itemsize for x in leaves)
 
 
 def _cpu_seconds() -> float:
@@ -52,8 +66,8 @@ def _cpu_seconds() -> float:
 
 def main() -> None:
     parser = measure.parser(__doc__)
-    parser.add_argument("train_files", help="documents to train on")
-    parser.add_argument("eval_files", help="held-out documents")
+    parser.add_argument("--train-files", default="docs/[d-k]*.md", help="documents to train on")
+    parser.add_argument("--eval-files", default="docs/training.md", help="held-out documents")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=12)
     options = parser.parse_args()
