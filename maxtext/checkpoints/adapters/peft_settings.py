@@ -97,8 +97,8 @@ def _require_plain_lora(written: Settings) -> None:
         if name in _CHOICES:
             require_one_of(name, value, _CHOICES[name])
         elif value and name not in (*_READ, *_IMPLIED, *_IDLE):  # PEFT's variants are off if empty.
-            variant = _VARIANTS.get(name, "that setting")
-            raise ValueError(f"it has {shorten(name)}={shorten(value)}, and {variant} is lacking")
+            variant = _VARIANTS.get(name, "a setting that may change the results")
+            raise ValueError(f"{shorten(name)}={shorten(value)} ({variant}) is not supported")
 
 
 def _require_sane(written: Settings) -> None:
