@@ -26,6 +26,7 @@ class Command:
       job: the command whose job it works on; empty for any job.
       names_job: its first argument may name that command, as in `maxtext plan sft`.
       stage: how far it goes, which decides the rules that its keys must keep.
+      generates: it takes the keys of generating, and says itself which of them it does not use.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Command:
     job: str = ""
     names_job: bool = False
     stage: Stage = Stage.MODEL
+    generates: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,17 +118,20 @@ _ROWS: list[Command | Tool] = [
         "Continue a prompt or answer a user's turn, or do so for each row of a file.",
         "maxtext.commands.generate:generate",
         keys=(schema.Scoring,),
+        generates=True,
     ),
     Command(
         "chat",
         "Talk to a model.",
         "maxtext.commands.chat:chat",
+        generates=True,
     ),
     Command(
         "eval",
         "Measure a model: its loss on files, or its scores on lm-eval's tasks.",
         "maxtext.commands.evaluate:evaluate",
         keys=(schema.Scoring, schema.Tasks),
+        generates=True,
     ),
     # These three follow use_sft, whichever job they name.
     Command(

@@ -123,7 +123,9 @@ def _unused(command: Command, loaded: loader.Loaded) -> dict[str, str]:
     config = loaded.config
     reasons = {key: maxtext_keys.why_unused(key) or "" for key in loaded.unused}
     idle = rules.idle_keys(config)
-    if isinstance(command, Trainer) and not config.sample_after_training:
-        idle |= dict.fromkeys(schema.Generating.model_fields, maxtext_keys.FOR_INFERENCE)
+    if not (command.generates or config.sample_after_training):
+        reason = f"`maxtext {command.name}` does not generate"
+        reason = maxtext_keys.FOR_INFERENCE if isinstance(command, Trainer) else reason
+        idle |= dict.fromkeys(schema.Generating.model_fields, reason)
     changed = loader.changed_names(config, Config)
     return reasons | {key: reason for key, reason in idle.items() if key in changed}

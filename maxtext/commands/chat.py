@@ -32,7 +32,7 @@ def chat(invocation: Invocation) -> None:
     setup = Setup.for_weights(invocation.config)
     tokenizer = _tokenizer_with_template(setup)
     with devices.on_mesh(setup.config) as mesh:
-        model = speaker.load(setup, tokenizer, mesh)
+        model = speaker.load(setup, tokenizer, mesh, invocation.given)
         Session(model, keyboard.open_keyboard(), setup.config.system_prompt).run()
 
 

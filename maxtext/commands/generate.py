@@ -24,7 +24,7 @@ def generate(invocation: Invocation) -> None:
         config.require("generate", "input_file", "output_file")
         if "prompt" in loader.changed_names(config, Config):
             raise UserError("prompt and input_file both say what to continue; remove one")
-        answer_file(Setup.for_weights(config))
+        answer_file(Setup.for_weights(config), invocation.given)
     else:
         if config.overwrite_output:
             log.info("Unused, as there is no output_file: overwrite_output")
@@ -33,9 +33,14 @@ def generate(invocation: Invocation) -> None:
 
 def _answer_the_key(setup: Setup) -> None:
     tokenizer = setup.tokenizer_for_text()
-    # The key has always been answered at any length, so no context is given. A warning follows.
     prompt = prompt_of_the_key(setup.config, tokenizer)
+    # The key has always been answered at any length, so no context is given, and it only warns.
     work = Generation(setup.config, tokenizer, [prompt])
+    if is_too_long := 0 < (context := setup.weights.longest_position(0)) < len(prompt.tokens):
+        log.warning(
+            f"The prompt has {len(prompt.tokens):,} tokens, and the model's context is "
+            f"{context:,}. It is read whole, but the answer may be poor; shorten it"
+        )
     with devices.on_mesh(setup.config) as mesh:
         decoder = generation.decoder_of_stored_weights(setup, mesh)
         model = decoder.model
@@ -43,5 +48,6 @@ def _answer_the_key(setup: Setup) -> None:
         weights = decoder.prepare(setup.load_parameters(model, mesh), donate=True)
         engine = Engine(decoder, weights, capacity, work.drawing(setup.weights.origin))
         answers = work.print_answers(engine)
-    generation.warn_of_untrained_positions(setup, answers)
+    if not is_too_long:
+        generation.warn_of_untrained_positions(setup, answers)
     work.log_summary(engine, answers)

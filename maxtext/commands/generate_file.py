@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -40,13 +40,13 @@ _SECONDS_BETWEEN_PLAIN_LINES = 10
 log = logging.getLogger(__name__)
 
 
-def answer_file(setup: Setup) -> None:
+def answer_file(setup: Setup, given: Collection[str]) -> None:
     """Writes the answers to input_file's rows in output_file, after any that it has."""
     output, prompts = row_files.checked_output(setup.config), PromptFile(setup)
     setup.forgo_download_of_tokenizer()  # It is open by now, if a row has text.
     tokenizer = setup.tokenizer_for_text() if setup.config.stop_strings else setup.tokenizer
     c = setup.config
-    work = Generation(c, tokenizer, prompts.prompts, generation.context_of_weights(setup))
+    work = Generation(c, tokenizer, prompts.prompts, generation.context_of_weights(setup, given))
     drawing = work.drawing(setup.weights.origin)
     rows = AnswerRows(prompts.rows, c.num_return_sequences, has_text=tokenizer is not None)
     with devices.on_mesh(c) as mesh, contextlib.ExitStack() as cleanup:

@@ -56,6 +56,40 @@ def test_other_conversations_are_not_cut_to_the_rows_of_a_run(tmp_path):
         assert setup.config.max_target_length == length
 
 
+def settled(file, *arguments, **stored):
+    """The config for the tiny Llama, whose context is 512. `stored` replaces its sources."""
+    keys = LLAMA, "tokenizer_type=bytes", "vocab_size=256", f"chat_template={hf.SHORT}"
+    keys += f"eval_files={file}", *arguments
+    setup = Setup(loader.load(keys).config)
+    vars(setup).update(stored)
+    held_out.settle_keys(setup, {key.partition("=")[0] for key in keys})
+    return setup.config
+
+
+def test_rows_of_documents_end_at_the_model_s_context(tmp_path):
+    file = hf.write_rows(tmp_path / "ids.jsonl", [{"tokens": [1, 2]}])
+    assert settled(file).max_target_length == 512
+    assert settled(file, "max_target_length=2048").max_target_length == 2048
+
+
+def test_an_adapter_s_run_shapes_only_data_like_its_own(tmp_path):
+    run = helpers.config().public() | {"use_sft": True, "sft_train_on_completion_only": False}
+    adapter = types.SimpleNamespace(keys=run | {"max_target_length": 32})
+    chats = hf.write_rows(tmp_path / "chats.jsonl", CHATS)
+    assert settled(chats).sft_train_on_completion_only
+    assert not settled(chats, adapter=adapter).sft_train_on_completion_only
+    texts = hf.write_rows(tmp_path / "texts.jsonl", [{"text": "a b"}])
+    assert settled(texts, "use_sft=False", adapter=adapter).max_target_length == 512
+
+
+def test_a_prompt_beyond_the_context_is_named(tmp_path):
+    file = hf.write_rows(tmp_path / "long.jsonl", [{"messages": hf.turns("a" * 600, "b")}])
+    keys = "tokenizer_type=bytes", "vocab_size=256", f"chat_template={hf.SHORT}"
+    result = helpers.maxtext("eval", LLAMA, f"eval_files={file}", *keys)
+    assert "max_target_length=512" in result.refusal()
+    assert "1 of 1 examples are longer than the model's context of 512" in result.log
+
+
 @pytest.mark.slow
 def test_the_held_out_share_of_a_run_s_documents(tmp_path):
     file = corpora.write(tmp_path / "all.jsonl", corpora.texts(60))
@@ -144,6 +178,8 @@ def test_refusals(keys, message, tmp_path, monkeypatch):
 def test_score_keeps_a_file_that_is_not_its_own(tmp_path):
     source = hf.write_rows(tmp_path / "ids.jsonl", [{"tokens": [1, 2]}])
     output = hf.write_rows(tmp_path / "mine.jsonl", [{"tokens": [3]}])
-    result = helpers.maxtext("score", LLAMA, f"input_file={source}", f"output_file={output}")
+    keys = f"input_file={source}", f"output_file={output}", "decode_weight_dtype=int8"
+    result = helpers.maxtext("score", LLAMA, *keys)
+    assert "Unused, as `maxtext score` does not generate: decode_weight_dtype" in result.log
     assert "overwrite_output=True" in result.refusal()
     assert output.read_text() == '{"tokens": [3]}\n'

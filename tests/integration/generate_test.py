@@ -228,7 +228,7 @@ def test_output_file_replaces_neither_the_input_nor_a_pipe(tmp_path):
 
 
 def test_max_target_length_lifts_the_context_with_a_warning(tmp_path):
-    keys = "max_target_length=600", "max_new_tokens=1"
+    keys = "max_target_length=2048", "max_new_tokens=1"  # Its default, but given.
     log = llama("generate", tmp_path, [{"tokens": [1] * 513}], *keys).succeeded().log
     assert "1 of 1 answers went past the 512 positions" in log
 
@@ -237,7 +237,7 @@ def test_the_key_prompt_is_answered_beyond_the_context_with_a_warning(tmp_path):
     model = hf.export(helpers.Run(tmp_path).train("steps=1").items(0), tmp_path / "model")
     keys = f"load_parameters_path={model}", "tokenizer_type=bytes", "max_new_tokens=1"
     log = helpers.maxtext("generate", *keys, "prompt=" + "a" * 40).succeeded().log
-    assert "1 of 1 answers went past the 32 positions" in log
+    assert "tokens, and the model's context is 32." in log and "went past" not in log
 
 
 @pytest.mark.slow

@@ -8,12 +8,10 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from jax.sharding import Mesh
 
-from maxtext.configs import loader
-from maxtext.configs.schema import Config
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.conversations.conversation import Conversation
 from maxtext.data.text.tokenizers import Tokenizer
@@ -155,11 +153,11 @@ class Speaker:
         self.was_interrupted = True
 
 
-def load(setup: Setup, tokenizer: Tokenizer, mesh: Mesh) -> Speaker:
-    """Loads the weights, and compiles all that a chat will run."""
+def load(setup: Setup, tokenizer: Tokenizer, mesh: Mesh, given: Collection[str]) -> Speaker:
+    """Loads the weights, and compiles all that a chat will run. `given` are the user's keys."""
     drawing = Generation(setup.config, tokenizer, prompts=[]).drawing(setup.weights.origin)
     decoder = generation.decoder_of_stored_weights(setup, mesh)
-    context = _fitted(_wanted_context(setup), decoder, mesh)
+    context = _fitted(_wanted_context(setup, given), decoder, mesh)
     weights = decoder.prepare(setup.load_parameters(decoder.model, mesh), donate=True)
     engine = ContinuingEngine(decoder, weights, context.tokens, drawing)
     log.info(f"Compiling for a context of {context.tokens:,} tokens")
@@ -167,11 +165,10 @@ def load(setup: Setup, tokenizer: Tokenizer, mesh: Mesh) -> Speaker:
     return Speaker(setup, tokenizer, engine, context)
 
 
-def _wanted_context(setup: Setup) -> Context:
+def _wanted_context(setup: Setup, given: Collection[str]) -> Context:
     c = setup.config
-    own = generation.context_of_weights(setup) or _USUAL_CONTEXT
-    is_set = "max_target_length" in loader.changed_names(c, Config)
-    tokens = c.max_target_length if is_set else min(own, _USUAL_CONTEXT)
+    own = generation.context_of_weights(setup, given) or _USUAL_CONTEXT
+    tokens = c.max_target_length if "max_target_length" in given else min(own, _USUAL_CONTEXT)
     if 0 < c.trainable_position_size <= tokens:
         return Context(c.trainable_position_size, "The model has no more positions")
     if tokens > generation.MAX_TOKENS:

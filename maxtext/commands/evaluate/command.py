@@ -20,6 +20,7 @@ from maxtext.jobs.builders import data, devices
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 
+_OF_FILES = "eval_steps", "max_documents", "eval_data_columns", "eval_per_device_batch_size"
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +33,8 @@ def evaluate(invocation: Invocation) -> None:
     if has_files := held_out.is_asked_for(config, given) or not config.tasks:
         held_out.settle_keys(setup, given)
         _require_other_than_the_data(setup.config, output)
+    elif unused := [key for key in _OF_FILES if key in loader.changed_names(config, Config)]:
+        log.info(f"Unused, as only tasks are measured: {', '.join(unused)}. See task_limit")
     if config.tasks:
         from maxtext.commands.evaluate import tasks  # Loads lm-eval.
 
@@ -53,6 +56,8 @@ def _check_keys(c: Config) -> None:
     c.require("eval", "load_parameters_path")
     if c.input_file:
         raise UserError("input_file is for `maxtext score` and `generate`; here, set eval_files")
+    if c.overwrite_output and not c.output_file:
+        log.info("Unused, as there is no output_file: overwrite_output")
     if c.tasks:
         if not importlib.util.find_spec("lm_eval"):
             raise UserError(

@@ -60,7 +60,8 @@ def settle_keys(setup: Setup, given: Collection[str]) -> None:
     Raises:
       UserError: if there is no such data.
     """
-    run = setup.weights.keys if "use_sft" in setup.weights.keys else {}
+    trained = (own.keys for own in (setup.adapter, setup.weights) if own)
+    run = next((keys for keys in trained if "use_sft" in keys), {})
 
     def take(keys: Collection[str], source: Mapping[str, Any]) -> list[str]:
         c = setup.config
@@ -86,17 +87,18 @@ def settle_keys(setup: Setup, given: Collection[str]) -> None:
         setup.tokenizer_for_text()
     else:
         setup.forgo_download_of_tokenizer()
-    if run and run["use_sft"] == layout.has_examples:
+    if is_like_the_run := bool(run) and run["use_sft"] == layout.has_examples:
         taken += take(_OF_A_LIKE_RUN, run)
     elif layout.has_examples:
         take(_OF_A_LIKE_RUN, loader.defaults(SFT_FILE).public())
     take(["train_data_columns", "eval_data_columns"], _columns(layout))
     setup.config = setup.config.model_copy(update={"use_sft": layout.has_examples})
     # A run may have sized its rows for its own examples, and would cut those of other files.
-    if run and (not layout.has_examples or _is_of_the_run(setup.config, run)):
+    if is_like_the_run and (not layout.has_examples or _is_of_the_run(setup.config, run)):
         taken += take(["max_target_length"], run)
-    elif layout.has_examples and "max_target_length" not in given:
-        take(["max_target_length"], {"max_target_length": _length_for_examples(setup)})
+    elif "max_target_length" not in given:
+        length = _length_for_examples if layout.has_examples else _length_for_documents
+        take(["max_target_length"], {"max_target_length": length(setup)})
     if taken:
         log.info(f"As in the run that made the weights: {' '.join(taken)}")
     log.info(_understood(setup.config, layout))
@@ -111,9 +113,24 @@ def _is_of_the_run(c: Config, run: Mapping[str, Any]) -> bool:
     )
 
 
+def _length_for_documents(setup: Setup) -> int:
+    """Returns the usual length, or the model's context: beyond that, its loss means little."""
+    usual = setup.config.max_target_length
+    return min(setup.weights.longest_position(0) or usual, usual)
+
+
 def _length_for_examples(setup: Setup) -> int:
-    most = min(setup.weights.longest_position(0) or _LONGEST_ROW, _LONGEST_ROW)
-    longest = int(Examples(setup, "eval").lengths(most).max(initial=_SHORTEST_ROW))
+    context = setup.weights.longest_position(0)
+    most = min(context or _LONGEST_ROW, _LONGEST_ROW)
+    lengths = Examples(setup, "eval").lengths(most)
+    longest = int(lengths.max(initial=_SHORTEST_ROW))
+    if too_long := int((lengths > most).sum()):
+        limit = "the model's context" if most == context else "the longest usual row"
+        log.warning(
+            f"{too_long:,} of {len(lengths):,} examples are longer than {limit} of {most:,} "
+            f"tokens, with up to {lengths.max():,}. What lies beyond it is not measured; "
+            "max_target_length sets another length"
+        )
     return min(most, longest + -longest % _MULTIPLE)
 
 

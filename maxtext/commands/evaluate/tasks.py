@@ -29,10 +29,8 @@ from maxtext.reporting import console
 
 # For the standard error of a perplexity or a BLEU. lm-eval's 100,000 take minutes in one process.
 _RESAMPLES = 10_000
-_KEYS_THAT_ACT = (
-    *("use_chat_template", "system_prompt", "max_new_tokens", "stop_tokens", "max_num_seqs"),
-    *("decode_weight_dtype", "sample_after_training"),
-)
+_KEYS_OF_ANSWERS = "max_new_tokens", "stop_tokens", "max_num_seqs", "decode_weight_dtype"
+_KEYS_THAT_ACT = "use_chat_template", "system_prompt", "sample_after_training", *_KEYS_OF_ANSWERS
 log = logging.getLogger(__name__)
 
 
@@ -49,6 +47,7 @@ class Tasks:
             self._loaded = task_files.load(c)
         for name, task in self._loaded["tasks"].items():
             _set_examples(name, task, c.num_fewshot)
+        _note_unused_keys(c, self._loaded["tasks"])
 
     def run(self, mesh: Mesh) -> dict[str, Any]:
         """Returns lm-eval's results, with each question's responses, and what they depend on."""
@@ -109,6 +108,14 @@ def _refuse_drawing_keys(c: Config) -> None:
             f"{key} does not apply to tasks, which bring their own prompts and generation_kwargs; "
             "remove it"
         )
+
+
+def _note_unused_keys(c: Config, tasks: Mapping[str, Any]) -> None:
+    """Else the scores of the whole model could be taken for those of decode_weight_dtype=int8."""
+    kinds = {task.get_config("output_type") for task in tasks.values()}
+    unused = [key for key in loader.changed_names(c, schema.Generating) if key in _KEYS_OF_ANSWERS]
+    if unused and kinds != {"generate_until"}:
+        log.info(f"Unused in tasks that do not generate: {', '.join(unused)}")
 
 
 def _set_examples(name: str, task: Any, wanted: int | None) -> None:

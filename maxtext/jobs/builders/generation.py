@@ -4,13 +4,12 @@ import collections
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from maxtext.configs import loader
 from maxtext.configs.rules import sampling
 from maxtext.configs.schema import Config
 from maxtext.data.text.tokenizers import Tokenizer
@@ -156,15 +155,16 @@ def decoder_of_stored_weights(setup: Setup, mesh: Mesh) -> Decoder:
     return Decoder(build_model(c, mesh), int8=c.decode_weight_dtype == "int8")
 
 
-def context_of_weights(setup: Setup) -> int | None:
+def context_of_weights(setup: Setup, given: Collection[str]) -> int | None:
     """Returns the longest prompt that a Hugging Face model, or a fine-tune of one, is made for.
 
-    A model of our own states no such limit, unless its positions are learned.
+    A model of our own states no such limit, unless its positions are learned. max_target_length
+    raises it, if that is among the keys that were `given`.
     """
     if not setup.weights.origin.get("max_position_embeddings"):
         return None
-    is_set = "max_target_length" in loader.changed_names(setup.config, Config)
-    return max(setup.weights.longest_position(0), setup.config.max_target_length if is_set else 0)
+    wanted = setup.config.max_target_length if "max_target_length" in given else 0
+    return max(setup.weights.longest_position(0), wanted)
 
 
 def warn_of_untrained_positions(setup: Setup, answers: Sequence[Answer]) -> None:
