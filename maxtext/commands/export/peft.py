@@ -18,6 +18,7 @@ from maxtext.checkpoints.huggingface.write import cast, json_bytes, write_file
 from maxtext.commands.export import contents
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
+from maxtext.io import storage
 from maxtext.jobs.setup import Setup
 from maxtext.models import params
 from maxtext.models.architecture import Architecture
@@ -119,10 +120,14 @@ def _compare_with_base(
       UserError: if the run has changed a key of the base, which an adapter cannot do.
     """
     if not found:
-        log.warning(
-            f"The adapter names no base, as {base.path} is no Hugging Face model. Export that too, "
-            "with export_dtype=float32, and give the result to PEFT"
+        cause = (
+            "is no Hugging Face model. Export that too, with export_dtype=float32, and give the "
+            "result to PEFT"
+            if storage.exists(f"{base.path}/_METADATA")
+            else "is gone. If it has moved, name it with load_parameters_path, and the run with "
+            "lora.lora_restore_path"
         )
+        log.warning(f"The adapter names no base, as {base.path} {cause}")
         return c.vocab_size, {}
     keys = settings.describe(found).keys
     free = {"vocab_size", "logits_via_embedding"} if has_tables else {"logits_via_embedding"}
