@@ -136,7 +136,7 @@ def test_what_is_switched_off_or_at_one_is_accepted():
         ("steps: [1", "not valid YAML"),
         ("- steps", "must hold lines of `key: value`"),
         ("ici_pipeline_parallelism: 2", "ici_pipeline_parallelism='2' is a MaxText option"),
-        ("lora: {lora_tile_size: 4}", "lora.lora_tile_size='4' is a MaxText option"),
+        ("lora: {lora_tile_size: 0}", "lora.lora_tile_size='0' is not accepted"),
         ("model_name: ../base", "is not packaged"),
         ("base_config: gone.yml", "its base_config, gone.yml"),
         ("base_config: other.yml", "in a circle"),

@@ -92,3 +92,14 @@ def test_version_2_teacher_logits_bring_their_tokenizer(tmp_path):
     helpers.maxtext("distill", *without_tokenizer(arguments)).succeeded()
     np.testing.assert_allclose(run.values(), [3.029453754425049, 2.9356353282928467], rtol=2e-6)
     assert (run.items(1).parent / "tokenizer/tokenizer.json").exists()
+
+
+def test_a_version_4_run_resumes_with_its_quantised_base_and_its_results(tmp_path):
+    run = helpers.Run(tmp_path, "v4")
+    shutil.copytree(FIXTURES / "checkpoint_v4", run.folder)
+    lora = "lora.enable_lora=True", "lora.lora_rank=2", "lora.lora_weight_qtype=nf4"
+    keys = *SIZE, *conversations(tmp_path / "a.jsonl"), *lora, "num_epoch=3"
+    arguments = run.arguments(*keys, "eval_fraction=0.3", "eval_interval=1")
+    log = helpers.maxtext("sft", *without_tokenizer(arguments)).succeeded().log
+    np.testing.assert_allclose(run.values(), [5.624050140380859, 5.806183815002441], rtol=2e-6)
+    assert "Held-out loss: 5.6857 before training" in log
