@@ -50,7 +50,8 @@ def open_base(items: str, record: Record, hub_token: str, moved_to: str = "") ->
     raise UserError(
         f"{items} holds only a LoRA run's adapter, and its base, {base['path']}, {cause}. Restore "
         "that. If it has moved, give its new place as load_parameters_path: with the same other "
-        f"keys to resume the run, or else with lora.lora_restore_path={step_folder(items)}"
+        f"keys and run_name={record.config['run_name']} to resume the run, or else with "
+        f"lora.lora_restore_path={step_folder(items)}"
     )
 
 

@@ -30,14 +30,21 @@ def find_items(path: str) -> str:
         return _newest(f"{folder}/{CHECKPOINTS}", _lacks_checkpoints(folder))
     if name == CHECKPOINTS and _is_run(parent):
         return _newest(folder, _lacks_checkpoints(parent))
-    if name == BEST and (_is_run(parent) or storage.is_folder(folder)):
+    is_best = name == BEST and (_is_run(parent) or CheckpointDirectory(folder).steps())
+    if is_best and not _is_huggingface(folder):
         return _newest(folder, _lacks_best(parent))
     return folder
 
 
 def _is_run(folder: str) -> bool:
     has_journal = bool(storage.pieces(f"{folder}/{_JOURNAL}"))
-    return has_journal or storage.is_folder(f"{folder}/{CHECKPOINTS}")
+    has_parts = has_journal or storage.is_folder(f"{folder}/{CHECKPOINTS}")
+    return has_parts and not _is_huggingface(folder)
+
+
+def _is_huggingface(folder: str) -> bool:
+    """Other trainers name their folders `best` too, or keep `checkpoints` beside a model."""
+    return storage.exists(f"{folder}/config.json")
 
 
 def _newest(folder: str, if_none: str) -> str:

@@ -34,6 +34,8 @@ def implied_keys(c: Config, given: Settings, job_file: str, needs_name: bool) ->
     """
     is_sft = job_file == SFT_FILE
     implied: Settings = {}
+    if key := next((key for key in c.automatic_sizes if key in given), ""):
+        raise given[key].error(f"{key} is given, and automatic_sizes names it too; remove one")
     is_typed = "dataset_type" in given and not _is_packaged(given["dataset_type"])
     if not is_typed and (typed := data_keys.with_implied_type(c)).dataset_type != c.dataset_type:
         c, implied["dataset_type"] = typed, Setting(typed.dataset_type, "train_files")

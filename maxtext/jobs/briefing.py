@@ -24,9 +24,14 @@ def describe_examples(c: Config, summary: ExampleSummary) -> None:
     if not summary.lost_tokens:
         log.info(f"Cut: nothing. The longest example has {summary.longest:,} tokens")
         return
+    fates = [f"{summary.cut:,} example(s) lose their end"] if summary.cut else []
+    if summary.lost_tokens > summary.cut_tokens:
+        cause = "as no answer starts within it" if c.use_truncation else "as use_truncation=False"
+        whole = summary.lost_tokens - summary.cut_tokens
+        fates.append(f"examples with {whole:,} tokens are skipped whole, {cause}")
     log.warning(
-        f"Cut: {summary.lost_tokens:,} tokens, by max_target_length={c.max_target_length}. "
-        f"{summary.cut:,} examples lose their end, and the longest has {summary.longest:,} tokens"
+        f"Cut: {summary.lost_tokens:,} tokens, by max_target_length={c.max_target_length}: "
+        f"{'; '.join(fates)}. The longest has {summary.longest:,} tokens"
     )
 
 

@@ -137,6 +137,8 @@ class Corpus(abc.ABC, Generic[Rows]):
         opened = empty_sides.without_empty(self.config, self.split, opened)
         for source, rows in opened:
             notes = "".join(f"; {count:,} {what}" for what, count in rows.counts.items() if count)
+            if self.split == "eval":
+                notes = notes.replace(examples.TRAINED_TOKENS, "tokens evaluated")
             message = f"{self.split} data: {rows.describe()}, from {source.name}{notes}"
             log.log(logging.WARNING if self.loses_data(rows) else logging.INFO, message)
             is_said = self.split != self._files_split and self.setup.training_files

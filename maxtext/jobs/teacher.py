@@ -32,6 +32,8 @@ def build_teacher(student: Setup, mesh: Mesh) -> Teacher:
     tokenizer = student.tokenizer
     with _blaming_teacher_overrides():
         setup = Setup(teacher_config(student.config), student.may_download)
+        if setup.may_download and setup.config.load_parameters_path:
+            setup.weights.require_present()  # Without them, its keys would be the student's.
         config, model = setup.config, validated_model(setup.config)
         check_sharding(config, model, mesh)
         theirs = _other_tokenizer(setup, student, tokenizer) if tokenizer else None

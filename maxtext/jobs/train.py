@@ -1,9 +1,14 @@
 """The function of every command that trains."""
 
+import contextlib
 import logging
 
+from maxtext.checkpoints.directory import CHECKPOINTS, CheckpointDirectory
+from maxtext.checkpoints.naming import find_items
+from maxtext.checkpoints.record import Record, items_folder
 from maxtext.configs.resumed_keys import newest_checkpoint
 from maxtext.configs.run_folder import run_folder, run_name
+from maxtext.errors import UserError
 from maxtext.jobs.builders import devices, room
 from maxtext.jobs.builders.run import require_own_folder, run_config
 from maxtext.jobs.definition import Invocation
@@ -19,10 +24,40 @@ def train(invocation: Invocation) -> None:
     definition.warn(config)
     require_own_folder(config)
     with devices.on_mesh(config) as mesh:
-        setup = Setup(config, may_download=True, resumed=newest_checkpoint(config))
+        resumed = newest_checkpoint(config)
+        setup = Setup(config, may_download=True, resumed=resumed)
+        _require_weights(setup)
         log.info("Run: %s, in %s", run_name(config), run_folder(config))
+        if resumed:
+            _warn_of_newer_weights(config.load_parameters_path, resumed.record)
         definition.choose_sizes(setup)
         job = definition.make_job(setup, mesh)
         room.require_room_to_train(setup.config, job)
         definition.describe(setup, job)
         runner.run(job, run_config(invocation, setup, job))
+
+
+def _require_weights(setup: Setup) -> None:
+    """Raises UserError if a new run's weights are missing, as its keys are then not their model's.
+
+    A run that has checkpoints does not need them.
+    """
+    c = setup.config
+    own = CheckpointDirectory(f"{run_folder(c)}/{CHECKPOINTS}")
+    if c.load_parameters_path and not (c.enable_checkpointing and own.steps()):
+        setup.weights.require_present()
+
+
+def _warn_of_newer_weights(path: str, resumed: Record) -> None:
+    """Warns if the path names a run that has gone on since the resumed run started from it."""
+    started = resumed.origin.get("start", {}).get("path")
+    if not (path and started and path == resumed.config.get("load_parameters_path")):
+        return
+    with contextlib.suppress(UserError, OSError):  # A resumed run does not need that one.
+        now = find_items(path)
+        # Only STEP/items is compared, as the folders may have moved.
+        if now != items_folder(path) and now.split("/")[-2:] != started.split("/")[-2:]:
+            log.warning(
+                f"{path} now means {now}, but this run started from {started}, and goes on with "
+                "its own weights. To start from the newer ones, choose another run_name"
+            )

@@ -197,9 +197,10 @@ def _steps_left(job: Job, config: RunConfig, start: resume.Start) -> range:
     wanted = job.step.steps
     steps = range(start.step, int(min(wanted, start.step + batches)))
     if start.step >= wanted:
+        more = f"steps (say, steps={2 * start.step})" if batches else "num_epoch, and any steps,"
         log.info(
             f"This run is already finished: it has made {start.step} of its {wanted} steps. "
-            f"Raise steps (say, steps={2 * start.step}) to go on, or choose another run_name"
+            f"Raise {more} to go on, or choose another run_name"
         )
     elif not steps:
         log.warning("The data ran out after step %d; raise num_epoch to go on", start.step - 1)

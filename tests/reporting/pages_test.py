@@ -270,6 +270,19 @@ def test_many_runs_can_be_told_apart_and_their_values_fit_the_screen(browser, ru
         assert chart(page, TRAINING).locator(".faded").count() == count - 1
 
 
+def test_an_evaluation_before_training_lies_inside_its_chart(browser, run, tmp_path):
+    folder = with_losses(run, tmp_path / "short", [3, 2])
+    first = '{"step": -1, "eval/avg_loss": 4}\n'
+    (folder / "metrics.jsonl").write_text(first + (folder / "metrics.jsonl").read_text())
+    with opened(browser, report(tmp_path / "page.html", folder)) as page:
+        left = float(page.locator(".plot .rule").first.get_attribute("x1"))
+        points = page.locator(".plot .point").evaluate_all(
+            "all => all.map(x => x.cx.baseVal.value)"
+        )
+        assert len(points) == 3
+        assert min(points) == left
+
+
 def test_the_keyboard_reaches_every_step(browser, run, tmp_path):
     folder = with_losses(run, tmp_path / "run", range(1000, 1501))
     with opened(browser, report(tmp_path / "page.html", folder)) as page:

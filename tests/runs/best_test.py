@@ -132,6 +132,14 @@ def test_a_folder_means_its_newest_complete_checkpoint(stopped, tmp_path, caplog
         find_items(str(run.folder))
 
 
+def test_a_resumed_run_says_that_the_run_it_started_from_has_gone_on(stopped, tmp_path):
+    base, last = copy_of(stopped, tmp_path), max(losses(stopped))
+    run, keys = helpers.Run(tmp_path, "next"), ("steps=1", f"load_parameters_path={base.folder}")
+    assert "now means" not in run.train(*keys).train(*keys).log
+    base.items(last).parent.rename(base.items(99).parent)
+    assert f"now means {base.items(99)}" in run.train(*keys).log
+
+
 def test_a_best_that_cannot_serve_is_refused(stopped, tmp_path):
     plain = helpers.Run(tmp_path, "plain").train("steps=1")
     refusal = helpers.maxtext("generate", f"load_parameters_path={plain.folder}/best").refusal()

@@ -3,6 +3,7 @@
 import pytest
 
 from maxtext.configs import loader, short_form
+from maxtext.errors import UserError
 from maxtext.runtime import hardware
 from tests import helpers
 from tests import huggingface as hf
@@ -29,6 +30,8 @@ def test_only_sizes_that_are_not_given_are_chosen_and_never_with_a_dataset_type(
         "per_device_batch_size"
     ]
     assert not config("train_files=a", "dataset_type=files").automatic_sizes
+    with pytest.raises(UserError, match="automatic_sizes names it too"):
+        config("train_files=a", "max_target_length=64", "automatic_sizes=[max_target_length]")
 
 
 @pytest.fixture
@@ -56,6 +59,7 @@ def test_it_says_what_it_understood_before_it_trains_and_then_resumes(data, tmp_
         assert line in first_lines
     again = helpers.maxtext("sft", MODEL, data, "sharding_tolerance=1").succeeded().log
     assert "already finished" in again
+    assert "Raise num_epoch" in again
     assert "Keys changed" not in again
 
 
@@ -67,3 +71,15 @@ def test_a_run_that_cannot_fit_is_refused_with_the_keys_that_would_help(
     for remedy in "lora.enable_lora=True", "lora.lora_weight_qtype=nf4", "weight_dtype=bfloat16":
         assert remedy in refusal
     assert not (tmp_path / "maxtext_output").exists()
+
+
+def test_a_mistyped_model_is_refused_before_another_is_described(data, tmp_path):
+    result = helpers.maxtext("sft", f"load_parameters_path={tmp_path}/typo", data)
+    assert "there is no Orbax checkpoint" in result.refusal()
+    assert "Memory" not in result.log
+
+
+@pytest.mark.parametrize("name", ["best", "model"])
+def test_another_trainers_folder_is_not_taken_for_a_run(name, data, tmp_path):
+    (hf.changed(hf.LLAMA, tmp_path / name) / "checkpoints").mkdir()
+    helpers.maxtext("prepare", "sft", f"load_parameters_path={name}", data).succeeded()

@@ -1,8 +1,13 @@
 """Decides, by lora.keep_base, where a LoRA run's checkpoints find the frozen weights."""
 
+import logging
+
+from maxtext.checkpoints.source import OrbaxSource
 from maxtext.errors import UserError
 from maxtext.jobs.setup import Setup
 from maxtext.run.frozen_base import BaseConfig
+
+log = logging.getLogger(__name__)
 
 
 def base_config(setup: Setup) -> BaseConfig | None:
@@ -23,6 +28,11 @@ def base_config(setup: Setup) -> BaseConfig | None:
         raise UserError(
             f"lora.keep_base=never needs a base that can be verified, and {setup.weights.name} "
             "has no checksum for each array; remove the key, and the run will keep one copy"
+        )
+    if mode == "never" and isinstance(setup.weights, OrbaxSource):
+        log.warning(
+            f"With lora.keep_base=never this run is lost without {setup.weights.name}, which its "
+            "own run may prune or replace if that goes on. Remove the key to keep one copy"
         )
     is_referred_to = mode == "never" or setup.weights.revision
     return BaseConfig(has_embeddings, (lambda: setup.weights) if is_referred_to else None)

@@ -6,7 +6,9 @@ import math
 import os
 from typing import Any
 
+from maxtext.checkpoints import base_weights
 from maxtext.checkpoints.config import SaveConfig
+from maxtext.checkpoints.directory import BEST
 from maxtext.checkpoints.tokenizer_copy import PATH_KEYS
 from maxtext.configs import data_keys, loader, saved_config, schema
 from maxtext.configs.run_folder import output_folder, run_folder, run_name
@@ -30,7 +32,8 @@ from maxtext.run.config import (
 from maxtext.run.job import Job
 from maxtext.runtime import compiler_options, step_file
 
-_FOLDERS_OF_A_RUN = "checkpoints", "set_aside", "tensorboard"
+_RESERVED_NAMES = "checkpoints", "set_aside"
+_FOLDERS_OF_A_RUN = *_RESERVED_NAMES, "tensorboard", BEST, base_weights.COPY
 log = logging.getLogger(__name__)
 
 
@@ -46,7 +49,7 @@ def require_own_folder(c: Config) -> None:
             continue
         outer = "/".join(parts[:index])
         # Such a name is refused even before the outer run exists, which may come later.
-        is_in_name = index > first_of_name and part != "tensorboard"
+        is_in_name = index > first_of_name and part in _RESERVED_NAMES
         if is_in_name or storage.exists(f"{outer}/{journal.FILE}"):
             raise UserError(
                 f"run_name={c.run_name} would put this run inside {outer}/{part}, which belongs to "

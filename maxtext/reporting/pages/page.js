@@ -77,7 +77,7 @@ function drawAxes(svg, marks, y, lastStep, labelsAt) {
   const left = Math.ceil(Math.max(41, ...labels.map((label) => label.getComputedTextLength() + 1))) + 7;
   for (const label of labels) label.setAttribute("x", left - 7);
   for (const at of [...marks.map(y), BOTTOM]) add(svg, "line", { class: "rule", x1: left, x2: right, y1: at, y2: at });
-  const x = (step) => left + (step / lastStep) * (right - left);
+  const x = (step) => left + ((step - firstStep) / (lastStep - firstStep)) * (right - left);
   const steps = ticks(0, lastStep, (right - left) / 58, 1);
   for (const step of steps) {
     const label = add(svg, "text", { class: "x", y: labelsAt, "text-anchor": "middle" }, step ? short(step, steps) : "step 0");
@@ -211,6 +211,8 @@ function toggle(button) {
   return isPressed;
 }
 
+// An evaluation before training has step -1.
+const firstStep = Math.min(0, ...data.charts.flatMap((chart) => chart.lines.map((line) => (line.from ?? line.x)[0])));
 const lastStep = Math.max(
   1,
   ...data.charts.flatMap((chart) => chart.lines.map((line) => (line.to ?? line.x).at(-1))),
