@@ -27,6 +27,7 @@ class Command:
       names_job: its first argument may name that command, as in `maxtext plan sft`.
       stage: how far it goes, which decides the rules that its keys must keep.
       generates: it takes the keys of generating, and says itself which of them it does not use.
+      always_reads: keys that act in it, even where they would be unused in a run.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Command:
     names_job: bool = False
     stage: Stage = Stage.MODEL
     generates: bool = False
+    always_reads: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,6 +134,7 @@ _ROWS: list[Command | Tool] = [
         "maxtext.commands.evaluate:evaluate",
         keys=(schema.Scoring, schema.Tasks),
         generates=True,
+        always_reads=("eval_steps", "eval_per_device_batch_size"),
     ),
     # These three follow use_sft, whichever job they name.
     Command(

@@ -127,5 +127,5 @@ def _unused(command: Command, loaded: loader.Loaded) -> dict[str, str]:
         reason = f"`maxtext {command.name}` does not generate"
         reason = maxtext_keys.FOR_INFERENCE if isinstance(command, Trainer) else reason
         idle |= dict.fromkeys(schema.Generating.model_fields, reason)
-    changed = loader.changed_names(config, Config)
+    changed = set(loader.changed_names(config, Config)) - set(command.always_reads)
     return reasons | {key: reason for key, reason in idle.items() if key in changed}

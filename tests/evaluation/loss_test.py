@@ -72,6 +72,13 @@ def test_rows_of_documents_end_at_the_model_s_context(tmp_path):
     assert settled(file, "max_target_length=2048").max_target_length == 2048
 
 
+def test_rows_of_documents_cannot_outrun_learned_positions(tmp_path):
+    file = hf.write_rows(tmp_path / "ids.jsonl", [{"tokens": [1, 2]}])
+    keys = f"load_parameters_path={hf.FAMILIES['gpt2']}", f"eval_files={file}"
+    result = helpers.maxtext("eval", *keys, "max_target_length=97")
+    assert "trainable_position_size=96" in result.refusal()
+
+
 def test_an_adapter_s_run_shapes_only_data_like_its_own(tmp_path):
     run = helpers.config().public() | {"use_sft": True, "sft_train_on_completion_only": False}
     adapter = types.SimpleNamespace(keys=run | {"max_target_length": 32})
@@ -85,7 +92,8 @@ def test_an_adapter_s_run_shapes_only_data_like_its_own(tmp_path):
 def test_a_prompt_beyond_the_context_is_named(tmp_path):
     file = hf.write_rows(tmp_path / "long.jsonl", [{"messages": hf.turns("a" * 600, "b")}])
     keys = "tokenizer_type=bytes", "vocab_size=256", f"chat_template={hf.SHORT}"
-    result = helpers.maxtext("eval", LLAMA, f"eval_files={file}", *keys)
+    result = helpers.maxtext("eval", LLAMA, f"eval_files={file}", "eval_steps=1", *keys)
+    assert "Unused" not in result.log  # eval_steps acts here with no eval_interval.
     assert "max_target_length=512" in result.refusal()
     assert "1 of 1 examples are longer than the model's context of 512" in result.log
 

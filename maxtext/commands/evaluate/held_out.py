@@ -58,7 +58,7 @@ def settle_keys(setup: Setup, given: Collection[str]) -> None:
     ours, so that the loss is the one which its own evaluation would give.
 
     Raises:
-      UserError: if there is no such data.
+      UserError: if there is no such data, or the model has no positions for its rows.
     """
     trained = (own.keys for own in (setup.adapter, setup.weights) if own)
     run = next((keys for keys in trained if "use_sft" in keys), {})
@@ -99,6 +99,12 @@ def settle_keys(setup: Setup, given: Collection[str]) -> None:
     elif "max_target_length" not in given:
         length = _length_for_examples if layout.has_examples else _length_for_documents
         take(["max_target_length"], {"max_target_length": length(setup)})
+    c = setup.config  # Examples may share a longer row, as each has its own positions.
+    if 0 < c.trainable_position_size < c.max_target_length and not layout.has_examples:
+        raise UserError(
+            f"max_target_length={c.max_target_length} is over the model's context, "
+            f"trainable_position_size={c.trainable_position_size}; lower it, or remove the key"
+        )
     if taken:
         log.info(f"As in the run that made the weights: {' '.join(taken)}")
     log.info(_understood(setup.config, layout))
@@ -113,14 +119,19 @@ def _is_of_the_run(c: Config, run: Mapping[str, Any]) -> bool:
     )
 
 
+def _context(setup: Setup) -> int:
+    """Returns the longest sequence that the model is made for, or 0 if that is not known."""
+    return max(0, setup.config.trainable_position_size) or setup.weights.longest_position(0)
+
+
 def _length_for_documents(setup: Setup) -> int:
     """Returns the usual length, or the model's context: beyond that, its loss means little."""
     usual = setup.config.max_target_length
-    return min(setup.weights.longest_position(0) or usual, usual)
+    return min(_context(setup) or usual, usual)
 
 
 def _length_for_examples(setup: Setup) -> int:
-    context = setup.weights.longest_position(0)
+    context = _context(setup)
     most = min(context or _LONGEST_ROW, _LONGEST_ROW)
     lengths = Examples(setup, "eval").lengths(most)
     longest = int(lengths.max(initial=_SHORTEST_ROW))

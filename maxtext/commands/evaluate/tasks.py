@@ -29,6 +29,7 @@ from maxtext.reporting import console
 
 # For the standard error of a perplexity or a BLEU. lm-eval's 100,000 take minutes in one process.
 _RESAMPLES = 10_000
+_GENERATING = "generate_until"  # A task's output_type.
 _KEYS_OF_ANSWERS = "max_new_tokens", "stop_tokens", "max_num_seqs", "decode_weight_dtype"
 _KEYS_THAT_ACT = "use_chat_template", "system_prompt", "sample_after_training", *_KEYS_OF_ANSWERS
 log = logging.getLogger(__name__)
@@ -47,14 +48,16 @@ class Tasks:
             self._loaded = task_files.load(c)
         for name, task in self._loaded["tasks"].items():
             _set_examples(name, task, c.num_fewshot)
-        _note_unused_keys(c, self._loaded["tasks"])
+        _note_unused_keys(c, kinds := _kinds(self._loaded["tasks"]))
+        if _GENERATING not in kinds:  # Else the log would say that the weights are rounded.
+            setup.config = c.model_copy(update={"decode_weight_dtype": ""})
 
     def run(self, mesh: Mesh) -> dict[str, Any]:
         """Returns lm-eval's results, with each question's responses, and what they depend on."""
         c, decoder = self._setup.config, generation.decoder_of_stored_weights(self._setup, mesh)
         model = Harnessed(self._setup, self._tokenizer, decoder, mesh, self._context)
         for name, task in self._loaded["tasks"].items():
-            if task.get_config("output_type") == "generate_until":
+            if task.get_config("output_type") == _GENERATING:
                 settings = task.get_config("generation_kwargs") or {}
                 model.room_for_a_prompt(name, answers.style(name, settings, c.max_new_tokens))
         with contextlib.redirect_stdout(sys.stderr), _blaming_tasks(self._loaded["tasks"]):
@@ -110,11 +113,14 @@ def _refuse_drawing_keys(c: Config) -> None:
         )
 
 
-def _note_unused_keys(c: Config, tasks: Mapping[str, Any]) -> None:
+def _kinds(tasks: Mapping[str, Any]) -> set[str]:
+    return {task.get_config("output_type") for task in tasks.values()}
+
+
+def _note_unused_keys(c: Config, kinds: set[str]) -> None:
     """Else the scores of the whole model could be taken for those of decode_weight_dtype=int8."""
-    kinds = {task.get_config("output_type") for task in tasks.values()}
     unused = [key for key in loader.changed_names(c, schema.Generating) if key in _KEYS_OF_ANSWERS]
-    if unused and kinds != {"generate_until"}:
+    if unused and kinds != {_GENERATING}:
         log.info(f"Unused in tasks that do not generate: {', '.join(unused)}")
 
 
