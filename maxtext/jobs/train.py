@@ -7,7 +7,7 @@ from maxtext.checkpoints.directory import CHECKPOINTS, CheckpointDirectory
 from maxtext.checkpoints.naming import find_items
 from maxtext.checkpoints.record import Record, items_folder
 from maxtext.configs.resumed_keys import newest_checkpoint
-from maxtext.configs.run_folder import run_folder, run_name
+from maxtext.configs.run_folder import run_folder
 from maxtext.errors import UserError
 from maxtext.jobs.builders import devices, room
 from maxtext.jobs.builders.run import require_own_folder, run_config
@@ -27,7 +27,6 @@ def train(invocation: Invocation) -> None:
         resumed = newest_checkpoint(config)
         setup = Setup(config, may_download=True, resumed=resumed)
         _require_weights(setup)
-        log.info("Run: %s, in %s", run_name(config), run_folder(config))
         if resumed:
             _warn_of_newer_weights(config.load_parameters_path, resumed.record)
         definition.choose_sizes(setup)

@@ -59,6 +59,7 @@ from maxtext.cli.main import main
 threshold = gc.get_threshold()
 assert "jax" not in sys.modules, "a mistyped key would wait for JAX"
 import flax.linen, jax, optax, orbax.checkpoint, qwix  # What these do is not ours to answer for.
+sys.modules["lm_eval"] = None  # As where it is not installed.
 
 def process():
     handlers = {name: logging.getLogger(name).handlers[:] for name in ("", "maxtext")}
@@ -68,8 +69,11 @@ def process():
 before = process()
 import maxtext
 for module in pkgutil.walk_packages(maxtext.__path__, "maxtext."):
-    if module.name != "maxtext.__main__":
-        importlib.import_module(module.name)
+    try:
+        if module.name != "maxtext.__main__":
+            importlib.import_module(module.name)
+    except ModuleNotFoundError as error:  # Only the modules for tasks may need that extra.
+        assert error.name.startswith("lm_eval") and ".commands.evaluate." in module.name, error
 assert process() == before
 assert gc.get_threshold() == threshold and threshold[0] < 10_000
 assert "EPATH_USE_TF" not in os.environ

@@ -21,7 +21,7 @@ def listed_keys(text):
 def test_a_commands_help_is_short_and_has_an_example_and_its_main_keys(command):
     text = shown(command, "--help")
     assert len(text.splitlines()) <= 48 and max(map(len, text.splitlines())) <= 100
-    assert re.search(f"Example:\n(  .*\n)*  maxtext {command} ", text)
+    assert re.search(f"Example:\n(  .*\n)*  (.* [|] )?maxtext {command} ", text)
     assert 6 <= len(listed_keys(text)) <= 12
     assert listed_keys(text) < listed_keys(shown(command, "--help=all"))
 

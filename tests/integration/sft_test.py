@@ -127,4 +127,4 @@ def test_maxtext_s_module_path_asks_for_data():
             module=module,
         )
     )
-    assert "maxtext sft dataset_type=files" in result.refusal()
+    assert "maxtext sft train_files=" in result.refusal()

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def require_room_to_train(c: Config, job: Job) -> None:
-    """Logs the memory that a step is expected to take. Raises UserError if it cannot fit."""
+    """Raises UserError if a step cannot fit, and warns if it is not expected to."""
     rows_key = "global_batch_size" if c.global_batch_size else "gradient_accumulation_steps"
     batch = job.loader.batch_size * c.max_target_length * _BYTES_OF_A_SLOT / job.mesh.size
     keys = "per_device_batch_size", rows_key, "max_target_length"
@@ -41,12 +41,18 @@ def require_room_to_train(c: Config, job: Job) -> None:
         )
     if data_keys.evaluates(c):
         require_room_to_run(c, job.mesh, "eval_per_device_batch_size")
-    of_limit = f", of {limit / GIB:,.1f}" if limit else ""
-    log.info(
-        f"Memory: about {needs.expected / GIB:,.1f} GiB on each device{of_limit} ({needs.parts()})"
-    )
     if limit and needs.expected > limit:
-        log.warning(f"That may not fit. If it does not, try {_remedies(c, needs, limit)}")
+        log.warning(
+            f"A step may not fit: it takes {describe(c, job)}. If it does not, try "
+            f"{_remedies(c, needs, limit)}"
+        )
+
+
+def describe(c: Config, job: Job) -> str:
+    """Returns the memory that a step is expected to take, for a message."""
+    needs, limit = memory.estimate(c, job), hardware.memory_limit(list(job.mesh.devices.flat))
+    of_limit = f", of {limit / GIB:,.1f}" if limit else ""
+    return f"about {needs.expected / GIB:,.1f} GiB on each device{of_limit} ({needs.parts()})"
 
 
 def _remedies(c: Config, needs: Memory, limit: int) -> str:
