@@ -63,7 +63,7 @@ doc_to_text: message
 doc_to_choice: ["Team Amber", "Team Birch", "Team Coral", "Team Delta"]
 doc_to_target: team
 target_delimiter: ""
-metric_list: [{metric: acc}]
+metric_list: [{metric: acc, aggregation: mean, higher_is_better: true}]
 """
 
 

@@ -14,12 +14,14 @@ from maxtext.configs import loader, overrides
 from maxtext.configs.rules import Stage
 from maxtext.data.cache import usage
 from maxtext.errors import UserError
+from maxtext.io import hub
 from maxtext.reporting import console
 from maxtext.runtime import cluster, launchers
 
 log = logging.getLogger(__name__)
 
 
+@hub.asking_once()
 def execute(command: Command, arguments: Sequence[str]) -> None:
     """Runs the command with its arguments: an optional job, an optional file, and `key=value`s."""
     began, command_line = time.monotonic(), _as_typed(command.name, arguments)

@@ -80,7 +80,7 @@ class Trie:
                 added = np.arange(used, used + len(new), dtype=np.int32)
                 slots[index] = path = np.concatenate([path[:shared], added])
                 tokens.append(new)
-                parents.append(np.append(-1, path)[shared:-1])
+                parents.append(np.insert(path, 0, -1)[shared:-1])
                 used += len(new)
             arrays = (
                 np.concatenate(x, dtype=np.int32, casting="unsafe") for x in (tokens, parents)

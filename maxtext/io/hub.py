@@ -1,14 +1,17 @@
 """The Hugging Face hub. The access token goes to its client and nowhere else."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from maxtext.errors import UserError
 from maxtext.io import buckets, storage
 
 _TOKEN_ADVICE = "If it is gated or private, accept its terms and set hf_access_token or HF_TOKEN"
+# Inside `asking_once`: the local path by repository, revision and name. Empty if there is no file.
+_answers: list[dict[tuple[str, str | None, str], str]] = []
 log = logging.getLogger(__name__)
 
 
@@ -34,6 +37,19 @@ class _HubFile(storage.File):
         return buckets.buffered(self.client.open(self.path, "rb"))
 
 
+@contextlib.contextmanager
+def asking_once() -> Iterator[None]:
+    """Makes `download` remember what the hub has said of each file, until the context ends.
+
+    A command opens its model several times, and would else wait for the hub each time.
+    """
+    _answers.append({})
+    try:
+        yield
+    finally:
+        _answers.pop()
+
+
 def download(
     repository: str,
     names: Sequence[str],
@@ -50,8 +66,11 @@ def download(
     import huggingface_hub
     from huggingface_hub import errors
 
-    paths = {}
+    paths, answers = {}, _answers[-1] if _answers else {}
     for name in names:
+        if (file := (repository, revision, name)) in answers and (answers[file] or paths):
+            paths |= {name: answers[file]} if answers[file] else {}
+            continue
         try:
             paths[name] = huggingface_hub.hf_hub_download(
                 repository, name, revision=revision, token=token or None
@@ -70,6 +89,7 @@ def download(
                 )
             elif not (absent and paths):
                 raise _refusal(f"{name} of {repository}", repository, error) from None
+        answers[file] = paths.get(name, "")
     return paths
 
 

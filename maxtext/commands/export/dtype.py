@@ -1,5 +1,6 @@
 """Loads the weights of an export, and chooses a dtype in which rounding does not undo training."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -94,6 +95,8 @@ def load_with_start(
 
 def report(dtype: str, rounding: Rounding, unknown: str) -> None:
     """Says what a dtype that the format decides does to the update, and warns if that is much."""
+    if rounding.error:  # The update is known. That the format rounds all else too is no news.
+        rounding = dataclasses.replace(rounding, changes_others=False)
     if _keeps_the_update(rounding):
         log.info("Exporting in %s, which %s", dtype, _kept(rounding))
     else:
