@@ -66,7 +66,8 @@ def download(
     import huggingface_hub
     from huggingface_hub import errors
 
-    paths, answers = {}, _answers[-1] if _answers else {}
+    paths: dict[str, str] = {}
+    answers = _answers[-1] if _answers else {}
     for name in names:
         if (file := (repository, revision, name)) in answers and (answers[file] or paths):
             paths |= {name: answers[file]} if answers[file] else {}
