@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from maxtext.models.params import leaves_by_path
 from maxtext.runtime import hardware
 
 _LARGE_BYTES = 250_000_000  # Of a state that a CPU takes care not to hold twice.
+_REMOVALS, _SECONDS_BETWEEN_REMOVALS = 10, 0.5
 log = logging.getLogger(__name__)
 
 
@@ -132,9 +134,13 @@ class Saver:
 
     def _remove_unfinished(self) -> None:
         """Gives a full disk back what the failed save took, so that the journal can be ended."""
-        if not storage.is_remote(self._folder):
-            temporary = f"{self._folder}/{self._step}.orbax-checkpoint-tmp"
+        temporary = f"{self._folder}/{self._step}.orbax-checkpoint-tmp"
+        # The save's other writes may still be under way, and make the folder again.
+        for _ in range(_REMOVALS):
+            if storage.is_remote(temporary) or not storage.exists(temporary):
+                return
             shutil.rmtree(temporary, ignore_errors=True)
+            time.sleep(_SECONDS_BETWEEN_REMOVALS)
 
 
 def _suits_ocdbt(folder: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from maxtext.checkpoints.adapters import stored as adapters
+from maxtext.checkpoints.adapters.formats import is_peft_folder, open_adapter
 from maxtext.checkpoints.source import OrbaxSource, open_weights
 from maxtext.configs import schema, values
 from maxtext.configs.model_names import model_file
@@ -26,7 +27,7 @@ def weights_keys(given: Settings, from_file: Settings) -> Settings:
     if not (path := _text(given, adapters.KEY)) or _text(given, "load_full_state_path"):
         return _keys_of_a_whole_model(given, from_file)
     token = _text(given, "hf_access_token")
-    adapter = adapters.open_adapter(path, token)
+    adapter = open_adapter(path, token)
     base = _text(given, "load_parameters_path") or adapter.default_weights()
     named = {"load_parameters_path": Setting(base, adapter.name)}
     try:
@@ -71,7 +72,7 @@ def _keys_of_a_whole_model(given: Settings, from_file: Settings) -> Settings:
         token = _text(given, "hf_access_token")
         source = open_weights(path, token) if key == "load_parameters_path" else OrbaxSource(path)
         if not source.keys:
-            if adapters.is_peft_folder(path):
+            if is_peft_folder(path):
                 raise UserError(f"{key}: {path} is an adapter; name it with {adapters.KEY}")
             continue
         stored = {name: x for name, x in source.keys.items() if name in schema.RECORDED_KEYS}

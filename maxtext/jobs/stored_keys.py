@@ -4,8 +4,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from maxtext.checkpoints.adapters.formats import open_adapter
 from maxtext.checkpoints.adapters.stored import KEY as RESTORE_KEY
-from maxtext.checkpoints.adapters.stored import StoredAdapter, open_adapter
+from maxtext.checkpoints.adapters.stored import StoredAdapter
 from maxtext.checkpoints.huggingface import folder, head, settings
 from maxtext.checkpoints.source import OrbaxSource
 from maxtext.configs.schema import Config

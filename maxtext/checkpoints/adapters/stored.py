@@ -1,15 +1,13 @@
-"""What lora.lora_restore_path names. `open_adapter` is the one place that tells formats apart."""
+"""What lora.lora_restore_path names, in any format."""
 
 import abc
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from maxtext.checkpoints.huggingface import folder
 from maxtext.checkpoints.source import Keys, WeightSource
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.errors import UserError
-from maxtext.io import storage
 
 if TYPE_CHECKING:  # The config's loader opens an adapter too, and should not load JAX for it.
     from jax.sharding import Mesh
@@ -92,27 +90,3 @@ class StoredAdapter(abc.ABC):
             f"{KEY}: {self.name} is an adapter for another base: {cause}. Set load_parameters_path "
             f"to {fix}"
         )
-
-
-def open_adapter(path: str, hub_token: str) -> StoredAdapter:
-    """Returns the adapter in PEFT's folder, at a name on the hub, or in a checkpoint of ours."""
-    from maxtext.checkpoints.adapters.ours import RunAdapter
-    from maxtext.checkpoints.adapters.peft_read import PeftAdapter
-
-    if is_peft_folder(path):
-        return PeftAdapter(
-            folder.Folder(storage.absolute(path), False, "", first_file=PEFT_SETTINGS)
-        )
-    if not (found := folder.locate(path, hub_token)):
-        return RunAdapter(path)
-    if found.on_hub:
-        return PeftAdapter(dataclasses.replace(found, first_file=PEFT_SETTINGS))
-    raise UserError(
-        f"{KEY}: {found.name} has no {PEFT_SETTINGS}. It is a whole model, so name it with "
-        "load_parameters_path"
-    )
-
-
-def is_peft_folder(path: str) -> bool:
-    """Returns whether a folder, local or in a bucket, holds PEFT's settings."""
-    return storage.exists(f"{storage.absolute(path)}/{PEFT_SETTINGS}")
