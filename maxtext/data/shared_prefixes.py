@@ -42,7 +42,8 @@ class Trie:
         self._order = sorted(range(len(sequences)), key=lambda i: np.int32(sequences[i]).tobytes())
         ordered = [sequences[index] for index in self._order]
         lengths = np.array([len(tokens) for tokens in ordered])
-        self._shared = np.array([0, *itertools.starmap(_common, itertools.pairwise(ordered))])
+        neighbours = itertools.pairwise(ordered)
+        self._shared = np.array([0, *itertools.starmap(trees.shared_length, neighbours)])
         self._added_before = np.concatenate([[0], np.cumsum(lengths - self._shared)])
         self.size, self._longest = int(self._added_before[-1]), int(lengths.max())
 
@@ -96,9 +97,3 @@ class Trie:
             room = self._added_before[start] + length - self._shared[start]
             cuts.append(int(np.searchsorted(self._added_before, room, "right")) - 1)
         return cuts
-
-
-def _common(a: np.ndarray, b: np.ndarray) -> int:
-    """Returns how many tokens two sequences share at their start."""
-    size = min(len(a), len(b))
-    return int(np.argmin(np.append(a[:size] == b[:size], False)))

@@ -115,7 +115,7 @@ class _Trie:
         tokens, weights = path
         # Shared tokens can be passed over only as far as the path adds no weight to them.
         unweighted = int(np.argmax(np.append(weights != 0, True)))
-        passed = min(unweighted, _shared_length(tokens, self._last_tokens))
+        passed = min(unweighted, shared_length(tokens, self._last_tokens))
         while self._last_nodes[-1][1] > passed:
             self._last_nodes.pop()
         (node, depth), self._last_tokens = self._last_nodes[-1], tokens
@@ -124,14 +124,15 @@ class _Trie:
                 # Copies, so that a short branch does not keep all of its path in memory.
                 node.children[first] = _TrieNode(tokens[depth:].copy(), weights[depth:].copy())
             node = node.children[first]
-            if (same := _shared_length(tokens[depth:], node.tokens)) < len(node.tokens):
+            if (same := shared_length(tokens[depth:], node.tokens)) < len(node.tokens):
                 node.split(same)
             node.weights = np.maximum(node.weights, weights[depth : depth + same])
             depth += same
             self._last_nodes.append((node, depth))
 
 
-def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Returns how many tokens two sequences share at their start."""
     size = min(len(a), len(b))
     return int(np.argmin(np.append(a[:size] == b[:size], False)))
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from maxtext.data import trees
 from maxtext.inference import chunks, programs
 from maxtext.inference.capacity import ON_A_CPU, ON_ACCELERATORS, Buckets, Capacity
 from maxtext.inference.decoder import PAGE, Decoder, Weights
@@ -50,7 +51,7 @@ class ContinuingEngine(Engine):
             return
         waiting, size = self._waiting[0], self._capacity.buckets.chunks[0]
         tokens = waiting.request.prompt[:-1]
-        start = _common_length(self._cached, list(tokens))
+        start = trees.shared_length(np.array(self._cached), np.array(tokens))
         if start < len(self._cached) and not self._shares_prefixes:
             start = 0
         end = min(len(tokens), start + _CHUNKS_OF_A_CALL * size)
@@ -77,9 +78,3 @@ class ContinuingEngine(Engine):
 
     def _release(self, row: int) -> None:
         del self._running[row]
-
-
-def _common_length(one: list[int], other: list[int]) -> int:
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(np.array(one[:length]) != np.array(other[:length]))
-    return int(differences[0]) if len(differences) else length

@@ -5,8 +5,6 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-
 from maxtext.checkpoints import base_weights
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.directory import CheckpointDirectory
@@ -14,7 +12,7 @@ from maxtext.checkpoints.record import Base, Record
 from maxtext.checkpoints.source import OrbaxSource, WeightSource
 from maxtext.models import params
 from maxtext.models.weights import Tree
-from maxtext.runtime import cluster
+from maxtext.run import stale_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +55,9 @@ class FrozenBase:
         from maxtext.checkpoints.save import Saver
 
         directory = CheckpointDirectory(self._copy.folder)
-        if stale := directory.steps():  # A start was killed before its first checkpoint.
-            cluster.barrier()
-            for step in stale if jax.process_index() == 0 else ():
-                log.warning("An earlier copy of the base is now in %s", directory.set_aside(step))
-            cluster.barrier()
+        # There is one already if a start was killed before its first checkpoint.
+        warnings = dict.fromkeys(directory.steps(), "An earlier copy of the base is now in")
+        stale_checkpoints.set_aside(directory, warnings)
         log.info("Checkpoints hold the adapter, and the run keeps one copy of the frozen weights")
         weights = {"step": state["step"], "params": state["params"]}
         saver = Saver(self._copy, 0, weights)

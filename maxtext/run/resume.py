@@ -5,8 +5,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from maxtext.checkpoints import base_weights, quantize
 from maxtext.checkpoints.directory import BEST, CheckpointDirectory
 from maxtext.checkpoints.naming import find_items
@@ -16,10 +14,9 @@ from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.models import params
 from maxtext.models.weights import Tree
-from maxtext.run import skipped_steps
+from maxtext.run import skipped_steps, stale_checkpoints
 from maxtext.run.config import Origin, RunConfig, StartConfig
 from maxtext.run.job import Job
-from maxtext.runtime import cluster
 from maxtext.training.state import State, model_params
 
 _CAUSES_SHOWN = 5
@@ -89,15 +86,11 @@ def set_aside(config: RunConfig, unusable: Mapping[int, str]) -> None:
     """Moves unusable checkpoints out of the run's way. Every process must call it."""
     if not (unusable and config.checkpointing):
         return
-    cluster.barrier()  # Every process has looked at them.
-    if jax.process_index() == 0:
-        directory = CheckpointDirectory(config.checkpointing.storage.folder)
-        for step, cause in unusable.items():
-            place = directory.set_aside(step)
-            log.warning(
-                f"The checkpoint of step {step} cannot be used: {cause}. It is now in {place}"
-            )
-    cluster.barrier()
+    warnings = {
+        step: f"The checkpoint of step {step} cannot be used: {cause}. It is now in"
+        for step, cause in unusable.items()
+    }
+    stale_checkpoints.set_aside(CheckpointDirectory(config.checkpointing.storage.folder), warnings)
 
 
 def _resume(

@@ -12,9 +12,9 @@ from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.directory import BEST, CheckpointDirectory
 from maxtext.checkpoints.record import Results
 from maxtext.errors import UserError
+from maxtext.run import stale_checkpoints
 from maxtext.run.config import CheckpointConfig, RunContext
 from maxtext.run.results import is_lower
-from maxtext.runtime import cluster
 from maxtext.training.loop import CompletedStep, Hook
 
 if TYPE_CHECKING:
@@ -93,12 +93,12 @@ class Saving:
         kept: Results = saved.record.results if saved and self._run.is_resumed else {}
         if kept.get("eval_data") != results.get("eval_data"):
             kept = {}
-        if stale := [step for step in steps if step != kept.get("step")]:
-            cluster.barrier()  # Every process has looked at them.
-            for step in stale if jax.process_index() == 0 else ():
-                place = directory.set_aside(step)
-                log.warning(f"{BEST}/{step} is not the best of this run. It is now in {place}")
-            cluster.barrier()
+        warnings = {
+            step: f"{BEST}/{step} is not the best of this run. It is now in"
+            for step in steps
+            if step != kept.get("step")
+        }
+        stale_checkpoints.set_aside(directory, warnings)
         loss = kept.get("eval_loss", math.inf)
         if results.get("best_eval_loss", math.inf) < loss:
             log.warning(

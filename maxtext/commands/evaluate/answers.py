@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -20,7 +19,6 @@ from maxtext.inference.requests import Answer, Request
 from maxtext.inference.sampling import Sampler
 from maxtext.jobs.builders import cache_room
 
-_ROWS_ON_A_CPU, _ROWS_ON_ACCELERATORS = 32, 128
 # Settings of transformers that we lack, each with the value at which it does nothing.
 _NEUTRAL = {
     "repetition_penalty": 1,
@@ -88,12 +86,11 @@ class Answerer:
         """
         order = sorted(range(len(prompts)), key=lambda index: prompts[index].tobytes())
         requests = [Request(prompts[index].tolist(), how.max_new_tokens) for index in order]
-        default = _ROWS_ON_A_CPU if jax.default_backend() == "cpu" else _ROWS_ON_ACCELERATORS
         capacity = cache_room.fitted_capacity(
             self.decoder,
             requests,
             [f"tasks: a prompt of {task}"] * len(requests),
-            self.config.max_num_seqs or default,
+            cache_room.most_rows(self.config.max_num_seqs),
             cache_room.free_bytes(self.mesh, self.decoder.model.abstract_params(self.mesh)),
         )
         sampler = dataclasses.replace(how.sampler, vocab_size=self.tokenizer.size)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from maxtext.errors import UserError
@@ -20,7 +21,14 @@ from maxtext.runtime import cluster, hardware
 _SHARE = 0.75  # Of the memory that the weights leave. The rest is for a chunk's activations.
 _BYTES_OF_A_LOGIT = 16  # Sampling holds a few float32 arrays of the logits' size.
 _MIB = 2**20
+_ROWS_ON_A_CPU, _ROWS_ON_ACCELERATORS = 32, 128
 log = logging.getLogger(__name__)
+
+
+def most_rows(max_num_seqs: int | None) -> int:
+    """Returns how many answers to work on at once: as many as the key says, or the platform's."""
+    default = _ROWS_ON_A_CPU if jax.default_backend() == "cpu" else _ROWS_ON_ACCELERATORS
+    return max_num_seqs or default
 
 
 def free_bytes(mesh: Mesh, resident: Any) -> float:

@@ -31,7 +31,6 @@ from maxtext.training.loop import CompletedStep, Hook
 from maxtext.training.state import model_params
 
 MAX_TOKENS = 2**20  # Of the prompt and the answer together.
-_ROWS_ON_A_CPU, _ROWS_ON_ACCELERATORS = 32, 128
 _SECONDS_OF_A_ROUND = 1  # So long may a signal or a progress bar have to wait.
 _ENDINGS: dict[str | None, str] = {
     "stop_token": "at a stop token",
@@ -66,8 +65,8 @@ class Generation:
 
     def capacity(self, decoder: Decoder, mesh: Mesh, resident: Any) -> Capacity:
         """Returns the sizes of an engine that fits beside the `resident` arrays."""
-        default = _ROWS_ON_A_CPU if jax.default_backend() == "cpu" else _ROWS_ON_ACCELERATORS
-        rows, room = self._config.max_num_seqs or default, cache_room.free_bytes(mesh, resident)
+        rows = cache_room.most_rows(self._config.max_num_seqs)
+        room = cache_room.free_bytes(mesh, resident)
         return cache_room.fitted_capacity(decoder, self._requests, self._places, rows, room)
 
     def drawing(self, origin: Mapping[str, Any]) -> Drawing:
