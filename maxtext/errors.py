@@ -27,6 +27,10 @@ class UserError(Exception):
     """
 
 
+class SharedError(UserError):
+    """An error that every process of a job raises at the same point, so they can still save."""
+
+
 class RunError(Exception):
     """A run that cannot go on, for a cause that needs no traceback: exit status 1."""
 

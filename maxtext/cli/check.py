@@ -1,29 +1,22 @@
 """`maxtext check`: would a job's command be taken? It loads no JAX, and reads only the config."""
 
-import os
 from collections.abc import Sequence
 
 from maxtext.cli import commands, options
 from maxtext.cli.examine import examine
-from maxtext.configs import screening
 from maxtext.errors import UserError
 
 _HELP = """\
 usage: maxtext check [JOB] [CONFIG.yml] [key=value ...]
 
 Says whether a job would take these arguments, and lists every obstacle with the nearest way round.
-JOB is train (the default), sft, distill or plan. The status is 0 if it would, and else 2.
+JOB is train (the default), sft, distill, dpo, rl or plan. The status is 0 if so, and else 2.
 
 It applies the rules of a real run, and reads no file but the config. So it cannot tell whether the
 data and weights exist, or whether the mesh suits the devices; `maxtext plan` says what fits.
 
 Example:
   maxtext check model_name=llama3.1-8b dataset_type=synthetic run_name=first megablox=False"""
-# MaxText's jobs that this trainer lacks.
-_LACKING_JOBS = {
-    "dpo": "there is no `maxtext dpo`; `maxtext sft` trains on the chosen answers",
-    "rl": "there is no `maxtext rl`; `maxtext sft` trains on answers that you have selected",
-}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -32,10 +25,8 @@ def main(arguments: Sequence[str]) -> None:
         print(_HELP)
         return
     rows, job = commands.with_config(), "train"
-    if arguments and arguments[0] in (*commands.trainers(), "plan", *_LACKING_JOBS):
+    if arguments and arguments[0] in (*commands.trainers(), "plan"):
         job, *arguments = arguments
-    if job in _LACKING_JOBS:
-        _refuse(job, [_LACKING_JOBS[job], *screening.screen(arguments, os.environ).obstacles])
     verdict = examine(rows[job], arguments, reads_stored=False)
     for line in verdict.unused_lines():
         print(line)

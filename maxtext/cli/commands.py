@@ -6,7 +6,7 @@ Functions are named, not imported, so that a mistyped key is answered without lo
 import dataclasses
 from collections.abc import Callable
 
-from maxtext.configs import schema, short_form, teacher
+from maxtext.configs import post_training_keys, schema, short_form, teacher
 from maxtext.configs.rules import Stage
 from maxtext.configs.schema import Config
 from maxtext.keys import Keys
@@ -95,6 +95,23 @@ _ROWS: list[Command | Tool] = [
         is_meant_by=teacher.has_teacher,
         base_file=teacher.BASE_FILE,
         keys=(schema.FineTuning, schema.Distilling),
+    ),
+    Trainer(
+        "dpo",
+        "Tune a model on pairs of a better and a worse answer: DPO, IPO or ORPO.",
+        definition="maxtext.jobs.dpo:PreferenceTuning",
+        is_meant_by=lambda config: config.use_dpo,
+        base_file=short_form.DPO_FILE,
+        keys=post_training_keys.OF_DPO,
+    ),
+    Trainer(
+        "rl",
+        "Train a model on rewards for its own completions: GRPO and its variants.",
+        definition="maxtext.jobs.rl:ReinforcementLearning",
+        is_meant_by=lambda config: config.use_grpo,
+        base_file=short_form.RL_FILE,
+        keys=post_training_keys.OF_RL,
+        generates=True,
     ),
     Command(
         "teacher-logits",

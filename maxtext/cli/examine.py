@@ -71,9 +71,8 @@ def examine(command: Command, arguments: Sequence[str], reads_stored: bool = Tru
         *_keys_of_others(command, named, loaded),
         *(message for message in broken if message not in doubts),
     ]
-    return Verdict(
-        config, job, obstacles, doubts, _unused(command, loaded), frozenset(screened.given)
-    )
+    unused = _unused(command, job, loaded)
+    return Verdict(config, job, obstacles, doubts, unused, frozenset(screened.given))
 
 
 def _keys_in(message: str) -> set[str]:
@@ -119,13 +118,19 @@ def _keys_of_others(command: Command, job: Trainer | None, loaded: loader.Loaded
             seen.add(group)
 
 
-def _unused(command: Command, loaded: loader.Loaded) -> dict[str, str]:
+def _unused(command: Command, job: Trainer, loaded: loader.Loaded) -> dict[str, str]:
     config = loaded.config
     reasons = {key: maxtext_keys.why_unused(key) or "" for key in loaded.unused}
     idle = rules.idle_keys(config)
-    if not (command.generates or config.sample_after_training):
+    generates = command.generates or (command.names_job and job.generates)
+    if not (generates or config.sample_after_training):
         reason = f"`maxtext {command.name}` does not generate"
         reason = maxtext_keys.FOR_INFERENCE if isinstance(command, Trainer) else reason
-        idle |= dict.fromkeys(schema.Generating.model_fields, reason)
+        is_maxtexts = {"max_prefill_predict_length"}  # Its reason is the same in every command.
+        idle |= dict.fromkeys(
+            (x for x in schema.Generating.model_fields if x not in is_maxtexts), reason
+        )
+    usual = loader.defaults(job.base_file)
     changed = set(loader.changed_names(config, Config)) - set(command.always_reads)
+    changed = {key for key in changed if getattr(config, key) != getattr(usual, key)}
     return reasons | {key: reason for key, reason in idle.items() if key in changed}

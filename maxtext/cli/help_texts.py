@@ -71,6 +71,34 @@ HELP = {
         "max_target_length learning_rate",
         _RUN,
     ),
+    "dpo": Help(
+        "Tunes a model to prefer the chosen answer of each pair to the rejected one. A pair's "
+        "prompt is computed once. It resumes the run of that name.",
+        (
+            """echo '{"prompt": "Snow is", "chosen": " icy", "rejected": " red"}' > pairs.jsonl""",
+            f"maxtext dpo load_parameters_path={_SMALL} \\",
+            "  train_files=pairs.jsonl enable_checkpointing=False",
+        ),
+        "load_parameters_path train_files run_name eval_fraction dpo.algo dpo.dpo_beta num_epoch "
+        "per_device_batch_size max_target_length learning_rate lora.enable_lora lora.lora_rank",
+        _RUN,
+    ),
+    "rl": Help(
+        "Draws several completions of each prompt, and trains the model towards those that your "
+        "reward functions score higher. It resumes the run of that name.",
+        (
+            """echo '{"prompt": "The sky is"}' > prompts.jsonl""",
+            "echo 'def short(completions): return [-len(x) for x in completions]' > rewards.py",
+            f"maxtext rl load_parameters_path={_SMALL} \\",
+            "  train_files=prompts.jsonl \\",
+            "  reward_functions_path=rewards.py reward_functions=short \\",
+            "  max_prefill_predict_length=16 max_target_length=24 enable_checkpointing=False",
+        ),
+        "load_parameters_path train_files run_name reward_functions_path reward_functions "
+        "batch_size rl.num_generations rl.grpo_beta max_prefill_predict_length max_target_length "
+        "learning_rate eval_fraction",
+        _RUN,
+    ),
     "teacher-logits": Help(
         "Stores a teacher's top logits for the rows that `maxtext distill` would train on. That "
         "then needs no teacher. Started again, it goes on where it stopped.",

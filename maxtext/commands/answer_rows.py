@@ -19,10 +19,13 @@ class AnswerRows:
       count: the lines of a finished file.
     """
 
-    def __init__(self, rows: Sequence[Row], answers_each: int, has_text: bool) -> None:
+    def __init__(
+        self, rows: Sequence[Row], answers_each: int, has_text: bool, has_threads: bool = False
+    ) -> None:
         self.count, self._rows, self._each = len(rows) * answers_each, rows, answers_each
         self._names = ["answer_index"] * (answers_each > 1) + ["completion"] * has_text
         self._names += ["completion_tokens", "logprobs", "finish_reason"]
+        self._names += ["total_tokens", "critical_path_tokens"] * has_threads
         self._renamed = set[str]()
 
     def line(self, answer: Answer, text: str) -> Row:
@@ -33,6 +36,8 @@ class AnswerRows:
             "completion_tokens": answer.tokens,
             "logprobs": answer.logprobs,
             "finish_reason": answer.finish_reason,
+            "total_tokens": len(answer.tokens),
+            "critical_path_tokens": answer.critical_path,
         }
         return self._columns(answer.request_number) | {name: ours[name] for name in self._names}
 

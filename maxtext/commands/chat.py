@@ -12,7 +12,6 @@ from maxtext.data.conversations.conversation import Conversation, Message
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError
 from maxtext.jobs.builders import devices
-from maxtext.jobs.builders.prompts import with_system
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.runtime import cluster
@@ -61,7 +60,7 @@ def _tokenizer_with_template(setup: Setup) -> Tokenizer:
         )
     system = setup.config.system_prompt
     try:  # Some templates refuse a system message, and then no turn could be answered.
-        first_turn = with_system(Conversation([Message("user", "Hello")]), system)
+        first_turn = Conversation([Message("user", "Hello")]).with_system(system)
         Chat(tokenizer, completion_only=False).prompt(first_turn, collections.Counter())
     except ValueError as error:
         fix = "remove system_prompt, or " if system else ""

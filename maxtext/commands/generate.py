@@ -6,7 +6,6 @@ from maxtext.commands.generate_file import answer_file
 from maxtext.configs import loader
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
-from maxtext.inference.engine import Engine
 from maxtext.jobs.builders import devices, generation
 from maxtext.jobs.builders.generation import Generation
 from maxtext.jobs.builders.prompts import prompt_of_the_key
@@ -46,7 +45,7 @@ def _answer_the_key(setup: Setup) -> None:
         model = decoder.model
         capacity = work.capacity(decoder, mesh, model.abstract_params(mesh))
         weights = decoder.prepare(setup.load_parameters(model, mesh), donate=True)
-        engine = Engine(decoder, weights, capacity, work.drawing(setup.weights.origin))
+        engine = work.engine(decoder, weights, capacity, setup.weights.origin)
         answers = work.print_answers(engine)
     if not is_too_long:
         generation.warn_of_untrained_positions(setup, answers)

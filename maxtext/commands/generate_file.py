@@ -18,8 +18,9 @@ from maxtext.commands.prompt_file import PromptFile
 from maxtext.configs import schema
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import Stopped
-from maxtext.inference.engine import Drawing, Engine
+from maxtext.inference.engine import Drawing
 from maxtext.inference.requests import Answer
+from maxtext.inference.threads import AnyEngine
 from maxtext.jobs.builders import devices, generation
 from maxtext.jobs.builders.generation import Generation
 from maxtext.jobs.builders.model import compute_dtype
@@ -48,7 +49,8 @@ def answer_file(setup: Setup, given: Collection[str]) -> None:
     c = setup.config
     work = Generation(c, tokenizer, prompts.prompts, generation.context_of_weights(setup, given))
     drawing = work.drawing(setup.weights.origin)
-    rows = AnswerRows(prompts.rows, c.num_return_sequences, has_text=tokenizer is not None)
+    has_text, has_threads = tokenizer is not None, work.threads is not None
+    rows = AnswerRows(prompts.rows, c.num_return_sequences, has_text, has_threads)
     with devices.on_mesh(c) as mesh, contextlib.ExitStack() as cleanup:
         file = None
         if jax.process_index() == 0:  # The others may not see its disk.
@@ -65,7 +67,8 @@ def answer_file(setup: Setup, given: Collection[str]) -> None:
         done = int(cluster.gather(file.done if file else 0)[0, 0])
         if done == rows.count:
             return
-        engine = Engine(decoder, decoder.prepare(params, donate=True), capacity, drawing)
+        weights = decoder.prepare(params, donate=True)
+        engine = work.engine(decoder, weights, capacity, setup.weights.origin)
         del params
         answers = work.add_to(engine, skipped=done)
         _write_in_order(work, engine, answers, rows, file)
@@ -76,7 +79,7 @@ def answer_file(setup: Setup, given: Collection[str]) -> None:
 
 def _write_in_order(
     work: Generation,
-    engine: Engine,
+    engine: AnyEngine,
     answers: Sequence[Answer],
     rows: AnswerRows,
     file: AnswerFile | None,
@@ -133,6 +136,8 @@ def _facts(
     c, keys = setup.config, setup.config.public()
     facts = {"input": digest(prompts.rows)} | {name: keys[name] for name in _DECIDING_KEYS}
     facts["init_weights_seed"] = drawing.seed if drawing.sampler.temperature else None
+    if c.parallel_threads:
+        facts |= {name: keys[name] for name in ("fork_threads", "force_conclusion")}
     facts["dtype"] = compute_dtype(c)
     facts |= {name: keys[name] for name in schema.MODEL_KEYS}
     tokens = [prompt.tokens for prompt in prompts.prompts]

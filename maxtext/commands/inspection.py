@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from rich.text import Text
 
+from maxtext.data.datasets.items import Items
 from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.text.tokenizers import Tokenizer
@@ -14,6 +15,7 @@ from maxtext.data.trees import Forest, TokenPath
 
 _BAR_WIDTH = 40
 _SAMPLE_CHAINS, _SAMPLE_TOKENS, _SAMPLE_STRETCHES = 8, 96, 40
+_SAMPLE_ITEMS, _ITEMS_MEASURED = 3, 10_000  # Of pairs or prompts.
 _CONTEXT_TOKENS = 4  # A token's text can depend on so many before it.
 _BOUNDARY = "·"
 _LEGEND = f"[[these tokens]] are trained on, and {_BOUNDARY} lies between two tokens\n"
@@ -37,6 +39,22 @@ def _examples(
 ) -> list[str | Text]:
     lengths = _histogram(rows.all_lengths(), "an example")
     return [_examples_summary(rows, batch_size), lengths, _sample_trees(rows, tokenizer)]
+
+
+@describe.register
+def _items(rows: Items, batch_size: int, tokenizer: Tokenizer | None) -> list[str | Text]:
+    steps = f"{-(-rows.items // batch_size):,} steps an epoch, at {batch_size} a step"
+    measured = rows.members[:_ITEMS_MEASURED].tolist()
+    lengths = np.array([len(rows.item(number).tree.tokens) for number in measured])
+    of_some = f", of the first {len(measured):,}" * (len(measured) < rows.items)
+    text = Text(f"  the first {rows.name}s, with the positions of each stretch; {_LEGEND}")
+    for index in range(min(rows.items, _SAMPLE_ITEMS)):
+        _draw(rows.row(index)[0].tree, tokenizer, text)
+    return [
+        f"  {rows.describe()}\n  {steps}\n",
+        _histogram([lengths], f"a {rows.name}{of_some}"),
+        text,
+    ]
 
 
 def _summary(stream: TokenStream, batch_size: int) -> str:

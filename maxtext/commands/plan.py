@@ -68,7 +68,8 @@ def plan(invocation: Invocation) -> None:
     print(footprint.describe(measured))
     for name, params in frozen.items():
         print(f"The {name} has {footprint.size(footprint.held(params))} of those weights")
-    print(f"A step\n  {job.loader.batch_size:,} rows of {job.loader.length:,} tokens")
+    at_most = "" if job.loader.has_one_shape else "up to "
+    print(f"A step\n  {job.loader.batch_rows:,} rows of {at_most}{job.loader.length:,} tokens")
     print(f"  {job.tflops:,.2f} TFLOP, {job.tflops / mesh.size:,.2f} on each device")
     if peak := hardware.peak_tflops(chips[0]):
         seconds = job.tflops / mesh.size / peak / _ASSUMED_MFU
@@ -107,7 +108,11 @@ def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
             yield "remat_policy=full"
         if c.attention == "dot_product":
             yield "attention=autoselected"
-        rows = int(c.per_device_batch_size)
+        rows = (
+            c.batch_size // c.gradient_accumulation_steps
+            if c.use_grpo
+            else int(c.per_device_batch_size)
+        )
         if parts := next((n for n in range(2, rows + 1) if rows % n == 0), 0):
             yield _smaller_microbatch(c, parts)
     if not c.optimizer_memory_host_offload and f.optimizer > f.total / 10:
@@ -137,6 +142,8 @@ def _sharding_across_slices(c: Config, f: Footprint, copies: int) -> str:
 
 def _smaller_microbatch(c: Config, parts: int) -> str:
     """Returns the keys that cut each microbatch into parts, and keep the rows of a step."""
+    if c.use_grpo:  # Its steps count prompts, which accumulation splits.
+        return f"gradient_accumulation_steps={parts * c.gradient_accumulation_steps}"
     keys = f"per_device_batch_size={c.per_device_batch_size / parts:g}"
     if c.global_batch_size:  # The accumulation follows from it.
         return keys

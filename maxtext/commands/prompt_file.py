@@ -12,7 +12,7 @@ from maxtext.data.conversations.conversation import Conversation
 from maxtext.data.readers import json_text
 from maxtext.data.readers.stream import open_stream
 from maxtext.errors import UserError, shorten
-from maxtext.jobs.builders.prompts import Prompt, has_system, text_tokens, with_system
+from maxtext.jobs.builders.prompts import Prompt
 from maxtext.jobs.setup import Setup
 
 _COLUMNS = "prompt", "messages", "tokens"
@@ -93,7 +93,7 @@ class PromptFile:
             return self._conversation(layouts.Row(columns | {"messages": turn}), "messages")
         if row.peek("system"):
             self._notes['rows whose "system" is left out, as use_chat_template is off'] += 1
-        return text_tokens(self._opened_chat().tokenizer, value)
+        return self._opened_chat().tokenizer.encode_start(value)
 
     def _conversation(self, row: layouts.Row, column: str) -> list[int]:
         content = layouts.read(row, [column], True, self._notes)
@@ -108,10 +108,10 @@ class PromptFile:
             raise ValueError(
                 "the last message is the assistant's own; remove it to have it written"
             )
-        if (system := self._setup.config.system_prompt) and has_system(content):
+        if (system := self._setup.config.system_prompt) and content.has_system:
             self._notes["rows that keep their own system message, in place of system_prompt"] += 1
         self._conversations += 1
-        return self._opened_chat().prompt(with_system(content, system), self._notes)
+        return self._opened_chat().prompt(content.with_system(system), self._notes)
 
     def _limit(self, row: layouts.Row) -> int:
         limit = row.peek("max_new_tokens")

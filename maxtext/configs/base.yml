@@ -313,6 +313,64 @@ sft_train_on_completion_only: false
 automatic_sizes: []
 train_on_joined_threads: false
 
+# For `maxtext dpo` and `maxtext rl`
+reference_parameters_path: ""
+
+# For `maxtext dpo`
+use_dpo: false
+dpo.algo: "dpo"
+dpo.dpo_beta: 0.1
+dpo.dpo_label_smoothing: 0.0
+dpo.orpo_lambda: 0.1
+dpo.orpo_nll_mean: "token"
+dpo.max_prompt_length: null
+dpo.precompute_reference: false
+
+# For `maxtext rl`
+use_grpo: false
+batch_size: 1
+num_batches: 4
+train_fraction: 1.0
+train_micro_batch_size: -1
+rollout_micro_batch_size: -1
+hf_subset: "main"
+data_template_path: ""
+dataset_processor_path: ""
+num_test_batches: 5
+eval_batch_size: -1
+test_batch_start_index: 0
+eval_sampling_strategy: "greedy"
+num_eval_passes: 1
+eval_mode: "pass"
+rl.num_generations: 2
+rl.num_iterations: 1
+rl.grpo_beta: 0.08
+rl.grpo_epsilon: 0.2
+rl.epsilon_high: null
+rl.loss_algo: "grpo"
+rl.loss_agg_mode: "sequence-mean-token-mean"
+rl.scale_rewards: "group"
+rl.advantage_epsilon: 1.0e-6
+rl.kl_bias_correction: false
+rl.mask_truncated_completions: false
+rl.overlong_buffer: 0
+rl.latency_reward: 0.0
+rl.latency_reward_cap: 0.2
+reward_functions_path: ""
+reward_functions: ""
+reward_weights: []
+reward_exact_answer: 1.0
+reward_white_space_format_match: 1.0
+penalty_incorrect_answer: 0.0
+reward_exact_format_match: 0.1
+reward_partial_format_match: 0.0
+penalty_incorrect_format: 0.0
+reasoning_start_token: "<reasoning>"
+reasoning_end_token: "</reasoning>"
+reasoning_start_token_in_prompt: false
+solution_start_token: "<answer>"
+solution_end_token: "</answer>"
+
 # For `maxtext distill` and `maxtext teacher-logits`
 student_overrides: {}
 teacher_overrides: {}
@@ -355,6 +413,9 @@ stop_tokens: null
 num_return_sequences: 1
 max_num_seqs: null
 decode_weight_dtype: ""
+fork_threads: true
+force_conclusion: false
+max_prefill_predict_length: 64
 sample_after_training: false
 
 # For `maxtext export`

@@ -12,21 +12,42 @@ _DEMO_FILES = PYTHON_LIBRARY + "/*.py"
 _FILE_BUILDERS = ("parquet", "json", "arrow", "csv", "text")
 
 
+def item_name(c: Config) -> str:
+    """Returns what a record of the job's data is called."""
+    kinds = {"prompt": c.use_grpo, "pair": c.use_dpo, "example": c.use_sft, "document": True}
+    return next(name for name, is_so in kinds.items() if is_so)
+
+
+def has_documents(c: Config) -> bool:
+    """Returns whether the data is read as for pre-training, and not as records of a fine-tune."""
+    return item_name(c) == "document"
+
+
+def takes_questions(c: Config) -> bool:
+    """Returns whether the data is named as for MaxText's RL: by dataset_name, or its own files."""
+    return c.use_grpo and c.dataset_type == "hf" and not c.hf_path
+
+
 def evaluates_at_ends(c: Config) -> bool:
     """Returns whether a run that evaluates does so before its first step and after its last."""
-    return (c.use_sft or c.eval_fraction > 0) if c.eval_at_ends is None else c.eval_at_ends
+    if c.eval_at_ends is None:
+        return not has_documents(c) or c.eval_fraction > 0
+    return c.eval_at_ends
 
 
 def evaluates(c: Config) -> bool:
     """Returns whether a run evaluates at all."""
-    has_files = c.dataset_type == "files" and c.eval_files
+    if c.use_grpo and not c.num_test_batches:
+        return False
+    has_files = (c.dataset_type == "files" and c.eval_files) or takes_questions(c)
     is_asked_for = c.eval_at_ends or c.eval_fraction > 0 or has_files
     return c.eval_interval > 0 or bool(is_asked_for and evaluates_at_ends(c))
 
 
 def with_implied_type(c: Config) -> Config:
     """Returns the config with dataset_type=files, if train_files or eval_files is all its data."""
-    if (c.train_files or c.eval_files) and missing_key(c, "train"):
+    replaces_questions = c.train_files and takes_questions(c)
+    if replaces_questions or ((c.train_files or c.eval_files) and missing_key(c, "train")):
         return c.model_copy(update={"dataset_type": "files"})
     return c
 
@@ -55,7 +76,9 @@ def missing_key(c: Config, split: Split) -> str:
     """Returns a key that would have to be set for the split to have data; empty if it has."""
     if c.dataset_type == "synthetic":
         return ""
-    if c.dataset_type == "tfds":
+    if takes_questions(c):
+        keys = ["dataset_name", f"hf_{split}_files"]
+    elif c.dataset_type == "tfds":
         keys = ["dataset_path"]
     elif is_from_hub(c):
         keys = ["hf_path"] if split == "train" else ["hf_eval_split", "hf_eval_files"]
@@ -67,8 +90,9 @@ def missing_key(c: Config, split: Split) -> str:
 
 
 def named_splits(c: Config) -> list[Split]:
-    """Returns the splits that have data. tfds's default for evaluation counts if it is used."""
-    has_eval_files = c.dataset_type in _FILE_KEYS and not missing_key(c, "eval")
+    """Returns the splits that have data. A default for evaluation counts if it is used."""
+    has_own_key = c.dataset_type in _FILE_KEYS and not takes_questions(c)
+    has_eval_files = has_own_key and not missing_key(c, "eval")
     return ["train", "eval"] if evaluates(c) or has_eval_files or c.eval_fraction else ["train"]
 
 

@@ -11,13 +11,13 @@ import os
 from collections.abc import Mapping, Sequence
 
 from maxtext.configs import short_form, teacher
+from maxtext.configs.default_data import with_default_data
 from maxtext.configs.model_keys import as_settings, model_keys, overlaid
 from maxtext.configs.model_names import model_file
 from maxtext.configs.overrides import packaged
 from maxtext.configs.resumed_keys import resumed_keys
 from maxtext.configs.schema import Config
 from maxtext.configs.screening import Screened, screen
-from maxtext.configs.sft_data import with_default_data
 from maxtext.configs.validation import validate
 from maxtext.configs.values import Setting, Settings, is_null
 from maxtext.errors import refuse

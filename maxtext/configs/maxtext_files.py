@@ -5,14 +5,13 @@ import re
 _FOLDER = re.compile(r"(?:^|/)(?:maxtext|MaxText)/+configs/+(.+)")
 # From where older releases of MaxText had a file to where it is now.
 _MOVED = {
-    r"(sft|distillation|distillation-sft)\.yml": r"post_train/\g<0>",
+    r"(sft|dpo|rl|distillation|distillation-sft)\.yml": r"post_train/\g<0>",
     r"(gpu|tpu)_smoke_test\.yml": r"\1/\g<0>",
     r"models/gpu/(.+)": r"gpu/models/\1",
 }
 # What the files that we lack are for, by a pattern within their paths. The first match counts.
 _LACKING = {
-    r"\bdpo\.yml": "preference tuning (DPO)",
-    r"\brl(_\w+)?\.yml": "reinforcement learning",
+    r"\brl_\w+\.yml": "reinforcement learning in MaxText's own tests",
     "sft-vision": "training on images",
     r"inference|vllm|\bv5e/": "serving a model",
     "custom_mesh_and_rule": "sharding rules of your own",

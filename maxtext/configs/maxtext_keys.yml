@@ -6,26 +6,28 @@ acts: [
   adam_b1, adam_b2, adam_eps, adam_eps_root, adam_weight_decay, adamw_mask, add_bos, add_eos,
   async_checkpointing, attention, attention_bias, attention_sink, attention_type,
   attn_logits_soft_cap, base_emb_dim, base_mlp_dim, base_moe_mlp_dim, base_num_decoder_layers,
-  base_num_kv_heads, base_num_query_heads, base_output_directory, beta_fast, beta_slow,
+  base_num_kv_heads, base_num_query_heads, base_output_directory, batch_size, beta_fast, beta_slow,
   capacity_factor, chat_template, chat_template_path, checkpoint_period,
   checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, compile_topology,
   compile_topology_num_slices, compile_xla_flags, compiled_trainstep_file, context,
-  data_shuffle_seed, dataset_name, dataset_path, dataset_type, dcn_context_parallelism,
-  dcn_data_parallelism, dcn_expert_parallelism, dcn_fsdp_parallelism,
-  dcn_fsdp_transpose_parallelism, dcn_tensor_parallelism, debug_sharding, decode_sampling_nucleus_p,
-  decode_sampling_strategy, decode_sampling_temperature, decode_sampling_top_k, decoder_block,
-  decoder_layer_input, distill_alpha, distill_alpha_end, distill_alpha_schedule, distill_beta,
-  distill_beta_end, distill_beta_schedule, distill_feature_loss_type, distill_layer_indices,
-  distill_temperature, distill_temperature_end, distill_temperature_schedule, dropout_rate, dtype,
-  enable_autocheckpoint, enable_checkpointing, enable_data_shuffling, enable_dropout,
-  enable_goodput_recording, enable_nnx, enable_tensorboard, enable_wandb, eval_data_columns,
-  eval_dataset_name, eval_interval, eval_per_device_batch_size, eval_split, eval_start_step,
-  eval_steps, final_logits_soft_cap, first_num_dense_layers, fused_qkv, gcs_metrics,
-  global_parameter_scale, goodput_upload_interval_seconds, grad_dtype, gradient_accumulation_steps,
-  gradient_clipping_threshold, grain_eval_files, grain_file_type, grain_num_threads,
-  grain_train_files, grain_worker_count, hardware, head_dim, hf_access_token, hf_data_dir,
-  hf_eval_files, hf_eval_split, hf_name, hf_path, hf_train_files, ici_context_parallelism,
-  ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
+  data_shuffle_seed, data_template_path, dataset_name, dataset_path, dataset_processor_path,
+  dataset_type, dcn_context_parallelism, dcn_data_parallelism, dcn_expert_parallelism,
+  dcn_fsdp_parallelism, dcn_fsdp_transpose_parallelism, dcn_tensor_parallelism, debug_sharding,
+  decode_sampling_nucleus_p, decode_sampling_strategy, decode_sampling_temperature,
+  decode_sampling_top_k, decoder_block, decoder_layer_input, distill_alpha, distill_alpha_end,
+  distill_alpha_schedule, distill_beta, distill_beta_end, distill_beta_schedule,
+  distill_feature_loss_type, distill_layer_indices, distill_temperature, distill_temperature_end,
+  distill_temperature_schedule, dpo.algo, dpo.dpo_beta, dpo.dpo_label_smoothing,
+  dpo.max_prompt_length, dpo.orpo_lambda, dropout_rate, dtype, enable_autocheckpoint,
+  enable_checkpointing, enable_data_shuffling, enable_dropout, enable_goodput_recording, enable_nnx,
+  enable_tensorboard, enable_wandb, eval_batch_size, eval_data_columns, eval_dataset_name,
+  eval_interval, eval_mode, eval_per_device_batch_size, eval_sampling_strategy, eval_split,
+  eval_start_step, eval_steps, final_logits_soft_cap, first_num_dense_layers, fused_qkv,
+  gcs_metrics, global_parameter_scale, goodput_upload_interval_seconds, grad_dtype,
+  gradient_accumulation_steps, gradient_clipping_threshold, grain_eval_files, grain_file_type,
+  grain_num_threads, grain_train_files, grain_worker_count, hardware, head_dim, hf_access_token,
+  hf_data_dir, hf_eval_files, hf_eval_split, hf_name, hf_path, hf_subset, hf_train_files,
+  ici_context_parallelism, ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
   ici_fsdp_transpose_parallelism, ici_tensor_parallelism, inhomogeneous_layer_cycle_interval,
   init_weights_seed, jax_cache_dir, jax_distributed_initialization_timeout, key_proj, kv_lora_rank,
   kv_wa_proj, learning_rate, learning_rate_final_fraction, learning_rate_schedule_steps,
@@ -33,31 +35,37 @@ acts: [
   log_config, log_period, logits_dot_in_fp32, logits_via_embedding, lora.enable_lora,
   lora.lora_alpha, lora.lora_module_path, lora.lora_rank, lora.lora_restore_path,
   lora.lora_tile_size, lora.lora_weight_qtype, lr_schedule_type, matmul_precision,
-  max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings, max_target_length,
-  metrics_file, mla_kv, mla_q, mlp_activations, mlp_activations_limit, mlp_bias, mlpwi, mlpwi_0,
-  mlpwi_1, mlpwo, model_name, moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale,
-  mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, n_routing_groups, norm_topk_prob,
-  normalization_layer_epsilon, normalize_embedding_logits, num_epoch, num_experts,
-  num_experts_per_tok, num_slices, offline_data_dir, opt_type, optimizer_memory_host_offload,
-  original_max_position_embeddings, out_proj, override_model_config, packing, per_device_batch_size,
-  profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, q_lora_rank, qk_nope_head_dim,
-  qk_rope_head_dim, qkv_proj, quantization, query_proj, query_wa_proj, remat_policy,
-  reuse_example_batch, rope_attention_scaling, rope_factor, rope_interleave,
-  rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale, rope_truncate, rope_type,
-  rope_use_scale, routed_bias, routed_bias_update_rate, routed_scaling_factor, routed_score_func,
-  run_name, sa_block_kv, sa_block_kv_compute, sa_block_kv_dkv, sa_block_kv_dkv_compute,
-  sa_block_kv_dq, sa_block_q, sa_block_q_dkv, sa_block_q_dq, save_checkpoint_on_completion,
-  save_checkpoint_on_start, save_config_to_gcs, scan_layers, sft_train_on_completion_only,
-  shard_optimizer_over_data, sharding_tolerance, shardy, shared_experts,
-  skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
-  skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, sparse_matmul, steps,
-  stop_strings, student_overrides, system_prompt, target_eval_loss, teacher_overrides,
-  tokenize_eval_data, tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group,
-  train_data_columns, train_split, trainable_parameters_mask, trainable_position_size,
-  use_chat_template, use_iota_embed, use_post_attn_norm, use_post_ffw_norm, use_qk_norm, use_sft,
-  use_truncation, use_tunix_gradient_accumulation, v_head_dim, value_proj, vocab_size,
-  wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction,
-  wsd_decay_style, z_loss_multiplier,
+  max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings, max_prefill_predict_length,
+  max_target_length, metrics_file, mla_kv, mla_q, mlp_activations, mlp_activations_limit, mlp_bias,
+  mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name, moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput,
+  mscale, mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, n_routing_groups,
+  norm_topk_prob, normalization_layer_epsilon, normalize_embedding_logits, num_batches, num_epoch,
+  num_eval_passes, num_experts, num_experts_per_tok, num_slices, num_test_batches, offline_data_dir,
+  opt_type, optimizer_memory_host_offload, original_max_position_embeddings, out_proj,
+  override_model_config, packing, penalty_incorrect_answer, penalty_incorrect_format,
+  per_device_batch_size, profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, q_lora_rank,
+  qk_nope_head_dim, qk_rope_head_dim, qkv_proj, quantization, query_proj, query_wa_proj,
+  reasoning_end_token, reasoning_start_token, reasoning_start_token_in_prompt, remat_policy,
+  reuse_example_batch, reward_exact_answer, reward_exact_format_match, reward_functions,
+  reward_functions_path, reward_partial_format_match, reward_white_space_format_match,
+  rl.epsilon_high, rl.grpo_beta, rl.grpo_epsilon, rl.loss_agg_mode, rl.loss_algo,
+  rl.num_generations, rl.num_iterations, rollout_micro_batch_size, rope_attention_scaling,
+  rope_factor, rope_interleave, rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale,
+  rope_truncate, rope_type, rope_use_scale, routed_bias, routed_bias_update_rate,
+  routed_scaling_factor, routed_score_func, run_name, sa_block_kv, sa_block_kv_compute,
+  sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q, sa_block_q_dkv,
+  sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start, save_config_to_gcs,
+  scan_layers, sft_train_on_completion_only, shard_optimizer_over_data, sharding_tolerance, shardy,
+  shared_experts, skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
+  skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, solution_end_token,
+  solution_start_token, sparse_matmul, steps, stop_strings, student_overrides, system_prompt,
+  target_eval_loss, teacher_overrides, test_batch_start_index, tokenize_eval_data,
+  tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group, train_data_columns,
+  train_fraction, train_micro_batch_size, train_split, trainable_parameters_mask,
+  trainable_position_size, use_chat_template, use_dpo, use_grpo, use_iota_embed, use_post_attn_norm,
+  use_post_ffw_norm, use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation,
+  v_head_dim, value_proj, vocab_size, wandb_project_name, wandb_run_name, warmup_steps_fraction,
+  weight_dtype, wsd_decay_steps_fraction, wsd_decay_style, z_loss_multiplier,
 ]
 
 # They cannot change results or lose data here: accepted at any value, and named once in the log,
@@ -69,7 +77,6 @@ unused:
       kv_quant_axis: "heads_and_dkv"
       kv_quant_dtype: "int8"
       mla_naive_kvcache: true
-      max_prefill_predict_length: 64
       load_from_prefill_dir: false
       prefill_cache_dir: ""
       autoregressive_decode_assert: ""
@@ -104,6 +111,48 @@ unused:
       vllm_hf_overrides: {}
       vllm_additional_config: {}
       sharding_strategy: null
+  - reason: "completions are drawn on the training mesh, with no second server"
+    keys:
+      chips_per_vm: 4
+      use_pathways: true
+      use_pathways_reshard: true
+      trainer_devices_fraction: 0.5
+      sampler_devices_fraction: 0.5
+      num_trainer_slices: -1
+      num_samplers_slices: -1
+      rollout_data_parallelism: -1
+      rollout_tensor_parallelism: 1
+      rollout_expert_parallelism: 1
+      inference_replicas: 1
+      inference_devices_per_replica: 4
+      load_checkpoint_only_once: false
+      kv_cache_buffer: 256
+      hbm_utilization_vllm: 0.72
+      swap_space_vllm_gb: 2
+      enable_dp_attention: false
+      enable_expert_parallel: false
+      async_scheduling: true
+      max_num_batched_tokens: null
+      use_standalone_converter: false
+      use_weight_converter: false
+      weight_sync_debug: false
+      log_weight_sync_time: false
+      vllm_load_format: "dummy"
+      debug_converter: false
+      gcs_debug_path: ""
+      enable_tunix_perf_metrics: false
+      rl.use_agentic_rollout: false
+      rl.max_concurrency: 256
+      rl.reshard_chunk_size: null
+  - reason: "the report has sample completions"
+    keys:
+      debug: false
+      eval_corr_lst: false
+      eval_make_lst: false
+  - reason: "the built-in reward compares answers as text and as numbers, without math_verify"
+    keys:
+      math_verify_timeout: 120
+      math_verify_num_procs: null
   - reason: "they only tune MaxText's attention kernels"
     keys:
       sa_use_fused_bwd_kernel: false
@@ -695,36 +744,30 @@ refused:
       block_diffusion_min_noise: 0.001
       block_diffusion_logit_alignment: "same_position"
       block_diffusion_canvas_policy: "all_masked"
-  - lacks: "DPO or ORPO"
-    instead: "`maxtext sft` trains on the chosen answers"
+  - lacks: "completions from older weights, or agents"
+    instead: "`maxtext rl` draws each batch from the newest weights; system_prompt opens its chats"
     keys:
-      use_dpo: false
-    at_any_value: [
-      dpo.algo, dpo.dpo_beta, dpo.orpo_lambda, dpo.dpo_label_smoothing, dpo.max_prompt_length,
-    ]
-  - lacks: "reinforcement learning"
-    instead: "`maxtext sft` trains on answers that you have selected"
-    at_any_value: [
-      load_checkpoint_only_once, data_template_path, use_grpo, trainer_devices_fraction,
-      sampler_devices_fraction, chips_per_vm, use_pathways, num_trainer_slices, num_samplers_slices,
-      rollout_data_parallelism, rollout_tensor_parallelism, rollout_expert_parallelism,
-      inference_replicas, inference_devices_per_replica, inference_rollouts, use_pathways_reshard,
-      kv_cache_buffer, hbm_utilization_vllm, swap_space_vllm_gb, enable_dp_attention,
-      enable_expert_parallel, async_scheduling, max_num_batched_tokens,
-      use_standalone_converter, use_weight_converter, weight_sync_debug, log_weight_sync_time,
-      vllm_load_format, debug_converter, gcs_debug_path, rl.num_generations, rl.num_iterations,
-      rl.grpo_beta, rl.grpo_epsilon, rl.loss_algo, rl.loss_agg_mode, rl.use_agentic_rollout,
-      rl.max_concurrency, rl.off_policy_steps, rl.system_prompt, rl.epsilon_high,
-      rl.reshard_chunk_size, hf_subset, batch_size, num_batches, num_test_batches, eval_batch_size,
-      test_batch_start_index, train_fraction, train_micro_batch_size, rollout_micro_batch_size,
-      dataset_processor_path, eval_sampling_strategy, generation_configs, num_eval_passes,
-      eval_corr_lst, eval_make_lst, eval_mode, reward_exact_answer, reward_exact_format_match,
-      reward_white_space_format_match, reward_partial_format_match,
-      reward_ratio_guess_to_answer_high, reward_ratio_guess_to_answer_low, penalty_incorrect_format,
-      penalty_incorrect_answer, math_verify_timeout, math_verify_num_procs, reward_functions_path,
-      reward_functions, reasoning_start_token, reasoning_end_token, reasoning_start_token_in_prompt,
-      solution_start_token, solution_end_token, enable_tunix_perf_metrics, debug,
-    ]
+      rl.off_policy_steps: 0
+      inference_rollouts: 1
+      rl.system_prompt: ""
+  - lacks: "other sampling for an evaluation"
+    instead: "eval_sampling_strategy chooses among MaxText's three"
+    keys:
+      generation_configs.greedy.eval_temperature: 0.01
+      generation_configs.greedy.eval_top_k: 1
+      generation_configs.greedy.eval_top_p: 1.0
+      generation_configs.standard.eval_temperature: 0.7
+      generation_configs.standard.eval_top_k: 50
+      generation_configs.standard.eval_top_p: 0.95
+      generation_configs.liberal.eval_temperature: 0.85
+      generation_configs.liberal.eval_top_k: 2000
+      generation_configs.liberal.eval_top_p: 1.0
+    at_any_value: [generation_configs]
+  - lacks: "reward for an answer that is nearly right"
+    instead: "write it as one of reward_functions"
+    keys:
+      reward_ratio_guess_to_answer_high: 0.0
+      reward_ratio_guess_to_answer_low: 0.0
   - lacks: "learning to initialise a student"
     instead: "trainable_parameters_mask chooses what a student trains"
     keys:

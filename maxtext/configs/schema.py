@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, create_model, field_validator
 
+from maxtext.configs import post_training_keys
 from maxtext.errors import UserError
 from maxtext.keys import (
     MAX_ROWS,
@@ -40,7 +41,7 @@ class Run(Keys):
     steps: SizeOrAuto
     """Train until so many updates are made. -1: learning_rate_schedule_steps, else num_epoch."""
     per_device_batch_size: Annotated[float, Field(gt=0, le=MAX_ROWS)]
-    """Rows for each device in one microbatch. Below 1 needs context or tensor parallelism."""
+    """Rows, or pairs, for each device in a microbatch. Below 1 needs context or tensor shards."""
     gradient_accumulation_steps: Annotated[int, Field(gt=0, le=MAX_ROWS)]
     """Microbatches in a step. Their sum is divided once, by all of their tokens."""
     global_batch_size: Annotated[int, Field(ge=0, le=16 * MAX_ROWS)]
@@ -48,7 +49,7 @@ class Run(Keys):
     use_tunix_gradient_accumulation: bool
     """Never needed: accumulated gradients are always those of the whole batch."""
     max_target_length: Length
-    """Tokens in a row."""
+    """Tokens in a row. For `dpo` and `rl`: in a prompt and one answer."""
     init_weights_seed: Count
     """Seeds the initial weights, dropout and stochastic rounding."""
     model_name: str
@@ -327,13 +328,13 @@ class Data(Keys):
     dataset_path: str
     """For tfds: the data folder."""
     dataset_name: str
-    """For tfds: NAME/CONFIG:VERSION."""
+    """For tfds: NAME/CONFIG:VERSION. For `rl`: a data set of questions on the hub."""
     eval_dataset_name: str
-    """For tfds: the data set to evaluate on."""
+    """For tfds and `rl`: the data set to evaluate on."""
     train_split: str
     """For tfds, hub and saved data sets: the split to train on."""
     eval_split: str
-    """For tfds: the split to evaluate on."""
+    """For tfds, and for eval_dataset_name in `rl`: the split to evaluate on."""
     grain_train_files: str
     """For grain: as train_files."""
     grain_eval_files: str
@@ -355,7 +356,7 @@ class Data(Keys):
     hf_access_token: str
     """For gated tokenizers and data sets; else HF_TOKEN. It is never logged or saved."""
     train_data_columns: Columns
-    """The column that holds the data. `sft` may take two or three: see fine_tuning.md."""
+    """The column that holds the data. `sft` and `dpo` may take two or three."""
     eval_data_columns: Columns
     """As train_data_columns, for evaluation."""
     tokenize_train_data: bool
@@ -404,7 +405,7 @@ class Tokenizing(Keys):
     chat_template_path: str
     """A file with such a template: Jinja, or JSON with a "chat_template"."""
     parallel_threads: bool
-    """Add the tags of <Parallel> traces to the vocabulary. `sft` then reads traces as trees."""
+    """Add the tags of <Parallel> traces. `sft` reads those as trees, and generating forks."""
 
 
 class FineTuning(Keys):
@@ -469,7 +470,7 @@ class Evaluation(Keys):
     target_eval_loss: Amount
     """End the run once an evaluation's loss is at or below this; 0 for never."""
     eval_at_ends: bool | None
-    """Evaluate before the first step and after the last. null: in `sft`, or with eval_fraction."""
+    """Evaluate before and after the run. null: in `sft`, `dpo`, `rl`, or with eval_fraction."""
     early_stopping_patience: Count
     """End the run once so many evaluations in a row have not improved the loss; 0 for never."""
     early_stopping_min_delta: Amount
@@ -616,7 +617,7 @@ class Tasks(Keys):
 
 
 class Generating(Keys):
-    """For `maxtext generate` and `chat`"""
+    """For `maxtext generate` and `chat`, and for the completions of `rl`"""
 
     prompt: str
     """The text to continue."""
@@ -644,6 +645,12 @@ class Generating(Keys):
     """The most answers that are decoded at once. null: 32 on a CPU, and else 128."""
     decode_weight_dtype: Literal["", "int8"]
     """int8 rounds the dense layers and the head for decoding, with a scale for each output."""
+    fork_threads: bool
+    """With parallel_threads: decode a block's threads side by side. False: one after another."""
+    force_conclusion: bool
+    """With parallel_threads: open a <Conclusion> after the threads, and not just a new line."""
+    max_prefill_predict_length: int
+    """For `rl`: skip longer prompts. A completion may take the rest of max_target_length."""
     sample_after_training: bool
     """End a training run by generating once, with the keys above."""
 
@@ -686,6 +693,12 @@ class Config(
     Reporting,
     FineTuning,
     Distilling,
+    post_training_keys.Reference,
+    post_training_keys.Preferring,
+    post_training_keys.Dpo,  # type: ignore[valid-type, misc]
+    post_training_keys.Reinforcing,
+    post_training_keys.Grpo,  # type: ignore[valid-type, misc]
+    post_training_keys.Rewarding,
     Scoring,
     Tasks,
     Generating,

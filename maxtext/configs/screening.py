@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from maxtext.configs import maxtext_keys, teacher
 from maxtext.configs.model_names import model_file
 from maxtext.configs.overrides import IDLE_OVERRIDES, MAPS, read_file, read_pairs, take_map
+from maxtext.configs.post_training_keys import ALIASES
 from maxtext.configs.schema import Config
 from maxtext.configs.validation import require_valid
 from maxtext.configs.values import Settings
@@ -45,9 +46,9 @@ def screen(arguments: Sequence[str], environment: Mapping[str, str], beneath: st
     """
     result, given = Screened(), Settings()
     with collected(result.obstacles):
-        given = read_file(arguments)
+        given = _without_aliases(read_file(arguments))
         result.is_whole = True
-    given |= read_pairs(arguments, environment, result.obstacles)
+    given |= _without_aliases(read_pairs(arguments, environment, result.obstacles))
     overrides = {key: setting.value for key, setting in given.items() if key.startswith(MAPS)}
     if beneath != teacher.BASE_FILE and overrides.items() <= IDLE_OVERRIDES.items():
         given = {key: setting for key, setting in given.items() if key not in overrides}
@@ -57,6 +58,10 @@ def screen(arguments: Sequence[str], environment: Mapping[str, str], beneath: st
     result.given = _acceptable(given, result)
     result.maps = {name: _acceptable(keys, result, f"{name}.") for name, keys in maps.items()}
     return result
+
+
+def _without_aliases(settings: Settings) -> Settings:
+    return {ALIASES.get(key, key): setting for key, setting in settings.items()}
 
 
 def _acceptable(settings: Settings, result: Screened, prefix: str = "") -> Settings:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -71,14 +71,29 @@ class Loader:
     workers: int = 1  # Batches that are prepared concurrently.
     requests: int = 1  # Those that each worker keeps open to a bucket. 1 for local data.
 
+    @property
+    def batch_rows(self) -> int:
+        """The rows of a batch on the devices."""
+        return self.batch_size
+
+    @property
+    def depth(self) -> int:
+        """The most tokens on one path of a row."""
+        return self.length
+
+    @property
+    def has_one_shape(self) -> bool:
+        """Whether all batches have rows of `length`. Otherwise that is only the greatest."""
+        return True
+
     def abstract_batch(self) -> Batch:
-        """Returns the shapes, dtypes and shardings of a batch."""
+        """Returns the shapes, dtypes and shardings of the largest batch."""
 
         def like(field: Any) -> jax.ShapeDtypeStruct:
-            shape = self.batch_size, *field.shape[1:]
+            shape = self.batch_rows, *field.shape[1:]
             return jax.ShapeDtypeStruct(shape, field.dtype, sharding=_sharding(self.mesh))
 
-        return jax.tree.map(like, self.rows.pack([], self.length))
+        return jax.tree.map(like, self._empty_batch())
 
     def batches_left(self, position: int) -> float:
         """Returns how many batches follow row `position`; `math.inf` if the data never ends.
@@ -95,7 +110,7 @@ class Loader:
         limit = self.workers * self.requests
         requests = concurrency.request_pool(limit)
         readers = ThreadPoolExecutor(limit, "rows", concurrency.send_requests_to, (requests,))
-        own = list(itertools.chain(*_own_rows(self.batch_size, self.mesh)))
+        own = self._rows_to_read()
 
         def begin(first: int) -> Future[Batch]:
             # A bucket's rows are asked for now, so its requests do not pause between batches.
@@ -103,11 +118,7 @@ class Loader:
             for row in own:
                 read = functools.partial(self._row, first + row)
                 rows[row] = readers.submit(read).result if self.requests > 1 else read
-
-            def pack(wanted: range) -> Batch:
-                return self.rows.pack([rows[row]() for row in wanted], self.length)
-
-            return workers.submit(to_devices, pack, self.batch_size, self.mesh)
+            return workers.submit(self._make_batch, first, lambda row: rows[row]())
 
         later = (begin(position + index * self.batch_size) for index in range(count))
         try:
@@ -124,6 +135,21 @@ class Loader:
         """Yields the data's first batch `count` times. It is read once, and stays on devices."""
         (batch,) = self.batches(0, 1)
         yield from itertools.repeat(batch, count)
+
+    def _empty_batch(self) -> Batch:
+        return self.rows.pack([], self.length)
+
+    def _rows_to_read(self) -> Sequence[int]:
+        """Returns those of a step's rows that this process needs."""
+        return list(itertools.chain(*_own_rows(self.batch_size, self.mesh)))
+
+    def _make_batch(self, position: int, read: Callable[[int], list[Any]]) -> Batch:
+        """Returns the batch at a position of the data. `read` returns one of those rows."""
+
+        def pack(wanted: range) -> Batch:
+            return self.rows.pack(list(map(read, wanted)), self.length)
+
+        return to_devices(pack, self.batch_size, self.mesh)
 
     def _row(self, index: int) -> list[Any]:
         return self.rows.row(index) if index < self.rows.count else []

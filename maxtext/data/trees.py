@@ -160,6 +160,20 @@ def merge(paths: Iterable[TokenPath]) -> Forest:
     return forest(tokens, parents if forks else None, weights)
 
 
+def locate(item: Forest, tokens: np.ndarray) -> np.ndarray:
+    """Returns the index of each token of a path, in a forest that it was merged into."""
+    slots, at, depth = np.zeros(len(tokens), np.int32), 0, 0
+    while depth < len(tokens):
+        while item.tokens[at] != tokens[depth]:
+            at = item.mask[at]  # The next sibling.
+        rest = np.arange(at, min(at + len(tokens) - depth, len(item.tokens)))
+        is_a_chain = np.append(True, item.parents[rest[1:]] == rest[:-1])
+        run = shared_length(np.where(is_a_chain, item.tokens[rest], -1), tokens[depth:])
+        slots[depth : depth + run] = rest[:run]
+        at, depth = at + run, depth + run
+    return slots
+
+
 def fill_rows(forests: Iterable[Forest], length: int) -> Iterator[list[Forest]]:
     """Yields the forests in their order, grouped into rows of up to `length` tokens."""
     row: list[Forest] = []

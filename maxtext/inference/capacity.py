@@ -12,6 +12,7 @@ from maxtext.inference.decoder import PAGE
 from maxtext.inference.pages import full_pages
 from maxtext.inference.requests import Request
 
+_THREADS = 16  # Of one answer, at once. Any more wait for a row.
 _SMALLEST_TABLE = 8  # Pages. So all short requests get the same programs.
 
 
@@ -56,6 +57,14 @@ class Capacity:
         pages += -pages % max(_SMALLEST_TABLE, row_pages // 4)
         buckets = ON_A_CPU if jax.default_backend() == "cpu" else ON_ACCELERATORS
         return cls(rows, 1 + pages, row_pages, buckets)
+
+    def with_threads(self, rows: int) -> "Capacity":
+        """Returns a capacity in which these answers' threads run side by side, up to `rows`.
+
+        Threads share their answer's limit, so each needs only the pages at its own two ends.
+        """
+        rows = min(rows, _THREADS * self.rows)
+        return dataclasses.replace(self, rows=rows, pages=self.pages + 3 * rows)
 
     @property
     def spare_row(self) -> int:

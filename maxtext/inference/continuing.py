@@ -8,8 +8,7 @@ from maxtext.inference import chunks, programs
 from maxtext.inference.capacity import ON_A_CPU, ON_ACCELERATORS, Buckets, Capacity
 from maxtext.inference.decoder import PAGE, Decoder, Weights
 from maxtext.inference.engine import Drawing, Engine, Running
-from maxtext.inference.requests import Answer, FinishReason, Request
-from maxtext.inference.sampling import answer_key
+from maxtext.inference.requests import Answer, Request
 
 _CHUNKS_OF_A_CALL = 4  # So a long prompt can be given up.
 
@@ -40,12 +39,6 @@ class ContinuingEngine(Engine):
         self.generate([Request([0, 0], 1)])
         self._cached = []
 
-    def cut(self, answer: Answer, length: int, reason: FinishReason) -> None:
-        """Ends an answer, even one that is still waiting for its prompt."""
-        super().cut(answer, length, reason)
-        if self._waiting and answer in self._waiting[0].answers:
-            self._waiting.popleft()
-
     def _start_waiting(self) -> None:
         if self._running or not self._waiting:
             return
@@ -65,9 +58,8 @@ class ContinuingEngine(Engine):
         if end < len(tokens):
             jax.block_until_ready(self._cache)  # Else all of it would be queued at once.
             return
-        answer, drawing = waiting.answers.popleft(), self._drawing
-        key = answer_key(drawing.seed, drawing.step, answer.request_number, answer.number)
-        self._running[0] = Running(answer, self._table, key)
+        answer = waiting.answers.popleft()
+        self._running[0] = Running(answer, self._table, self._drawing.key_of(answer))
         if not waiting.answers:
             self._waiting.popleft()
 

@@ -6,6 +6,7 @@ decision follows from the requests and the drawn tokens, so all processes of a j
 
 import collections
 import dataclasses
+import itertools
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -33,6 +34,10 @@ class Drawing:
     seed: int = 0
     step: int = 0
 
+    def key_of(self, answer: Answer) -> int:
+        """Returns the key of an answer's draws."""
+        return answer_key(self.seed, self.step, answer.request_number, answer.number, answer.branch)
+
 
 @dataclasses.dataclass
 class Counts:
@@ -46,12 +51,13 @@ class Counts:
     compile_seconds: float = 0
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Waiting:
     """A request's answers that have no row yet, and its prompt's pages once it is prefilled."""
 
     request: Request
     answers: collections.deque[Answer]
+    is_urgent: bool = False
     pages: list[int] | None = None
 
 
@@ -103,11 +109,14 @@ class Engine:
             self.advance()
         return answers
 
-    def add(self, request: Request, number: int | None = None, skipped: int = 0) -> list[Answer]:
+    def add(
+        self, request: Request, number: int | None = None, skipped: int = 0, is_urgent: bool = False
+    ) -> list[Answer]:
         """Queues a request, and returns its answers, which `advance` fills.
 
         The draws follow from the request's `number`, which by default counts those added. Its first
         `skipped` answers are not made. So work that was interrupted can go on with the same draws.
+        An urgent one goes ahead of the others that have not begun.
         """
         if min(len(request.prompt), request.max_new_tokens, request.answers - skipped) < 1:
             raise ValueError("a request needs a prompt, and at least one answer of one token")
@@ -117,7 +126,9 @@ class Engine:
             raise ValueError(f"{request.cached_tokens} tokens do not fit {capacity}")
         number = self._requests if number is None else number
         answers = [Answer(request, number, own) for own in range(skipped, request.answers)]
-        self._waiting.append(_Waiting(request, collections.deque(answers)))
+        ahead = itertools.takewhile(lambda x: x.is_urgent or x.pages is not None, self._waiting)
+        place = len(list(ahead)) if is_urgent else len(self._waiting)
+        self._waiting.insert(place, _Waiting(request, collections.deque(answers), is_urgent))
         self._requests = number + 1
         return answers
 
@@ -147,11 +158,18 @@ class Engine:
         return self._record(jax.device_get(drawn))
 
     def cut(self, answer: Answer, length: int, reason: FinishReason) -> None:
-        """Ends an answer that `advance` has returned, and keeps only its first `length` tokens."""
-        del answer.tokens[length:], answer.logprobs[length:]
-        answer.finish_reason = reason
+        """Ends an answer, and keeps only its first `length` tokens. It may still be waiting."""
+        is_waiting = not (answer.tokens or answer.finish_reason)
+        answer.cut(length, reason)
         for row in [row for row, own in self._running.items() if own.answer is answer]:
             self._release(row)
+        for waiting in (
+            [own for own in self._waiting if answer in own.answers] if is_waiting else ()
+        ):
+            waiting.answers.remove(answer)
+            if not waiting.answers:
+                self._waiting.remove(waiting)
+                self._pages.release(waiting.pages or [])
 
     def _start_waiting(self) -> None:
         """Gives rows to the waiting answers, in order, and prefills their prompts together."""
@@ -211,9 +229,7 @@ class Engine:
         is_last = not waiting.answers  # It takes the prompt's own pages, and so copies none.
         pages = prompt_pages if is_last else self._pages.share(prompt_pages[:full])
         pages = pages + self._pages.allocate(pages_of_an_answer(waiting.request) - len(pages))
-        drawing = self._drawing
-        key = answer_key(drawing.seed, drawing.step, answer.request_number, answer.number)
-        self._running[row] = Running(answer, pages, key)
+        self._running[row] = Running(answer, pages, self._drawing.key_of(answer))
         if is_last or not rest:
             return source, row, SCRAP, SCRAP
         return source, row, prompt_pages[full], pages[full]

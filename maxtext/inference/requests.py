@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
-FinishReason = Literal["stop_token", "stop_string", "length", "interrupted"]
+FinishReason = Literal["stop_token", "stop_string", "stop_in_thread", "length", "interrupted"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +29,13 @@ class Answer:
       request_number: counts the requests that the engine was given, from 0.
       number: counts the answers to this request, from 0.
       tokens: with the stop token, if one ended it.
-      logprobs: of each token under the model itself, before the temperature, top-k and top-p.
+      logprobs: of each token under the model itself, before the temperature, top-k and top-p; but
+        see `Sampler.tempers_logprobs`. A forced token has 0.
       finish_reason: None until it has ended.
+      branch: tells its draws from those of the threads beside it.
+      blocks: for each block that forked, the range of `tokens` that each thread has, with its tags.
+      forced: the indices of the tokens that were not drawn, such as a thread's header.
+      unwritten: the indices of the stop tokens that ended threads, which its text leaves out.
     """
 
     request: Request
@@ -39,3 +44,29 @@ class Answer:
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
+    branch: int = 0
+    blocks: list[list[tuple[int, int]]] = dataclasses.field(default_factory=list)
+    forced: set[int] = dataclasses.field(default_factory=set)
+    unwritten: set[int] = dataclasses.field(default_factory=set)
+
+    @property
+    def critical_path(self) -> int:
+        """The tokens that come one after another: all but those in each block's shorter threads.
+
+        The tags around a thread always count, as in ThreadWeaver.
+        """
+        inner = [[max(0, stop - start - 2) for start, stop in block] for block in self.blocks]
+        return len(self.tokens) - sum(sum(lengths) - max(lengths) for lengths in inner)
+
+    def force(self, tokens: Sequence[int]) -> None:
+        """Adds tokens that were not drawn."""
+        self.forced.update(range(len(self.tokens), len(self.tokens) + len(tokens)))
+        self.tokens += tokens
+        self.logprobs += [0.0] * len(tokens)
+
+    def cut(self, length: int, reason: FinishReason) -> None:
+        """Ends it after its first `length` tokens."""
+        del self.tokens[length:], self.logprobs[length:]
+        kept = ([(a, min(b, length)) for a, b in block if a < length] for block in self.blocks)
+        self.blocks, self.finish_reason = list(filter(None, kept)), reason
+        self.forced = {index for index in self.forced if index < length}

@@ -14,11 +14,13 @@ from maxtext.models import hash_rng
 
 # The vocabulary is searched in two levels: first a block of so many tokens, then a token in it.
 _BLOCK = 128
+_BRANCHES = 2**32 - 1  # Stands where the key of a draw has its position.
 
 
-def answer_key(seed: int, step: int, request: int, answer: int) -> int:
+def answer_key(seed: int, step: int, request: int, answer: int, branch: int = 0) -> int:
     """Returns the key of one answer's draws. Its place in a batch has no part in it."""
-    return int(hash_rng.fold_in(np.zeros(1, np.uint32), seed, step, request, answer)[0])
+    key = hash_rng.fold_in(np.zeros(1, np.uint32), seed, step, request, answer)
+    return int((hash_rng.fold_in(key, _BRANCHES, branch) if branch else key)[0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,20 +32,23 @@ class Sampler:
       top_k: 0 keeps all tokens.
       top_p: keeps the fewest likeliest tokens that have this share of the odds.
       vocab_size: ids from here on are never drawn, as they only pad the model's table.
+      tempers_logprobs: the log-probabilities are those after the temperature, as RL trains them.
     """
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     vocab_size: int | None = None
+    tempers_logprobs: bool = False
 
     def __call__(self, logits: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns a token for each row of logits [R, V], and its log-probability.
 
-        That is the model's own, before the temperature and the cuts. It is NaN if any of the row's
-        logits is not finite. `keys` are uint32 [R].
+        That is the model's own, before the cuts and by default the temperature. It is NaN if any
+        of the row's logits is not finite. `keys` are uint32 [R].
         """
         tokens = self._draw(logits[:, : self.vocab_size], keys)
+        logits = logits / self.temperature if self.tempers_logprobs else logits
         logprobs = _take(logits, tokens) - jax.nn.logsumexp(logits, axis=1)
         is_finite = jnp.isfinite(logprobs) & jnp.isfinite(logits.min(axis=1))
         return tokens, jnp.where(is_finite, logprobs, jnp.nan)

@@ -9,9 +9,9 @@ import numpy as np
 
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.text.tokenizers import Tokenizer
-from maxtext.inference.engine import Engine
 from maxtext.inference.programs import MAX_STEPS
 from maxtext.inference.requests import Answer
+from maxtext.inference.threads import AnyEngine
 
 _CONTEXT_TOKENS = 4  # A token's text can depend on so many before it.
 _STEPS_BETWEEN_SEARCHES = 8  # For stop strings. What was drawn after one is dropped.
@@ -85,7 +85,7 @@ class AnswerText:
 
 
 def run(
-    engine: Engine, tokenizer: Tokenizer | None, stop_strings: Sequence[str], streams: bool
+    engine: AnyEngine, tokenizer: Tokenizer | None, stop_strings: Sequence[str], streams: bool
 ) -> Iterator[tuple[Answer, str]]:
     """Runs an engine until it is idle. Yields an answer each time that it grows, with its new text.
 
@@ -96,7 +96,10 @@ def run(
 
 
 def rounds(
-    engine: Engine, tokenizer: Tokenizer | None, stop_strings: Sequence[str], seconds: float | None
+    engine: AnyEngine,
+    tokenizer: Tokenizer | None,
+    stop_strings: Sequence[str],
+    seconds: float | None,
 ) -> Iterator[list[tuple[Answer, str]]]:
     """Is `run`, with one list for each call of the engine, which takes about so many seconds."""
     most = _STEPS_BETWEEN_SEARCHES if stop_strings else MAX_STEPS
@@ -116,12 +119,12 @@ def rounds(
         yield [(answer, read(answer)) for answer in grown]
 
 
-def _batches(engine: Engine, steps: int) -> Iterator[list[Answer]]:
+def _batches(engine: AnyEngine, steps: int) -> Iterator[list[Answer]]:
     while engine.is_busy:
         yield engine.advance(steps)
 
 
-def _stream(engine: Engine, most: int, seconds: float) -> Iterator[list[Answer]]:
+def _stream(engine: AnyEngine, most: int, seconds: float) -> Iterator[list[Answer]]:
     """Advances by as many steps as take `seconds`, as each return to Python takes time."""
     steps = 1
     while engine.is_busy:
@@ -136,5 +139,8 @@ def _stream(engine: Engine, most: int, seconds: float) -> Iterator[list[Answer]]
 def _read_new_tokens(text: AnswerText, answer: Answer) -> str:
     end, new = len(answer.tokens) - (answer.finish_reason == "stop_token"), ""
     while text.tokens < end and not text.has_stopped:
-        new += text.add(answer.tokens[text.tokens])
+        if text.tokens in answer.unwritten:
+            text.tokens += 1
+        else:
+            new += text.add(answer.tokens[text.tokens])
     return new

@@ -3,8 +3,10 @@
 import logging
 import math
 
+from maxtext.configs.run_folder import run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.data.datasets.example_summary import ExampleSummary
+from maxtext.jobs.builders import room
 from maxtext.models import params
 from maxtext.run.job import Job
 
@@ -35,8 +37,21 @@ def describe_examples(c: Config, summary: ExampleSummary) -> None:
     )
 
 
-def describe_steps(c: Config, job: Job) -> None:
-    """Logs the steps of the run, and what they train."""
+def warn_of_random_weights(c: Config) -> None:
+    """Warns if there is no model to fine-tune."""
+    if not (c.load_parameters_path or c.load_full_state_path):
+        log.warning("load_parameters_path is not set, so a new run starts from random weights")
+
+
+def describe_run(c: Config, job: Job, batch: str) -> None:
+    """Logs the run's folder, its steps and its memory. `batch` says what a step takes."""
+    log.info("Run: %s, in %s", run_name(c), run_folder(c))
+    _describe_steps(c, job, batch)
+    at_most = "" if job.loader.has_one_shape else "with the longest rows, "
+    log.info("Memory: %s%s", at_most, room.describe(c, job))
+
+
+def _describe_steps(c: Config, job: Job, batch: str) -> None:
     loader, steps, total = job.loader, job.step.steps, job.model.parameter_count
     in_an_epoch = loader.rows.count / c.num_epoch / loader.batch_size
     epochs = min(steps / in_an_epoch, c.num_epoch)
@@ -46,7 +61,7 @@ def describe_steps(c: Config, job: Job) -> None:
         for path in (weights if job.step.trained is None else job.step.trained)
     )
     log.info(
-        f"Steps: {steps:,} of {loader.batch_size:,} x {loader.length:,} tokens, for {epochs:.3g} "
+        f"Steps: {steps:,} of {batch}, for {epochs:.3g} "
         f"epoch(s), at learning_rate={c.learning_rate:g}. They train {trained:,} parameters"
         + (f" ({trained / total:.2%})" if trained < total else "")
     )

@@ -20,6 +20,7 @@ from maxtext.data.cache import prepare
 from maxtext.data.dataset import Dataset
 from maxtext.data.datasets import example_summary, examples, notes
 from maxtext.data.datasets.concatenation import Concatenation
+from maxtext.data.datasets.items import Items
 from maxtext.data.datasets.mixture import Mixture
 from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.synthetic import Synthetic
@@ -35,7 +36,7 @@ from maxtext.runtime import cluster
 PREPARE_TIMEOUT_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
 log = logging.getLogger(__name__)
 
-Rows = TypeVar("Rows", TokenStream, PackedExamples)
+Rows = TypeVar("Rows", TokenStream, PackedExamples, Items)
 
 
 def _place() -> cluster.Place:
@@ -108,7 +109,9 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     def _is_text(self) -> bool:
         c = self.config
-        if self._files_split != "train" or not (c.tokenize_train_data or c.use_sft):
+        if self._files_split != "train" or (
+            data_keys.has_documents(c) and not c.tokenize_train_data
+        ):
             return False
         return any(self.recipe(source).starts_with_text() for source in self._sources)
 
@@ -120,7 +123,6 @@ class Corpus(abc.ABC, Generic[Rows]):
         """Returns each source with its rows. Raises UserError if tokenising would take longer."""
         self.choose_tokenizer()
         opened = []
-        epochs = self.config.num_epoch if self.split == "train" else 1
         for source in self._sources:
             paths = {file.path for file in source.files}
             if self.split == "train":
@@ -132,7 +134,7 @@ class Corpus(abc.ABC, Generic[Rows]):
                     )
             elif self._files_split == "eval" and (both := paths & self.setup.training_files):
                 log.warning("%s is both training and evaluation data", min(both))
-            rows = self.open_rows(source, self._cache(source, timeout_seconds), epochs)
+            rows = self.open_rows(source, self._cache(source, timeout_seconds), self.epochs)
             opened.append((source, rows))
         opened = empty_sides.without_empty(self.config, self.split, opened)
         for source, rows in opened:
@@ -145,6 +147,11 @@ class Corpus(abc.ABC, Generic[Rows]):
             for warning in [] if is_said else self.warnings(rows):
                 log.warning("%s data: %s", self._files_split, warning)
         return opened
+
+    @property
+    def epochs(self) -> int:
+        """The passes over the data that its rows make."""
+        return self.config.num_epoch if self.split == "train" else 1
 
     def warnings(self, rows: Rows) -> list[str]:
         """Returns what else the user should know about how the data reaches the model."""

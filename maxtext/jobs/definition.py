@@ -18,6 +18,7 @@ from maxtext.jobs.builders.model import build_model, check_sharding
 from maxtext.jobs.corpus import Corpus, Documents
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
+from maxtext.run.config import RunConfig
 from maxtext.run.job import Frozen, Job
 from maxtext.training.objectives.base import Objective
 
@@ -52,6 +53,14 @@ class JobDefinition(abc.ABC):
     def describe(self, setup: Setup, job: Job) -> None:  # noqa: B027
         """Logs what a run is about to do."""
 
+    def prepare_run(self, setup: Setup, job: Job, run: RunConfig) -> RunConfig:
+        """Returns the run's config with the job's own additions. `maxtext plan` never calls it."""
+        return run
+
+    def steps(self, config: Config, loader: Loader) -> int:
+        """Returns the steps of the whole run."""
+        return total_steps(config, loader)
+
     def loader(self, setup: Setup, split: Split, mesh: Mesh) -> Loader:
         """Returns the loader of a split's batches."""
         size = batches.batch_size(setup.config, split, mesh)
@@ -62,13 +71,13 @@ class JobDefinition(abc.ABC):
         loader = self.loader(setup, "train", mesh)
         setup.config = automatic.with_dtype(setup.config, setup.resumed_keys)
         frozen = self.frozen(setup, mesh)
-        models = [own.model for own in frozen.values()]
-        config = automatic.with_remat_policy(setup.config, mesh, models, setup.resumed_keys)
+        others = [own.abstract_params(mesh) for own in frozen.values()]
+        config = automatic.with_remat_policy(setup.config, loader, others, setup.resumed_keys)
         setup.config = config
         model = build_model(config, mesh, loader.abstract_batch().is_causal)
         objective = self.objective(setup, model, frozen)
         check_sharding(config, model, mesh)
-        step = training.step_config(config, model, mesh, total_steps(config, loader))
+        step = training.step_config(config, model, mesh, self.steps(config, loader))
         optimizer = training.optimizer(config, model, step.learning_rate)
         return Job(model, objective, optimizer, step, loader, frozen)
 
@@ -94,10 +103,7 @@ class Invocation:
 
 def make_loader(c: Config, rows: Dataset, batch_size: int, mesh: Mesh) -> Loader:
     """Returns a loader of these rows, with as many threads as the keys ask for."""
-    requests = data.open_requests(c)
-    return Loader(
-        rows, batch_size, c.max_target_length, mesh, max(1, c.grain_worker_count), requests
-    )
+    return Loader(rows, batch_size, c.max_target_length, mesh, *data.loader_threads(c))
 
 
 def total_steps(c: Config, loader: Loader) -> int:

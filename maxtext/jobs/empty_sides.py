@@ -4,8 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
+from maxtext.configs import data_keys
 from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
+from maxtext.data.datasets.items import Items
 from maxtext.data.datasets.packing import PackedExamples
 from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.readers import documents
@@ -14,7 +16,7 @@ from maxtext.data.sources import Source
 from maxtext.errors import UserError
 from maxtext.jobs.builders import data
 
-Rows = TypeVar("Rows", TokenStream, PackedExamples)
+Rows = TypeVar("Rows", TokenStream, PackedExamples, Items)
 log = logging.getLogger(__name__)
 
 
@@ -41,7 +43,7 @@ def without_empty(
 
 def refusal(c: Config, sources: Sequence[Source], total: int, holds_all: bool) -> UserError:
     """Returns the error for a fraction that holds out all of `total` items, or none of them."""
-    item = "example" if c.use_sft else "document"
+    item = data_keys.item_name(c)
     names = ";".join(source.name for source in sources)
     share, lack, change = ("all", "train", "Lower") if holds_all else ("none", "evaluate", "Raise")
     advice = f"{change} it, change data_shuffle_seed, or give more data; duplicates count as one"
@@ -54,7 +56,7 @@ def refusal(c: Config, sources: Sequence[Source], total: int, holds_all: bool) -
 
 
 def _is_whole_files(c: Config, source: Source) -> bool:
-    reading = data.reading(c, "train", has_tokenizer=True) if not c.use_sft else None
+    reading = data.reading(c, "train", has_tokenizer=True) if data_keys.has_documents(c) else None
     if not reading or reading.text_documents != "file":
         return False
     with open_stream(source.files[0]) as stream:

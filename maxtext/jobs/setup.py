@@ -36,6 +36,7 @@ class Setup:
         parallel_threads, if they need that. Its tokenizer's keys follow what has been opened.
       may_download: the command will run the model, so what is on the hub may be fetched now.
       resumed_keys: those of the run that is being resumed; empty if there is none.
+      resumed_origin: that run's, which says where its first weights were.
       training_files: the paths of the training data that has been opened.
     """
 
@@ -47,6 +48,7 @@ class Setup:
         self._copy = resumed.tokenizer if resumed else _tokenizer_copy_of_weights(config)
         config = tokenizer_choice.with_recorded_paths(config, self._copy)
         self.resumed_keys = resumed.record.config if resumed else {}
+        self.resumed_origin = resumed.record.origin if resumed else {}
         config = follow_weights(config, may_download, self.resumed_keys)
         self.config = follow_adapter(config, self.resumed_keys)
         self.may_download, self.training_files = may_download, set[str]()

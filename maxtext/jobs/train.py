@@ -33,7 +33,7 @@ def train(invocation: Invocation) -> None:
         job = definition.make_job(setup, mesh)
         room.require_room_to_train(setup.config, job)
         definition.describe(setup, job)
-        runner.run(job, run_config(invocation, setup, job))
+        runner.run(job, definition.prepare_run(setup, job, run_config(invocation, setup, job)))
 
 
 def _require_weights(setup: Setup) -> None:

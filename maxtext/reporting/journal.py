@@ -113,7 +113,11 @@ class Journal:
         try:
             yield
         finally:
-            self._seconds[activity] += time.monotonic() - started
+            self.count(activity, time.monotonic() - started)
+
+    def count(self, activity: str, seconds: float) -> None:
+        """Adds seconds to one of ACTIVITIES."""
+        self._seconds[activity] += seconds
 
     def made_step(self, step: int, seconds: float, data_seconds: float) -> None:
         """Counts the seconds of a finished step, of which it waited `data_seconds` for its batch.

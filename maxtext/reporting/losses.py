@@ -18,7 +18,7 @@ class Loss:
       name: the title of its chart.
       metric: the metric that holds it.
       keys: the config keys that change what it measures, such as DPO's beta. "*" is a wildcard.
-      per: what it is a mean over, which is what the objective's weight counts.
+      per: what the metric "total_weights" counts, which is usually what the loss is a mean over.
     """
 
     name: str

@@ -16,10 +16,33 @@ log = logging.getLogger(__name__)
 # MaxText reports these for every model, and scripts that read its files expect them. They are 0
 # unless the objective or the model gives them.
 _USUAL_LOSSES = ("z_loss", "moe_lb_loss", "indexer_loss", "mtp_loss")
+# Metrics of the steps whose rows differ in length.
+ROW_LENGTH, COMPILING = "perf/row_length", "perf/compile_seconds"
+
+
+@dataclasses.dataclass(frozen=True)
+class Headline:
+    """What the log shows of a loss that is no cross entropy, in place of the perplexity.
+
+    Each field maps a label to the name of a metric. One that a step lacks is left out.
+
+    Attributes:
+      first: comes straight after the step's number, and stands for the loss on a progress bar.
+      last: comes after the loss.
+      evaluation: comes after an evaluation's loss.
+      evaluates_reward: that loss is only minus a reward, and so is not shown.
+    """
+
+    first: Mapping[str, str]
+    last: Mapping[str, str]
+    evaluation: Mapping[str, str]
+    evaluates_reward: bool = False
 
 
 class Describer(Protocol):
     """What an objective adds to the reports. `training.objectives.base.Objective` documents it."""
+
+    def headline(self) -> Headline | None: ...
 
     def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]: ...
 
@@ -36,6 +59,12 @@ class StepSize:
     tokens: float
     devices: int
     peak_tflops: float | None  # Of one device, where it is known.
+    length: int = 1  # Of the rows that these figures are for.
+
+    def for_length(self, length: float) -> "StepSize":
+        """Returns the work of a step whose rows have another length."""
+        share = length / self.length
+        return dataclasses.replace(self, tflops=share * self.tflops, tokens=share * self.tokens)
 
 
 @dataclasses.dataclass
@@ -64,24 +93,28 @@ class Reporter:
         is_last: bool,
     ) -> None:
         """Reports a training step that took `seconds`, with a wait of `data_seconds` for data."""
+        seconds -= metrics.get(COMPILING, 0)
+        size = self.size.for_length(metrics.get(ROW_LENGTH, self.size.length))
+        headline = self.describer.headline()
         self.journal.made_step(step, seconds, data_seconds)
         self._data_waits.add(step, seconds, data_seconds)
         metrics = {**metrics, **self.describer.step_metrics(metrics)}
-        values = _step_values(metrics, seconds, self.size)
+        values = _step_values(metrics, seconds, size, has_perplexity=not headline)
         values["perf/data_wait_seconds"] = data_seconds
         self._write(step, values)
         if step % self.flush_period == 0:
             for tracker in self.trackers:
                 tracker.flush()
         if step % self.line_period == 0 or is_last:
-            _log_step(step, values)
+            _log_step(step, values, headline)
             if line := self.describer.log_line(metrics):
                 log.info("%s", line)
             self._data_waits.report()
         if 0 < self.goodput_seconds < time.monotonic() - self._goodput_at:
             self.goodput()
-        speed = self.size.tokens * self.size.devices / seconds
-        note = f"step {step + 1}/{self.steps}  loss {metrics['loss']:.3f}  {speed:,.0f} tokens/s"
+        speed = size.tokens * size.devices / seconds
+        label, name = [*(headline.first.items() if headline else ()), ("loss", "learning/loss")][0]
+        note = f"step {step + 1}/{self.steps}  {label} {values[name]:.3f}  {speed:,.0f} tokens/s"
         self.show_progress((step + 1) / self.steps, note)
 
     def evaluation(
@@ -101,24 +134,28 @@ class Reporter:
         log.info("Starting eval %s", when)
         # Under a progress bar, a line for every batch would bury the results.
         level = logging.INFO if self.line_period == 1 else logging.DEBUG
+        headline = self.describer.headline()
+        shown = headline.evaluation if headline else {"perplexity": "eval/avg_perplexity"}
+        if not (headline and headline.evaluates_reward):
+            shown = {"loss": "eval/avg_loss", **shown}
         for index, (totals, seconds) in enumerate(running):
-            values = _eval_values(totals)
+            values = _eval_values(totals, has_perplexity=not headline)
             log.log(
                 level,
                 f"Completed eval step: {index}, seconds: {seconds:.3f}, "
-                f"running loss={values['eval/avg_loss']:.3f}, "
-                f"running perplexity={values['eval/avg_perplexity']:.3f}, "
-                f"running total_weights={totals['weight']:.1f}",
+                + _listed(shown, values, "running {}={:.3f}, ")
+                + f"running total_weights={totals['weight']:.1f}",
             )
             for tracker in self.eval_batch_trackers:
                 tracker.write(index, values | {"eval/step_time_seconds": seconds})
         balance = f", avg_moe_lb_loss={values['eval/avg_moe_lb_loss']:.3f}"
         log.info(
-            f"Completed eval {when}, loss={values['eval/avg_loss']:.3f}, "
-            f"perplexity={values['eval/avg_perplexity']:.3f}, "
-            f"total_weights={totals['weight']:.1f}, avg_z_loss={values['eval/avg_z_loss']:.3f}"
+            f"Completed eval {when}, "
+            + _listed(shown, values, "{}={:.3f}, ")
+            + f"total_weights={totals['weight']:.1f}"
+            + ("" if headline else f", avg_z_loss={values['eval/avg_z_loss']:.3f}")
             + (balance if "moe_lb_loss" in totals else "")
-            + (f", accuracy={values['eval/accuracy']:.4f}" if "eval/accuracy" in values else "")
+            + _listed({"accuracy": "eval/accuracy"}, values, ", {}={:.4f}")
         )
         self._write(step, values | self.describer.eval_metrics(values))
         return values if totals["weight"] else values | {"eval/avg_loss": math.nan}
@@ -149,9 +186,12 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 88))
 
 
-def _step_values(metrics: Mapping[str, float], seconds: float, size: StepSize) -> dict[str, float]:
-    values = dict.fromkeys(_USUAL_LOSSES, 0.0) | {"lm_loss": metrics["loss"]} | dict(metrics)
-    values["perplexity"] = perplexity(values["lm_loss"])
+def _step_values(
+    metrics: Mapping[str, float], seconds: float, size: StepSize, has_perplexity: bool
+) -> dict[str, float]:
+    values = dict.fromkeys(_USUAL_LOSSES, 0.0) | dict(metrics)
+    if has_perplexity:
+        values["perplexity"] = perplexity(values.setdefault("lm_loss", metrics["loss"]))
     perf = {
         "step_time_seconds": seconds,
         "per_device_tflops": size.tflops,
@@ -164,14 +204,21 @@ def _step_values(metrics: Mapping[str, float], seconds: float, size: StepSize) -
     return _prefixed("learning", values) | _prefixed("perf", perf)
 
 
-def _log_step(step: int, values: Mapping[str, float]) -> None:
+def _listed(labels: Mapping[str, str], values: Mapping[str, float], form: str) -> str:
+    """Returns each label and its metric's value in this form, for those that have a value."""
+    return "".join(form.format(label, values[x]) for label, x in labels.items() if x in values)
+
+
+def _log_step(step: int, values: Mapping[str, float], headline: Headline | None) -> None:
+    usual = {name: f"learning/{name}" for name in ("lm_loss", "perplexity")}
+    first, last = (headline.first, headline.last) if headline else ({}, usual)
     log.info(
-        f"completed step: {step}, seconds: {values['perf/step_time_seconds']:.3f}, "
+        f"completed step: {step}{_listed(first, values, ', {}: {:.3f}')}, "
+        f"seconds: {values['perf/step_time_seconds']:.3f}, "
         f"TFLOP/s/device: {values['perf/per_device_tflops_per_sec']:.3f}, "
         f"Tokens/s/device: {values['perf/per_device_tokens_per_sec']:.3f}, "
         f"total_weights: {values['learning/total_weights']:.0f}, "
-        f"loss: {values['learning/loss']:.3f}, lm_loss: {values['learning/lm_loss']:.3f}, "
-        f"perplexity: {values['learning/perplexity']:.3f}"
+        f"loss: {values['learning/loss']:.3f}{_listed(last, values, ', {}: {:.3f}')}"
         + _of_experts(values)
         + (f", MFU: {values['perf/mfu']:.1%}" if "perf/mfu" in values else "")
     )
@@ -189,13 +236,13 @@ def _of_experts(values: Mapping[str, float]) -> str:
     )
 
 
-def _eval_values(totals: Mapping[str, float]) -> dict[str, float]:
+def _eval_values(totals: Mapping[str, float], has_perplexity: bool) -> dict[str, float]:
     sums = dict.fromkeys([*_USUAL_LOSSES, "mtp_acceptance_rate_percent"], 0.0) | dict(totals)
     loss, weight = sums.pop("loss"), sums.pop("weight")
     divisor = weight or 1.0
     values = {
         "avg_loss": loss / divisor,
-        "avg_perplexity": perplexity(loss / divisor),
+        **({"avg_perplexity": perplexity(loss / divisor)} if has_perplexity else {}),
         "total_loss": loss,
         "total_weights": weight,
     }

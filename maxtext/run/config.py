@@ -5,10 +5,11 @@ import dataclasses
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.record import Record
+from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
 from maxtext.models.weights import Tree
 from maxtext.reporting.reporter import Reporter
@@ -19,6 +20,7 @@ from maxtext.run.target import Target
 from maxtext.runtime.compiler_options import Options
 from maxtext.runtime.step_file import StepFile
 from maxtext.training.loop import Hook
+from maxtext.training.objectives.base import LossSums
 
 Origin = dict[str, Any]  # See `Record.origin`.
 
@@ -130,6 +132,22 @@ class ReportConfig:
     vocabulary: str = ""
 
 
+class Rollouts(Protocol):
+    """Makes a job's batches with the weights that it trains. Its loaders then yield only prompts.
+
+    Every process must call each method.
+    """
+
+    def batch(self, params: Tree, prompts: Any, step: int) -> tuple[Batch, dict[str, float]]:
+        """Returns a step's batch, and metrics to report with it."""
+
+    def evaluate(self, params: Tree, prompts: Any) -> LossSums:
+        """Returns the sums for some held-out prompts."""
+
+    def before_saving(self, step: int) -> None:
+        """Stores whatever a run that resumes after this step could not make again."""
+
+
 @dataclasses.dataclass(frozen=True)
 class RunContext:
     """What a hook is made from, once the run knows where it starts.
@@ -146,6 +164,7 @@ class RunContext:
       scoreboard: has the results so far.
       reporter: with the journal.
       cleanup: is closed after the last step, or an error.
+      rollouts: if the run has any.
     """
 
     job: Job
@@ -159,6 +178,7 @@ class RunContext:
     scoreboard: Scoreboard
     reporter: Reporter
     cleanup: ExitStack
+    rollouts: Rollouts | None = None
 
 
 MakeHook = Callable[[RunContext], Hook]
@@ -177,6 +197,7 @@ class RunConfig:
       step_file: holds the training step, compiled ahead of time.
       reuses_first_batch: every step trains on the data's first batch.
       hooks: more hooks, which run after each step's report, evaluation and save.
+      rollouts: makes them, for a job that trains on its own completions.
     """
 
     name: str
@@ -191,3 +212,4 @@ class RunConfig:
     step_file: StepFile | None = None
     reuses_first_batch: bool = False
     hooks: Sequence[MakeHook] = ()
+    rollouts: Callable[[RunContext], Rollouts] | None = None

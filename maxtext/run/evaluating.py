@@ -4,8 +4,8 @@ import functools
 import hashlib
 import json
 import logging
+import time
 from contextlib import closing
-from typing import Any
 
 import jax
 
@@ -36,6 +36,7 @@ class Evaluating:
 
     def __init__(self, config: EvalConfig, options: Options, run: RunContext) -> None:
         self._config, self._options, self._run = config, options, run
+        self._programs: dict[int, jax.stages.Compiled] = {}  # By the length of the rows.
 
     def hook(self) -> Hook:
         """Returns it as a hook."""
@@ -68,20 +69,23 @@ class Evaluating:
     ) -> dict[str, float]:
         run, loader = self._run, self._config.loader
         count = int(min(loader.batches_left(0), self._config.max_batches))
-        eval_step = functools.partial(self._compiled, model_params(state), run.frozen)
+        evaluate = run.rollouts.evaluate if run.rollouts else self._sums
+        eval_step = functools.partial(evaluate, model_params(state))
         with run.reporter.journal.doing("evaluating"), closing(loader.batches(0, count)) as batches:
             totals = running_totals(eval_step, batches, cluster.heartbeat)
             return run.reporter.evaluation(step, totals, is_before_training)
 
-    @functools.cached_property
-    def _compiled(self) -> Any:
-        job, batch = self._run.job, self._config.loader.abstract_batch()
+    def _sums(self, params: Tree, batch: Batch) -> LossSums:
+        job, length = self._run.job, batch.tokens.shape[1]
 
         @jax.jit
         def eval_step(params: Tree, frozen: dict[str, Tree], batch: Batch) -> LossSums:
             return job.objective.evaluate(params, batch, StepContext(frozen=frozen))
 
-        params = job.model.abstract_params(job.mesh)
-        with self._run.reporter.journal.doing("compiling"):
-            lowered = eval_step.lower(params, job.abstract_frozen(), batch)
-            return lowered.compile(dict(self._options))
+        if length not in self._programs:
+            started, journal = time.monotonic(), self._run.reporter.journal
+            lowered = eval_step.lower(params, self._run.frozen, batch)
+            self._programs[length] = lowered.compile(dict(self._options))
+            journal.count("compiling", seconds := time.monotonic() - started)
+            journal.count("evaluating", -seconds)
+        return self._programs[length](params, self._run.frozen, batch)

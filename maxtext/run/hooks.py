@@ -22,12 +22,15 @@ def make_hooks(config: RunConfig, run: RunContext) -> list[Hook]:
     hooks = [_reporting(run), skipped_steps.logging_hook()]
     if run.job.model.config.decoder.mixtures and jax.process_index() == 0:
         hooks.append(_expert_load(config, run))
+    saving = config.checkpointing and Saving(config.checkpointing, config.folder, run)
+    if saving:
+        hooks.append(saving.early_hook())
     if config.evaluation:
         hooks.append(Evaluating(config.evaluation, config.compiler_options, run).hook())
     if config.profiling:
         hooks.append(_profiling(config.profiling, f"{config.folder}/tensorboard", run))
-    if config.checkpointing:
-        hooks.append(Saving(config.checkpointing, config.folder, run).hook())
+    if saving:
+        hooks.append(saving.hook())
     return hooks + [make_hook(run) for make_hook in config.hooks]
 
 

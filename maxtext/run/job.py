@@ -7,7 +7,9 @@ import jax
 import optax
 from jax.sharding import Mesh
 
+from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
+from maxtext.models import params as trees
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.training import state
@@ -18,10 +20,22 @@ from maxtext.training.step import StepConfig, make_step
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
-    """A model that the objective runs and does not train, such as a teacher."""
+    """A model that the objective runs and does not train, such as a teacher.
+
+    Attributes:
+      model: what is run.
+      load: returns its own parameters.
+      own_paths: of those; None for all. The others are weights that the trained model freezes.
+    """
 
     model: Model
-    load: Callable[[], Tree]  # Returns its parameters.
+    load: Callable[[], Tree]
+    own_paths: frozenset[str] | None = dataclasses.field(default=None, kw_only=True)
+
+    def abstract_params(self, mesh: Mesh) -> Tree:
+        """Returns the shapes and shardings of its own parameters."""
+        whole = self.model.abstract_params(mesh)
+        return whole if self.own_paths is None else trees.select(whole, self.own_paths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +66,10 @@ class Job:
     @property
     def tflops(self) -> float:
         """The TFLOPs of one step, over all devices. A frozen model makes only the forward third."""
-        length = self.loader.length
-        frozen = sum(own.model.flops_per_row(length) / 3 for own in self.frozen.values())
-        return self.loader.batch_size * (self.model.flops_per_row(length) + frozen) / 1e12
+        loader, depth = self.loader, self.loader.depth
+        frozen = sum(own.model.flops_per_row(depth) / 3 for own in self.frozen.values())
+        paths = loader.batch_rows * (loader.length / depth)
+        return paths * (self.model.flops_per_row(depth) + frozen) / 1e12
 
     def abstract_state(self) -> State:
         """Returns the shapes and shardings of the state."""
@@ -65,17 +80,20 @@ class Job:
 
     def abstract_frozen(self) -> dict[str, Tree]:
         """Returns the shapes and shardings of each frozen model's parameters."""
-        return {name: own.model.abstract_params(self.mesh) for name, own in self.frozen.items()}
+        return {name: own.abstract_params(self.mesh) for name, own in self.frozen.items()}
 
     def initial_state(self, abstract: State, params: Tree) -> State:
         """Returns the state before the first step, with these parameters."""
         return state.initial_state(abstract, params, self.optimizer, self.step.trained)
 
-    def trace(self, abstract: State) -> jax.stages.Traced:
-        """Returns the traced step, `(state, batch, frozen) -> (state, metrics)`."""
-        step = make_step(self.step, self.objective, self.optimizer, abstract)
-        return step.trace(abstract, self.loader.abstract_batch(), self.abstract_frozen())
+    def trace(self, abstract: State, batch: Batch | None = None) -> jax.stages.Traced:
+        """Returns the traced step, `(state, batch, frozen) -> (state, metrics)`.
 
-    def lower(self, abstract: State) -> jax.stages.Lowered:
+        It is for batches of this one's shape, and by default for the largest.
+        """
+        step = make_step(self.step, self.objective, self.optimizer, abstract)
+        return step.trace(abstract, batch or self.loader.abstract_batch(), self.abstract_frozen())
+
+    def lower(self, abstract: State, batch: Batch | None = None) -> jax.stages.Lowered:
         """Returns that step, ready to compile."""
-        return self.trace(abstract).lower()
+        return self.trace(abstract, batch).lower()

@@ -55,9 +55,10 @@ def open_reporter(job: Job, config: RunConfig, steps: range) -> Iterator[Reporte
         journal_writers = [_json_lines(f"{config.folder}/{journal.FILE}", config.name)]
     size = StepSize(
         tflops=job.tflops / mesh.size,
-        tokens=job.loader.batch_size * job.loader.length / mesh.size,
+        tokens=job.loader.batch_rows * job.loader.length / mesh.size,
         devices=mesh.size,
         peak_tflops=hardware.peak_tflops(mesh.devices.flat[0]),
+        length=job.loader.length,
     )
     with contextlib.ExitStack() as cleanup:
         for tracker in *all_trackers, *journal_writers:

@@ -78,17 +78,18 @@ class Scoreboard:
         """Returns whether early stopping ends the run here. A patience of 0 never does."""
         return 0 < patience <= self.evals_without_improvement
 
-    def log_summary(self) -> None:
-        """Logs how the evaluated loss has moved over the whole run, if it was evaluated."""
+    def log_summary(self, is_minus_reward: bool = False) -> None:
+        """Logs how the evaluated loss, or the reward that it stands for, has moved over the run."""
         results: Mapping[str, Any] = self.results
         if "eval_loss" not in results:
             return
         first, best = results.get("first_eval_loss"), results["best_eval_loss"]
-        losses = [f"{first:.4f} before training"] if first is not None else []
+        name, sign = ("reward", -1) if is_minus_reward else ("loss", 1)
+        losses = [f"{sign * first + 0:.4f} before training"] if first is not None else []
         if results["best_step"] != results["eval_step"]:
-            losses.append(f"{best:.4f} at its best, after step {results['best_step']}")
-        losses.append(f"{results['eval_loss']:.4f} after step {results['eval_step']}")
-        log.info("Held-out loss: %s", "; ".join(losses))
+            losses.append(f"{sign * best + 0:.4f} at its best, after step {results['best_step']}")
+        losses.append(f"{sign * results['eval_loss'] + 0:.4f} after step {results['eval_step']}")
+        log.info("Held-out %s: %s", name, "; ".join(losses))
         if first is not None and first <= best:
             log.warning(
                 "No evaluation beat the weights that the run started from; try another "

@@ -1,12 +1,11 @@
 """Trains a job, from wherever its run has got to."""
 
 import dataclasses
-import functools
 import itertools
 import logging
 import math
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -25,8 +24,9 @@ from maxtext.run.config import RunConfig, RunContext
 from maxtext.run.frozen_base import FrozenBase
 from maxtext.run.job import Job
 from maxtext.run.results import Scoreboard
+from maxtext.run.stepping import Stepper
 from maxtext.run.target import Target
-from maxtext.runtime import ahead_of_time, cluster
+from maxtext.runtime import cluster
 from maxtext.training import loop
 from maxtext.training.state import State
 from maxtext.training.stop_signals import StopSignals
@@ -88,12 +88,17 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
                 reporter=reporter,
                 cleanup=cleanup,
             )
-            attached = hooks.make_hooks(config, context)
+            if config.rollouts:
+                context = dataclasses.replace(context, rollouts=config.rollouts(context))
+            attached, stepper = (
+                hooks.make_hooks(config, context),
+                Stepper(config, abstract, context),
+            )
             batches = cleanup.enter_context(closing(_batches(loader, config, start, len(steps))))
             with reporter.journal.doing("compiling"), ThreadPoolExecutor(1) as compiler:
-                compiling = compiler.submit(_step_compiler(job, config, abstract))
+                compiling = compiler.submit(stepper.compiler())
                 state = _first_state(job, config, start, abstract)  # Made meanwhile.
-            step = compiling.result()
+            compiling.result()
             for hook in attached:
                 hook.before_first_step(state)
             with reporter.journal.doing("data"):  # Later waits are part of their steps' times.
@@ -101,20 +106,21 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
             handlers.enter_context(signals.installed())
             last, signal = loop.train(
                 state,
-                lambda state, batch: step(state, batch, frozen),
+                stepper,
                 itertools.chain([first_batch], batches),
                 steps,
                 attached,
                 signals,
                 cluster.heartbeat,
-                _keeps_a_step_in_flight(job),
+                _keeps_a_step_in_flight(job, config),
             )
         if signal:
             fate = "saved; the same command goes on" if config.checkpointing else "not saved"
             raise Stopped(signal, f"step {last} is {fate}")
     if last + 1 == steps.stop < job.step.steps and not target.recorded():
         log.warning("The data ran out after step %d; raise num_epoch to go on", last)
-    scoreboard.log_summary()
+    headline = job.objective.headline()
+    scoreboard.log_summary(is_minus_reward=bool(headline and headline.evaluates_reward))
     log.info("Finished at step %d. The run is in %s", last, config.folder)
 
 
@@ -150,17 +156,6 @@ def _has_stopped_early(config: RunConfig, scoreboard: Scoreboard, start: resume.
     return True
 
 
-def _step_compiler(
-    job: Job, config: RunConfig, abstract: State
-) -> Callable[[], jax.stages.Compiled]:
-    """Returns a function, for any thread, that compiles the step or returns the stored one."""
-    options = config.compiler_options
-    step = ahead_of_time.Step(lambda: job.lower(abstract), options, job.mesh, config.keys)
-    if config.step_file and (stored := ahead_of_time.load(config.step_file, step)):
-        return lambda: stored
-    return functools.partial(step.lower().compile, dict(options))
-
-
 def _batches(
     loader: Loader, config: RunConfig, start: resume.Start, count: int
 ) -> Generator[Batch, None, None]:
@@ -179,9 +174,13 @@ def _position_after(step: int, loader: Loader, config: RunConfig, start: resume.
     return int(min(rows, loader.rows.count))
 
 
-def _keeps_a_step_in_flight(job: Job) -> bool:
-    """A CPU gains nothing by it: the cores that would log are those that make the step."""
-    return job.mesh.devices.flat[0].platform != "cpu"
+def _keeps_a_step_in_flight(job: Job, config: RunConfig) -> bool:
+    """A CPU gains nothing by it: the cores that would log are those that make the step.
+
+    Rollouts, or compiling for another length, would hold up the report of the step before.
+    """
+    is_launched_at_once = job.loader.has_one_shape and not config.rollouts
+    return job.mesh.devices.flat[0].platform != "cpu" and is_launched_at_once
 
 
 def _first_state(job: Job, config: RunConfig, start: resume.Start, abstract: State) -> State:

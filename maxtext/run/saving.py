@@ -11,7 +11,7 @@ import jax
 from maxtext.checkpoints.config import SaveConfig
 from maxtext.checkpoints.directory import BEST, CheckpointDirectory
 from maxtext.checkpoints.record import Results
-from maxtext.errors import UserError
+from maxtext.errors import SharedError, UserError
 from maxtext.run import stale_checkpoints
 from maxtext.run.config import CheckpointConfig, RunContext
 from maxtext.run.results import is_lower
@@ -42,6 +42,10 @@ class Saving:
         """Returns it as a hook. It must follow the evaluation's."""
         return Hook(self._after_step, self._is_periodic)
 
+    def early_hook(self) -> Hook:
+        """Returns a hook to precede the evaluation's, so that a step is saved if that fails."""
+        return Hook(lambda done: setattr(self, "_unsaved", done))
+
     def _is_periodic(self, step: int) -> bool:
         return step % self._config.period == 0 and (step > 0 or self._config.on_start)
 
@@ -65,6 +69,8 @@ class Saving:
     def _save(self, done: CompletedStep) -> None:
         with self._run.reporter.journal.doing("saving"):
             self._run.reporter.before_saving()
+            if self._run.rollouts:
+                self._run.rollouts.before_saving(done.step)
         self._write(self._config.storage, done.step, done.state)
 
     def _write(self, where: SaveConfig, step: int, state: Mapping[str, Any]) -> None:
@@ -110,6 +116,7 @@ class Saving:
     def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # Only alone: the other processes would be waiting in the next step, and not in a save.
         is_bad_input = isinstance(error, UserError | OSError) and jax.process_count() == 1
+        is_bad_input |= isinstance(error, SharedError)
         if is_bad_input and self._unsaved and not _is_consumed(self._unsaved):
             self._save(self._unsaved)
         for saver in self._savers.values():

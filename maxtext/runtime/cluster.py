@@ -166,6 +166,20 @@ def gather(*numbers: int) -> Any:
         return multihost_utils.process_allgather(own)
 
 
+def broadcast(content: bytes) -> bytes:
+    """Returns process 0's bytes in every process. All must call it."""
+    import jax
+    from jax.experimental import multihost_utils
+
+    if jax.process_count() == 1:
+        return content
+    size = int(gather(len(content))[0, 0])
+    room = 1 << max(12, size.bit_length())  # Each size is compiled.
+    padded = np.frombuffer(content[:size].ljust(room, b"\0"), np.uint32)
+    with jax.set_mesh(None):
+        return np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint32).tobytes()[:size]
+
+
 def others_that_differ(value: object) -> list[int]:
     """Returns the processes whose value has another `repr` than process 0's. All must call it."""
     digests = gather(zlib.crc32(ascii(value).encode()))[:, 0]

@@ -6,6 +6,8 @@ py_library(
         "//kernels/maxtext_kernels",
         "//maxtext:base",
         "//maxtext/data",
+        "//maxtext/inference",
+        "//maxtext/io",
         "//maxtext/models",
         "//maxtext/parallel",
         "//maxtext/reporting",

@@ -6,6 +6,7 @@ import pytest
 from maxtext.configs import loader
 from maxtext.jobs.builders import automatic
 from maxtext.jobs.builders.model import model_config
+from maxtext.jobs.definition import make_loader
 from maxtext.runtime import hardware
 from maxtext_kernels import cpu
 from tests import helpers
@@ -70,7 +71,10 @@ def test_the_remat_policy_follows_the_memory(gib, keys, policy, monkeypatch):
         *("logits_via_embedding=True", "max_target_length=512", "per_device_batch_size=2", *keys),
     )
     with jax.set_mesh(mesh := helpers.mesh()):
-        assert automatic.with_remat_policy(config, mesh, [], {}).remat_policy == policy
+        loader = make_loader(
+            config, helpers.Rows([], None), int(config.per_device_batch_size), mesh
+        )
+        assert automatic.with_remat_policy(config, loader, [], {}).remat_policy == policy
 
 
 def test_a_container_has_less_memory_than_its_machine(tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ from maxtext.commands.chatting.speaker import Speaker
 from maxtext.data.conversations.conversation import Conversation, Message
 from maxtext.errors import UserError, shorten
 from maxtext.io import streams
-from maxtext.jobs.builders.prompts import has_system, with_system
 from maxtext.reporting import model_text
 
 _HELP = '''\
@@ -39,7 +38,7 @@ class Session:
 
     def __init__(self, speaker: Speaker, keyboard: Keyboard, system_prompt: str) -> None:
         self._speaker, self._keyboard = speaker, keyboard
-        self._conversation = with_system(Conversation([]), system_prompt)
+        self._conversation = Conversation([]).with_system(system_prompt)
         self._system_prompt = system_prompt
         self._attempts: dict[int, int] = {}  # The answers drawn so far, by the hash of a prompt.
         self._said_notes, self._interrupted_at = set[str](), -float("inf")
@@ -129,7 +128,7 @@ class Session:
 
     def _clear(self) -> None:
         messages = self._conversation.messages
-        self._conversation = Conversation(messages[: has_system(self._conversation)])
+        self._conversation = Conversation(messages[: self._conversation.has_system])
         say("The conversation is cleared")
 
     def _undo(self) -> None:
@@ -151,13 +150,13 @@ class Session:
         raise EOFError
 
     def _system(self, argument: str) -> None:
-        messages, count = self._conversation.messages, int(has_system(self._conversation))
+        messages, count = self._conversation.messages, int(self._conversation.has_system)
         if not argument:
             say(messages[0].content if count else "There is no system message")
             return
         self._system_prompt = "" if argument in ('""', "''") else unquoted(argument)
         self._set(messages[count:])
-        self._conversation = with_system(self._conversation, self._system_prompt)
+        self._conversation = self._conversation.with_system(self._system_prompt)
         say(f"The system message is {'set' if self._system_prompt else 'removed'}")
 
     def _save(self, argument: str) -> None:
@@ -177,7 +176,7 @@ class Session:
         path = _path(numbered[1] if numbered else argument, "/load chats.jsonl")
         number = int(numbered[2]) if numbered else None
         loaded = conversation_file.load(path, number, self._speaker.notes)
-        self._conversation = with_system(loaded, self._system_prompt)
+        self._conversation = loaded.with_system(self._system_prompt)
         is_open = loaded.messages[-1].role == "user"
         more = ". /retry answers the last" if is_open else ". /show has them"
         say(f"Loaded {len(loaded.messages):,} messages{more}")

@@ -19,11 +19,12 @@ from maxtext.errors import UserError
 from maxtext.inference import text
 from maxtext.inference.continuing import ContinuingEngine
 from maxtext.inference.decoder import PAGE, Decoder
+from maxtext.inference.engine import Drawing
 from maxtext.inference.requests import Request
+from maxtext.inference.threads import AnyEngine, with_threads
 from maxtext.io import streams
 from maxtext.jobs.builders import cache_room, generation
 from maxtext.jobs.builders.generation import Generation
-from maxtext.jobs.builders.prompts import has_system
 from maxtext.jobs.setup import Setup
 
 # The cache is made whole at the start, as growing it would compile again. At a model's full
@@ -66,7 +67,7 @@ class Speaker:
     """
 
     def __init__(
-        self, setup: Setup, tokenizer: Tokenizer, engine: ContinuingEngine, context: Context
+        self, setup: Setup, tokenizer: Tokenizer, engine: AnyEngine, context: Context
     ) -> None:
         c = self._config = setup.config
         self.is_greedy = c.decode_sampling_strategy == "greedy" or not c.decode_sampling_temperature
@@ -82,7 +83,7 @@ class Speaker:
         try:
             tokens = self._chat.prompt(conversation, self.notes)
         except ValueError as error:
-            fix = '/system "" or ' if has_system(conversation) else ""
+            fix = '/system "" or ' if conversation.has_system else ""
             raise UserError(f"{error}. Nothing was sent; try {fix}/undo or /clear") from None
         if not tokens:
             raise UserError("the chat template writes nothing for this; set chat_template_path")
@@ -155,13 +156,19 @@ class Speaker:
 
 def load(setup: Setup, tokenizer: Tokenizer, mesh: Mesh, given: Collection[str]) -> Speaker:
     """Loads the weights, and compiles all that a chat will run. `given` are the user's keys."""
-    drawing = Generation(setup.config, tokenizer, prompts=[]).drawing(setup.weights.origin)
+    work = Generation(setup.config, tokenizer, prompts=[])
     decoder = generation.decoder_of_stored_weights(setup, mesh)
     context = _fitted(_wanted_context(setup, given), decoder, mesh)
     weights = decoder.prepare(setup.load_parameters(decoder.model, mesh), donate=True)
-    engine = ContinuingEngine(decoder, weights, context.tokens, drawing)
     log.info(f"Compiling for a context of {context.tokens:,} tokens")
-    engine.warm_up()
+
+    def warm_engine(drawing: Drawing) -> ContinuingEngine:
+        engine = ContinuingEngine(decoder, weights, context.tokens, drawing)
+        engine.warm_up()
+        return engine
+
+    # It has one row, so threads take turns. Each still sees none of the others.
+    engine = with_threads(warm_engine, work.drawing(setup.weights.origin), work.threads)
     return Speaker(setup, tokenizer, engine, context)
 
 

@@ -82,7 +82,8 @@ def _front_matter(
 ) -> dict[str, Any]:
     keys = record.config if record else {}
     has_lora = getattr(setup.config, "lora.enable_lora")
-    tags = ["maxtext-forest", *["sft"] * bool(keys.get("use_sft")), *["lora"] * has_lora]
+    jobs = [job for job in ("sft", "dpo", "grpo") if keys.get(f"use_{job}")]
+    tags = ["maxtext-forest", *jobs, *["lora"] * has_lora]
     front: dict[str, Any] = {"library_name": contents.library, "pipeline_tag": "text-generation"}
     if hub and (not contents.is_adapter or _adapts(setup, hub)):
         front["base_model"] = hub["name"]

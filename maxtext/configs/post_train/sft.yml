@@ -1,4 +1,4 @@
-# What `maxtext sft` starts from: MaxText's settings, with no model. sft_data.py has its data.
+# What `maxtext sft` starts from: MaxText's settings, with no model. default_data.py has its data.
 use_sft: true
 sft_train_on_completion_only: true
 learning_rate: 2.0e-5

@@ -32,7 +32,7 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
 def _synthetic(c: Config) -> Iterator[str]:
     if c.use_sft:
         yield "dataset_type=synthetic has no conversations to fine-tune on; use `maxtext train`"
-    elif max(c.steps, c.learning_rate_schedule_steps) < 0:
+    elif max(c.steps, c.learning_rate_schedule_steps) < 0 and data_keys.has_documents(c):
         yield "steps=-1 follows the data, and dataset_type=synthetic has no end; set steps"
 
 
@@ -50,7 +50,8 @@ def unnamed(c: Config, split: Split) -> Iterator[str]:
         yield f"{asker} needs data to evaluate on: set {key}, or eval_fraction=0.1"
     elif key:
         demo = "maxtext train demo.yml train_files=my.txt"
-        start = "maxtext sft train_files=my.jsonl" if c.use_sft else demo
+        job = "rl" if c.use_grpo else "dpo" if c.use_dpo else "sft"
+        start = demo if data_keys.has_documents(c) else f"maxtext {job} train_files=my.jsonl"
         yield (
             f"no data is set: dataset_type={c.dataset_type} needs {key}. To train on a file of "
             f"your own, start from `{start}`"
@@ -59,7 +60,7 @@ def unnamed(c: Config, split: Split) -> Iterator[str]:
 
 def columns(c: Config, split: Split) -> Iterator[str]:
     """Refuses several columns of documents."""
-    if len(getattr(c, f"{split}_data_columns")) > 1 and not c.use_sft:
+    if len(getattr(c, f"{split}_data_columns")) > 1 and data_keys.has_documents(c):
         yield f"{split}_data_columns takes one column; more are for `maxtext sft`"
 
 

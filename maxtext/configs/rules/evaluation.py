@@ -18,7 +18,9 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
             f"early_stopping_patience={c.early_stopping_patience} counts evaluations during the "
             "run; set eval_interval, and eval_fraction or eval_files"
         )
-    if c.eval_fraction and not data_keys.evaluates(c):
+    if c.eval_fraction and c.use_grpo and not c.num_test_batches:
+        yield "eval_fraction holds prompts out, and num_test_batches=0 takes none; remove one"
+    elif c.eval_fraction and not data_keys.evaluates(c):
         yield (
             f"eval_fraction={c.eval_fraction:g} holds data out, but with eval_at_ends=False "
             "nothing evaluates on it; set eval_interval, or remove one of them"

@@ -30,7 +30,5 @@ def obstacles(c: Config) -> Iterator[str]:
 
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys that say how to read files for evaluation, if there are none."""
-    # `maxtext sft` gives both splits' columns a default of its own.
-    keys = [key for key in _OF_EVALUATION_FILES if getattr(c, key) != ["messages"]]
     why = "eval_fraction takes the held-out data from the training files"
-    return dict.fromkeys(keys, why) if c.eval_fraction else {}
+    return dict.fromkeys(_OF_EVALUATION_FILES, why) if c.eval_fraction else {}

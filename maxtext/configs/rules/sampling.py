@@ -12,6 +12,13 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         yield from conflicts_of_one_prompt(c)
 
 
+def idle_keys(c: Config) -> dict[str, str]:
+    """Returns the keys of forking, if nothing forks."""
+    if not c.parallel_threads:
+        return dict.fromkeys(["fork_threads", "force_conclusion"], "parallel_threads is off")
+    return {} if c.fork_threads else {"force_conclusion": "fork_threads is off"}
+
+
 def conflicts_of_one_prompt(c: Config) -> Iterator[str]:
     """Refuses a system_prompt beside a `prompt` that is plain text."""
     if c.system_prompt and not c.use_chat_template:

@@ -24,8 +24,8 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
         )
     elif c.teacher_overrides or c.offline_data_dir:
         yield f"train_tokenizer cannot be used with a teacher, whose tokens it needs; {_REMOVE}"
-    elif c.use_sft:
-        yield f"train_tokenizer is for pre-training, not use_sft; {_REMOVE}, or run `maxtext train`"
+    elif key := next((key for key in ("use_sft", "use_dpo", "use_grpo") if getattr(c, key)), ""):
+        yield f"train_tokenizer is for pre-training, not {key}; {_REMOVE}, or run `maxtext train`"
     elif c.tokenizer_path and not is_trained_tokenizer(c.tokenizer_path):  # A run records its own.
         yield "train_tokenizer and tokenizer_path both say which tokenizer to use; keep one of them"
     elif c.dataset_type == "synthetic" or not c.tokenize_train_data:

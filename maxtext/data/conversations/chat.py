@@ -80,10 +80,19 @@ class Chat:
 
     def prompt(self, conversation: Conversation, notes: collections.Counter) -> list[int]:
         """Returns the tokens after which the assistant's next turn is generated."""
+        return self._rendered(conversation, True, notes)
+
+    def whole(self, conversation: Conversation, notes: collections.Counter) -> list[int]:
+        """Returns the tokens of a conversation that has ended."""
+        return self._rendered(conversation, False, notes)
+
+    def _rendered(
+        self, conversation: Conversation, opens_a_turn: bool, notes: collections.Counter
+    ) -> list[int]:
         dialect = self._dialect(has_tools=conversation.tools is not None)
         messages = self._cleaned(conversation, notes)
         variables = dialect.variables(conversation, notes)
-        text = dialect.template.render(dialect.messages(messages, notes), True, variables)
+        text = dialect.template.render(dialect.messages(messages, notes), opens_a_turn, variables)
         coverage.check_tools(conversation.tools, text, notes)
         coverage.check_messages(messages, text, notes)
         return self.tokenizer.encode_marked([text])[0]

@@ -75,3 +75,15 @@ class Conversation:
     tools: list[Any] | None = None
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     prompt: range = range(0)
+
+    @property
+    def has_system(self) -> bool:
+        """Whether a system message opens it."""
+        return any(first.role in ("system", "developer") for first in self.messages[:1])
+
+    def with_system(self, system_prompt: str) -> "Conversation":
+        """Returns it opened by this system message, unless it has one of its own."""
+        if not system_prompt or self.has_system:
+            return self
+        messages = [Message("system", system_prompt), *self.messages]
+        return dataclasses.replace(self, messages=messages)

@@ -107,7 +107,7 @@ def choose(row: Row, wanted: Sequence[str], is_usable_text: Callable[[str], bool
             "evaluation in eval_data_columns"
         )
     filled = [names for names in present if not cells.is_missing(row.peek(names[-1]))]
-    if filled[:1] == [["tokens"]] and not _is_ids(cells.decoded(row.peek("tokens"))):
+    if filled[:1] == [["tokens"]] and not is_ids(cells.decoded(row.peek("tokens"))):
         filled = filled[1:]
     others = [names for names in filled if names != ["text"]]
     if others and filled[0] == ["text"] and isinstance(text := row.peek("text"), str):
@@ -117,7 +117,8 @@ def choose(row: Row, wanted: Sequence[str], is_usable_text: Callable[[str], bool
     return (filled or present)[0]
 
 
-def _is_ids(value: Any) -> bool:
+def is_ids(value: Any) -> bool:
+    """Returns whether a value is a list that starts with a token id."""
     return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
@@ -143,7 +144,7 @@ def read(row: Row, columns: Sequence[str], is_named: bool, notes: collections.Co
 
 def _one_column(row: Row, column: str, value: Any, notes: collections.Counter) -> Content:
     decoded = cells.decoded(value)
-    if _is_ids(decoded) and (column != "text" or decoded is value):
+    if is_ids(decoded) and (column != "text" or decoded is value):
         return TokenIds(column, decoded)
     if cells.is_missing(decoded):
         return Conversation([])
@@ -166,7 +167,7 @@ def _pair(
     notes: collections.Counter,
 ) -> Content:
     """Returns a prompt, in one part or two, with its completion. Each is text or messages."""
-    is_chat = len(prompts) == 1 and _holds_messages(prompts[0])
+    is_chat = len(prompts) == 1 and holds_messages(prompts[0])
     if is_chat:
         before = messages.read_all(columns[0], prompts[0], notes)
     else:
@@ -174,7 +175,7 @@ def _pair(
         texts = (_as_text(name, part) for name, part in zip(names, prompts, strict=False))
         before = [Message("user", "\n".join(text for text in texts if text))]
     # After a prompt of text, a completion that looks like messages is an answer in JSON.
-    if isinstance(completion, list | dict) or (is_chat and _holds_messages(completion)):
+    if isinstance(completion, list | dict) or (is_chat and holds_messages(completion)):
         after, is_chat = messages.read_all(columns[-1], completion, notes), True
     else:
         after = [Message("assistant", _as_text(columns[-1], completion))]
@@ -186,7 +187,8 @@ def _pair(
     return TextPair(before[0].content, after[0].content, conversation)
 
 
-def _holds_messages(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
+    """Returns whether a cell is meant as messages, though it may hold them as text."""
     if isinstance(value, str):
         return bool(_STARTS_AS_MESSAGES.match(value)) and messages.looks_like_messages(value)
     return isinstance(value, list | dict) and bool(value)

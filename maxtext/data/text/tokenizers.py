@@ -148,6 +148,10 @@ class Tokenizer:
             for pieces in splicing.encode_any_length(self._encode_documents, bare)
         ]
 
+    def encode_start(self, text: str) -> list[int]:
+        """Returns the ids of a document that starts with this text, to be continued."""
+        return self.prefix.tolist() + self.encode_marked([self.without_bos(text)])[0]
+
     def without_bos(self, text: str) -> str:
         """Returns the text without a BOS at its start, if `prefix` would double it."""
         bos = self.name(self.vocabulary.bos) if len(self.prefix) else ""

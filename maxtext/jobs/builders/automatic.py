@@ -4,17 +4,18 @@ A checkpoint records what was chosen, and a run that resumes keeps that, on any 
 """
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from maxtext.checkpoints.source import OrbaxSource
 from maxtext.configs.schema import AUTO, Config
-from maxtext.jobs.builders.memory import device_bytes, matmul_output_bytes
+from maxtext.data.loader import Loader
+from maxtext.jobs.builders.memory import device_bytes, matmul_output_bytes, microbatch_tokens
 from maxtext.jobs.builders.model import inference_dtype, model_config
 from maxtext.models.model import Model
+from maxtext.models.weights import Tree
 from maxtext.parallel import matmul
 from maxtext.runtime import cluster, hardware
 from maxtext_kernels import cpu
@@ -56,19 +57,23 @@ def _dtype(recorded: str | None) -> tuple[str, str]:
 
 
 def with_remat_policy(
-    c: Config, mesh: Mesh, frozen: Iterable[Model], resumed: Mapping[str, Any]
+    c: Config, loader: Loader, frozen: Sequence[Tree], resumed: Mapping[str, Any]
 ) -> Config:
-    """Returns the config with `minimal` if there is ample memory for that, and else `full`."""
+    """Returns the config with `minimal` if there is ample memory for that, and else `full`.
+
+    `frozen` has the shapes of the weights of the job's frozen models.
+    """
     if c.remat_policy != AUTO:
         return c
     if recorded := resumed.get("remat_policy"):
         choice = recorded, "the run has used it so far"
     else:
-        choice = _remat_policy(c, mesh, frozen)
+        choice = _remat_policy(c, loader, frozen)
     return c.model_copy(update={"remat_policy": _say("remat_policy", *choice)})
 
 
-def _remat_policy(c: Config, mesh: Mesh, frozen: Iterable[Model]) -> tuple[str, str]:
+def _remat_policy(c: Config, loader: Loader, frozen: Sequence[Tree]) -> tuple[str, str]:
+    mesh = loader.mesh
     if c.attention == "dot_product":
         return "full", "attention=dot_product needs much memory of its own"
     # All processes must compile the same step, so the one with the least memory decides.
@@ -77,8 +82,8 @@ def _remat_policy(c: Config, mesh: Mesh, frozen: Iterable[Model]) -> tuple[str, 
         return "full", "the memory of these devices is not known"
     model = Model(model_config(c))
     state = device_bytes(model.abstract_params(mesh)) * _copies_of_the_weights(c)
-    free = max(0, limit - state - device_bytes([own.abstract_params(mesh) for own in frozen]))
-    kept = matmul_output_bytes(c, model)
+    free = max(0, limit - state - device_bytes(frozen))
+    kept = matmul_output_bytes(c, model, microbatch_tokens(c, loader))
     sizes = f"{kept / hardware.GIB:,.2f} GiB of the {free / hardware.GIB:,.1f} GiB that are free"
     if kept <= free * _SHARE_OF_FREE_MEMORY:
         return "minimal", f"it computes no matmul twice, and keeps about {sizes}"

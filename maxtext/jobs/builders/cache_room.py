@@ -41,9 +41,16 @@ def free_bytes(mesh: Mesh, resident: Any) -> float:
 
 
 def fitted_capacity(
-    decoder: Decoder, requests: Sequence[Request], places: Sequence[str], rows: int, room: float
+    decoder: Decoder,
+    requests: Sequence[Request],
+    places: Sequence[str],
+    rows: int,
+    room: float,
+    forks: bool = False,
 ) -> Capacity:
     """Returns the capacity for `rows` answers at once, or the largest that takes `room` bytes.
+
+    If the answers may fork, each thread takes a row.
 
     Raises:
       UserError: if one answer alone does not fit. `places` name the requests for its message.
@@ -54,6 +61,7 @@ def fitted_capacity(
         return decoder.cache_bytes(pages, rows + 1) + logits
 
     wanted = Capacity.for_requests(requests, rows, shares_prefixes(decoder))
+    wanted = wanted.with_threads(rows) if forks else wanted
     if (wanted_size := size(wanted.pages, wanted.rows)) <= room:
         return wanted
     place, longest = max(zip(places, requests, strict=True), key=lambda own: fewest_pages(own[1]))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from maxtext.configs import data_keys
 from maxtext.configs.data_keys import Split
+from maxtext.configs.default_data import DefaultData, default_data
 from maxtext.configs.rules import data as rules
 from maxtext.configs.schema import Config
-from maxtext.configs.sft_data import DEFAULT_DATA
 from maxtext.data import sources
 from maxtext.data.cache import catalog
 from maxtext.data.datasets.examples import ExampleConfig
@@ -34,10 +34,13 @@ def find_sources(c: Config, split: Split) -> list[sources.Source]:
             return sources.from_tfds(c.dataset_path, c.dataset_name, c.train_split)
         return sources.from_tfds(c.dataset_path, c.eval_dataset_name, c.eval_split)
     key = data_keys.files_key(c, split)
+    if data_keys.takes_questions(c):
+        return _questions(c, split)
     if data_keys.is_from_hub(c):
         part = c.train_split if split == "train" else c.hf_eval_split or "train"
-        is_default = c.use_sft and c.hf_path == DEFAULT_DATA and split == "train"
-        with _naming_the_default() if is_default else contextlib.nullcontext():
+        default = default_data(c)
+        is_default = default and c.hf_path == default.path and split == "train"
+        with _naming_the_default(default) if default and is_default else contextlib.nullcontext():
             return sources.from_hub(
                 c.hf_path, c.hf_name, c.hf_data_dir, getattr(c, key), part, c.hf_access_token
             )
@@ -49,10 +52,26 @@ def find_sources(c: Config, split: Split) -> list[sources.Source]:
     return found if split == "train" else [sources.joined(found)]  # Each row counts once.
 
 
+def _questions(c: Config, split: Split) -> list[sources.Source]:
+    """Returns the files that MaxText's RL reads: the split's own, or else those of the hub."""
+    key, part = f"hf_{split}_files", getattr(c, f"{split}_split")
+    if pattern := getattr(c, key):
+        return [sources.joined(sources.from_patterns(key, pattern, c.hf_data_dir, part))]
+    name = (split == "eval" and c.eval_dataset_name) or c.dataset_name
+    try:
+        return sources.from_hub(name, c.hf_subset, "", "", part, c.hf_access_token)
+    except hub.Unavailable as error:
+        own = "train_files=my.jsonl" if split == "train" else f"{key}, or num_test_batches=0"
+        raise UserError(
+            f"the {split} data is {name} on the hub, but {error.cause}. For a file of your own, "
+            f"set {own}"
+        ) from None
+
+
 @contextlib.contextmanager
-def _naming_the_default() -> Iterator[None]:
-    """Says that the data is fine-tuning's default, also if the hub does not give it."""
-    said = f"{DEFAULT_DATA}, which fine-tuning takes unless other data is named"
+def _naming_the_default(default: DefaultData) -> Iterator[None]:
+    """Says that the data is the job's default, also if the hub does not give it."""
+    said = f"{default.path}, which {default.job} takes unless other data is named"
     log.info("The data is %s", said)
     try:
         yield
@@ -123,6 +142,11 @@ def side(c: Config, split: Split) -> Side | None:
 def cache_folder(c: Config) -> str:
     """Returns the folder of the token caches."""
     return catalog.root_folder(c.data_cache_dir)
+
+
+def loader_threads(c: Config) -> tuple[int, int]:
+    """Returns a loader's workers, and the requests of each."""
+    return max(1, c.grain_worker_count), open_requests(c)
 
 
 def open_requests(c: Config) -> int:

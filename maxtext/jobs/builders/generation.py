@@ -1,6 +1,8 @@
 """Turns prompts and the keys into an engine's work, for `maxtext generate` and the end of a run."""
 
 import collections
+import dataclasses
+import functools
 import itertools
 import logging
 import time
@@ -16,10 +18,11 @@ from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import UserError, refuse
 from maxtext.inference import text
 from maxtext.inference.capacity import Capacity
-from maxtext.inference.decoder import PAGE, Decoder
+from maxtext.inference.decoder import PAGE, Decoder, Weights
 from maxtext.inference.engine import Drawing, Engine
 from maxtext.inference.requests import Answer, Request
 from maxtext.inference.sampling import Sampler
+from maxtext.inference.threads import AnyEngine, Syntax, with_threads
 from maxtext.io import streams as standard_streams
 from maxtext.jobs.builders import cache_room
 from maxtext.jobs.builders.model import build_model
@@ -35,6 +38,7 @@ _SECONDS_OF_A_ROUND = 1  # So long may a signal or a progress bar have to wait.
 _ENDINGS: dict[str | None, str] = {
     "stop_token": "at a stop token",
     "stop_string": "at a stop string",
+    "stop_in_thread": "at a stop token inside a thread",
     "length": "at max_new_tokens, or the model's last position",
 }
 log = logging.getLogger(__name__)
@@ -45,6 +49,9 @@ class Generation:
 
     Making it checks them all, so do that before weights are loaded or trained. `context` is the
     longest prompt that the weights are made for, if they say.
+
+    Attributes:
+      threads: the tags at which answers fork, if they do.
     """
 
     def __init__(
@@ -55,10 +62,8 @@ class Generation:
         context: int | None = None,
     ) -> None:
         refuse(sampling.conflicts(c))
-        if c.stop_strings and tokenizer is None:
-            raise UserError("stop_strings needs a tokenizer: set tokenizer_type and tokenizer_path")
-        if (largest := max(c.stop_tokens or [0])) >= c.vocab_size:
-            raise UserError(f"stop_tokens: token {largest} is outside vocab_size={c.vocab_size}")
+        check_stops(c, tokenizer)
+        self.threads = thread_syntax(c, tokenizer)
         self._config, self._tokenizer, self._seconds = c, tokenizer, 0.0
         self._requests = [_request(c, prompt, context) for prompt in prompts]
         self._places = [prompt.place for prompt in prompts]
@@ -67,7 +72,15 @@ class Generation:
         """Returns the sizes of an engine that fits beside the `resident` arrays."""
         rows = cache_room.most_rows(self._config.max_num_seqs)
         room = cache_room.free_bytes(mesh, resident)
-        return cache_room.fitted_capacity(decoder, self._requests, self._places, rows, room)
+        requests, forks = self._requests, self.threads is not None
+        return cache_room.fitted_capacity(decoder, requests, self._places, rows, room, forks)
+
+    def engine(
+        self, decoder: Decoder, weights: Weights, capacity: Capacity, origin: Mapping[str, Any]
+    ) -> AnyEngine:
+        """Returns an engine for weights of this origin."""
+        make = functools.partial(Engine, decoder, weights, capacity)
+        return with_threads(make, self.drawing(origin), self.threads)
 
     def drawing(self, origin: Mapping[str, Any]) -> Drawing:
         """Returns how tokens are drawn, for weights of this origin."""
@@ -77,12 +90,10 @@ class Generation:
             temperature=0 if is_greedy else c.decode_sampling_temperature,
             top_k=max(0, c.decode_sampling_top_k),
             top_p=1 if top_p == -1 else top_p,
-            vocab_size=tokenizer.size if tokenizer else None,
         )
-        stops = text.stop_tokens(origin, tokenizer) if c.stop_tokens is None else c.stop_tokens
-        return Drawing(sampler, tuple(stops), c.init_weights_seed)
+        return drawing_with(sampler, c, tokenizer, origin)
 
-    def add_to(self, engine: Engine, skipped: int = 0) -> list[Answer]:
+    def add_to(self, engine: AnyEngine, skipped: int = 0) -> list[Answer]:
         """Queues all answers but the first `skipped`, and returns them in order, still empty."""
         first, rest = divmod(skipped, self._config.num_return_sequences)
         return [
@@ -91,7 +102,9 @@ class Generation:
             for answer in engine.add(request, number, rest if number == first else 0)
         ]
 
-    def rounds(self, engine: Engine, streams: bool = False) -> Iterator[list[tuple[Answer, str]]]:
+    def rounds(
+        self, engine: AnyEngine, streams: bool = False
+    ) -> Iterator[list[tuple[Answer, str]]]:
         """Runs the engine. Yields the answers that grew in each call of it, with their new text."""
         started, stop_strings = time.perf_counter(), self._config.stop_strings or ()
         seconds: float | None = text.STREAMING_SECONDS if streams else _SECONDS_OF_A_ROUND
@@ -102,7 +115,7 @@ class Generation:
             self._seconds = time.perf_counter() - started
             yield grown
 
-    def print_answers(self, engine: Engine) -> list[Answer]:
+    def print_answers(self, engine: AnyEngine) -> list[Answer]:
         """Prints the answers one after another, as they come, and returns them."""
         answers, unprinted = self.add_to(engine), collections.defaultdict[Answer, str](str)
         queue, has_ended = collections.deque(answers), set[Answer]()
@@ -119,7 +132,7 @@ class Generation:
                 break  # With other processes it goes on, as they would wait for this one.
         return answers
 
-    def log_summary(self, engine: Engine, answers: Sequence[Answer]) -> None:
+    def log_summary(self, engine: AnyEngine, answers: Sequence[Answer]) -> None:
         """Logs how the answers ended, what the cache saved, and the speed."""
         if engine.is_busy:  # The reader of standard output has gone.
             return
@@ -135,11 +148,46 @@ class Generation:
                 f"most {counts.peak_rows:,} answers ran at once, and {counts.peak_pages:,} pages "
                 f"of {PAGE} tokens were held"
             )
+        if self.threads:
+            log.info(
+                f"Threads: {sum(len(answer.blocks) for answer in answers):,} blocks forked. Of "
+                f"{tokens:,} tokens in total, {sum(own.critical_path for own in answers):,} are on "
+                "the critical path"
+            )
         seconds = self._seconds - counts.compile_seconds
         log.info(
             f"{tokens:,} tokens in {seconds:.2f} s, after {counts.compile_seconds:.1f} s of "
             f"compiling: {tokens / seconds:,.1f} tokens a second"
         )
+
+
+def check_stops(c: Config, tokenizer: Tokenizer | None) -> None:
+    """Raises UserError if the keys name an end of an answer that could never be found."""
+    if c.stop_strings and tokenizer is None:
+        raise UserError("stop_strings needs a tokenizer: set tokenizer_type and tokenizer_path")
+    if (largest := max(c.stop_tokens or [0])) >= c.vocab_size:
+        raise UserError(f"stop_tokens: token {largest} is outside vocab_size={c.vocab_size}")
+
+
+def drawing_with(
+    sampler: Sampler, c: Config, tokenizer: Tokenizer | None, origin: Mapping[str, Any]
+) -> Drawing:
+    """Returns how a sampler draws the tokenizer's tokens, for weights of this origin."""
+    stops = text.stop_tokens(origin, tokenizer) if c.stop_tokens is None else c.stop_tokens
+    sampler = dataclasses.replace(sampler, vocab_size=tokenizer.size if tokenizer else None)
+    return Drawing(sampler, tuple(stops), c.init_weights_seed)
+
+
+def thread_syntax(c: Config, tokenizer: Tokenizer | None) -> Syntax | None:
+    """Returns the tags at which answers fork, or None if they do not."""
+    if not (c.parallel_threads and c.fork_threads):
+        return None
+    if tokenizer is None:
+        raise UserError(
+            "parallel_threads forks at tags that only a tokenizer knows: set tokenizer_type and "
+            "tokenizer_path, or fork_threads=False"
+        )
+    return Syntax(tokenizer, c.force_conclusion)
 
 
 def decoder_of_stored_weights(setup: Setup, mesh: Mesh) -> Decoder:
@@ -195,7 +243,7 @@ def sampling_hooks(setup: Setup) -> list[MakeHook]:
             if done.is_last and not done.stop_requested:
                 log.info("A sample from the model:")
                 weights = decoder.prepare(model_params(done.state))
-                engine = Engine(decoder, weights, capacity, work.drawing(run.origin))
+                engine = work.engine(decoder, weights, capacity, run.origin)
                 work.log_summary(engine, work.print_answers(engine))
 
         return Hook(hook)

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from maxtext.configs.schema import Config
+from maxtext.data.loader import Loader
+from maxtext.jobs.builders import batches
 from maxtext.jobs.builders.model import remat_policy
 from maxtext.models import remat
 from maxtext.models.model import Model
@@ -76,8 +78,8 @@ def device_bytes(arrays: Any) -> int:
 
 def estimate(c: Config, job: Job) -> Memory:
     """Returns the memory of the job's step, on the current mesh. No key may still be `auto`."""
-    state, tokens = job.abstract_state(), c.per_device_batch_size * c.max_target_length
-    itemsize, matmuls = jnp.dtype(c.dtype).itemsize, matmul_output_bytes(c, job.model)
+    state, tokens = job.abstract_state(), microbatch_tokens(c, job.loader)
+    itemsize, matmuls = jnp.dtype(c.dtype).itemsize, matmul_output_bytes(c, job.model, tokens)
     gradients = device_bytes(trained_part(model_params(state), job.step.trained))
     float32_gradients = gradients * 4 / jnp.dtype(c.weight_dtype).itemsize
     block_inputs = tokens * c.width * itemsize * c.layers
@@ -104,8 +106,14 @@ def estimate(c: Config, job: Job) -> Memory:
     return Memory(weights, device_bytes(state["opt_state"]), gradients, kept, rest)
 
 
-def matmul_output_bytes(c: Config, model: Model) -> float:
-    """Returns the size of the outputs of the blocks' matmuls, for a microbatch on one device."""
+def microbatch_tokens(c: Config, loader: Loader) -> float:
+    """Returns the tokens of one device's share of the largest microbatch."""
+    microbatches = batches.microbatches(c, loader.mesh)
+    return loader.batch_rows * loader.length / (microbatches * loader.mesh.size)
+
+
+def matmul_output_bytes(c: Config, model: Model, tokens: float) -> float:
+    """Returns the size of the outputs of the blocks' matmuls, for so many tokens on one device."""
 
     def values(weight: Weight) -> int:
         # Devices that split the weights over `tensor` each hold the whole of a block's width.
@@ -113,7 +121,6 @@ def matmul_output_bytes(c: Config, model: Model) -> float:
         return math.prod(weight.shape[weight.inputs :]) * (weight.layers or 1) * copies
 
     matrices = [weight for weight in jax.tree.leaves(model.weights) if weight.role == Role.MATRIX]
-    tokens = c.per_device_batch_size * c.max_target_length
     # A token takes only some experts, and only their input projections are kept.
     of_experts: float = c.num_experts_per_tok * sum(
         weight.shape[-1] * (weight.layers or 1)

@@ -1,7 +1,6 @@
 """Turns the keys `prompt` and system_prompt, and other text to continue, into tokens."""
 
 import collections
-import dataclasses
 import logging
 from typing import NamedTuple
 
@@ -32,9 +31,9 @@ def prompt_of_the_key(c: Config, tokenizer: Tokenizer | None) -> Prompt:
     try:
         c.prompt.encode()
         if not c.use_chat_template:
-            tokens = text_tokens(tokenizer, c.prompt)
+            tokens = tokenizer.encode_start(c.prompt)
         elif tokenizer.template:
-            turn = with_system(Conversation([Message("user", c.prompt)]), c.system_prompt)
+            turn = Conversation([Message("user", c.prompt)]).with_system(c.system_prompt)
             tokens = Chat(tokenizer, completion_only=False).prompt(turn, notes)
         else:
             raise ValueError("use_chat_template needs a template; set chat_template_path")
@@ -49,21 +48,3 @@ def prompt_of_the_key(c: Config, tokenizer: Tokenizer | None) -> Prompt:
     if start is None:
         raise UserError("prompt is empty, and the tokenizer has no beginning token; give some text")
     return Prompt("prompt", [start], c.max_new_tokens)
-
-
-def has_system(conversation: Conversation) -> bool:
-    """Returns whether a system message opens the conversation."""
-    return any(first.role in ("system", "developer") for first in conversation.messages[:1])
-
-
-def with_system(conversation: Conversation, system_prompt: str) -> Conversation:
-    """Returns the conversation, opened by this system message unless it has one of its own."""
-    if not system_prompt or has_system(conversation):
-        return conversation
-    messages = [Message("system", system_prompt), *conversation.messages]
-    return dataclasses.replace(conversation, messages=messages)
-
-
-def text_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """Returns the tokens of a document that starts with this text."""
-    return tokenizer.prefix.tolist() + tokenizer.encode_marked([tokenizer.without_bos(prompt)])[0]

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def require_room_to_train(c: Config, job: Job) -> None:
     """Raises UserError if a step cannot fit, and warns if it is not expected to."""
     rows_key = "global_batch_size" if c.global_batch_size else "gradient_accumulation_steps"
-    batch = job.loader.batch_size * c.max_target_length * _BYTES_OF_A_SLOT / job.mesh.size
+    batch = job.loader.batch_rows * job.loader.length * _BYTES_OF_A_SLOT / job.mesh.size
     keys = "per_device_batch_size", rows_key, "max_target_length"
     _require_room(c, job.mesh, batch, "the rows of a step", *keys)
     needs, limit = memory.estimate(c, job), hardware.memory_limit(list(job.mesh.devices.flat))
@@ -80,7 +80,9 @@ def _smaller_state(c: Config) -> Iterator[str]:
 def _fewer_activations(c: Config) -> Iterator[str]:
     if c.remat_policy != "full":
         yield "remat_policy=full"
-    if c.per_device_batch_size > 1:
+    if c.use_grpo:
+        yield f"fewer prompts at once than {_values(c, 'batch_size')}, by train_micro_batch_size"
+    elif c.per_device_batch_size > 1:
         rows = _values(c, "per_device_batch_size")
         yield f"fewer rows than {rows}, with more gradient_accumulation_steps"
     yield f"shorter rows than {_values(c, 'max_target_length')}"

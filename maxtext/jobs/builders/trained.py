@@ -15,7 +15,7 @@ _PATHS_SHOWN = 16
 log = logging.getLogger(__name__)
 
 
-def trained_paths(c: Config, model: Model) -> frozenset[str] | None:
+def trained_paths(c: Config, model: Model, logs: bool = True) -> frozenset[str] | None:
     """Returns the paths of the weights that are trained, or None for all.
 
     With LoRA, the mask chooses among what LoRA trains, as in MaxText.
@@ -31,6 +31,8 @@ def trained_paths(c: Config, model: Model) -> frozenset[str] | None:
         if not (found := _matching(pattern, candidates)):
             raise UserError(_why_nothing_matches(pattern, candidates, model))
         trained |= found
+    if not logs:
+        return trained
     count = sum(math.prod(weights[path].shape) * (weights[path].layers or 1) for path in trained)
     log.info(
         f"trainable_parameters_mask trains {count:,} of {model.parameter_count:,} parameters "

@@ -113,7 +113,9 @@ def _measured(run: RunHistory, stretch: Stretch) -> Iterator[tuple[_Kind, str, S
 
 
 def _are_equal(first: Series, second: Series) -> bool:
-    return np.array_equal(first.steps, second.steps) and np.allclose(first.values, second.values)
+    """Signs do not count, as a held-out reward is evaluated as a loss of minus that."""
+    is_aligned = np.array_equal(first.steps, second.steps)
+    return is_aligned and np.allclose(abs(first.values), abs(second.values))
 
 
 def _distinctions(kind: _Kind, namesakes: Sequence[_Kind]) -> list[str]:

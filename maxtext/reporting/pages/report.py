@@ -9,17 +9,25 @@ import numpy as np
 
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.reporting import expert_load, journal, losses, trackers
+from maxtext.reporting import completions, expert_load, journal, losses, trackers
 from maxtext.reporting.pages import history, like_losses, load_map, render, series, settings
 from maxtext.reporting.pages.history import RunHistory
 from maxtext.reporting.pages.series import Series
 
 MAX_RUNS = 32
 _POINTS, _POINTS_OF_ALL_RUNS, _MARKS = 600, 6000, 200
+_SAMPLES = 8  # Steps whose completions are shown, of all runs together.
 _SPEED, _WEIGHT = "perf/per_device_tokens_per_sec", "learning/total_weights"
 _MFU, _TFLOPS = "perf/mfu", "perf/per_device_tflops_per_sec"
 _BALANCE = "learning/moe_lb_loss"
 _OTHER_CHARTS = {  # They follow the losses.
+    "learning/reward_accuracy": "Reward accuracy",
+    "eval/avg_dpo_reward_accuracy": "Held-out reward accuracy",
+    "learning/reward_margin": "Reward margin",
+    "eval/avg_dpo_reward_margin": "Held-out reward margin",
+    completions.LENGTH: "Completion length, in tokens",
+    completions.KL: "KL from the reference model",
+    "rewards/frac_zero_std": "Share of groups with equal rewards",
     "learning/current_learning_rate": "Learning rate",
     "learning/raw_grad_norm": "Gradient norm, before clipping",
     _BALANCE: "Balance loss",
@@ -65,6 +73,7 @@ def write_report(names: Sequence[str], path: str) -> None:
         drawn=_drawn(runs, charts),
         max_marks=_MARKS,
         load_maps={i: own for i, run in enumerate(runs) if (own := load_map.of_run(run.folder))},
+        samples={i: x for i, run in enumerate(runs) if (x := _samples(run, len(runs)))},
         load_legend=load_map.LEGEND,
         differences=settings.differences([run.kept_starts for run in runs]),
         keys_of=settings.keys,
@@ -95,6 +104,13 @@ def _read(name: str, folder: str) -> RunHistory:
     return run
 
 
+def _samples(run: RunHistory, runs: int) -> list[completions.Sample]:
+    """Returns some of a run's sample completions, evenly spread, from the newest to the first."""
+    found = completions.read(run.folder)
+    count = min(len(found), max(2, _SAMPLES // runs))
+    return [found[round(at)] for at in np.linspace(len(found) - 1, 0, count)]
+
+
 def _other_charts(runs: Sequence[RunHistory]) -> list[_Chart]:
     """Returns the charts that are not of losses. TFLOP/s is among them if a run has no MFU."""
     all_have_mfu = all(_MFU in run.series for run in runs if run.steps)
@@ -102,7 +118,7 @@ def _other_charts(runs: Sequence[RunHistory]) -> list[_Chart]:
     for metric, title in _OTHER_CHARTS.items():
         lines = {i: run.series[metric] for i, run in enumerate(runs) if metric in run.series}
         if lines and not (metric == _TFLOPS and all_have_mfu):
-            charts.append(_Chart(title, lines))
+            charts.append(_Chart(title, lines, from_zero="margin" not in metric))
     return charts
 
 

@@ -7,12 +7,19 @@ from maxtext_kernels.target import current_target
 TILE_LOGITS = 2**26
 _MEMORY_SHARE = 1 / 16  # What they may take of a known chip.
 _ALIGNMENT = 128  # Of an accelerator's matmuls.
+# Where tiles are skipped, a CPU gains more from small ones than it loses by reading the head again.
+_SKIPPABLE_ON_A_CPU = 128
 
 
-def tiling(tokens: int, logits_per_token: int) -> tuple[int, int]:
-    """Returns the number of equal tiles that cover a device's tokens, and the tokens in each."""
+def tiling(tokens: int, logits_per_token: int, skips: bool = False) -> tuple[int, int]:
+    """Returns the number of equal tiles that cover a device's tokens, and the tokens in each.
+
+    With `skips`, only as many of them are computed as some of the tokens fill.
+    """
     target = current_target()
     most = max(1, TILE_LOGITS // logits_per_token)
+    if skips and target.platform == "cpu":
+        most = min(most, _SKIPPABLE_ON_A_CPU)
     if chip := hardware.chip(target.kind):
         most = max(most, _tokens_for(chip, logits_per_token))
     alignment = _ALIGNMENT if target.platform != "cpu" and most >= _ALIGNMENT else 1

@@ -46,7 +46,11 @@ TileFunction = Callable[
 
 
 def per_token(
-    function: TileFunction, outputs: Sequence[Output], tokens: Any, settings: Any = None
+    function: TileFunction,
+    outputs: Sequence[Output],
+    tokens: Any,
+    settings: Any = None,
+    wanted: jax.Array | None = None,
 ) -> Values:
     """Returns the function's values for each token, [B, T, something]. They have no gradient.
 
@@ -55,15 +59,21 @@ def per_token(
       outputs: one for each model whose logits the function takes.
       tokens: a pytree of [B, T, ...], which is cut into tiles with the hidden states.
       settings: a pytree that every tile gets whole.
+      wanted: bool [B, T]. Only these tokens' logits are made, and the others' values are 0.
     """
-    return _run(function, jax.lax.stop_gradient(list(outputs)), tokens, settings, None)[0]
+    return _run(function, jax.lax.stop_gradient(list(outputs)), tokens, settings, None, wanted)[0]
 
 
 def with_gradient(
-    function: TileFunction, outputs: list[Output], tokens: Any, settings: Any, weights: jax.Array
+    function: TileFunction,
+    outputs: list[Output],
+    tokens: Any,
+    settings: Any,
+    weights: jax.Array,
+    wanted: jax.Array | None = None,
 ) -> tuple[Values, Output]:
     """Returns those values, and the gradient of sum(weights * "loss") by the first output."""
-    values, gradient = _run(function, outputs, tokens, settings, weights)
+    values, gradient = _run(function, outputs, tokens, settings, weights, wanted)
     assert gradient is not None
     return values, gradient
 
@@ -141,7 +151,12 @@ class _HeadSharding:
 
 
 def _run(
-    function: TileFunction, outputs: list[Output], tokens: Any, settings: Any, weights: Any
+    function: TileFunction,
+    outputs: list[Output],
+    tokens: Any,
+    settings: Any,
+    weights: Any,
+    wanted: Any,
 ) -> tuple[Values, Output | None]:
     """Returns the values and, if there are weights, the gradient of the weighted loss."""
     layouts = list(map(_HeadSharding.of, outputs))
@@ -152,10 +167,10 @@ def _run(
     ]
     return jax.shard_map(
         functools.partial(_on_device, function, layouts),
-        in_specs=(specs, by_token, PartitionSpec(), by_token),
+        in_specs=(specs, by_token, PartitionSpec(), by_token, by_token),
         out_specs=(by_token, None if weights is None else specs[0]),
         check_vma=False,
-    )(outputs, tokens, settings, weights)
+    )(outputs, tokens, settings, weights, wanted)
 
 
 def _on_device(
@@ -165,6 +180,7 @@ def _on_device(
     tokens: Any,
     settings: Any,
     weights: Any,
+    wanted: Any,
 ) -> tuple[Values, Output | None]:
     kernels = [at.gather(x.kernel) for x, at in zip(outputs, layouts, strict=True)]
     first, layout, kernel = outputs[0], layouts[0], kernels[0]
@@ -172,7 +188,7 @@ def _on_device(
         layout.shards(layout.vocab_axis), kernel.shape[layout.vocab_axis]
     )
     rows, length = first.hidden.shape[:2]
-    tiles, size = tiling(rows * length, len(outputs) * vocabulary.size)
+    tiles, size = tiling(rows * length, len(outputs) * vocabulary.size, wanted is not None)
 
     def tile(x: jax.Array) -> jax.Array:
         x = x.reshape(-1, *x.shape[2:])
@@ -199,13 +215,41 @@ def _on_device(
 
     arrays = jax.tree.map(tile, ([x.hidden for x in outputs], tokens, weights))
     zeros = None if weights is None else jnp.zeros(kernel.shape, jnp.float32)
-    d_kernel, results = jax.lax.scan(one_tile, zeros, arrays)
+    if wanted is None:
+        d_kernel, results = jax.lax.scan(one_tile, zeros, arrays)
+    else:
+        d_kernel, results = _scan_wanted(one_tile, zeros, arrays, tile(wanted))
     values, d_hidden = jax.tree.map(untile, results)
     if d_kernel is None:
         return values, None
     d_hidden = jax.lax.psum(d_hidden, vocabulary.shards).astype(first.hidden.dtype)
     d_kernel = layout.reduce(d_kernel).astype(kernel.dtype)
     return values, dataclasses.replace(first, hidden=d_hidden, kernel=d_kernel)
+
+
+def _scan_wanted(
+    one_tile: Callable[[Any, Any], tuple[Any, Any]], carry: Any, arrays: Any, wanted: jax.Array
+) -> tuple[Any, Any]:
+    """Is `jax.lax.scan` over arrays [tiles, size, ...], for only the wanted tokens [tiles, size].
+
+    Those are gathered into the first tiles, and the loop ends after them. All other results are 0.
+    """
+    size, is_wanted = wanted.shape[1], wanted.ravel()
+    order = jnp.argsort(~is_wanted, stable=True).reshape(wanted.shape)
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), arrays)
+
+    def run(number: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        carry, own = one_tile(state[0], jax.tree.map(lambda x: x[order[number]], flat))
+        return carry, jax.tree.map(lambda all_, x: all_.at[number].set(x), state[1], own)
+
+    def in_place(x: jax.Array) -> jax.Array:
+        values = x.reshape(len(is_wanted), -1)[jnp.argsort(order.ravel())]
+        return jnp.where(is_wanted[:, None], values, 0).reshape(x.shape)
+
+    _, shapes = jax.eval_shape(one_tile, carry, jax.tree.map(lambda x: x[0], arrays))
+    empty = jax.tree.map(lambda x: jnp.zeros((len(wanted), *x.shape), x.dtype), shapes)
+    carry, results = jax.lax.fori_loop(0, -(-is_wanted.sum() // size), run, (carry, empty))
+    return carry, jax.tree.map(in_place, results)
 
 
 def _through_cap(d_logits: jax.Array, logits: jax.Array, cap: float) -> jax.Array:

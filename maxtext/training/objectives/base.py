@@ -12,6 +12,7 @@ from maxtext.models.model import Forward
 from maxtext.models.stack import Loads
 from maxtext.models.weights import Tree
 from maxtext.reporting.losses import Loss
+from maxtext.reporting.reporter import Headline
 
 EPSILON = 1e-8  # Added to a summed weight before dividing by it.
 
@@ -82,6 +83,10 @@ class Objective(abc.ABC):
         A loss that is not declared gets a chart of its own, and is compared with no other run's.
         """
         return []
+
+    def headline(self) -> Headline | None:
+        """Returns what the log shows beside the loss. None: it is a cross entropy's perplexity."""
+        return None
 
     def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Returns more metrics for a step, derived on the host from those that it has."""

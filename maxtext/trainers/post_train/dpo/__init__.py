@@ -1,0 +1,1 @@
+"""Preference tuning, at MaxText's module path."""

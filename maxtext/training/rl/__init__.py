@@ -1,0 +1,1 @@
+"""Reinforcement learning: drawing completions, rewarding them, and making batches of them."""
