@@ -87,6 +87,13 @@ py_binary(
 )
 
 py_binary(
+    name = "post_training",
+    srcs = ["post_training.py"],
+    data = ["post_training_peer.py"],
+    deps = [":train_step"],
+)
+
+py_binary(
     name = "lm_eval_tasks",
     srcs = ["lm_eval_tasks.py"],
     data = ["lm_eval_peer.py"],

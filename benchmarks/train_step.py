@@ -88,7 +88,7 @@ def launch(
             for line in process.stdout or []:
                 lines.append(line)
                 peak_bytes = max(peak_bytes, measure.peak_bytes(process))
-                if match := re.search(r"completed step: \d+, seconds: ([\d.]+)", line):
+                if match := re.search(r"completed step: \d+,.*? seconds: ([\d.]+)", line):
                     steps.append((time.perf_counter() - started, float(match[1])))
     if process.returncode:
         sys.exit(f"{python} failed:\n{''.join(lines[-20:])}")

@@ -122,7 +122,8 @@ class Engine:
             raise ValueError("a request needs a prompt, and at least one answer of one token")
         capacity = self._capacity
         is_too_long = pages_of_an_answer(request) > capacity.row_pages
-        if is_too_long or fewest_pages(request) > capacity.pages:
+        made = dataclasses.replace(request, answers=request.answers - skipped)
+        if is_too_long or fewest_pages(made) > capacity.pages:
             raise ValueError(f"{request.cached_tokens} tokens do not fit {capacity}")
         number = self._requests if number is None else number
         answers = [Answer(request, number, own) for own in range(skipped, request.answers)]

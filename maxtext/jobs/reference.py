@@ -58,13 +58,14 @@ class Reference:
         try:
             values = setup.load_parameters(self.model, self._mesh, self._open())
         except UserError as error:
+            cause = str(error).removeprefix("load_parameters_path: ")
             if c.reference_parameters_path:
-                raise UserError(f"{_KEY}: {error}") from None
+                raise UserError(f"{_KEY}: {cause}") from None
             if not setup.resumed_keys:
                 raise
             raise UserError(
                 f"this run's reference model is {self._path}, which cannot be read. Name a copy of "
-                f"it with {_KEY}. The cause: {error}"
+                f"it with {_KEY}. The cause: {cause}"
             ) from None
         self._require_unchanged(values)
         return values

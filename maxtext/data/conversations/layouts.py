@@ -138,7 +138,7 @@ def read(row: Row, columns: Sequence[str], is_named: bool, notes: collections.Co
             prompts.append(row.take("input"))
         content = _pair(row, columns, system, prompts, last, notes)
     if not isinstance(content, TokenIds):
-        _require_unicode([values, content])
+        require_unicode([values, content])
     return content
 
 
@@ -243,7 +243,9 @@ def _decoded_tool(tool: Any) -> Any:
     return tool | {name: _decoded_tool(cells.decoded(tool[name])) for name in nested}
 
 
-def _require_unicode(value: Any) -> None:
+def require_unicode(value: Any) -> None:
+    """Raises ValueError if any text in a value could not be tokenised, as UTF-8 cannot hold it."""
+
     def fields(item: Any) -> Any:
         return vars(item) if dataclasses.is_dataclass(item) else str(item)
 

@@ -1,4 +1,4 @@
-"""Reads a preference pair in any layout: with a prompt of its own or none; as text, chats or ids."""
+"""Reads a preference pair in any layout: with or without a prompt; as text, chats or ids."""
 
 import collections
 import dataclasses

@@ -110,6 +110,7 @@ class PromptRecipe(ItemRecipe):
 
     def store(self, record: Record, noted: collections.Counter) -> Stored | None:
         row = layouts.Row(record.fields)
+        layouts.require_unicode(record.fields)
         given, tokens, columns = self._read(row, dict(record.fields), noted)
         if not tokens:
             noted["empty prompts, which are skipped"] += 1
