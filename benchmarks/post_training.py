@@ -23,7 +23,7 @@ from maxtext.inference.threads import Syntax, with_threads
 from maxtext.jobs.builders import devices, generation
 from maxtext.jobs.setup import Setup
 
-ANSWER, GROUP, RANK, STEPS = 64, 8, 16, 4
+ANSWER, GROUP, RANK, STEPS = 64, 8, 16, 5
 THREADS, THREAD_LENGTHS = 4, (64, 256)
 
 
@@ -65,8 +65,8 @@ def write_rows(path: Path, case: Case, model: str) -> None:
 
 
 def pace(ends: list[float]) -> float:
-    """Returns the median seconds from the end of one step to that of the next."""
-    return statistics.median(np.diff(ends))
+    """Returns the median seconds from one step's end to the next, once two have warmed up."""
+    return statistics.median(np.diff(ends[1:]))
 
 
 def ours(case: Case, model: str, rows: Path) -> float:

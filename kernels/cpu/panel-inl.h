@@ -57,7 +57,13 @@ class Stream {
 
   INLINE void Advance() {
     for (owed_ += pace_; owed_ > 0; owed_ -= kWholeLine) {
-      __builtin_prefetch((const void*)next_);
+      // The rows of a layer in a stack often fall into the same sets of L1, and would evict each
+      // other there before they are read. So those are fetched only as far as L2.
+      if (stride_ > 4 * row_bytes_) {
+        __builtin_prefetch((const void*)next_, 0, 2);
+      } else {
+        __builtin_prefetch((const void*)next_);
+      }
       if ((next_ += kLine) >= row_end_) {
         row_end_ += stride_;
         next_ = row_end_ - row_bytes_;

@@ -37,7 +37,7 @@ FOLLOWERS = {
     "<Outline>": "123",
     **dict.fromkeys("123", ":"),
     ":": "aa<Outline><Outline></Outlines></Outlines>",
-    "a": "a" * 20 + "</Thread>" * 12 + "\n\n\n\n...",
+    "a": "a" * 20 + "</Thread>" * 30 + "\n" * 20 + "...",
     **dict.fromkeys(["</Outlines>", "</Thread>"], "a\n"),
 }
 
@@ -74,7 +74,7 @@ def engine(rows=8, syntax=SYNTAX):
     return with_threads(make, DRAWING, syntax)
 
 
-REQUESTS = [Request(ids("a" * 70 + "\n"), LIMIT, 20), Request(ids(OUTLINES), 60, 4)]
+REQUESTS = [Request(ids("a" * 70 + "\n"), LIMIT, 24), Request(ids(OUTLINES), 60, 4)]
 
 
 @functools.cache
