@@ -5,7 +5,6 @@ dataset_type: files
 train_files: train.jsonl
 eval_files: held_out.jsonl
 parallel_threads: true
-train_on_joined_threads: true  # `generate` writes threads one after another.
 max_target_length: 384
 per_device_batch_size: 1
 learning_rate: 2.0e-4

@@ -81,7 +81,10 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     def dataset(self, batch_size: int) -> Dataset:
         """Returns what a job reads, in batches of so many rows."""
-        if unread := data_keys.unread_keys(self.config, self._files_split):
+        unread = data_keys.unread_keys(self.config, self._files_split)
+        if not data_keys.evaluates(self.config):  # No other corpus will name these.
+            unread |= data_keys.unread_keys(self.config, "eval")
+        if unread:
             kind = self.config.dataset_type
             log.warning("dataset_type=%s does not read %s", kind, ", ".join(unread))
         if self.setup.may_download:

@@ -68,6 +68,10 @@ class PreferenceTuning(JobDefinition):
 
     def prepare_run(self, setup: Setup, job: Job, run: RunConfig) -> RunConfig:
         loss = loss_config(setup.config)
+        if run.evaluation:
+            measure = [loss.algorithm, loss.beta, loss.smoothing, loss.nll_by_pair]
+            evaluation = dataclasses.replace(run.evaluation, measure=measure)
+            run = dataclasses.replace(run, evaluation=evaluation)
         if loss.is_orpo:
             return run
         reference = Reference(setup, job.mesh)

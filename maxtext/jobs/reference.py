@@ -4,13 +4,17 @@ It has its own copy of only what the run trains. Under LoRA that is nothing: it 
 model's own weights, without the adapter.
 """
 
+import contextlib
 import dataclasses
+import functools
 import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from jax.sharding import Mesh
 
 from maxtext.checkpoints.checksum import checksum
-from maxtext.checkpoints.source import WeightSource, open_weights
+from maxtext.checkpoints.source import OrbaxSource, open_weights
 from maxtext.errors import UserError
 from maxtext.jobs.builders.model import validated_model
 from maxtext.jobs.builders.trained import trained_paths
@@ -23,7 +27,12 @@ from maxtext.training.objectives.scoring import REFERENCE
 
 CHECKSUM = f"{REFERENCE}_checksum"  # Of its own weights. The runner records it among the keys.
 _KEY = "reference_parameters_path"
-_HAS_ADAPTER = "reference_has_adapter"
+_PATH, _HAS_ADAPTER = "reference_path", "reference_has_adapter"
+# With other values of these, the same weights have another checksum.
+_DECIDING_THE_CHECKSUM = (
+    *(_KEY, "weight_dtype", "trainable_parameters_mask"),
+    *("lora.enable_lora", "lora.train_embeddings"),
+)
 log = logging.getLogger(__name__)
 
 
@@ -37,6 +46,7 @@ class Reference:
 
     def __init__(self, setup: Setup, mesh: Mesh) -> None:
         self._setup, self._mesh, c = setup, mesh, setup.config
+        self._earlier = _earlier_keys(setup)
         trained = validated_model(c)
         self.model = trained if self._keeps_adapter() else _without_adapters(trained)
         paths = None if c.reference_parameters_path else trained_paths(c, trained, logs=False)
@@ -46,27 +56,14 @@ class Reference:
         """Returns it as one of a job's frozen models."""
         return Frozen(self.model, self._load_own, own_paths=self.own_paths)
 
-    def recorded(self) -> dict[str, bool]:
-        """Returns what a run must record, to have the same reference without its first files."""
-        return {_HAS_ADAPTER: bool(self.model.config.options.lora_rank)}
+    def recorded(self) -> dict[str, Any]:
+        """Returns what a run must record, to have the same reference whenever it goes on."""
+        return {_PATH: self._path, _HAS_ADAPTER: bool(self.model.config.options.lora_rank)}
 
     def load(self) -> Tree:
         """Returns all of its weights. Raises UserError if a resumed run would get others."""
-        setup, c = self._setup, self._setup.config
-        if not (self._path or c.load_parameters_path):
-            return self.model.initial_params(c.init_weights_seed, self._mesh)
-        try:
-            values = setup.load_parameters(self.model, self._mesh, self._open())
-        except UserError as error:
-            cause = str(error).removeprefix("load_parameters_path: ")
-            if c.reference_parameters_path:
-                raise UserError(f"{_KEY}: {cause}") from None
-            if not setup.resumed_keys:
-                raise
-            raise UserError(
-                f"this run's reference model is {self._path}, which cannot be read. Name a copy of "
-                f"it with {_KEY}. The cause: {cause}"
-            ) from None
+        seed = self._setup.config.init_weights_seed
+        values = self._read() if self._path else self.model.initial_params(seed, self._mesh)
         self._require_unchanged(values)
         return values
 
@@ -81,29 +78,53 @@ class Reference:
         log.info(f"The reference model is {self._path or 'the initial weights'}")
         return self.own_part(self.load())
 
-    @property
+    @functools.cached_property
     def _path(self) -> str:
-        """Where its weights are. A run's folder means the checkpoint that this run began with."""
-        c, started = self._setup.config, self._setup.resumed_origin.get("start", {})
-        is_same = c.load_parameters_path == self._setup.resumed_keys.get("load_parameters_path")
-        first = (is_same and not c.load_full_state_path and started.get("path")) or ""
-        return (
-            c.reference_parameters_path or first or c.load_parameters_path or c.load_full_state_path
-        )
+        """Where its weights are; empty for random ones. A run's folder means one checkpoint of it.
 
-    def _open(self) -> WeightSource:
-        source = open_weights(self._path, self._setup.config.hf_access_token)
-        source.require_present()
-        return source
+        That is the one that this run began with, even if the folder has newer ones by now.
+        """
+        c, earlier = self._setup.config, self._earlier
+        key = _KEY if c.reference_parameters_path else "load_parameters_path"
+        given = getattr(c, key)
+        if _PATH in earlier and given in ("", earlier[key]):
+            return earlier[_PATH]
+        if not given and (began := self._setup.resumed_origin.get("start")):
+            return began["path"]  # The run has had no reference so far, as under ORPO.
+        path = given or c.load_full_state_path
+        with self._explaining(path):
+            return path and open_weights(path, c.hf_access_token).name
+
+    def _read(self) -> Tree:
+        with self._explaining(self._path):
+            source = open_weights(self._path, self._setup.config.hf_access_token)
+            source.require_present()
+            return self._setup.load_parameters(self.model, self._mesh, source)
+
+    @contextlib.contextmanager
+    def _explaining(self, path: str) -> Iterator[None]:
+        """Adds to an error about some weights that they are the reference's."""
+        try:
+            yield
+        except UserError as error:
+            cause = str(error).removeprefix("load_parameters_path: ")
+            if self._setup.config.reference_parameters_path:
+                raise UserError(f"{_KEY}: {cause}") from None
+            if not self._earlier:
+                raise
+            raise UserError(
+                f"this run's reference model is {path}, which cannot be read. Name a copy of it "
+                f"with {_KEY}. The cause: {cause}"
+            ) from None
 
     def _keeps_adapter(self) -> bool:
         """Returns whether the weights that are named have an adapter of their own, as a run's may.
 
         One that the keys add, new or from lora.lora_restore_path, is no part of the reference.
         """
-        c, resumed = self._setup.config, self._setup.resumed_keys
-        if _HAS_ADAPTER in resumed and resumed[_KEY] == c.reference_parameters_path:
-            return resumed[_HAS_ADAPTER]
+        c, earlier = self._setup.config, self._earlier
+        if earlier and earlier[_KEY] == c.reference_parameters_path:
+            return earlier[_HAS_ADAPTER]
         is_added = getattr(c, "lora.lora_restore_path") and not c.reference_parameters_path
         if is_added or not self._path:
             return False
@@ -116,14 +137,26 @@ class Reference:
         return bool(has_adapter)
 
     def _require_unchanged(self, values: Tree) -> None:
-        c, resumed = self._setup.config, self._setup.resumed_keys
-        keys = "load_parameters_path", _KEY, "weight_dtype"
-        is_meant_alike = all(resumed.get(key) == getattr(c, key) for key in keys)
-        if is_meant_alike and resumed.get(CHECKSUM) not in (None, checksum(self.own_part(values))):
+        keys, earlier = self._setup.config.public(), self._earlier
+        is_meant_alike = all(earlier.get(key) == keys[key] for key in _DECIDING_THE_CHECKSUM)
+        if is_meant_alike and earlier[CHECKSUM] != checksum(self.own_part(values)):
             raise UserError(
-                f"{self._path} no longer holds the weights that this run has had for its reference "
-                f"model. Name a copy of those with {_KEY}, or choose another run_name"
+                f"the weights of {self._path or 'this init_weights_seed'} are not those that this "
+                f"run has had for its reference model. Name a copy of those with {_KEY}, or choose "
+                "another run_name"
             )
+
+
+def _earlier_keys(setup: Setup) -> Mapping[str, Any]:
+    """Returns the keys of the checkpoint that the run goes on from, if that had a reference."""
+    c, keys = setup.config, setup.resumed_keys
+    if not keys and c.load_full_state_path:
+        keys = OrbaxSource(c.load_full_state_path).keys
+    if _PATH not in keys:
+        return {}
+    if keys[_KEY] and not c.reference_parameters_path:
+        raise UserError(f"this run has had {_KEY}={keys[_KEY]}; give that again, or another")
+    return keys
 
 
 def _without_adapters(model: Model) -> Model:

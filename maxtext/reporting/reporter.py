@@ -249,7 +249,9 @@ def _eval_values(totals: Mapping[str, float], has_perplexity: bool) -> dict[str,
     if "correct" in sums:
         values["accuracy"] = sums.pop("correct") / divisor
     for name, total in sums.items():
-        values |= {name: total, f"avg_{name}": total / divisor}
+        # A metric that only some of the data has comes with its own count.
+        if not name.endswith("/count") and (count := sums.get(f"{name}/count", divisor)):
+            values |= {name: total, f"avg_{name}": total / count}
     return {f"eval/{name}": value for name, value in values.items()}
 
 

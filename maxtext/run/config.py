@@ -77,6 +77,7 @@ class EvalConfig:
     at_ends: bool = False  # Also before the run's first step, and after its last.
     patience: int = 0  # The run ends after so many evaluations without improvement; 0 for never.
     min_delta: float = 0  # An improvement must be larger than this.
+    measure: Sequence[Any] = ()  # All that decides the loss, besides the data and the weights.
 
     def is_periodic(self, step: int) -> bool:
         """Returns whether the interval asks for an evaluation after this step."""

@@ -27,7 +27,7 @@ def data_digest(config: EvalConfig) -> str:
     loader = config.loader
     is_cut_short = config.max_batches < loader.batches_left(0)
     rows = config.max_batches * loader.batch_size if is_cut_short else "all"
-    described = json.dumps([loader.rows.identity(), rows], sort_keys=True)
+    described = json.dumps([loader.rows.identity(), rows, *config.measure], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:16]
 
 

@@ -35,8 +35,8 @@ class Scoreboard:
             return cls(saved.copy(), min_delta)
         if "eval_data" in saved:
             log.warning(
-                "The evaluation's data has changed since the checkpoint, so the best loss and "
-                "early stopping start afresh"
+                "The evaluation's data, or what it measures, has changed since the checkpoint, so "
+                "the best loss and early stopping start afresh"
             )
         return cls({"eval_data": eval_data}, min_delta)
 

@@ -122,12 +122,6 @@ def test_unused_keys_are_named_once_as_a_run_names_them(tmp_path):
     assert len(lines) == 4 and all(run.log.count(line) == 1 for line in lines)
 
 
-@pytest.mark.parametrize("job", ["dpo", "rl"])
-def test_a_job_that_we_lack_is_an_obstacle_among_the_others(job):
-    lacking, other = obstacles(job, *READY, "enable_single_controller=True")
-    assert f"no `maxtext {job}`" in lacking and "Pathways" in other
-
-
 @pytest.mark.parametrize(
     "slip",
     [

@@ -50,9 +50,9 @@ def test_a_refused_key_is_named_with_what_to_do_instead():
     "argument",
     [
         *("enable_single_controller=True", "enable_emergency_checkpoint=True", "use_indexer=1"),
-        *("use_multimodal=True", "mtp_num_layers=1", "nope_layer_interval=4", "use_dpo=1"),
+        *("use_multimodal=True", "mtp_num_layers=1", "nope_layer_interval=4"),
         *("abort_on_nan_loss=False", "enable_rampup_batch_size=True", "dense_init_scale=2"),
-        *("batch_size=1", "emb_dim=", "rl.loss_algo=grpo"),
+        "emb_dim=",
     ],
 )
 def test_what_would_change_results_or_safety_is_refused(argument):

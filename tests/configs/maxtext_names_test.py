@@ -186,8 +186,7 @@ def test_a_gpu_file_times_its_model(name):
 @pytest.mark.parametrize(
     ("path", "message"),
     [
-        ("src/maxtext/configs/post_train/dpo.yml", "MaxText's file for preference tuning"),
-        ("MaxText/configs/rl.yml", "MaxText's file for reinforcement learning"),
+        ("MaxText/configs/post_train/rl_mt_jt.yml", "MaxText's file for reinforcement learning"),
         ("maxtext/configs/post_train/sft-vision-chartqa.yml", "for training on images"),
         ("maxtext/configs/inference/vllm.yml", "for serving a model"),
         ("maxtext/configs/other.yml", "only some of MaxText's files are packaged"),

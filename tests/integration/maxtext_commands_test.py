@@ -17,6 +17,7 @@ LACKING_MODELS = "gemma4", "qwen3.5", "qwen3-next"
 LACKING_KEYS = (
     *("enable_emergency_checkpoint", "enable_multi_tier_checkpointing", "lora.lora_restore_path"),
     *("enable_single_controller", "mtp_num_layers", "use_qk_clip"),
+    "chat_template_path",  # One command of RL's gives a template of questions as that.
 )
 # The sizes are the only keys of the model that change: its family and its other keys still act.
 SIZES = {
@@ -39,8 +40,15 @@ LIMITS = {
     **{"global_parameter_scale": 2, "per_device_batch_size": 1, "eval_steps": 1},
     **{"dcn_fsdp_parallelism": 2, "ici_tensor_parallelism": 4, "profiler_steps": 1},
     **{"skip_first_n_steps_for_profiler": 1, "ici_expert_parallelism": 4},
-    "ici_fsdp_transpose_parallelism": 2,
+    **{"ici_fsdp_transpose_parallelism": 2, "batch_size": 4, "train_micro_batch_size": 4},
 }
+POST_TRAINING_FILES = """---
+configs:
+- {config_name: default, data_files: [{split: train, path: pairs.jsonl}]}
+- config_name: main
+  data_files: [{split: train, path: questions.jsonl}, {split: test, path: questions.jsonl}]
+---
+"""
 
 
 def job(command):
@@ -60,7 +68,7 @@ def should_pass(command):
     given = keys(command)
     is_lacking = any(given.get(key, "").lower() not in ("", "false", "0") for key in LACKING_KEYS)
     is_ours = not given.get("model_name", "").startswith(LACKING_MODELS)
-    return is_ours and job(command) in ("train", "sft") and not is_lacking
+    return is_ours and not is_lacking
 
 
 def sizes(own):
@@ -83,7 +91,11 @@ def shrunken(command, root):
     own = {key: re.sub("^(gs:/|/mnt|/deps)", str(root), x) for key, x in keys(command).items()}
     own |= {key: min(float(own[key]), most) for key, most in LIMITS.items() if key in own}
     own |= sizes(own) | {"steps": 3, "max_target_length": 32, "data_cache_dir": root / "cache"}
-    own.setdefault("per_device_batch_size", 1)
+    if job(command) == "rl":  # The question's template is long, in a tokenizer this small.
+        own |= {"max_prefill_predict_length": 252, "max_target_length": 256, "num_batches": 3}
+        del own["steps"]
+    else:
+        own.setdefault("per_device_batch_size", 1)
     own.setdefault("base_output_directory", root / "output")
     if own.keys() & {"dcn_fsdp_parallelism", "ici_fsdp_parallelism"}:
         own["ici_fsdp_parallelism"] = 1 if own.get("ici_expert_parallelism") == -1 else -1
@@ -128,6 +140,18 @@ def repository(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def post_training_repository(tmp_path_factory):
+    """Stands for every tokenizer, for a data set of pairs, and for GSM8K."""
+    folder = hub.write_tokenizers(tmp_path_factory.mktemp("post_training"))
+    (folder / "README.md").write_text(POST_TRAINING_FILES)
+    texts = corpora.texts(40, longest=3)
+    pairs = [{"input": text, "chosen": "the cat", "rejected": "a dog"} for text in texts]
+    hf.write_rows(folder / "pairs.jsonl", pairs)
+    hf.write_rows(folder / "questions.jsonl", [{"question": x, "answer": "#### 1"} for x in texts])
+    return folder
+
+
 def case(command):
     is_quick = command["source"].endswith(("v5e/llama2_70b.sh", "2_test_llama3_8b.sh"))
     name = f"{COMMANDS.index(command)}-{Path(command['source']).name}"
@@ -135,7 +159,9 @@ def case(command):
 
 
 @pytest.mark.parametrize("command", [case(command) for command in PASSING])
-def test_a_shrunken_form_trains(command, repository, tmp_path, monkeypatch):
+def test_a_shrunken_form_trains(command, request, tmp_path, monkeypatch):
+    name = "post_training_repository" if job(command) in ("dpo", "rl") else "repository"
+    repository = request.getfixturevalue(name)
     monkeypatch.chdir(tmp_path)
     own, config = shrunken(command, tmp_path), [command["config"]] if command["config"] else []
     with hub.in_this_process(repository, tmp_path / "hub_cache", monkeypatch) as server:
@@ -151,8 +177,12 @@ def test_a_shrunken_form_trains(command, repository, tmp_path, monkeypatch):
     records = [json.loads(line) for line in (folder / "metrics.jsonl").open()]
     steps = [record for record in records if "learning/loss" in record]
     assert [record["step"] for record in steps] == [0, 1, 2]
-    assert all(0 < record["learning/loss"] < math.inf for record in steps)
-    assert all(record["learning/raw_grad_norm"] > 0 for record in steps)
+    if job(command) == "rl":  # Random weights earn no reward, and so have no gradient.
+        assert all(record["learning/total_weights"] > 0 for record in steps)
+        assert all(record["sampling/logprob_difference"] < 1e-4 for record in steps)
+    else:
+        assert all(0 < record["learning/loss"] < math.inf for record in steps)
+        assert all(record["learning/raw_grad_norm"] > 0 for record in steps)
     wanted = {
         "checkpoints/2/items": own.get("enable_checkpointing", "true").lower() == "true",
         "metrics": own.get("gcs_metrics", "").lower() == "true",

@@ -99,7 +99,17 @@ def test_maxtexts_columns_and_any_format_give_the_same_pairs(read, tmp_path):
         assert [list(map(show, own[:3])) for own in found] == expected
 
 
-def test_pairs_are_cut_as_in_maxtext_and_those_that_teach_nothing_are_counted(read):
+def test_text_that_spells_a_list_is_text_unless_its_file_can_hold_no_list(read, tmp_path):
+    found, notes, show = read("dpo", [pair("[3, 1]", "[1, 3]", "[3]"), pair("q", "[]", "{}")])
+    assert [show(own.chosen) for own in found] == ["[1, 3]</s>", "[]</s>"] and not notes
+    (table := tmp_path / "ids.csv").write_text('prompt,chosen,rejected\n"[3, 1]",[1 3],[3]\n')
+    for job, field, expected in ("dpo", "chosen", [1, 3]), ("rl", "tokens", [3, 1]):
+        (item,), notes, _ = read(job, table)
+        assert getattr(item, field).tolist() == expected
+        assert notes == {"rows whose cells spell lists of numbers, which are read as token ids": 1}
+
+
+def test_pairs_are_cut_and_those_that_teach_nothing_are_counted(read):
     rows = [
         pair("123456", "uvwxyz", "x"),
         pair("q", "same", "same"),
@@ -108,7 +118,7 @@ def test_pairs_are_cut_as_in_maxtext_and_those_that_teach_nothing_are_counted(re
         pair("q", "x", "y", margin=2),
     ]
     found, notes, show = read("dpo", rows, "max_target_length=8")
-    assert list(map(show, found[0][:3])) == ["3456", "uvwx", "x</s>"]
+    assert list(map(show, found[0][:3])) == ["<s>456", "uvwx", "x</s>"]
     assert len(found) == 2
     assert notes == {
         "prompts that lose their start at dpo.max_prompt_length=4": 1,

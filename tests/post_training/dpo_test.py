@@ -65,12 +65,23 @@ def test_the_reference_stays_the_starting_weights_or_the_run_is_refused(tmp_path
     unbroken, run = Dpo(tmp_path, "unbroken").train(*keys), Dpo(tmp_path).train(keys[0], "steps=1")
     assert_close(unbroken.values()[0], math.log(2))
 
+    other = run.attempt(f"load_parameters_path={REFERENCE}", "steps=3")
     shutil.copy(REFERENCE / "model.safetensors", start)
-    assert "no longer holds the weights that this run has had" in run.attempt(*keys).refusal()
+    for attempt in other, run.attempt(*keys):
+        assert "are not those that this run has had for its reference" in attempt.refusal()
     shutil.rmtree(start)
     assert "Name a copy of it with reference_parameters_path" in run.attempt(*keys).refusal()
     run.train(*keys, f"reference_parameters_path={POLICY}")
     assert metrics(run) == metrics(unbroken)
+    assert "give that again" in run.attempt(f"load_parameters_path={POLICY}", "steps=4").refusal()
+
+
+def test_a_full_state_brings_its_runs_reference(tmp_path):
+    run = Dpo(tmp_path).train("steps=3", "checkpoint_period=1")
+    state = f"load_full_state_path={run.folder}/checkpoints/1/items"
+    fork = Dpo(tmp_path, "fork").train("load_parameters_path=", state, "steps=3")
+    assert fork.values() == run.values()[2:]
+    assert "reference_checksum" not in fork.train("load_parameters_path=", state, "steps=4").log
 
 
 def test_cached_log_probabilities_give_the_same_run_without_the_reference(whole, tmp_path):
@@ -123,6 +134,7 @@ def test_a_start_that_has_an_adapter_keeps_it_in_its_reference(tmp_path):
         ("rl", "decode_sampling_temperature=0", "would make a group's completions equal"),
         ("rl", "num_generations=1", "rl.num_generations='1' is not accepted"),
         ("rl", "batch_size=4 train_micro_batch_size=3", "must divide batch_size=4"),
+        ("rl", "eval_files=a", "eval_files goes with train_files"),
         ("rl", "reward_functions=a", "go together"),
         ("rl", "reward_functions_path=a reward_functions=a reward_weights=[1,2]", "one for each"),
         ("rl", "max_new_tokens=9", "max_target_length - max_prefill_predict_length"),

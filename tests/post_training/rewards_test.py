@@ -1,5 +1,6 @@
 """Reward functions are called as TRL and MaxText call them, and their faults are named."""
 
+import asyncio
 import dataclasses
 import types
 
@@ -28,7 +29,8 @@ def completion(text, given="q", line=1, **columns):
 
 def score(completions, *functions):
     rewards = Rewards([RewardFunction(x.__name__, x) for x in functions], "the config")
-    return rewards.score(completions, step=3, steps=10)
+    with rewards.event_loop:
+        return rewards.score(completions, step=3, steps=10)
 
 
 def test_each_kind_of_function_gets_its_own_arguments():
@@ -55,6 +57,31 @@ def test_each_kind_of_function_gets_its_own_arguments():
     assert scores == ({"for_trl": [1, 2], "for_maxtext": [1, None], "plain": [1, 2]}, {"mine": 7})
 
 
+def test_maxtexts_functions_get_a_question_and_a_list_of_answers_from_any_row():
+    def for_maxtext(question, answer, tmvp_config):
+        return [(question, answer) == (["1+2?"], ['["3"]'])]
+
+    for answer in 3, "so #### 3", '["3"]':
+        assert score([completion("", "1+2?", answer=answer)], for_maxtext)[0]["for_maxtext"] == [1]
+
+
+def test_an_async_function_keeps_its_event_loop_from_step_to_step():
+    turn = asyncio.Semaphore(1)
+
+    async def judge(text):
+        async with turn:
+            return await asyncio.sleep(0, len(text))
+
+    async def judged(completions):
+        return await asyncio.gather(*map(judge, completions))
+
+    rewards = Rewards([RewardFunction("judged", judged)])
+    with rewards.event_loop:
+        for step in range(2):
+            scores = rewards.score([completion("a"), completion("bc")], step, 2)
+            assert scores.by_function == {"judged": [1, 2]}
+
+
 def test_rewards_are_weighted_and_none_does_not_count():
     first = RewardFunction("first", lambda: [1, None, None], 2.0)
     rewards = Rewards([first, RewardFunction("second", lambda: [1, 1, None], -0.5)])
@@ -70,6 +97,7 @@ def test_rewards_are_weighted_and_none_does_not_count():
         ("return 1.0", "returned 1.0 for 2 completions"),
         ("return [0, float('nan')]", "gave NaN for the row at a.jsonl, line 8, to the .* 'b'"),
         ("return [float('inf'), 0]", "gave inf for the row at a.jsonl, line 7"),
+        ("import numpy; return [numpy.ones(2), 0]", r"gave array\(.* for the row at .*, line 7"),
         ("return ['1', 0]", "gave '1' for the row at a.jsonl, line 7"),
     ],
 )

@@ -143,6 +143,19 @@ def test_maxtexts_questions_with_the_built_in_rewards(tmp_path):
     assert "take 2 of 7 prompts" in log and "Held-out reward: 0.0000 before training" in log
 
 
+@pytest.mark.slow
+def test_held_out_rewards_are_means_of_what_applies_and_are_not_compared_with_others(tmp_path):
+    run = Rl(tmp_path)
+    keys = f"eval_files={tmp_path}/prompts.jsonl", "eval_batch_size=2", "rl.grpo_beta=0"
+    arguments = run.arguments(*keys, "reward_functions=low,some")
+    some = "def some(number):\n    return [3 if own else None for own in number]\n"
+    (tmp_path / "run_code/rewards.py").write_text(REWARDS + some)
+    assert "before training" in helpers.maxtext("rl", *arguments, "steps=1").succeeded().log
+    assert run.evaluations("eval/avg_rewards/some") == [3, 3]
+    log = helpers.maxtext("rl", *arguments, "steps=2", "reward_weights=[1,0]").succeeded().log
+    assert "early stopping start afresh" in log and "before training" not in log
+
+
 def test_a_missing_column_is_refused_before_the_weights_are_read(tmp_path):
     result = Rl(tmp_path).attempt("reward_functions_path=", "reward_functions=")
     assert 'check_numbers needs "answer"' in result.refusal() and "Loaded" not in result.log

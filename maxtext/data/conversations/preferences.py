@@ -57,11 +57,11 @@ def read(row: Row, columns: Sequence[str], notes: collections.Counter) -> Prefer
             "evaluation in eval_data_columns"
         )
     names, prompt = columns[-2:], columns[0] if len(columns) == 3 else "prompt"
-    if any(cells.is_missing(cells.decoded(row.peek(name))) for name in names):
+    if any(cells.is_missing(row.peek(name)) for name in names):
         return None
-    has_prompt = not cells.is_missing(cells.decoded(row.peek(prompt)))
-    if all(_is_ids(row.peek(name)) for name in [*[prompt] * has_prompt, *names]):
-        ids = [cells.decoded(row.take(name)) for name in (prompt, *names)]
+    has_prompt = not cells.is_missing(row.peek(prompt))
+    if all(layouts.is_ids(row.peek(name)) for name in [*[prompt] * has_prompt, *names]):
+        ids = [row.take(name) for name in (prompt, *names)]
         pair: Preference = Ids(ids[0] if has_prompt else None, *ids[1:])
     elif has_prompt or row.peek(prompt):  # White space is a prompt too.
         pair = _explicit(row, prompt, names, notes)
@@ -70,10 +70,6 @@ def read(row: Row, columns: Sequence[str], notes: collections.Counter) -> Prefer
     for name in row.unread(_BEARING_COLUMNS):
         notes[f'rows with a column "{name}", which is left out'] += 1
     return pair
-
-
-def _is_ids(value: Any) -> bool:
-    return layouts.is_ids(cells.decoded(value))
 
 
 def _explicit(

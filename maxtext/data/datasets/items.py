@@ -15,6 +15,7 @@ from maxtext.data.batch import Batch
 from maxtext.data.cache import prepare
 from maxtext.data.cache.part import Part
 from maxtext.data.cache.token_cache import TokenCache
+from maxtext.data.conversations import cells, layouts
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.datasets import notes
 from maxtext.data.datasets.layout import RowLayout
@@ -29,12 +30,28 @@ _LENGTHS_AT_A_TIME = 2**18
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """A record's columns, and where it is: its file, and its line or row there."""
+    """A record's columns, and where it is: its file, and its line or row there.
+
+    Attributes:
+      has_only_text: its file is a CSV or the like, which must spell a list as text.
+    """
 
     path: str
     unit: str
     number: int
     fields: Any
+    has_only_text: bool = False
+
+    def row(self, columns: Sequence[str], noted: collections.Counter) -> layouts.Row:
+        """Returns its columns. If these all spell token ids, and could not hold them, they do."""
+        row = layouts.Row(self.fields)
+        if not self.has_only_text:
+            return row
+        spelled = {name: cells.decoded(row.peek(name)) for name in columns if row.peek(name)}
+        if not (spelled and all(layouts.is_ids(x) or x == [] for x in spelled.values())):
+            return row
+        noted["rows whose cells spell lists of numbers, which are read as token ids"] += 1
+        return layouts.Row(self.fields | spelled)
 
     @property
     def place(self) -> str:
@@ -77,7 +94,7 @@ class ItemRecipe(prepare.Recipe, abc.ABC):
 
     def read(self, stream: Stream) -> Iterator[Record]:
         for number, fields in records.read(stream, self.reading, self.header_names()):
-            yield Record(stream.path, stream.unit, number, fields)
+            yield Record(stream.path, stream.unit, number, fields, stream.suffix in ("csv", "tsv"))
 
     def encode(self, items: Sequence[Record], counts: collections.Counter) -> prepare.Encoded:
         with ThreadPoolExecutor(self.threads) as workers:

@@ -8,7 +8,7 @@ import numpy as np
 
 from maxtext.data import answers, trees
 from maxtext.data.cache import index
-from maxtext.data.conversations import layouts, preferences
+from maxtext.data.conversations import preferences
 from maxtext.data.datasets.items import ItemRecipe, Record, Stored
 
 FORMAT_VERSION = 1
@@ -72,19 +72,23 @@ class PairRecipe(ItemRecipe):
 
     def is_text(self, item: Record) -> bool:
         try:
-            read = preferences.read(layouts.Row(item.fields), self.columns, collections.Counter())
+            read = self._read(item, collections.Counter())
         except (ValueError, RecursionError):  # `store` says what is wrong with it.
             return False
         return not isinstance(read, preferences.Ids)
 
     def store(self, record: Record, noted: collections.Counter) -> Stored | None:
-        read = preferences.read(layouts.Row(record.fields), self.columns, noted)
+        read = self._read(record, noted)
         if read is None:
             noted["pairs that lack an answer, which are skipped"] += 1
             return None
         whole = self._tokenised(read, noted)
         pair = self._cut(whole, noted)
         return pair and Stored(to_document(pair), index.content_hash(to_document(whole)))
+
+    def _read(self, record: Record, noted: collections.Counter) -> preferences.Preference | None:
+        with_prompt = self.columns if len(self.columns) == 3 else ["prompt", *self.columns]
+        return preferences.read(record.row(with_prompt, noted), self.columns, noted)
 
     def _tokenised(self, read: preferences.Preference, noted: collections.Counter) -> Pair:
         if isinstance(read, preferences.Ids):
@@ -120,7 +124,10 @@ class PairRecipe(ItemRecipe):
 
     def _cut(self, whole: Pair, noted: collections.Counter) -> Pair | None:
         """Returns the pair with the end of its prompt and the start of each answer, if usable."""
-        prompt = whole.prompt[-self.prompt_length :]
+        prompt, bos = whole.prompt, self.tokenizer and self.tokenizer.vocabulary.bos
+        if (excess := len(prompt) - self.prompt_length) > 0:
+            kept = int(prompt[0] == bos and self.prompt_length > 1)  # Some models need their BOS.
+            prompt = np.delete(prompt, slice(kept, kept + excess))
         room = max(0, self.length - len(prompt))
         pair = Pair(prompt, whole.chosen[:room], whole.rejected[:room])
         lost = [len(old) - len(new) for old, new in zip(whole[:3], pair[:3], strict=True)]

@@ -105,11 +105,13 @@ class PromptRecipe(ItemRecipe):
         return [*super().inputs(), "prompts", FORMAT_VERSION, own]
 
     def is_text(self, item: Record) -> bool:
-        is_object = isinstance(item.fields, Mapping)
-        return is_object and not layouts.is_ids(cells.decoded(item.fields.get(self.columns[0])))
+        if not isinstance(item.fields, Mapping):
+            return False
+        row = item.row(self.columns, collections.Counter())
+        return not layouts.is_ids(row.peek(self.columns[0]))
 
     def store(self, record: Record, noted: collections.Counter) -> Stored | None:
-        row = layouts.Row(record.fields)
+        row = record.row(self.columns, noted)
         layouts.require_unicode(record.fields)
         given, tokens, columns = self._read(row, dict(record.fields), noted)
         if not tokens:
@@ -149,9 +151,9 @@ class PromptRecipe(ItemRecipe):
             return text, tokens, fields | {"question": question, "answer": json.dumps(answers)}
         others = {name: x for name, x in fields.items() if name.casefold() != column.casefold()}
         value = row.peek(column)
-        if cells.is_missing(cells.decoded(value)):
+        if cells.is_missing(value):
             return value, [], others
-        if isinstance(value, list) and layouts.is_ids(value):
+        if layouts.is_ids(value):
             return value, value, others
         if layouts.holds_messages(value):
             given = cells.without_nulls(cells.as_list(column, value))

@@ -31,7 +31,7 @@ from maxtext.training.objectives.policy import PolicyGradient
 from maxtext.training.rl.advantages import Shaping
 from maxtext.training.rl.built_in import BuiltInRewards
 from maxtext.training.rl.drawing import Drawer
-from maxtext.training.rl.rewards import RewardFunction, Rewards
+from maxtext.training.rl.rewards import MAXTEXTS_ARGUMENT, RewardFunction, Rewards
 from maxtext.training.rl.rollouts import GroupRollouts, HeldOut
 
 # By eval_sampling_strategy.
@@ -40,6 +40,13 @@ _EVALUATION_SAMPLERS = {
     "standard": Sampler(temperature=0.7, top_k=50, top_p=0.95),
     "liberal": Sampler(temperature=0.85, top_k=2000),
 }
+_DECIDING_THE_HELD_OUT_REWARD = (
+    *("reward_functions", "reward_weights", "reward_functions_checksum"),
+    *(field.name for field in dataclasses.fields(BuiltInRewards)),
+    *("rl.overlong_buffer", "rl.latency_reward", "rl.latency_reward_cap"),
+    *("eval_sampling_strategy", "num_eval_passes", "stop_strings", "stop_tokens"),
+    *("max_prefill_predict_length", "max_target_length", "fork_threads", "force_conclusion"),
+)
 _ROWS_SEARCHED = 64  # For a column that a reward function needs.
 
 
@@ -62,7 +69,8 @@ def with_rollouts(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
     built_in = BuiltInRewards(
         **{x.name: getattr(c, x.name) for x in dataclasses.fields(BuiltInRewards)}
     )
-    rewards = Rewards(_functions(c, file) if file else built_in.functions(), namespace.of(c))
+    functions = _functions(c, file) if file else built_in.functions()
+    rewards = Rewards(functions, namespace.of(c), is_processed=bool(c.dataset_processor_path))
     loaders = [loader, *([run.evaluation.loader] if run.evaluation else [])]
     for own in loaders:
         _require_columns(c, rewards, own)
@@ -92,6 +100,7 @@ def with_rollouts(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
     )
 
     def make(context: RunContext) -> GroupRollouts:
+        context.cleanup.callback(rewards.event_loop.close)
         held_out = HeldOut(evaluating(context.origin), solved) if evaluating else None
         return GroupRollouts(
             objective,
@@ -108,7 +117,10 @@ def with_rollouts(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
     # A run that resumes with other functions says so.
     keys = {**run.keys, "reward_functions_checksum": file.checksum if file else None}
     hooks: list[MakeHook] = [*run.hooks, functools.partial(_keeping_samples, run)]
-    return dataclasses.replace(run, keys=keys, hooks=hooks, rollouts=make)
+    if evaluation := run.evaluation:
+        measure = [evaluation.loader.rows.count, *(keys[x] for x in _DECIDING_THE_HELD_OUT_REWARD)]
+        evaluation = dataclasses.replace(evaluation, measure=measure)
+    return dataclasses.replace(run, keys=keys, evaluation=evaluation, hooks=hooks, rollouts=make)
 
 
 def _functions(c: Config, file: UserFile) -> list[RewardFunction]:
@@ -128,13 +140,13 @@ def _require_columns(c: Config, rewards: Rewards, loader: Loader) -> None:
     first, *others = (prompt for row in rows for prompt in row)
     columns = dict.fromkeys(name for prompt in (first, *others) for name in prompt.columns)
     for own in rewards.functions:
-        for name, parameter in inspect.signature(own.function).parameters.items():
+        parameters = inspect.signature(own.function).parameters
+        given = [*ARGUMENTS, *columns]
+        if MAXTEXTS_ARGUMENT in parameters and not rewards.is_processed:
+            given.append("question")
+        for name, parameter in parameters.items():
             is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if (
-                is_variadic
-                or parameter.default is not parameter.empty
-                or name in (*ARGUMENTS, *columns)
-            ):
+            if is_variadic or parameter.default is not parameter.empty or name in given:
                 continue
             fix = (
                 "Add that column, or rename the argument"

@@ -3,18 +3,22 @@
 import asyncio
 import copy
 import dataclasses
+import functools
 import inspect
+import json
 import math
+import numbers
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from maxtext.data.conversations import questions
 from maxtext.data.datasets.prompts import Prompt
 from maxtext.errors import UserError, shorten
 from maxtext.inference.requests import Answer
 from maxtext.io import user_code
 
-_MAXTEXTS_ARGUMENT = "tmvp_config"
+MAXTEXTS_ARGUMENT = "tmvp_config"
 
 
 class Completion(NamedTuple):
@@ -48,10 +52,18 @@ class Scores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rewards:
-    """The functions of a run. `config` is what MaxText's are given as tmvp_config."""
+    """The functions of a run.
+
+    Attributes:
+      config: what MaxText's functions are given as tmvp_config.
+      is_processed: the user's own function has made the columns, so they are passed as they are.
+      event_loop: one for all calls, as a semaphore or a client belongs to the first that uses it.
+    """
 
     functions: Sequence[RewardFunction]
     config: Any = None
+    is_processed: bool = False
+    event_loop: asyncio.Runner = dataclasses.field(default_factory=asyncio.Runner)
 
     def score(self, completions: Sequence[Completion], step: int, steps: int) -> Scores:
         """Returns each function's rewards, at a step of a run of so many steps.
@@ -61,12 +73,15 @@ class Rewards:
         """
         logged: dict[str, float] = {}
         shared = {
-            _MAXTEXTS_ARGUMENT: self.config,
+            MAXTEXTS_ARGUMENT: self.config,
             "trainer_state": types.SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": lambda name, value: logged.update({str(name): float(value)}),
             "log_extra": lambda column, values: None,  # TRL's, for a table that we do not keep.
         }
-        rewards = {own.name: _rewards(own, completions, shared) for own in self.functions}
+        rewards = {}
+        for name, function, _ in self.functions:
+            call = functools.partial(self._call, function, shared)
+            rewards[name] = _checked_rewards(name, call, completions)
         return Scores(rewards, {name: x for name, x in logged.items() if math.isfinite(x)})
 
     def totals(self, scores: Scores) -> list[float | None]:
@@ -78,15 +93,36 @@ class Rewards:
         ]
         return [sum(own) if own else None for own in terms]
 
+    def _call(
+        self,
+        function: Callable[..., Any],
+        shared: Mapping[str, Any],
+        completions: Sequence[Completion],
+    ) -> Any:
+        """Calls a function with the arguments that it takes. Any sequence is returned as a list."""
+        parameters = inspect.signature(function).parameters
+        is_maxtexts = MAXTEXTS_ARGUMENT in parameters
+        if is_maxtexts and not self.is_processed:
+            completions = list(map(_as_a_question, completions))
+        arguments = _arguments(completions, as_text=is_maxtexts) | dict(shared)
+        if not any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
+            arguments = {name: x for name, x in arguments.items() if name in parameters}
+        result = function(**arguments)
+        if inspect.iscoroutine(result):
+            result = self.event_loop.run(result)
+        if hasattr(result, "tolist"):  # An array of NumPy's, JAX's or PyTorch's.
+            return result.tolist()
+        return list(result) if isinstance(result, tuple | types.GeneratorType | map) else result
 
-def _rewards(
-    own: RewardFunction, completions: Sequence[Completion], shared: Mapping[str, Any]
+
+def _checked_rewards(
+    name: str, call: Callable[[Sequence[Completion]], Any], completions: Sequence[Completion]
 ) -> list[float | None]:
-    start = f"the reward function {own.name}"
+    start = f"the reward function {name}"
     try:
-        result = _call(own.function, completions, shared)
+        result = call(completions)
     except user_code.FAILURES as error:
-        rows = _rows(_first_to_fail(own.function, completions, shared))
+        rows = _rows(_first_to_fail(call, completions))
         raise UserError(f"{start} raised {user_code.describe(error)}, for {rows}") from None
     if not isinstance(result, list) or len(result) != len(completions):
         returned = f"{len(result)} rewards" if isinstance(result, list) else shorten(result)
@@ -96,8 +132,9 @@ def _rewards(
         )
     for completion, value in zip(completions, result, strict=True):
         if not (value is None or _is_finite(value)):
+            is_nan = isinstance(value, numbers.Real) and value != value
             raise UserError(
-                f"{start} gave {'NaN' if value != value else shorten(value)} for "
+                f"{start} gave {'NaN' if is_nan else shorten(value)} for "
                 f"{_rows([completion])}, to the completion {shorten(completion.text)}; return a "
                 "finite number, or None where it does not apply"
             )
@@ -111,20 +148,14 @@ def _is_finite(value: Any) -> bool:
         return False
 
 
-def _call(
-    function: Callable[..., Any], completions: Sequence[Completion], shared: Mapping[str, Any]
-) -> Any:
-    """Calls a function with the arguments that it takes. Any sequence is returned as a list."""
-    parameters = inspect.signature(function).parameters
-    arguments = _arguments(completions, as_text=_MAXTEXTS_ARGUMENT in parameters) | dict(shared)
-    if not any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
-        arguments = {name: x for name, x in arguments.items() if name in parameters}
-    result = function(**arguments)
-    if inspect.iscoroutine(result):
-        result = asyncio.run(result)
-    if hasattr(result, "tolist"):  # An array of NumPy's, JAX's or PyTorch's.
-        return result.tolist()
-    return list(result) if isinstance(result, tuple | types.GeneratorType | map) else result
+def _as_a_question(completion: Completion) -> Completion:
+    """Returns it with MaxText's columns: a "question", and any "answer" as a list in JSON."""
+    prompt = completion.prompt
+    question = prompt.given if isinstance(prompt.given, str) else completion.prompt_text
+    columns = {"question": question} | prompt.columns
+    if columns.get("answer") is not None:
+        columns["answer"] = json.dumps(questions.right_answers(columns["answer"]))
+    return completion._replace(prompt=prompt._replace(columns=columns))
 
 
 def _arguments(completions: Sequence[Completion], as_text: bool) -> dict[str, list[Any]]:
@@ -150,13 +181,13 @@ def _arguments(completions: Sequence[Completion], as_text: bool) -> dict[str, li
 
 
 def _first_to_fail(
-    function: Callable[..., Any], completions: Sequence[Completion], shared: Mapping[str, Any]
+    call: Callable[[Sequence[Completion]], Any], completions: Sequence[Completion]
 ) -> Sequence[Completion]:
     """Returns the first prompt's completions on which the function fails alone; else them all."""
     for place in dict.fromkeys(own.prompt.place for own in completions):
         group = [own for own in completions if own.prompt.place == place]
         try:
-            _call(function, group, shared)
+            call(group)
         except user_code.FAILURES:
             return group
     return completions

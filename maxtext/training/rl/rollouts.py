@@ -89,10 +89,12 @@ class GroupRollouts:
         assert self.held_out
         drawer, solved = self.held_out.drawer, self.held_out.solved
         drawn = drawer.draw(params, prompts.items, _EVALUATION_STEP, prompts.position).completions
-        rewards, scores = self._rewarded(drawn)
+        rewards, scores = self._rewarded(drawn, "with any steps that are left")
         is_scored = ~np.isnan(rewards)
         values = {"reward": rewards, "length": [len(own.answer.tokens) for own in drawn]}
-        values |= {f"rewards/{name}": _numbers(x) for name, x in scores.by_function.items()}
+        for name, own in scores.by_function.items():
+            values[f"rewards/{name}"] = _numbers(own)
+            values[f"rewards/{name}/count"] = [x is not None for x in own]
         if drawer.threads:
             values["critical_path"] = [own.answer.critical_path for own in drawn]
         if solved:
@@ -123,7 +125,7 @@ class GroupRollouts:
         drawn, counts = self.drawer.draw(params, prompts.items, step)
         spent[COMPILING], drawn_at = counts.compile_seconds, time.perf_counter()
         spent["perf/rollout_seconds"] = drawn_at - started - counts.compile_seconds
-        rewards, scores = self._rewarded(drawn)
+        rewards, scores = self._rewarded(drawn, "from this step")
         spent["perf/reward_seconds"] = time.perf_counter() - drawn_at
 
         of_each = self.shaping.advantages(rewards.reshape(-1, size)).ravel().tolist()
@@ -141,10 +143,11 @@ class GroupRollouts:
         self.sample = reported.fields(drawn[0].prompt_text, [x.text for x in drawn[:size]], shown)
         return made
 
-    def _rewarded(self, drawn: Sequence[Completion]) -> tuple[np.ndarray, Scores]:
+    def _rewarded(self, drawn: Sequence[Completion], going_on: str) -> tuple[np.ndarray, Scores]:
         """Returns each completion's whole reward, or NaN if it has none, and the reward's parts.
 
         Process 0 calls the functions, so they see the same batches in a job of any size.
+        `going_on` ends the message if one of them fails.
         """
         reply: dict[str, Any] = {}
         cluster.heartbeat("computing rewards")
@@ -155,7 +158,7 @@ class GroupRollouts:
                 reply["error"] = str(error)
         reply = json.loads(cluster.broadcast(json.dumps(reply).encode()))
         if "error" in reply:
-            raise SharedError(f"{reply['error']}. Mend it, and the same command goes on")
+            raise SharedError(f"{reply['error']}. Mend it, and the same command goes on {going_on}")
         scores = Scores(*reply["scores"])
         rewards = _numbers(self.rewards.totals(scores))
         added = list(map(self.shaping.additions, (own.answer for own in drawn), rewards))

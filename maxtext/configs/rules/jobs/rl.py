@@ -1,8 +1,9 @@
 """Rules for `maxtext rl`."""
 
+import re
 from collections.abc import Iterator
 
-from maxtext.configs import loader
+from maxtext.configs import data_keys, loader
 from maxtext.configs.post_training_keys import GrpoSection, section
 from maxtext.configs.rules import post_training
 from maxtext.configs.schema import Config
@@ -25,6 +26,13 @@ def obstacles(c: Config) -> Iterator[str]:
         yield "use_grpo=False is `maxtext train`; run that, or remove the key"
     if c.dataset_type in ("synthetic", "tfds"):
         yield f"dataset_type={c.dataset_type} has no prompts; set train_files, or dataset_name"
+    if c.eval_files and data_keys.takes_questions(c):
+        yield "eval_files goes with train_files; beside MaxText's data keys, give hf_eval_files"
+    if re.search(r"examples/chat_templates/\w+_rl\.json$", c.chat_template_path):
+        yield (
+            f"chat_template_path={c.chat_template_path} is a template of questions, which MaxText "
+            "no longer reads under that key; remove it, or give it as data_template_path"
+        )
     for key in "train_data_columns", "eval_data_columns":
         if len(getattr(c, key)) > 1:
             yield f"{key} takes one column, the prompt's; reward functions get all the others"
