@@ -129,7 +129,7 @@ def test_two_processes_go_on_with_the_file_of_one(unbroken, output):
 
 
 def test_a_finished_file_says_so_and_is_left_alone(finished, monkeypatch):
-    monkeypatch.delattr(generate_file, "Engine")
+    monkeypatch.delattr(generate_file, "_write_in_order")
     before = (finished / "out.jsonl").stat()
     assert "is finished: it has all 15 answers" in generate(finished).succeeded().log
     assert "max_new_tokens=256, and not 5" in generate(finished, max_new_tokens=5).refusal()

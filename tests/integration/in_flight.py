@@ -3,5 +3,5 @@
 from maxtext.cli.main import run
 from maxtext.run import runner
 
-runner._keeps_a_step_in_flight = lambda job: True
+runner._keeps_a_step_in_flight = lambda job, config: True
 run()

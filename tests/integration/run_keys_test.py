@@ -83,7 +83,7 @@ def is_summary(record):
 
 @pytest.mark.parametrize("in_flight", [False, helpers.slow(True)])
 def test_a_run_ends_at_its_target_and_stays_finished(in_flight, curve, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "_keeps_a_step_in_flight", lambda job: in_flight)
+    monkeypatch.setattr(runner, "_keeps_a_step_in_flight", lambda job, config: in_flight)
     run = helpers.Run(tmp_path).train(*EVALUATED, f"target_eval_loss={curve[4]!r}")
     assert (len(run.values()), run.saved_steps()) == (5, [0, 4])
     assert "has reached target_eval_loss" in run.log and "Finished at step 4" in run.log

@@ -117,7 +117,7 @@ def test_a_wait_for_data_is_not_counted_while_the_step_before_is_running(monkeyp
 def test_a_whole_run_is_the_same_with_a_step_in_flight(tmp_path, monkeypatch):
     keys = "steps=12", "checkpoint_period=5", "eval_interval=4", "eval_steps=1"
     plain = helpers.Run(tmp_path, "plain").train(*keys)
-    monkeypatch.setattr(runner, "_keeps_a_step_in_flight", lambda job: True)
+    monkeypatch.setattr(runner, "_keeps_a_step_in_flight", lambda job, config: True)
     ahead = helpers.Run(tmp_path, "ahead").train(*keys)
     for name in "learning/loss", "eval/avg_loss":
         assert ahead.values(name) == plain.values(name)
