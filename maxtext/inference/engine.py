@@ -164,9 +164,9 @@ class Engine:
         answer.cut(length, reason)
         for row in [row for row, own in self._running.items() if own.answer is answer]:
             self._release(row)
-        for waiting in (
-            [own for own in self._waiting if answer in own.answers] if is_waiting else ()
-        ):
+        if not is_waiting:
+            return
+        for waiting in [own for own in self._waiting if answer in own.answers]:
             waiting.answers.remove(answer)
             if not waiting.answers:
                 self._waiting.remove(waiting)

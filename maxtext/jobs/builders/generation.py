@@ -85,12 +85,9 @@ class Generation:
     def drawing(self, origin: Mapping[str, Any]) -> Drawing:
         """Returns how tokens are drawn, for weights of this origin."""
         c, tokenizer = self._config, self._tokenizer
-        is_greedy, top_p = c.decode_sampling_strategy == "greedy", c.decode_sampling_nucleus_p
-        sampler = Sampler(
-            temperature=0 if is_greedy else c.decode_sampling_temperature,
-            top_k=max(0, c.decode_sampling_top_k),
-            top_p=1 if top_p == -1 else top_p,
-        )
+        sampler = sampler_of_the_keys(c)
+        if c.decode_sampling_strategy == "greedy":
+            sampler = dataclasses.replace(sampler, temperature=0)
         return drawing_with(sampler, c, tokenizer, origin)
 
     def add_to(self, engine: AnyEngine, skipped: int = 0) -> list[Answer]:
@@ -167,6 +164,12 @@ def check_stops(c: Config, tokenizer: Tokenizer | None) -> None:
         raise UserError("stop_strings needs a tokenizer: set tokenizer_type and tokenizer_path")
     if (largest := max(c.stop_tokens or [0])) >= c.vocab_size:
         raise UserError(f"stop_tokens: token {largest} is outside vocab_size={c.vocab_size}")
+
+
+def sampler_of_the_keys(c: Config) -> Sampler:
+    """Returns the sampler with the keys' temperature, top-k and top-p, whatever the strategy."""
+    top_k, top_p = max(0, c.decode_sampling_top_k), c.decode_sampling_nucleus_p
+    return Sampler(c.decode_sampling_temperature, top_k, top_p=1 if top_p == -1 else top_p)
 
 
 def drawing_with(

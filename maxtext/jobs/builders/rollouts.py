@@ -75,13 +75,7 @@ def with_rollouts(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
     for own in loaders:
         _require_columns(c, rewards, own)
 
-    top_p = c.decode_sampling_nucleus_p
-    sampler = Sampler(
-        c.decode_sampling_temperature,
-        top_k=max(0, c.decode_sampling_top_k),
-        top_p=1 if top_p == -1 else top_p,
-        tempers_logprobs=True,
-    )
+    sampler = dataclasses.replace(generation.sampler_of_the_keys(c), tempers_logprobs=True)
     drawer = _drawer(setup, job, loader.batch_size, grpo.num_generations, sampler)
     evaluating = run.evaluation and _drawer(
         setup,
