@@ -129,7 +129,8 @@ def scored_rows(expected):
         trees.forest(*(np.array(row[x], np.int32) for x in ("tokens", "parents") if x in row))
         for row in expected["rows"]
     ]
-    return trees.pack_forests([[item] for item in forests], 128)
+    longest = max(len(item.tokens) for item in forests)
+    return trees.pack_forests([[item] for item in forests], longest + -longest % 64)
 
 
 def on_one_device(path, *arguments):

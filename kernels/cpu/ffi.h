@@ -29,6 +29,31 @@ inline Dtype ToDtype(ffi::DataType type) {
 }
 inline int Threads(const ffi::ThreadPool& pool) { return std::max<int>(1, pool.num_threads()); }
 
+// Hands out a call's arguments and then its results, and notes if one is not as expected.
+class Arrays {
+ public:
+  Arrays(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
+    for (size_t i = 0; i < arguments.size(); ++i) all_.push_back(*arguments.get<Buffer>(i));
+    for (size_t i = 0; i < results.size(); ++i) all_.push_back(**results.get<Buffer>(i));
+  }
+
+  const std::vector<Buffer>& all() const { return all_; }
+  Shape ShapeAt(size_t index) const { return index < all_.size() ? ShapeOf(all_[index]) : Shape{}; }
+  bool were_as_expected() const { return fit_ && next_ == all_.size(); }
+
+  template <class T = void>
+  T* Next(ffi::DataType type, int64_t count) {
+    fit_ = fit_ && next_ < all_.size() && all_[next_].element_type() == type &&
+           static_cast<int64_t>(all_[next_].element_count()) == count;
+    return fit_ ? static_cast<T*>(all_[next_++].untyped_data()) : nullptr;
+  }
+
+ private:
+  std::vector<Buffer> all_;
+  size_t next_ = 0;
+  bool fit_ = true;
+};
+
 inline ffi::Future Refuse(const std::string& error) {
   ffi::Promise promise;
   ffi::Future future(promise);

@@ -6,10 +6,8 @@
 
 PYBIND11_MODULE(_native, module) {
   const maxtext::Handlers groups[] = {
-      maxtext::AttentionHandlers(),
-      maxtext::DecodeHandlers(),
-      maxtext::MatmulHandlers(),
-      maxtext::RowwiseHandlers(),
+      maxtext::AttentionHandlers(), maxtext::DecodeHandlers(),  maxtext::DeltaHandlers(),
+      maxtext::MatmulHandlers(),    maxtext::RowwiseHandlers(),
   };
   for (const maxtext::Handlers& group : groups) {
     for (const auto& [name, handler] : group) {

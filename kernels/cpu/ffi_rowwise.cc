@@ -5,30 +5,6 @@
 namespace maxtext {
 namespace {
 
-// Hands out a call's arguments and then its results, and notes if one is not as expected.
-class Arrays {
- public:
-  Arrays(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
-    for (size_t i = 0; i < arguments.size(); ++i) all_.push_back(*arguments.get<Buffer>(i));
-    for (size_t i = 0; i < results.size(); ++i) all_.push_back(**results.get<Buffer>(i));
-  }
-
-  const std::vector<Buffer>& all() const { return all_; }
-  bool were_as_expected() const { return fit_ && next_ == all_.size(); }
-
-  template <class T = void>
-  T* Next(ffi::DataType type, int64_t count) {
-    fit_ = fit_ && next_ < all_.size() && all_[next_].element_type() == type &&
-           static_cast<int64_t>(all_[next_].element_count()) == count;
-    return fit_ ? static_cast<T*>(all_[next_++].untyped_data()) : nullptr;
-  }
-
- private:
-  std::vector<Buffer> all_;
-  size_t next_ = 0;
-  bool fit_ = true;
-};
-
 // The first array gives the shape. It also gives the dtype, but for the cross entropy, whose logits
 // are always float32.
 ffi::Future Call(ffi::ThreadPool pool, std::string_view kernel, float epsilon,
@@ -38,7 +14,7 @@ ffi::Future Call(ffi::ThreadPool pool, std::string_view kernel, float epsilon,
   const Kernels* kernels = FindKernels(instruction_set);
   if (!kernels) return Refuse(name + ": this CPU cannot run " + std::string(instruction_set));
   Arrays arrays(arguments, results);
-  const Shape shape = arrays.all().empty() ? Shape{} : ShapeOf(arrays.all().front());
+  const Shape shape = arrays.ShapeAt(0);
   const int64_t width = shape.size() < 2 ? 0 : shape[1] * (shape.size() > 2 ? shape[2] : 1);
   if (width == 0) return Refuse(name + ": it needs rows that are not empty");
   const ffi::DataType type =

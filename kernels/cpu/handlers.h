@@ -13,6 +13,7 @@ using Handlers = std::map<std::string, XLA_FFI_Handler*>;
 
 Handlers AttentionHandlers();
 Handlers DecodeHandlers();
+Handlers DeltaHandlers();
 Handlers MatmulHandlers();
 Handlers RowwiseHandlers();
 

@@ -17,7 +17,13 @@
 #include "kernels/cpu/paged-inl.h"
 #include "kernels/cpu/product-inl.h"
 
+#include "kernels/cpu/delta_forward-inl.h"
+
+#include "kernels/cpu/convolution-inl.h"
+#include "kernels/cpu/delta_backward-inl.h"
+
 // `Narrow` is the lane for bfloat16 operands.
 template <class Narrow>
-constexpr Kernels kKernels = {Forward<Narrow>, Backward<Narrow>, MultiplyBlockOfResult<Narrow>,
-                              RunRowwise<>, decoding::kKernels};
+constexpr Kernels kKernels = {
+    Forward<Narrow>, Backward<Narrow>,   MultiplyBlockOfResult<Narrow>,
+    RunRowwise<>,    decoding::kKernels, {deltas::RunRule, deltas::Convolve}};

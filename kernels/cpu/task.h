@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "kernels/cpu/decode_problem.h"
+#include "kernels/cpu/delta_problem.h"
 #include "kernels/cpu/problem.h"
 #include "kernels/cpu/rowwise_problem.h"
 #include "kernels/cpu/schedule.h"
@@ -57,6 +58,7 @@ struct Kernels {
   void (*multiply)(const Matmul&, const Block&, float* scratch);
   void (*rowwise)(const Rowwise&, Span rows);
   decode::Kernels decode;
+  delta::Kernels delta;
 };
 
 // Each is defined only on the architecture that has it.

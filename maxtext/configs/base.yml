@@ -104,6 +104,15 @@ attention_type: "global"
 sliding_window_size: 0
 layer_types: []
 inhomogeneous_layer_cycle_interval: 1
+partial_rotary_factor: 1.0
+gdn_num_key_heads: 16
+gdn_num_value_heads: 32
+gdn_key_head_dim: 128
+gdn_value_head_dim: 128
+gdn_conv_kernel_dim: 4
+gdn_conv_activation: silu
+use_qk_norm_in_gdn: true
+gdn_split_projections: false
 local_rope_max_timescale: -1
 scale_local_rope: null
 query_pre_attn_scalar: 0
@@ -130,6 +139,7 @@ routed_scaling_factor: 1.0
 n_routing_groups: -1
 topk_routing_group: -1
 shared_experts: 0
+shared_expert_dim: -1
 first_num_dense_layers: 0
 q_lora_rank: 0
 kv_lora_rank: 512

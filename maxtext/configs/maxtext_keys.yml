@@ -23,7 +23,8 @@ acts: [
   enable_tensorboard, enable_wandb, eval_batch_size, eval_data_columns, eval_dataset_name,
   eval_interval, eval_mode, eval_per_device_batch_size, eval_sampling_strategy, eval_split,
   eval_start_step, eval_steps, final_logits_soft_cap, first_num_dense_layers, fused_qkv,
-  gcs_metrics, global_parameter_scale, goodput_upload_interval_seconds, grad_dtype,
+  gcs_metrics, gdn_conv_kernel_dim, gdn_key_head_dim, gdn_num_key_heads, gdn_num_value_heads,
+  gdn_value_head_dim, global_parameter_scale, goodput_upload_interval_seconds, grad_dtype,
   gradient_accumulation_steps, gradient_clipping_threshold, grain_eval_files, grain_file_type,
   grain_num_threads, grain_train_files, grain_worker_count, hardware, head_dim, hf_access_token,
   hf_data_dir, hf_eval_files, hf_eval_split, hf_name, hf_path, hf_subset, hf_train_files,
@@ -42,30 +43,31 @@ acts: [
   norm_topk_prob, normalization_layer_epsilon, normalize_embedding_logits, num_batches, num_epoch,
   num_eval_passes, num_experts, num_experts_per_tok, num_slices, num_test_batches, offline_data_dir,
   opt_type, optimizer_memory_host_offload, original_max_position_embeddings, out_proj,
-  override_model_config, packing, penalty_incorrect_answer, penalty_incorrect_format,
-  per_device_batch_size, profiler, profiler_steps, prompt, pure_nnx, pure_nnx_decoder, q_lora_rank,
-  qk_nope_head_dim, qk_rope_head_dim, qkv_proj, quantization, query_proj, query_wa_proj,
-  reasoning_end_token, reasoning_start_token, reasoning_start_token_in_prompt, remat_policy,
-  reuse_example_batch, reward_exact_answer, reward_exact_format_match, reward_functions,
-  reward_functions_path, reward_partial_format_match, reward_white_space_format_match,
-  rl.epsilon_high, rl.grpo_beta, rl.grpo_epsilon, rl.loss_agg_mode, rl.loss_algo,
-  rl.num_generations, rl.num_iterations, rollout_micro_batch_size, rope_attention_scaling,
-  rope_factor, rope_interleave, rope_linear_scaling_factor, rope_max_timescale, rope_min_timescale,
-  rope_truncate, rope_type, rope_use_scale, routed_bias, routed_bias_update_rate,
-  routed_scaling_factor, routed_score_func, run_name, sa_block_kv, sa_block_kv_compute,
-  sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q, sa_block_q_dkv,
-  sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start, save_config_to_gcs,
-  scan_layers, sft_train_on_completion_only, shard_optimizer_over_data, sharding_tolerance, shardy,
-  shared_experts, skip_first_n_steps_for_profiler, skip_jax_distributed_system, skip_step_interval,
-  skip_step_on_spikes, skip_step_scaling_factor, sliding_window_size, solution_end_token,
-  solution_start_token, sparse_matmul, steps, stop_strings, student_overrides, system_prompt,
-  target_eval_loss, teacher_overrides, test_batch_start_index, tokenize_eval_data,
-  tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group, train_data_columns,
-  train_fraction, train_micro_batch_size, train_split, trainable_parameters_mask,
-  trainable_position_size, use_chat_template, use_dpo, use_grpo, use_iota_embed, use_post_attn_norm,
-  use_post_ffw_norm, use_qk_norm, use_sft, use_truncation, use_tunix_gradient_accumulation,
-  v_head_dim, value_proj, vocab_size, wandb_project_name, wandb_run_name, warmup_steps_fraction,
-  weight_dtype, wsd_decay_steps_fraction, wsd_decay_style, z_loss_multiplier,
+  override_model_config, packing, partial_rotary_factor, penalty_incorrect_answer,
+  penalty_incorrect_format, per_device_batch_size, profiler, profiler_steps, prompt, pure_nnx,
+  pure_nnx_decoder, q_lora_rank, qk_nope_head_dim, qk_rope_head_dim, qkv_proj, quantization,
+  query_proj, query_wa_proj, reasoning_end_token, reasoning_start_token,
+  reasoning_start_token_in_prompt, remat_policy, reuse_example_batch, reward_exact_answer,
+  reward_exact_format_match, reward_functions, reward_functions_path, reward_partial_format_match,
+  reward_white_space_format_match, rl.epsilon_high, rl.grpo_beta, rl.grpo_epsilon, rl.loss_agg_mode,
+  rl.loss_algo, rl.num_generations, rl.num_iterations, rollout_micro_batch_size,
+  rope_attention_scaling, rope_factor, rope_interleave, rope_linear_scaling_factor,
+  rope_max_timescale, rope_min_timescale, rope_truncate, rope_type, rope_use_scale, routed_bias,
+  routed_bias_update_rate, routed_scaling_factor, routed_score_func, run_name, sa_block_kv,
+  sa_block_kv_compute, sa_block_kv_dkv, sa_block_kv_dkv_compute, sa_block_kv_dq, sa_block_q,
+  sa_block_q_dkv, sa_block_q_dq, save_checkpoint_on_completion, save_checkpoint_on_start,
+  save_config_to_gcs, scan_layers, sft_train_on_completion_only, shard_optimizer_over_data,
+  sharding_tolerance, shardy, shared_experts, skip_first_n_steps_for_profiler,
+  skip_jax_distributed_system, skip_step_interval, skip_step_on_spikes, skip_step_scaling_factor,
+  sliding_window_size, solution_end_token, solution_start_token, sparse_matmul, steps, stop_strings,
+  student_overrides, system_prompt, target_eval_loss, teacher_overrides, test_batch_start_index,
+  tokenize_eval_data, tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group,
+  train_data_columns, train_fraction, train_micro_batch_size, train_split,
+  trainable_parameters_mask, trainable_position_size, use_chat_template, use_dpo, use_grpo,
+  use_iota_embed, use_post_attn_norm, use_post_ffw_norm, use_qk_norm, use_qk_norm_in_gdn, use_sft,
+  use_truncation, use_tunix_gradient_accumulation, v_head_dim, value_proj, vocab_size,
+  wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction,
+  wsd_decay_style, z_loss_multiplier,
 ]
 
 # They cannot change results or lose data here: accepted at any value, and named once in the log,
@@ -795,7 +797,6 @@ refused:
     keys:
       use_untrainable_positional_embedding: false
       nope_layer_interval: -1
-      partial_rotary_factor: 1.0
       global_rope_max_timescale: -1
       global_rope_proportion: 0.25
       local_rope_proportion: 1.0
@@ -832,12 +833,6 @@ refused:
       compress_ratios: []
       compressed_rope_max_timescale: 160000
       temperature_tuning: false
-      gdn_conv_kernel_dim: 4
-      gdn_key_head_dim: 128
-      gdn_value_head_dim: 128
-      gdn_num_key_heads: 16
-      gdn_num_value_heads: 32
-      use_qk_norm_in_gdn: true
       mhc_expansion_rate: 1
       sinkhorn_iterations: 20
       enable_mhc_lite: false

@@ -81,16 +81,18 @@ MODELS = {
     "qwen3-30b-a3b-base": Model("qwen3-30b-a3b-base", "Qwen/Qwen3-30B-A3B-Base"),
     "qwen3-235b-a22b": Model("qwen3-235b-a22b", "Qwen/Qwen3-235B-A22B-Thinking-2507"),
     "qwen3-480b-a35b": Model("qwen3-480b-a35b", "Qwen/Qwen3-Coder-480B-A35B-Instruct"),
+    "qwen3-next-80b-a3b": Model("qwen3-next-80b-a3b", "Qwen/Qwen3-Next-80B-A3B-Instruct"),
     # Their text models, which MaxText runs with use_multimodal=False.
     "qwen3-vl-30b-a3b": Model("qwen3-vl-30b-a3b", "Qwen/Qwen3-VL-30B-A3B-Instruct"),
     "qwen3-omni-30b-a3b": Model("qwen3-omni-30b-a3b", "Qwen/Qwen3-Omni-30B-A3B-Instruct"),
+    "qwen3.5-35b-a3b": Model("qwen3.5-35b-a3b", "Qwen/Qwen3.5-35B-A3B"),
+    "qwen3.5-397b-a17b": Model("qwen3.5-397b-a17b", "Qwen/Qwen3.5-397B-A17B"),
 }
 # MaxText's other models, by a pattern for the start of their names. The first match counts.
 _LACKING = {
     "gemma4": "a Gemma 4 model",
     "olmo": "an OLMo model",
     "qwen3-(vl|omni)": "a multimodal model",
-    r"qwen3(-next|\.5)": "a hybrid with delta nets",
     r"deepseek(3\.2|4|-custom)": "a DeepSeek with sparse attention",
     "llama4": "a Llama 4 model",
     "envy|qwen3-custom": "an experimental model",

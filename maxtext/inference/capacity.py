@@ -37,12 +37,14 @@ class Capacity:
       pages: of the cache, with the scrap page.
       row_pages: the length of a row's page table.
       buckets: the sizes that are compiled.
+      kept_states: more rows, each with one more page, for what `kept_states.py` keeps.
     """
 
     rows: int
     pages: int
     row_pages: int
     buckets: Buckets = ON_A_CPU
+    kept_states: int = 0
 
     @classmethod
     def for_requests(
@@ -58,17 +60,28 @@ class Capacity:
         buckets = ON_A_CPU if jax.default_backend() == "cpu" else ON_ACCELERATORS
         return cls(rows, 1 + pages, row_pages, buckets)
 
-    def with_threads(self, rows: int) -> "Capacity":
+    def with_threads(self, rows: int, shares_prefixes: bool = True) -> "Capacity":
         """Returns a capacity in which these answers' threads run side by side, up to `rows`.
 
-        Threads share their answer's limit, so each needs only the pages at its own two ends.
+        Threads share their answer's limit, so each needs only the pages at its own two ends. If
+        pages do not hold all of a prefix, the threads start from a state that is kept.
         """
         rows = min(rows, _THREADS * self.rows)
-        return dataclasses.replace(self, rows=rows, pages=self.pages + 3 * rows)
+        kept = 0 if shares_prefixes else rows
+        return dataclasses.replace(self, rows=rows, pages=self.pages + 3 * rows, kept_states=kept)
+
+    def with_rows(self, rows: int) -> "Capacity":
+        """Returns the capacity for fewer answers at once."""
+        return dataclasses.replace(self, rows=rows, kept_states=min(rows, self.kept_states))
+
+    @property
+    def cache_size(self) -> tuple[int, int]:
+        """All of the cache's pages and rows."""
+        return self.pages + self.kept_states, self.spare_row + 1 + self.kept_states
 
     @property
     def spare_row(self) -> int:
-        """The cache's last row, which is never decoded. It holds a prompt that waits to fork."""
+        """The row after those that are decoded. It holds a prompt that waits to fork."""
         return self.rows
 
     def rows_for(self, active: int) -> int:

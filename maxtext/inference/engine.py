@@ -18,6 +18,7 @@ from maxtext.errors import Overflow
 from maxtext.inference import chunks, programs
 from maxtext.inference.capacity import Capacity, fewest_pages, pages_of_an_answer
 from maxtext.inference.decoder import PAGE, Decoder, Weights
+from maxtext.inference.kept_states import KeptStates, Place
 from maxtext.inference.pages import SCRAP, Pages
 from maxtext.inference.requests import Answer, FinishReason, Request
 from maxtext.inference.sampling import Sampler, answer_key
@@ -69,6 +70,11 @@ class Running:
     pages: list[int]
     key: int
 
+    @property
+    def cached_tokens(self) -> list[int]:
+        """The tokens that the row has in the cache: all but the last that was drawn."""
+        return [*self.answer.request.prompt, *self.answer.tokens][:-1]
+
 
 def shares_prefixes(decoder: Decoder) -> bool:
     """Returns whether pages hold all of a prefix: no layer keeps a state for each row."""
@@ -80,8 +86,8 @@ class Engine:
 
     Call `generate`; or `add` and `advance` in any order, to stream or to react to what is drawn.
     The pages of a finished answer stay until their room is needed, so a request that continues it,
-    such as a later turn, prefills only the rest. For new weights, make a new engine.
-    The mesh must be current.
+    such as a later turn, prefills only the rest. If a layer keeps a state for each row, that holds
+    only with `Capacity.kept_states`. For new weights, make a new engine. The mesh must be current.
     """
 
     def __init__(
@@ -91,8 +97,9 @@ class Engine:
         self._decoder, self._weights = decoder, weights
         self._capacity, self._drawing = capacity, drawing
         self._shares_prefixes = shares_prefixes(decoder)
-        self._cache = decoder.empty_cache(capacity.pages, capacity.spare_row + 1)
+        self._cache = decoder.empty_cache(*capacity.cache_size)
         self._pages = Pages(capacity.pages, PAGE)
+        self._kept = KeptStates(capacity)
         self._running: dict[int, Running] = {}  # By row.
         self._waiting = collections.deque[_Waiting]()
         self._requests, self._compiled = 0, set[tuple[Any, int]]()
@@ -204,16 +211,29 @@ class Engine:
           What to copy once the prompt is prefilled.
         """
         tokens = waiting.request.prompt[:-1]
-        found = self._pages.find(tokens)
+        start, found, kept = self._cached_start(tokens)
         new = -(-len(tokens) // PAGE) - len(found)
         left = self._pages.available - self._pages.unheld(found) - new
         if not (count := self._answers_that_fit(waiting, len(free), left)):
             return []
         waiting.pages = self._pages.share(found) + self._pages.allocate(new)
-        self._publish(tokens, waiting.pages)
+        if self._shares_prefixes:
+            self._pages.publish(tokens, waiting.pages)
         row = free[count - 1] if count == len(waiting.answers) else self._capacity.spare_row
-        pieces.append(chunks.Piece(tokens, len(found) * PAGE, len(tokens), row, waiting.pages))
+        if kept:
+            pages = (kept.page, waiting.pages[len(found)]) if start % PAGE else (SCRAP, SCRAP)
+            self._fork([(kept.row, row, *pages)])
+        pieces.append(chunks.Piece(tokens, start, len(tokens), row, waiting.pages))
         return [self._start(waiting, row, free.pop(0)) for _ in range(count)]
+
+    def _cached_start(self, tokens: Sequence[int]) -> tuple[int, list[int], Place | None]:
+        """Returns how many of the tokens need no prefill, their full pages, and any kept state."""
+        if self._shares_prefixes:
+            found = self._pages.find(tokens)
+            return len(found) * PAGE, found, None
+        place, length = self._kept.find(tokens) or (None, 0)
+        found = self._pages.find(tokens[:length])
+        return (length, found, place) if len(found) == length // PAGE else (0, [], None)
 
     def _answers_that_fit(self, waiting: _Waiting, rows: int, pages: int) -> int:
         """Returns how many of the answers can start with so many free rows and pages."""
@@ -293,17 +313,21 @@ class Engine:
             elif len(answer.tokens) == answer.request.max_new_tokens:
                 answer.finish_reason = "length"
             if answer.finish_reason:
+                self._keep_state(row)
                 self._release(row)
             grown.append(answer)
         self.counts.drawn_tokens += int(drawn.counts.sum())
         self.counts.steps += int(drawn.counts.max())
         return grown
 
+    def _keep_state(self, row: int) -> None:
+        own = self._running[row]
+        if place := self._kept.keep(own.cached_tokens):
+            full, rest = divmod(len(own.cached_tokens), PAGE)
+            pages = (own.pages[full], place.page) if rest else (SCRAP, SCRAP)
+            self._fork([(row, place.row, *pages)])
+
     def _release(self, row: int) -> None:
         own = self._running.pop(row)
-        self._publish([*own.answer.request.prompt, *own.answer.tokens][:-1], own.pages)
+        self._pages.publish(own.cached_tokens, own.pages)
         self._pages.release(own.pages)
-
-    def _publish(self, tokens: Sequence[int], pages: Sequence[int]) -> None:
-        if self._shares_prefixes:
-            self._pages.publish(tokens, pages)

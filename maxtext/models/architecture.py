@@ -24,6 +24,7 @@ from maxtext.keys import (
 
 MAX_LAYERS = 4096
 MAX_EXPERTS = 2**14
+MAX_TAPS = 64
 ExpertCount = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 Activation = Literal["silu", "gelu", "exact_gelu", "relu", "sigmoid", "linear"]
 # The families in which one of MaxText's layers is several blocks.
@@ -192,10 +193,28 @@ class Architecture(CommonKeys):
     """Architecture (recorded in our checkpoints)"""
 
     # A family lists those of the keys below that it reads. It is refused the others.
-    layer_types: list[Literal["sliding_attention", "full_attention"]]
-    """For each block, whether it has the window. Empty: as is usual in the family."""
+    layer_types: list[Literal["sliding_attention", "full_attention", "linear_attention"]]
+    """Each block's mixer: with the window, without it, or a delta net. Empty: the family's way."""
     inhomogeneous_layer_cycle_interval: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-    """Blocks in each turn of gpt_oss's scan. 1 finds the shortest cycle."""
+    """Blocks in a turn of the scan; in gpt_oss, 1 finds them. A hybrid's last has attention."""
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)]
+    """The share of a head, at its start, that is rotated in a hybrid's attention."""
+    gdn_num_key_heads: Heads
+    """Heads of the queries and keys, in a gated delta net. They must divide the value heads."""
+    gdn_num_value_heads: Heads
+    """Its value heads, of which each has a state."""
+    gdn_key_head_dim: Width
+    """The size of one of its queries or keys."""
+    gdn_value_head_dim: Width
+    """The size of one of its values."""
+    gdn_conv_kernel_dim: Annotated[int, Field(gt=0, le=MAX_TAPS)]
+    """Tokens that its convolution sees: a token, and its nearest ancestors."""
+    gdn_conv_activation: Activation
+    """What follows that convolution."""
+    use_qk_norm_in_gdn: bool
+    """Give its queries and keys a length of 1."""
+    gdn_split_projections: bool
+    """In qwen3_5, four matrices make its inputs, as in transformers. MaxText has two."""
     local_rope_max_timescale: Annotated[float, Field(ge=-1)]
     """The theta of Gemma's layers with a window; -1 for rope_max_timescale."""
     scale_local_rope: bool | None
@@ -227,13 +246,13 @@ class Architecture(CommonKeys):
     num_experts_per_tok: ExpertCount
     """How many of them each token takes."""
     base_moe_mlp_dim: Annotated[int, Field(ge=-1, le=2**20)]
-    """Width of an expert, for qwen3_moe and deepseek. The other mixtures take base_mlp_dim."""
+    """Width of an expert, for Qwen's mixtures and deepseek. The others take base_mlp_dim."""
     renormalize_routing: bool | None
     """Divide the chosen experts' scores by their sum. Empty: as MaxText does for the family."""
     norm_topk_prob: bool
     """True divides by that sum, whatever renormalize_routing says. False changes nothing."""
     mlp_only_layers: list[Annotated[int, Field(ge=0, lt=MAX_LAYERS)]]
-    """In qwen3_moe, the layers, from 0, that have an MLP of base_mlp_dim and no experts."""
+    """In qwen3_moe and qwen3_next, the layers, from 0, with an MLP of base_mlp_dim instead."""
     routed_bias: bool
     """The router has a bias. In deepseek it only steers the choice, and has no gradient."""
     mlp_bias: bool
@@ -247,7 +266,9 @@ class Architecture(CommonKeys):
     topk_routing_group: SizeOrAuto
     """A token takes its experts from the best so many groups."""
     shared_experts: Annotated[int, Field(ge=0, le=MAX_EXPERTS)]
-    """Every token also takes an MLP as wide as so many experts."""
+    """Every token also takes an MLP as wide as so many experts. A hybrid always has one."""
+    shared_expert_dim: Annotated[SizeOrAuto, Field(le=2**20)]
+    """The width of a hybrid's shared expert; -1 for that of the others."""
     first_num_dense_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)]
     """So many layers, at the start, have an MLP of base_mlp_dim and no experts."""
     q_lora_rank: Annotated[int, Field(ge=0, le=2**20)]

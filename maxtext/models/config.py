@@ -57,6 +57,7 @@ class Group:
         their blocks in one sequence.
       is_stacked: false for a single pass through the cycle, which is never scanned.
       is_one_layer: the cycle's blocks lie side by side as one layer, so their names must differ.
+      block_name: if given, the cycle's block J lies under NAME_J, even if it is the only one.
     """
 
     name: str
@@ -65,6 +66,7 @@ class Group:
     unscanned_name: str | None = None
     is_stacked: bool = True
     is_one_layer: bool = False
+    block_name: str | None = None
 
     @property
     def layers(self) -> int:

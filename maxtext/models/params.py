@@ -9,7 +9,7 @@ them, and they seed the initial weights. For a group of blocks that is named GRO
 
 A group that `is_one_layer` has all the blocks of its cycle at decoder/GROUP, or for repeat I at
 decoder/GROUP_I. One that is not `is_stacked` has its block J at decoder/GROUP/layers_J in a scanned
-model, with no layer axis.
+model, with no layer axis. One with a `block_name` has that in place of "layers".
 """
 
 import collections
@@ -275,10 +275,11 @@ def _stacks_by_group(groups: Sequence[Group]) -> Iterator[list[Stack]]:
         path, name = f"{_DECODER}/{group.name}", group.unscanned_name or group.name
         places = 1 if group.is_one_layer else len(group.cycle)  # That a repeat takes in the tree.
         first, end = numbers_taken[name], numbers_taken[name] + places * group.repeats
+        is_flat = places == 1 and group.is_stacked and not group.block_name
         yield [
             Stack(
                 block,
-                path if places == 1 and group.is_stacked else f"{path}/layers_{j}",
+                path if is_flat else f"{path}/{group.block_name or 'layers'}_{j}",
                 tuple(range(first_layer + j, first_layer + group.layers, len(group.cycle))),
                 tuple(f"{_DECODER}/{name}_{i}" for i in range(first + j % places, end, places)),
                 group.is_stacked,

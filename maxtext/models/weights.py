@@ -25,6 +25,7 @@ class Role(enum.Enum):
     EMBEDDING = enum.auto()  # The table of tokens, which is also the head if that is tied.
     POSITIONS = enum.auto()  # A learned table of positions.
     HEAD = enum.auto()  # The kernel that makes the logits.
+    FILTER = enum.auto()  # Of a convolution that keeps its channels apart: [taps, 1, channels].
     NORM = enum.auto()
     BIAS = enum.auto()
     ADAPTER = enum.auto()  # Either of LoRA's two matrices.

@@ -42,10 +42,11 @@ def test_log_probabilities_loss_and_gradients(folder):
 
     # An export's names may start otherwise than the folder's, as "transformer.wte.weight" does.
     tensors = dict(Exporter(model, setup.config).tensors(gradients))
-    first = min(expected["grad_norms"])
+    theirs = {name.replace("language_model.", ""): x for name, x in expected["grad_norms"].items()}
+    first = min(theirs)
     prefix = next(name for name in tensors if name.endswith(first)).removesuffix(first)
     norms = {name.removeprefix(prefix): np.linalg.norm(x) for name, x in tensors.items()}
-    assert norms == pytest.approx(expected["grad_norms"], rel=TOLERANCE)
+    assert norms == pytest.approx(theirs, rel=TOLERANCE)
 
 
 @each_family

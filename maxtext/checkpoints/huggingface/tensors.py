@@ -47,7 +47,7 @@ class Tensor:
             return ours if self.stored.inputs_first else ours[::-1]
         if weight.role in (Role.EMBEDDING, Role.POSITIONS) or weight.axes[0] == "expert":
             return [[axis] for axis in axes]
-        return [axes]
+        return [[axis] for axis in reversed(axes)] if weight.role is Role.FILTER else [axes]
 
     @property
     def order(self) -> list[int]:

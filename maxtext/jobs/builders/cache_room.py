@@ -55,13 +55,16 @@ def fitted_capacity(
     Raises:
       UserError: if one answer alone does not fit. `places` name the requests for its message.
     """
+    wanted = Capacity.for_requests(requests, rows, shares_prefixes(decoder))
+    wanted = wanted.with_threads(rows, shares_prefixes(decoder)) if forks else wanted
+
+    def smaller(pages: int, rows: int) -> Capacity:
+        return dataclasses.replace(wanted.with_rows(rows), pages=pages)
 
     def size(pages: int, rows: int) -> int:
         logits = rows * decoder.model.config.vocab_size * _BYTES_OF_A_LOGIT
-        return decoder.cache_bytes(pages, rows + 1) + logits
+        return decoder.cache_bytes(*smaller(pages, rows).cache_size) + logits
 
-    wanted = Capacity.for_requests(requests, rows, shares_prefixes(decoder))
-    wanted = wanted.with_threads(rows) if forks else wanted
     if (wanted_size := size(wanted.pages, wanted.rows)) <= room:
         return wanted
     place, longest = max(zip(places, requests, strict=True), key=lambda own: fewest_pages(own[1]))
@@ -82,7 +85,7 @@ def fitted_capacity(
             f"{_amount(wanted_size)} of each device, which has {_amount(room)} for them. Answers "
             f"wait for room in a cache of {(pages - 1) * PAGE:,} tokens"
         )
-    return dataclasses.replace(wanted, rows=rows, pages=pages)
+    return smaller(pages, rows)
 
 
 def _amount(size: float) -> str:

@@ -151,6 +151,9 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
         attention,
         "C++ kernel" if matmul.on_single_cpu() and not c.quantization else "XLA",
     )
+    remarks = (own.block.mixer.kernel_remark(model.config.options) for own in model.stacking.stacks)
+    for remark in dict.fromkeys(filter(None, remarks)):
+        log.info("%s", remark)
     if model.config.decoder.mixtures:
         log.info("experts: the grouped matmul's %s backend", _experts_backend(model))
     if (policy := model.config.remat) and policy.on_host and device.platform == "cpu":

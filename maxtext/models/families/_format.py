@@ -215,10 +215,14 @@ def export_attention(attention: AttentionConfig, name: str, x: np.ndarray) -> np
     return x
 
 
-def export_final_norm(a: Architecture, name: str, x: np.ndarray) -> np.ndarray:
+def export_final_norm(
+    a: Architecture, name: str, x: np.ndarray, adds_one: bool = False
+) -> np.ndarray:
     """Puts a tied head's normalisation into the final norm. Other weights stay as they are."""
     is_normalized = a.logits_via_embedding and a.normalize_embedding_logits
-    return x * a.width**-0.5 if is_normalized and name == params.FINAL_NORM else x
+    if not is_normalized or name != params.FINAL_NORM:
+        return x
+    return (x + 1) * a.width**-0.5 - 1 if adds_one else x * a.width**-0.5
 
 
 def refuse_export(a: Architecture, **is_unsupported: Any) -> None:

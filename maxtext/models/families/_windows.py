@@ -32,6 +32,11 @@ def every(period: int, layers: int) -> list[str]:
 
 def blocks_by_type(a: Architecture, block: BlockConfig, **local: Any) -> dict[str, BlockConfig]:
     """Returns the block for each layer type. `local` changes more of a windowed one's attention."""
+    if other := set(a.layer_types) - {GLOBAL, LOCAL}:
+        raise UserError(
+            f"layer_types has {other.pop()}, and decoder_block={a.decoder_block} takes only "
+            f"{LOCAL} and {GLOBAL}"
+        )
     if a.attention_type != "global":
         raise UserError(
             f"attention_type={a.attention_type} is for a window on every layer, and here only "
@@ -74,12 +79,14 @@ def _repeats(blocks: tuple[BlockConfig, ...], size: int) -> int:
     return count
 
 
-def read_types(settings: Settings, usual: list[str]) -> list[str]:
+def read_types(
+    settings: Settings, usual: list[str], known: Sequence[str] = (GLOBAL, LOCAL)
+) -> list[str]:
     """Returns the layer_types of a config.json, or else the usual ones for its other settings."""
     if not isinstance(kinds := settings.get("layer_types", usual), list):
         raise ValueError(f"layer_types={shorten(kinds)} must be a list")
     for kind in kinds:
-        require_one_of("layer_types", kind, [GLOBAL, LOCAL])
+        require_one_of("layer_types", kind, known)
     if len(kinds) != len(usual):
         raise ValueError(
             f"layer_types has {len(kinds)} entries, for num_hidden_layers={len(usual)}"

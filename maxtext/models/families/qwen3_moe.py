@@ -17,22 +17,27 @@ def decoder(a: Architecture) -> DecoderConfig:
     """Returns the layers. Those in mlp_only_layers have an MLP of base_mlp_dim."""
     if a.base_moe_mlp_dim < 1:
         raise UserError("decoder_block=qwen3_moe needs base_moe_mlp_dim, the width of an expert")
-    dense_layers = set(a.mlp_only_layers)
-    if max(dense_layers, default=0) >= a.layers:
-        raise UserError(
-            f"mlp_only_layers={shorten(a.mlp_only_layers)}: the layers are numbered from 0 to "
-            f"{a.layers - 1}; remove the others, or raise base_num_decoder_layers"
-        )
+    without_experts = dense_layers(a)
     dense = _standard.llama_block(a, _standard.Traits(), output_dropout=False)
     sparse = dataclasses.replace(
         dense,
         feed_forward=_standard.mixture(a, a.expert_width),
         feed_forward_names=Names(_BLOCK, dense.feed_forward_names.pre_norm),
     )
-    if not dense_layers:
+    if not without_experts:
         return _standard.repeated(a, sparse)
-    blocks = [dense if layer in dense_layers else sparse for layer in range(a.layers)]
+    blocks = [dense if layer in without_experts else sparse for layer in range(a.layers)]
     return DecoderConfig(_windows.groups(blocks), dense.norm)
+
+
+def dense_layers(a: Architecture) -> set[int]:
+    """Returns mlp_only_layers. Raises UserError if the model lacks one of them."""
+    if max(a.mlp_only_layers, default=0) >= a.layers:
+        raise UserError(
+            f"mlp_only_layers={shorten(a.mlp_only_layers)}: the layers are numbered from 0 to "
+            f"{a.layers - 1}; remove the others, or raise base_num_decoder_layers"
+        )
+    return set(a.mlp_only_layers)
 
 
 class Qwen3MoeFormat(mixtral.MixtralFormat):
@@ -63,7 +68,7 @@ class Qwen3MoeFormat(mixtral.MixtralFormat):
             "use_qk_norm": True,
             "base_moe_mlp_dim": settings["moe_intermediate_size"],
             "renormalize_routing": _format.read_flag(settings, "norm_topk_prob"),
-            "mlp_only_layers": _dense_layers(settings),
+            "mlp_only_layers": read_dense_layers(settings),
         }
 
     def window(self, settings: Settings) -> int:
@@ -81,7 +86,7 @@ class Qwen3MoeFormat(mixtral.MixtralFormat):
         }
 
 
-def _dense_layers(settings: Settings) -> list[int]:
+def read_dense_layers(settings: Settings) -> list[int]:
     """Returns the layers that either mlp_only_layers or decoder_sparse_step gives no experts."""
     require_sizes(settings, "decoder_sparse_step", most=MAX_LAYERS)
     listed, step = settings.get("mlp_only_layers", []), settings.get("decoder_sparse_step", 1)

@@ -149,21 +149,30 @@ class Attention(nnx.Module):
         self.out = Dense(heads, embed, options, bias=config.out_bias)
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
-        q, k, v = self._project(x, context)
+        q, k, v, projected = self._project(x, context)
         y = sharded_attention(
             q, k, v, self._masking(context), self.kernel_options, self.backend, sinks=self._sinks()
         )
-        return checkpoint_name(self.out(y), "out_proj"), {}
+        return checkpoint_name(self._output(y, projected), "out_proj"), {}
 
     def decode(
         self, x: jax.Array, context: Context, cache: Cache, layer: jax.Array
     ) -> tuple[jax.Array, Cache]:
         """Writes the keys and values of x into the cache, and attends to each token's row."""
         assert context.place is not None
-        q, k, v = (y.reshape(-1, *y.shape[2:]) for y in self._project(x, context))
+        *heads, projected = self._project(x, context)
+        q, k, v = (y.reshape(-1, *y.shape[2:]) for y in heads)
         rule = kv_cache.Rule(self.kernel_options, self.backend, self.config.window, self._sinks())
         y, cache = cache.attend(layer, q, k, v, context.place, rule)
-        return self.out(y.reshape(*x.shape[:2], *y.shape[1:])), cache
+        return self._output(y.reshape(*x.shape[:2], *y.shape[1:]), projected), cache
+
+    def _queries(self, projected: jax.Array) -> jax.Array:
+        """Returns the queries in the output of their projection, where a subclass may have more."""
+        return projected
+
+    def _output(self, y: jax.Array, projected: jax.Array) -> jax.Array:
+        """Returns the layer's output for that of the heads, and that of the queries' projection."""
+        return self.out(y)
 
     def _masking(self, context: Context) -> Masking:
         if not self.config.has_window(context.mask.shape[1]):
@@ -175,19 +184,20 @@ class Attention(nnx.Module):
     def _sinks(self) -> jax.Array | None:
         return self.sinks[...].astype(jnp.float32) if self.config.sinks else None
 
-    def _project(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns q [B, T, H, D], and k and v [B, T, K, D]."""
+    def _project(self, x: jax.Array, context: Context) -> tuple[jax.Array, ...]:
+        """Returns q [B, T, H, D], k and v [B, T, K, D], and the output of q's projection."""
         if self.config.fused_qkv:
             projections = jnp.unstack(checkpoint_name(self.qkv_proj(x), "qkv_proj"), axis=2)
         else:
             projections = tuple(apply_each([self.query, self.key, self.value], x))
-        q, k, v = (
+        projected, k, v = (
             checkpoint_name(axes.constrain(y, "batch", "length", "heads", None), name)
             for y, name in zip(projections, ("query_proj", "key_proj", "value_proj"), strict=True)
         )
+        q = self._queries(projected)
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if self.config.rope:
             rotate = context.prepared
             q, k = rotate(q), rotate(k)
-        return q, k, v
+        return q, k, v, projected

@@ -141,5 +141,9 @@ class MixerConfig(LayerConfig):
         """
         return None
 
+    def kernel_remark(self, options: LayerOptions) -> str:
+        """Returns a line for the log about a kernel of its own, beside the attention op's."""
+        return ""
+
     def check_mesh(self) -> None:
         """Raises UserError if the mixer cannot be sharded over the current mesh."""

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import router
-from maxtext.models.layers.base import LOAD, Context, LayerConfig, LayerOptions, Load, RowLosses
+from maxtext.models.layers.base import (
+    LOAD,
+    Context,
+    Layer,
+    LayerConfig,
+    LayerOptions,
+    Load,
+    RowLosses,
+)
+from maxtext.models.layers.dense import Dense
 from maxtext.models.layers.experts import Experts, ExpertsConfig
 from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.router import Router, RouterConfig
@@ -66,7 +75,7 @@ class SharedMixtureConfig(LayerConfig):
     def routed_experts(self) -> int:
         return self.routed.routed_experts
 
-    def build(self, width: int, options: LayerOptions) -> "SharedMixture":
+    def build(self, width: int, options: LayerOptions) -> Layer:
         return SharedMixture(self, width, options)
 
     def multiply_adds(self, width: int, length: int) -> float:
@@ -85,3 +94,27 @@ class SharedMixture(nnx.Module):
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
         y, losses = self.MoeBlock_0(x, context)
         return y + self.shared_experts(x, context)[0] if self.has_shared else y, losses
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedMixtureConfig(SharedMixtureConfig):
+    """A mixture, beside an MLP that every token takes as far as a gate of its own says."""
+
+    shared: MlpConfig
+
+    def build(self, width: int, options: LayerOptions) -> Layer:
+        return GatedMixture(self, width, options)
+
+
+class GatedMixture(nnx.Module):
+    """Adds the output of the shared MLP, times the sigmoid of its gate, to the mixture's."""
+
+    def __init__(self, config: GatedMixtureConfig, width: int, options: LayerOptions) -> None:
+        self.routed_experts = config.routed.build(width, options)
+        self.shared_expert = config.shared.build(width, options)
+        self.shared_expert_gate = Dense({"embed": width}, {None: 1}, options, truncated=True)
+
+    def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, RowLosses]:
+        y, losses = self.routed_experts(x, context)
+        gate = jax.nn.sigmoid(self.shared_expert_gate(x))
+        return y + gate * self.shared_expert(x, context)[0], losses

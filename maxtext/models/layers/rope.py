@@ -86,18 +86,21 @@ class RopeConfig:
     interleaved: bool = False  # A pair is elements 2i and 2i + 1; else i and i + D / 2.
     scaling: Scaling | None = None
     magnitude: float = 1.0  # Multiplies cos and sin, and so both queries and keys.
+    share: float = 1.0  # Only so much of a head, at its start, is rotated.
 
 
 @struct.dataclass
 class Rotation:
     """The rotary tables for a batch's positions. They are made once, and shared by layers."""
 
-    cos: jax.Array  # [B, T, 1, D / 2]
+    cos: jax.Array  # [B, T, 1, R / 2], for the first R elements of a head.
     sin: jax.Array
     interleaved: bool = struct.field(pytree_node=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Rotates queries or keys, [B, T, heads, D], in float32."""
+        if (rotated := 2 * self.cos.shape[-1]) < x.shape[-1]:
+            return jnp.concatenate([self(x[..., :rotated]), x[..., rotated:]], -1)
         if on_single_cpu() and not self.interleaved:
             cos, sin = (table.reshape(-1, table.shape[-1]) for table in (self.cos, self.sin))
             return cpu_rowwise.rotate(x.reshape(-1, *x.shape[2:]), cos, sin).reshape(x.shape)
@@ -111,7 +114,8 @@ class Rotation:
 def rotation(config: RopeConfig, head_size: int, positions: jax.Array) -> Rotation:
     """Returns the tables for positions [B, T]."""
     ratio = config.max_timescale / config.min_timescale
-    frequency = 1 / (config.min_timescale * ratio ** (np.arange(0, head_size, 2) / head_size))
+    rotated = int(head_size * config.share)
+    frequency = 1 / (config.min_timescale * ratio ** (np.arange(0, rotated, 2) / rotated))
     if scaling := config.scaling:
         kept = scaling.kept(frequency, config.max_timescale)
         frequency = kept * frequency + (1 - kept) * frequency / scaling.factor

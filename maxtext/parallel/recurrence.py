@@ -1,0 +1,33 @@
+"""A recurrence along the rows, on each device's own rows and heads.
+
+A state runs along all of a row, so the devices that share a row under `context` trade their parts
+of it for parts of its heads, as attention does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from maxtext.parallel import axes
+
+HEAD_AXES = "tensor", "context"
+
+
+def on_own_heads(
+    function: Callable[[Any, Any, Any], jax.Array], tokens: Any, weights: Any, forest: Any
+) -> jax.Array:
+    """Returns `function(tokens, weights, forest)`, [B, T, heads, ...], run under shard_map.
+
+    Args:
+      function: treats each row and each head alone.
+      tokens: a pytree of arrays, [B, T, heads, ...]. `HEAD_AXES` must divide their heads.
+      weights: a pytree of arrays, [any, heads, ...].
+      forest: a pytree of arrays, [B, T].
+    """
+    (rows,) = axes.spec(jax.tree.leaves(forest)[0].shape[:1], ["batch"])
+    heads = axes.split(*HEAD_AXES) or None
+    by_heads = jax.P(rows, None, heads)
+    specs = by_heads, jax.P(None, heads), jax.P(rows)
+    sharded = jax.shard_map(function, in_specs=specs, out_specs=by_heads, check_vma=False)
+    return sharded(tokens, weights, forest)
