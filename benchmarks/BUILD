@@ -48,6 +48,7 @@ py_binary(
 ) for name in [
     "cross_entropy",
     "data",
+    "delta_net",
     "optimizers",
     "train_step",
 ]]

@@ -100,6 +100,24 @@ def mixture(
     return _step(model, torch.randint(vocab, (rows, length)), dtype)
 
 
+def delta_net(length: int, heads: int, size: int, width: int) -> Callable[[], object]:
+    """Returns a function that runs both passes of the layer; or with no width, of its rule."""
+    from transformers.models.qwen3_next import modeling_qwen3_next as qwen
+
+    transformers.utils.logging.set_verbosity_error()
+    if width:
+        sizes = {"linear_key_head_dim": size, "linear_value_head_dim": size}
+        sizes |= {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
+        layer = qwen.Qwen3NextGatedDeltaNet(qwen.Qwen3NextConfig(hidden_size=width, **sizes), 0)
+        x, d_y = torch.randn(1, length, width, requires_grad=True), torch.randn(1, length, width)
+        return lambda: torch.autograd.grad(layer(x), (x, *layer.parameters()), d_y)
+    q, k, v, d_out = torch.nn.functional.normalize(torch.randn(4, 1, length, heads, size), dim=-1)
+    decays, rates = torch.rand(2, 1, length, heads)
+    operands = [x.requires_grad_() for x in (q, k, v, -0.1 * decays, rates)]
+    rule = qwen.torch_chunk_gated_delta_rule
+    return lambda: torch.autograd.grad(rule(*operands)[0], operands, d_out)
+
+
 def fine_tuning(
     model: str, rows: int, length: int, rank: int, dtype: str, compiled: bool
 ) -> Callable[[], object]:
@@ -137,6 +155,7 @@ if __name__ == "__main__":
         "attention": attention,
         "train_step": train_step,
         "mixture": mixture,
+        "delta_net": delta_net,
         "fine_tuning": fine_tuning,
     }
     print(f"{torch.__version__}, {torch.get_num_threads()} threads", flush=True)

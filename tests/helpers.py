@@ -44,6 +44,11 @@ DEEPSEEK = [  # Beside TINY.
     *("n_routing_groups=4", "topk_routing_group=2", "q_lora_rank=24", "kv_lora_rank=16"),
     *("qk_nope_head_dim=12", "qk_rope_head_dim=8", "v_head_dim=10"),
 ]
+HYBRID = [  # Beside TINY: a delta net, and then attention.
+    *("model_name=qwen3-next-80b-a3b", "inhomogeneous_layer_cycle_interval=2", "num_experts=4"),
+    *("num_experts_per_tok=2", "base_moe_mlp_dim=16", "gdn_num_key_heads=2", "gdn_key_head_dim=8"),
+    *("gdn_num_value_heads=4", "gdn_value_head_dim=6", "partial_rotary_factor=0.5"),
+]
 APIS = {"nnx": ["enable_nnx=True"], "linen": ["enable_nnx=False"]}
 MODULE = "maxtext.trainers.pre_train.train"
 

@@ -49,6 +49,8 @@ STYLES_OF_OTHERS = {
     "renormalize_routing=False attention_type=local_sliding sliding_window_size=5",
     "qwen3_moe_as_mixtral": f"decoder_block=qwen3_moe {_EXPERTS} base_moe_mlp_dim=16",
     "granite_moe": f"decoder_block=granite_moe {_EXPERTS} {_MULTIPLIERS} fold_query_scale=True",
+    "qwen3_5_as_qwen3_next": " ".join(helpers.HYBRID)
+    + " decoder_block=qwen3_5 use_qk_norm=True logits_via_embedding=True",
 }
 
 

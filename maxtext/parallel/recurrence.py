@@ -26,8 +26,15 @@ def on_own_heads(
       forest: a pytree of arrays, [B, T].
     """
     (rows,) = axes.spec(jax.tree.leaves(forest)[0].shape[:1], ["batch"])
-    heads = axes.split(*HEAD_AXES) or None
-    by_heads = jax.P(rows, None, heads)
-    specs = by_heads, jax.P(None, heads), jax.P(rows)
-    sharded = jax.shard_map(function, in_specs=specs, out_specs=by_heads, check_vma=False)
+    by_token = jax.P(rows, "context", "tensor")
+
+    def run(tokens: Any, weights: Any, forest: Any) -> jax.Array:
+        if axes.size("context") == 1:
+            return function(tokens, weights, forest)
+        whole_rows = jax.lax.all_to_all(tokens, "context", 2, 1, tiled=True)
+        result = function(whole_rows, weights, forest)
+        return jax.lax.all_to_all(result, "context", 1, 2, tiled=True)
+
+    specs = by_token, jax.P(None, HEAD_AXES), jax.P(rows)
+    sharded = jax.shard_map(run, in_specs=specs, out_specs=by_token, check_vma=False)
     return sharded(tokens, weights, forest)

@@ -59,6 +59,10 @@ PUBLISHED = {
     # The text models. Omni's has 128 more rows in its embedding and in its head.
     "qwen3-vl-30b-a3b": 30_532_122_624,
     "qwen3-omni-30b-a3b": 30_532_122_624 + 2 * 128 * 2048,
+    # As transformers counts these text models, without the layer that predicts a further token.
+    "qwen3-next-80b-a3b": 79_674_391_296,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "qwen3.5-397b-a17b": 396_346_350_336,
 }
 UNPUBLISHED = "gpt3", "demo", "deepseek3-test", "deepseek3-tiny"
 
@@ -96,7 +100,9 @@ def test_a_gpt3_has_the_count_in_its_name(name, layers, width, rows, billions):
     assert round(count / 1e9) == billions
 
 
-@pytest.mark.parametrize("name", [x for x in MODELS if re.match("llama|mi[sx]tral|qwen", x)])
+@pytest.mark.parametrize(
+    "name", [x for x in MODELS if re.match("llama|mi[sx]tral|qwen(?!3.5|3-next)", x)]
+)
 def test_attention_follows_the_name_as_in_maxtext(name):
     found = attention(f"model_name={name}")
     is_new_rope = name.startswith("llama3.1")
@@ -142,7 +148,6 @@ def test_the_data_in_a_model_file_draws_no_warning():
         ("Qwen/Qwen3-8B", "the nearest are qwen3-8b,"),
         ("zzz", "docs/models.md lists those that are"),
         ("gemma4-26b", "is a Gemma 4 model, which MaxText has and this trainer does not"),
-        ("qwen3.5-35b-a3b", "is a hybrid with delta nets"),
         ("qwen3-vl-4b", "is a multimodal model"),
     ],
 )

@@ -23,11 +23,12 @@ def random_params(model, mesh):
     """Unlike the initial ones, these have biases, norms and adapters that act."""
     rng = np.random.default_rng(1)
 
-    def disturbed(x):
+    def disturbed(path, x):
         noise = 0.05 * rng.standard_normal(x.shape)
+        noise -= 5 * (path[-1].key == "A_log")  # Else no delta net's state would last.
         return jax.device_put((np.asarray(x, np.float32) + noise).astype(x.dtype), x.sharding)
 
-    return jax.tree.map(disturbed, model.initial_params(3, mesh))
+    return jax.tree.map_with_path(disturbed, model.initial_params(3, mesh))
 
 
 def whole_logits(model, params, *rows):
@@ -85,6 +86,7 @@ LORA = "lora.enable_lora=True lora.lora_rank=4"
 
 TIED = "logits_via_embedding=True"
 DEEPSEEK = " ".join(helpers.DEEPSEEK)
+HYBRID = " ".join(helpers.HYBRID)
 MESH = {"fsdp": 2, "tensor": 2}
 MIXTURE = "decoder_block=mixtral num_experts=4 num_experts_per_tok=2"
 
@@ -104,6 +106,8 @@ def assert_decodes_as(model, params, decoder, given, donate, atol=5e-5):
         (f"{WINDOW} scan_layers=False weight_dtype=bfloat16", {}, True),
         (f"{WINDOW} {LORA}", MESH, False),
         (f"{DEEPSEEK} {LORA}", {}, True),
+        (f"{HYBRID} {LORA}", {}, True),
+        helpers.slow(f"{HYBRID} gdn_conv_kernel_dim=1 scan_layers=False", MESH, False),
         helpers.slow(
             "model_name=gemma2-2b sliding_window_size=9 final_logits_soft_cap=1", {}, True
         ),

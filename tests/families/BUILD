@@ -7,7 +7,10 @@ pytest_test(
         exclude = ["*_assets_test.py"],
     ),
     has_slow = True,
-    deps = ["//tests:huggingface"],
+    deps = [
+        "//tests:huggingface",
+        "//tests/kernels:forests",
+    ],
 )
 
 # It downloads a model by name.

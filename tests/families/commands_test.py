@@ -8,11 +8,11 @@ import pytest
 from tests import helpers
 from tests import huggingface as hf
 
-# The others differ from one of these only in how their files are stored, or in a setting.
+# The others differ from one of these only in how their files are stored, or in a few settings.
 FOLDERS = {
     name: folder
     for name, folder in hf.FAMILIES.items()
-    if not name.endswith(("_fp8", "_mxfp4", "_yarn"))
+    if not name.endswith(("_fp8", "_mxfp4", "_yarn", "3_5_text"))
 }
 COMMON = "dtype=float32", "max_target_length=256", "sharding_tolerance=1"
 pytestmark = pytest.mark.slow

@@ -25,7 +25,9 @@ from tests import helpers
 from tests import huggingface as hf
 from tests.reference_cases import load_params
 
-FILES = [np.load(hf.ROOT.parent / f"{name}_models.npz") for name in ("windowed", "deepseek")]
+FILES = [
+    np.load(hf.ROOT.parent / f"{name}_models.npz") for name in ("windowed", "deepseek", "hybrid")
+]
 MAXTEXTS = {name: np.concatenate([file[name] for file in FILES]) for name in FILES[0]}
 CASES = list(map(json.loads, (hf.ROOT / "settings_cases.jsonl").read_text().splitlines()))
 SHRUNK = [

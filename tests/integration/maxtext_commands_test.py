@@ -13,7 +13,7 @@ from tests.reference_cases import REFERENCE
 
 COMMANDS = json.loads((REFERENCE / "commands.json").read_text())
 JOBS = {"pre_train": "train", "sft": "sft", "dpo": "dpo", "rl": "rl"}
-LACKING_MODELS = "gemma4", "qwen3.5", "qwen3-next"
+LACKING_MODELS = ("gemma4",)
 LACKING_KEYS = (
     *("enable_emergency_checkpoint", "enable_multi_tier_checkpointing", "lora.lora_restore_path"),
     *("enable_single_controller", "mtp_num_layers", "use_qk_clip"),
@@ -32,6 +32,11 @@ MORE_SIZES = {
         **{"base_moe_mlp_dim": 16, "num_experts": 16, "first_num_dense_layers": 1},
         **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8},
         "v_head_dim": 8,
+    },
+    "qwen3(-next|.5)": {
+        **{"base_moe_mlp_dim": 16, "num_experts": 16, "inhomogeneous_layer_cycle_interval": 2},
+        **{"gdn_num_key_heads": 2, "gdn_num_value_heads": 4, "gdn_key_head_dim": 8},
+        "gdn_value_head_dim": 8,
     },
     "gemma2": {"base_num_decoder_layers": 1},
 }

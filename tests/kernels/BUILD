@@ -31,3 +31,10 @@ cc_test(
     tags = ["native"],
     deps = ["//kernels/cpu:kernels"],
 )
+
+cc_test(
+    name = "delta_test",
+    srcs = ["delta_test.cc"],
+    tags = ["native"],
+    deps = ["//kernels/cpu:kernels"],
+)

@@ -31,6 +31,7 @@ FAMILIES = {
     "embedding_multiplier=12 residual_multiplier=0.22 logits_scaling=6",
     "deepseek": "model_name=deepseek3-671b first_num_dense_layers=1 ici_expert_parallelism=8",
     "gpt_oss": "model_name=gpt-oss-20b",
+    "qwen3_5": "model_name=qwen3.5-35b-a3b inhomogeneous_layer_cycle_interval=2",
 }
 
 

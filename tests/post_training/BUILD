@@ -3,7 +3,10 @@ load("//tests:defs.bzl", "pytest_test")
 py_library(
     name = "cases",
     testonly = True,
-    srcs = ["cases.py"],
+    srcs = [
+        "cases.py",
+        "threads.py",
+    ],
     deps = [
         "//tests:helpers",
         "//tests:huggingface",

@@ -9,63 +9,28 @@ import numpy as np
 import pytest
 
 from maxtext.data.answers import AnswerLayout
-from maxtext.data.text import parallel_traces
-from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from maxtext.inference import text
 from maxtext.inference.capacity import Buckets, Capacity
 from maxtext.inference.continuing import ContinuingEngine
 from maxtext.inference.decoder import Decoder
-from maxtext.inference.engine import Drawing, Engine
+from maxtext.inference.engine import Engine
 from maxtext.inference.requests import Request
-from maxtext.inference.sampling import Sampler
-from maxtext.inference.threads import MAX_THREADS, Syntax, with_threads
-from maxtext.models import params
+from maxtext.inference.threads import MAX_THREADS, with_threads
 from maxtext.training.objectives import policy, scoring
 from maxtext.training.rl.experience import Episode
 from tests import helpers
 from tests import huggingface as hf
 from tests.post_training.cases import Rl
+from tests.post_training.threads import DRAWING, SYNTAX, TOKENIZER, ids, tagger
 
-TOKENIZER = Tokenizer(TokenizerConfig("bytes", added=tuple(parallel_traces.TAGS)))
-SYNTAX, LIMIT = Syntax(TOKENIZER), 150
-DRAWING = Drawing(Sampler(0.8, tempers_logprobs=True), stop_tokens=(ord("."),), seed=1)
+LIMIT = 150
 OUTLINES = "<Parallel><Outlines><Outline>1: a</Outline><Outline> 2.1 : b</Outline></Outlines>"
-# What the model likes to write after each token. Its tags are often out of place.
-FOLLOWERS = {
-    "\n": "a<Outlines><Outlines><Outlines>",
-    "<Outlines>": "<Outline>",
-    "<Outline>": "123",
-    **dict.fromkeys("123", ":"),
-    ":": "aa<Outline><Outline></Outlines></Outlines>",
-    "a": "a" * 20 + "</Thread>" * 30 + "\n" * 20 + "...",
-    **dict.fromkeys(["</Outlines>", "</Thread>"], "a\n"),
-}
-
-
-def ids(own):
-    return TOKENIZER.encode_marked([own])[0]
 
 
 @pytest.fixture
 def one_device():
     with jax.set_mesh(helpers.mesh()):
         yield
-
-
-@functools.cache
-def tagger():
-    """A model that follows that table, give or take what its random blocks make of the context."""
-    model = helpers.model("vocab_size=272")
-    table, head = np.zeros((272, 32), "f"), np.zeros((32, 272), "f")
-    for index, (token, followers) in enumerate(FOLLOWERS.items()):
-        table[ids(token), index] = 100
-        counts = np.bincount(ids(followers), minlength=272)
-        head[index] = np.where(counts, 20 + np.log(np.maximum(counts, 1)), 0) / 32**0.5
-    head[len(FOLLOWERS) :] = 5 * np.random.default_rng(0).standard_normal(
-        (32 - len(FOLLOWERS), 272)
-    )
-    own = params.unflatten({params.EMBEDDING: table, params.HEAD: head})
-    return model, params.merge(model.initial_params(0, helpers.mesh()), jax.device_put(own))
 
 
 def engine(rows=8, syntax=SYNTAX):

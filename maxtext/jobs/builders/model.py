@@ -211,7 +211,7 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
     """
     shards, excess = mesh.size // mesh.shape["data"], {}
     # These are small, and often have no dimension that could be split.
-    roles = Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE, Role.SCALE
+    roles = Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE, Role.SCALE, Role.FILTER
     small = params.with_role(model.weights, *roles)
     for path, leaf in params.flatten(model.abstract_params(mesh)).items():
         held = leaf.sharding.shard_shape(leaf.shape)

@@ -139,7 +139,7 @@ class DeltaNet(nnx.Module):
         for name, outputs in zip(self.names, widths.values(), strict=True):
             setattr(self, name, Dense({"embed": width}, {"mlp": outputs}, options, truncated=True))
         shape, std = (config.taps, 1, config.channels), config.taps**-0.5
-        filters = Weight(shape, (None, None, "norm"), Role.FILTER, std=std, truncated=True)
+        filters = Weight(shape, (None,) * 3, Role.FILTER, std=std, truncated=True)
         self.conv1d = nnx.Dict(kernel=nnx.Param(filters))
         # These are the mean and the deviation of the logarithm of a uniform draw from 0 to 16.
         a_log = Weight((heads,), (None,), Role.BIAS, mean=math.log(16) - 1, std=1.0, truncated=True)
@@ -164,7 +164,7 @@ class DeltaNet(nnx.Module):
         y = recurrence.on_own_heads(
             run, tokens, self._for_every_shard(self._filters()), context.prepared
         )
-        y = checkpoint_name(axes.constrain(y, "batch", "length", "heads", None), CONTEXT)
+        y = checkpoint_name(y, CONTEXT)
         return checkpoint_name(self._output(y, own.gates), "out_proj"), {}
 
     def decode(

@@ -14,13 +14,13 @@ from maxtext.models.layers.dense import Dense
 
 @dataclasses.dataclass(frozen=True)
 class GatedAttentionConfig(AttentionConfig):
-    """Each query is followed by as many gates, whose sigmoid multiplies its head's output."""
+    """Each query is followed by as many gates, whose sigmoid multiplies its head's output.
+
+    As in MaxText, the FLOPs leave the gates out.
+    """
 
     def build(self, width: int, options: LayerOptions) -> Any:
         return _Nested(GatedAttention(self, width, options))
-
-    def multiply_adds(self, width: int, length: int) -> float:
-        return super().multiply_adds(width, length) + width * self.heads * self.head_size
 
 
 class GatedAttention(Attention):
