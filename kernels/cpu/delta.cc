@@ -2,6 +2,8 @@
 
 #include <mutex>
 
+#include "kernels/cpu/team.h"
+
 namespace maxtext::delta {
 namespace {
 
@@ -101,6 +103,21 @@ std::shared_ptr<Pass> Plan(const Convolution& p, const Kernels& kernels) {
   const int64_t bands = CeilDiv(p.channels, kChannelsOfTask);
   return std::make_shared<Pass>(p.rows * bands, [=](int64_t task, float*) {
     kernels.convolve(p, task / bands, TileSpan(task % bands, p.channels, kChannelsOfTask));
+  });
+}
+
+void Run(const Advance& p, const Kernels& kernels, int threads) {
+  std::vector<Span> runs;
+  for (int64_t token = 0; token < p.count; ++token) {
+    if (p.rows[token] < 0) {
+      std::fill_n(p.outputs + token * p.heads * p.value_size, p.heads * p.value_size, 0.f);
+      continue;
+    }
+    if (token == 0 || p.rows[token] != p.rows[token - 1]) runs.push_back({token, 0});
+    ++runs.back().count;
+  }
+  RunOnTeam(threads, runs.size() * p.heads, [&](int64_t task, float*) {
+    kernels.advance(p, runs[task % runs.size()], task / runs.size());
   });
 }
 

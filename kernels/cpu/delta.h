@@ -14,6 +14,9 @@ bool AreParents(const int32_t* parents, int64_t rows, int64_t length);
 std::shared_ptr<Pass> Plan(const Rule& p, const Kernels& kernels);
 std::shared_ptr<Pass> Plan(const Convolution& p, const Kernels& kernels);
 
+// Runs on the team of team.h, and returns when it is done.
+void Run(const Advance& p, const Kernels& kernels, int threads);
+
 }  // namespace maxtext::delta
 
 #endif  // KERNELS_CPU_DELTA_H_

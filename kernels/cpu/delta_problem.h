@@ -82,10 +82,22 @@ struct Convolution {
   float* d_filters = nullptr;  // [B, taps, C]: each row's share.
 };
 
+// Adds runs of N tokens to the states of their rows, in place. The tokens' arrays start with [N].
+struct Advance {
+  int64_t count, key_heads, heads;
+  int key_size, value_size;
+  const int32_t* rows;       // [N]. A row has at most one run. Padding has -1, and an output of 0.
+  const int32_t* positions;  // [N]. A run that starts at 0 does not read its row's state.
+  Tokens<const float> tokens;
+  float* states;   // [rows, H, Dk, Dv]
+  float* outputs;  // [N, H, Dv]
+};
+
 struct Kernels {
   // Either pass, for the value heads of one key head. The workspace is aligned to 64 bytes.
   void (*rule)(const Rule&, const Route&, int64_t row, int64_t key_head, float* workspace);
   void (*convolve)(const Convolution&, int64_t row, Span channels);
+  void (*advance)(const Advance&, Span run, int64_t head);
 };
 
 }  // namespace maxtext::delta

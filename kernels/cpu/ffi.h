@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/handlers.h"
 #include "kernels/cpu/pass.h"
+#include "kernels/cpu/team.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace maxtext {
@@ -28,6 +29,7 @@ inline Dtype ToDtype(ffi::DataType type) {
   return type == ffi::F32 ? Dtype::kFloat32 : Dtype::kBfloat16;
 }
 inline int Threads(const ffi::ThreadPool& pool) { return std::max<int>(1, pool.num_threads()); }
+inline int TeamSize(const ffi::ThreadPool& pool) { return std::min(Threads(pool), UsableCores()); }
 
 // Hands out a call's arguments and then its results, and notes if one is not as expected.
 class Arrays {

@@ -4,7 +4,6 @@
 #include "kernels/cpu/decode.h"
 #include "kernels/cpu/ffi.h"
 #include "kernels/cpu/matmul.h"
-#include "kernels/cpu/team.h"
 
 namespace maxtext {
 namespace {
@@ -16,7 +15,6 @@ using Floats3 = ffi::BufferR3<ffi::F32>;
 using Index = ffi::BufferR0<ffi::S32>;
 
 ffi::Error Invalid(const std::string& error) { return ffi::Error::InvalidArgument(error); }
-int TeamSize(const ffi::ThreadPool& pool) { return std::min(Threads(pool), UsableCores()); }
 
 std::optional<Storage> StorageOf(Buffer buffer) {
   if (buffer.element_type() == ffi::F32) return Storage::kFloat32;

@@ -21,9 +21,10 @@
 
 #include "kernels/cpu/convolution-inl.h"
 #include "kernels/cpu/delta_backward-inl.h"
+#include "kernels/cpu/delta_decode-inl.h"
 
 // `Narrow` is the lane for bfloat16 operands.
 template <class Narrow>
 constexpr Kernels kKernels = {
     Forward<Narrow>, Backward<Narrow>,   MultiplyBlockOfResult<Narrow>,
-    RunRowwise<>,    decoding::kKernels, {deltas::RunRule, deltas::Convolve}};
+    RunRowwise<>,    decoding::kKernels, {deltas::RunRule, deltas::Convolve, deltas::Advance}};

@@ -21,7 +21,7 @@ class Role(enum.Enum):
     MATRIX = enum.auto()  # The kernel of a dense layer inside a block.
     EXPERTS = enum.auto()  # A kernel for each expert of a mixture: [experts, inputs, outputs].
     ROUTER = enum.auto()  # The kernel that scores the experts.
-    BALANCE = enum.auto()  # A bias that evens out the experts' load. It is always float32.
+    BALANCE = enum.auto()  # A bias that evens out the experts' load.
     EMBEDDING = enum.auto()  # The table of tokens, which is also the head if that is tied.
     POSITIONS = enum.auto()  # A learned table of positions.
     HEAD = enum.auto()  # The kernel that makes the logits.
@@ -47,6 +47,7 @@ class Weight:
       layers: if not 0, so many layers' weights are stacked at LAYER_AXIS.
       zero_layers: those of the stacked layers, counted from 0, whose initial values are zero.
       dtype: if not empty, that of the array, whatever the model's other weights have.
+      keeps_float32: it is small and needs the digits, so it is float32 in any model and export.
     """
 
     shape: tuple[int, ...]
@@ -59,6 +60,7 @@ class Weight:
     layers: int = 0
     zero_layers: tuple[int, ...] = ()
     dtype: str = ""
+    keeps_float32: bool = False
 
     @property
     def is_of_experts(self) -> bool:
@@ -75,7 +77,7 @@ class Weight:
         if self.layers:
             shape, names = with_layer_axis(shape, self.layers), with_layer_axis(names, None)
         sharding = NamedSharding(mesh, axes.spec(shape, names))
-        dtype = "float32" if self.role is Role.BALANCE else dtype  # Its steps are too fine.
+        dtype = "float32" if self.keeps_float32 else dtype
         return jax.ShapeDtypeStruct(shape, jnp.dtype(self.dtype or dtype), sharding=sharding)
 
 

@@ -107,7 +107,7 @@ def assert_decodes_as(model, params, decoder, given, donate, atol=5e-5):
         (f"{WINDOW} {LORA}", MESH, False),
         (f"{DEEPSEEK} {LORA}", {}, True),
         (f"{HYBRID} {LORA}", {}, True),
-        helpers.slow(f"{HYBRID} gdn_conv_kernel_dim=1 scan_layers=False", MESH, False),
+        helpers.slow(f"{HYBRID} gdn_conv_kernel_dim=1 weight_dtype=bfloat16", MESH, False),
         helpers.slow(
             "model_name=gemma2-2b sliding_window_size=9 final_logits_soft_cap=1", {}, True
         ),

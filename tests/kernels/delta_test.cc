@@ -39,15 +39,25 @@ void Run(const std::shared_ptr<Pass>& pass) {
   other.join();
 }
 
+template <size_t kCount>
+std::array<Doubles, kCount> Widened(const std::array<Floats, kCount>& arrays) {
+  std::array<Doubles, kCount> wide;
+  for (size_t i = 0; i < kCount; ++i) wide[i].assign(arrays[i].begin(), arrays[i].end());
+  return wide;
+}
+
+bool IsClose(const Floats& result, const Doubles& expected) {
+  const auto is_close = [](float a, double b) { return std::abs(a - b) < 1e-5; };
+  return std::equal(result.begin(), result.end(), expected.begin(), is_close);
+}
+
 // Compares a result with formula(inputs), and each gradient with its slope in a random direction.
 template <size_t kCount, class Formula>
 void Compare(const char* what, const std::array<Floats, kCount>& inputs, const Floats& result,
              const Floats& d_result, const std::array<Floats, kCount>& gradients, Formula formula) {
-  std::array<Doubles, kCount> exact;
-  for (size_t i = 0; i < kCount; ++i) exact[i].assign(inputs[i].begin(), inputs[i].end());
+  const std::array<Doubles, kCount> exact = Widened(inputs);
   const Doubles expected = formula(exact);
-  bool holds = true;
-  for (size_t i = 0; i < result.size(); ++i) holds &= std::abs(result[i] - expected[i]) < 1e-5;
+  bool holds = IsClose(result, expected);
   for (size_t i = 0; i < kCount; ++i) {
     constexpr double kStep = 1e-8;
     const Floats direction = Random(inputs[i].size(), -1, 1);
@@ -109,6 +119,34 @@ void CheckRule(const Kernels& kernels, int key_heads, int heads, int dk, int dv)
   Compare("the rule", in, outputs, d_outputs, d, [&](auto& x) { return PlainRule(forward, x); });
 }
 
+// The rows of the forest are chains here, which come in two calls, among padding.
+void CheckAdvance(const Kernels& kernels, int dk, int dv) {
+  constexpr int kCount = kRows * kLength, kHeads = 2, kCut = 200, kEnd = kCount - 3;
+  std::vector<int32_t> parents(kCount), rows(kCount), positions(kCount);
+  for (int i = 0; i < kCount; ++i) {
+    positions[i] = i % kLength, parents[i] = positions[i] - 1;
+    rows[i] = i < kEnd ? 1 - i / kLength : -1;
+  }
+  const float most = 1 / std::sqrt(dk);
+  const std::array<Floats, 5> in = {
+      Random(kCount * dk, -most, most), Random(kCount * dk, -most, most),
+      Random(kCount * kHeads * dv, -1, 1), Random(kCount * kHeads, -0.05, 0),
+      Random(kCount * kHeads, 0, 1)};
+  Floats states(kRows * kHeads * dk * dv, NAN), outputs(in[2].size(), NAN);
+  for (const auto& [first, end] : {std::pair{0, kCut}, {kCut, kCount}}) {
+    const int gate = first * kHeads;
+    const Tokens<const float> tokens{&in[0][first * dk], &in[1][first * dk], &in[2][gate * dv],
+                                     &in[3][gate], &in[4][gate]};
+    Run(Advance{end - first, 1, kHeads, dk, dv, &rows[first], &positions[first], tokens,
+                states.data(), &outputs[gate * dv]},
+        kernels, 2);
+  }
+  Doubles expected =
+      PlainRule({kRows, kLength, 1, kHeads, dk, dv, parents.data(), {}}, Widened(in));
+  std::fill(expected.begin() + kEnd * kHeads * dv, expected.end(), 0);
+  if (!IsClose(outputs, expected)) ++failures, std::printf("FAILED: decoding\n");
+}
+
 void CheckConvolution(const Kernels& kernels, int channels, int taps) {
   const std::vector<int32_t> parents = RandomParents();
   const std::array<Floats, 2> in = {Random(kRows * kLength * channels, -1, 1),
@@ -145,6 +183,7 @@ int main() {
     const Kernels& kernels = maxtext::FindKernels(name)->delta;
     CheckRule(kernels, 2, 4, 3, 5);
     CheckRule(kernels, 1, 1, 70, 65);
+    CheckAdvance(kernels, 5, 243);
     CheckConvolution(kernels, 515, 4);
     CheckConvolution(kernels, 1, 1);
   }

@@ -20,7 +20,7 @@ from tests.post_training.cases import LORA, Dpo, Rl
 
 def test_threads_fork_the_state_and_draw_what_they_would_after_a_prefill():
     outlines = "a" * 40 + "<Outlines><Outline>1: a<Outline>2:"
-    requests = [Request(threads.ids(start + outlines), 70, 6) for start in ("a" * 30, "")]
+    requests = [Request(threads.ids(start + outlines), 70, 14) for start in ("a" * 30, "")]
     capacity, results = Capacity(4, 28, 8, Buckets((), (32,))), []
     with jax.set_mesh(helpers.mesh()):
         model, params = threads.tagger(*helpers.HYBRID)

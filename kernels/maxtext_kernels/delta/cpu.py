@@ -7,18 +7,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from maxtext_kernels import _native, cpu  # type: ignore[attr-defined]
 from maxtext_kernels.delta.operands import Forest, Tokens
 
 jax.ffi.register_ffi_target("maxtext_delta_rule", _native.delta_rule, platform="cpu")
 jax.ffi.register_ffi_target("maxtext_convolve", _native.convolve, platform="cpu")
+jax.ffi.register_ffi_target("maxtext_delta_advance", _native.delta_advance, platform="cpu")
 
 
-def _call(name: str, arguments: Sequence[jax.Array], results: Sequence[Any]) -> Sequence[jax.Array]:
+def _call(
+    name: str,
+    arguments: Sequence[jax.Array],
+    results: Sequence[Any],
+    aliases: dict[int, int] | None = None,
+) -> Sequence[jax.Array]:
     """Runs a handler of ffi_delta.cc. Each of `results` gives a shape and a dtype."""
     types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results]
-    call = jax.ffi.ffi_call(f"maxtext_{name}", types, vmap_method="sequential")
+    call = jax.ffi.ffi_call(
+        f"maxtext_{name}", types, input_output_aliases=aliases, vmap_method="sequential"
+    )
     return call(*arguments, instruction_set=cpu.INSTRUCTION_SETS[0])
 
 
@@ -50,3 +59,12 @@ def _convolve_backward(saved: Any, d_y: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 convolve.defvjp(lambda *operands: (convolve(*operands), operands), _convolve_backward)
+
+
+def advance(
+    pool: jax.Array, layer: jax.Array, tokens: Tokens, rows: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Does what either function of `decode.py` does, on a single device."""
+    arguments = *(jnp.asarray(x, jnp.int32) for x in (layer, rows, positions)), *tokens, pool
+    outputs, pool = _call("delta_advance", arguments, [tokens.values, pool], {8: 1})
+    return outputs, pool

@@ -17,7 +17,8 @@ from maxtext.io import storage
 REQUESTS = 16  # Open at once to a bucket.
 WIDENED = quantized.FP8, quantized.MXFP4
 _ROTARY_TABLES = "*.inv_freq"  # Older versions of transformers saved them.
-_BALANCE = ".e_score_correction_bias"  # It is float32 in any model, as it is in memory.
+# The ends of the names of weights that are float32 in memory, whatever the others are.
+_FLOAT32 = ".e_score_correction_bias", ".A_log", ".dt_bias", ".linear_attn.norm.weight"
 _NAMES_IN_LOG = 3
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Contents:
     @property
     def is_all_bfloat16(self) -> bool:
         """Whether the model is in bfloat16, to which transformers too widens what is quantised."""
-        dtypes = {x.dtype for name, x in self.tensors.items() if not name.endswith(_BALANCE)}
+        dtypes = {x.dtype for name, x in self.tensors.items() if not name.endswith(_FLOAT32)}
         return dtypes - set(WIDENED) == {"BF16"}
 
     def log_changes(self, model: str) -> None:

@@ -72,7 +72,7 @@ class Exporter:
     ) -> Iterator[tuple[str, np.ndarray]]:
         """Yields each tensor's name and values. Every process must take them all.
 
-        A router's balancing bias is float32 whatever the dtype. `rounded_only` leaves it out.
+        A few small weights are float32 whatever the dtype. `rounded_only` leaves those out.
 
         Raises:
           UserError: if the dtype cannot hold a value.
@@ -85,7 +85,7 @@ class Exporter:
                 arrays = params.flatten(stacking.block_params(values, layer))
             for parts in tensors:
                 first = next(iter(parts.values()))
-                if not (rounded_only and first.weight.role is Role.BALANCE):
+                if not (rounded_only and first.weight.keeps_float32):
                     for expert, name in enumerate(first.names):
                         yield name, self._assembled(arrays, parts, expert, _dtype(first, dtype))
 
@@ -171,7 +171,7 @@ def _write_tensors(path: str, tensors: Iterable[tuple[str, np.ndarray]]) -> None
 
 
 def _dtype(tensor: Tensor, wanted: str) -> np.dtype:
-    return jnp.dtype("float32" if tensor.weight.role is Role.BALANCE else wanted)
+    return jnp.dtype("float32" if tensor.weight.keeps_float32 else wanted)
 
 
 def cast(name: str, x: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -136,7 +136,7 @@ def _delta_net(a: Architecture, split_projections: bool) -> DeltaNetConfig:
         key_size=a.gdn_key_head_dim,
         value_size=a.gdn_value_head_dim,
         taps=a.gdn_conv_kernel_dim,
-        norm=NormConfig(a.normalization_layer_epsilon),
+        norm=NormConfig(a.normalization_layer_epsilon, keeps_float32=True),  # As it is published.
         activation=a.gdn_conv_activation,
         normalizes_qk=a.use_qk_norm_in_gdn,
         split_projections=split_projections,

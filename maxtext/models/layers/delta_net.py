@@ -141,10 +141,11 @@ class DeltaNet(nnx.Module):
         shape, std = (config.taps, 1, config.channels), config.taps**-0.5
         filters = Weight(shape, (None,) * 3, Role.FILTER, std=std, truncated=True)
         self.conv1d = nnx.Dict(kernel=nnx.Param(filters))
+        of_head = Weight((heads,), (None,), Role.BIAS, keeps_float32=True)
         # These are the mean and the deviation of the logarithm of a uniform draw from 0 to 16.
-        a_log = Weight((heads,), (None,), Role.BIAS, mean=math.log(16) - 1, std=1.0, truncated=True)
+        a_log = dataclasses.replace(of_head, mean=math.log(16) - 1, std=1.0, truncated=True)
         self.A_log = nnx.Param(a_log)
-        self.dt_bias = nnx.Param(Weight((heads,), (None,), Role.BIAS, mean=1.0))
+        self.dt_bias = nnx.Param(dataclasses.replace(of_head, mean=1.0))
         self.norm = nnx.Dict(rms_norm=Norm(config.value_size, config.norm))
         self.out_proj = Dense({"mlp": values}, {"embed": width}, options, truncated=True)
 
@@ -175,7 +176,7 @@ class DeltaNet(nnx.Module):
         own = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), self._project(x))
         convolved, cache = cache.convolve(layer, own.convolved, self._filters(), context.place)
         tokens = self._tokens(convolved, own.log_decays, own.rates)
-        y, cache = cache.advance(layer, tokens, context.place)
+        y, cache = cache.advance(layer, tokens, context.place, delta.choose(self.backend))
         return self._output(y.astype(x.dtype), own.gates).reshape(x.shape), cache
 
     def _project(self, x: jax.Array) -> _Projections:
@@ -190,10 +191,8 @@ class DeltaNet(nnx.Module):
         else:
             *convolved, gates = _split(ys[0], [*config.convolved, gate], config.key_heads)
             b, a = (y[..., 0] for y in _split(ys[1], [(gate[0], 1)] * 2, config.key_heads))
-        a, b, a_log, bias = (
-            y.astype(jnp.float32) for y in (a, b, self.A_log[...], self.dt_bias[...])
-        )
-        log_decays = -jnp.exp(a_log) * jax.nn.softplus(a + bias)
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        log_decays = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
         return _Projections(convolved, gates, log_decays, jax.nn.sigmoid(b))
 
     def _filters(self) -> list[jax.Array]:

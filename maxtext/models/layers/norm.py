@@ -18,6 +18,7 @@ class NormConfig:
     epsilon: float
     layer_norm: bool = False
     adds_one: bool = False  # It multiplies by 1 + scale, and not by scale.
+    keeps_float32: bool = False  # See `Weight`.
 
 
 class Norm(nnx.Module):
@@ -26,7 +27,9 @@ class Norm(nnx.Module):
     def __init__(self, size: int, config: NormConfig) -> None:
         self.config = config
         initial = 0.0 if config.adds_one else 1.0
-        self.scale = nnx.Param(Weight((size,), ("norm",), Role.NORM, mean=initial))
+        self.scale = nnx.Param(
+            Weight((size,), ("norm",), Role.NORM, mean=initial, keeps_float32=config.keeps_float32)
+        )
         if config.layer_norm:
             self.bias = nnx.Param(Weight((size,), ("norm",), Role.BIAS))
 

@@ -67,7 +67,9 @@ class Router(nnx.Module):
         self.kernel, self.lora_scale = nnx.Param(kernel), 0.0
         if config.bias:
             role = Role.BIAS if config.bias == "logits" else Role.BALANCE
-            self.bias = nnx.Param(Weight((experts,), (None,), role))
+            # The steps that move a balancing bias are too fine for bfloat16.
+            bias = Weight((experts,), (None,), role, keeps_float32=role is Role.BALANCE)
+            self.bias = nnx.Param(bias)
 
     def choose_adapters(self, path: str, options: LayerOptions) -> None:
         """Adds an adapter, if the router's path in its block is among `lora_modules`."""

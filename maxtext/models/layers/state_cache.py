@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from maxtext.models.layers.paging import CacheSize, Chunk, Forks, Step
-from maxtext.parallel import axes
-from maxtext_kernels.delta import Tokens, decode
+from maxtext.parallel import axes, matmul
+from maxtext_kernels.delta import Tokens, cpu, decode
 
 _STATE_AXES = None, None, "heads", None, None
 _INPUT_AXES = None, None, None, "heads", None
@@ -61,42 +61,47 @@ class StateCache(NamedTuple):
         place: Chunk | Step,
     ) -> tuple[list[jax.Array], "StateCache"]:
         """Returns each input, [tokens, heads, D], convolved along its rows; and the new cache."""
-        find_windows = _windows_of_chunk if isinstance(place, Chunk) else _windows_of_step
-        results, pools = [], []
+        find_earlier = _earlier_in_chunk if isinstance(place, Chunk) else _earlier_in_step
+        results, pools, positions = [], [], place.positions[:, None, None]
         for pool, x, weights in zip(self.inputs, inputs, filters, strict=True):
-            windows, kept = find_windows(jax.lax.optimization_barrier(pool[layer]), x, place)
-            is_in_row = jnp.arange(len(weights))[::-1, None] <= place.positions
-            results.append(
-                (jnp.where(is_in_row[..., None, None], windows, 0) * weights[:, None]).sum(0)
-            )
+            earlier, kept = find_earlier(jax.lax.optimization_barrier(pool[layer]), x, place)
+            total = weights[-1] * x
+            for back, own in enumerate(reversed(earlier), 1):
+                total += weights[-1 - back] * jnp.where(positions >= back, own, 0)
+            results.append(total)
             pools.append(axes.constrain(pool.at[layer].set(kept), *_INPUT_AXES))
         return results, self._replace(inputs=tuple(pools))
 
     def advance(
-        self, layer: jax.Array, tokens: Tokens, place: Chunk | Step
+        self, layer: jax.Array, tokens: Tokens, place: Chunk | Step, backend: str
     ) -> tuple[jax.Array, "StateCache"]:
         """Returns the outputs of new tokens, [tokens, H, Dv], and the cache with their states."""
         if isinstance(place, Chunk):
             run, rows = decode.prefill, place.rows
         else:
             run, rows = decode.step, jnp.where(place.active, jnp.arange(len(place.active)), -1)
+        if backend == "cpu" and matmul.on_single_cpu():
+            run = cpu.advance
         outputs, states = run(self.states, layer, tokens, rows, place.positions)
         return outputs, self._replace(states=axes.constrain(states, *_STATE_AXES))
 
 
-def _windows_of_step(kept: jax.Array, x: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
-    """Returns what each tap lies on, [taps, tokens, ...], and what every row must keep after it."""
+def _earlier_in_step(kept: jax.Array, x: jax.Array, step: Any) -> tuple[list[jax.Array], jax.Array]:
+    """Returns the inputs before each token, the oldest first; and what each row keeps after it."""
     old = kept[: len(x)]
-    windows = jnp.concatenate([old, x[:, None]], 1)
-    new = jnp.where(step.active[:, None, None, None], windows[:, 1:], old)
-    return windows.swapaxes(0, 1), kept.at[: len(x)].set(new)
+    new = jnp.concatenate([old, x[:, None]], 1)[:, 1:]
+    new = jnp.where(step.active[:, None, None, None], new, old)
+    return [old[:, i] for i in range(old.shape[1])], kept.at[: len(x)].set(new)
 
 
-def _windows_of_chunk(kept: jax.Array, x: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
-    """Returns the same for a chunk. A window may reach into another row, which positions tell."""
-    rows, earlier = kept.shape[:2]
+def _earlier_in_chunk(
+    kept: jax.Array, x: jax.Array, chunk: Any
+) -> tuple[list[jax.Array], jax.Array]:
+    """Returns the same for a chunk. Those from before a row's position 0 are another row's."""
+    rows, count = kept.shape[:2]
     joined = jnp.concatenate([kept[chunk.rows[0]], x])
-    windows = jnp.stack([joined[tap : tap + len(x)] for tap in range(earlier + 1)])
     ends = jnp.where(chunk.rows == jnp.arange(rows)[:, None], jnp.arange(len(x)) + 1, 0).max(1)
-    new = joined[ends[:, None] + jnp.arange(earlier)]
-    return windows, jnp.where((ends > 0)[:, None, None, None], new, kept)
+    new = jnp.where(
+        (ends > 0)[:, None, None, None], joined[ends[:, None] + jnp.arange(count)], kept
+    )
+    return [joined[i : i + len(x)] for i in range(count)], new
