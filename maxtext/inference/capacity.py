@@ -64,15 +64,16 @@ class Capacity:
         """Returns a capacity in which these answers' threads run side by side, up to `rows`.
 
         Threads share their answer's limit, so each needs only the pages at its own two ends. If
-        pages do not hold all of a prefix, the threads start from a state that is kept.
+        pages do not hold all of a prefix, threads start from kept states. An answer needs two: at
+        its fork, and at the end of its first thread.
         """
         rows = min(rows, _THREADS * self.rows)
-        kept = 0 if shares_prefixes else rows
+        kept = 0 if shares_prefixes else max(rows, 2 * self.rows)
         return dataclasses.replace(self, rows=rows, pages=self.pages + 3 * rows, kept_states=kept)
 
     def with_rows(self, rows: int) -> "Capacity":
         """Returns the capacity for fewer answers at once."""
-        return dataclasses.replace(self, rows=rows, kept_states=min(rows, self.kept_states))
+        return dataclasses.replace(self, rows=rows, kept_states=min(2 * rows, self.kept_states))
 
     @property
     def cache_size(self) -> tuple[int, int]:

@@ -223,6 +223,9 @@ class Engine:
         if kept:
             pages = (kept.page, waiting.pages[len(found)]) if start % PAGE else (SCRAP, SCRAP)
             self._fork([(kept.row, row, *pages)])
+            # Requests that continue the same answer wait side by side.
+            following = self._waiting[1].request.prompt if len(self._waiting) > 1 else ()
+            self._kept.forget(kept, unless_it_starts=following)
         pieces.append(chunks.Piece(tokens, start, len(tokens), row, waiting.pages))
         return [self._start(waiting, row, free.pop(0)) for _ in range(count)]
 
@@ -322,7 +325,8 @@ class Engine:
 
     def _keep_state(self, row: int) -> None:
         own = self._running[row]
-        if place := self._kept.keep(own.cached_tokens):
+        is_continued = own.answer.request.is_continued_after(own.answer.tokens[-1])
+        if is_continued and (place := self._kept.keep(own.cached_tokens)):
             full, rest = divmod(len(own.cached_tokens), PAGE)
             pages = (own.pages[full], place.page) if rest else (SCRAP, SCRAP)
             self._fork([(row, place.row, *pages)])

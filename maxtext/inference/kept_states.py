@@ -1,10 +1,9 @@
 """The host's account of the states that finished answers leave, for requests that continue them.
 
 Pages can be shared up to any full page, but a layer's state holds for one length alone. So an
-engine whose answers fork keeps a copy of each finished answer's row, and of its last, partial page.
+engine whose answers fork copies the row of an answer that pauses, and its last, partial page.
 """
 
-import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,28 +18,31 @@ class Place(NamedTuple):
 
 
 class KeptStates:
-    """Which tokens each place holds the state of. The one that was used longest ago goes first."""
+    """Which tokens each place holds the state of. When all are taken, the oldest state goes."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self._tokens = collections.OrderedDict[Place, tuple[int, ...]](
-            (Place(capacity.spare_row + 1 + i, capacity.pages + i), ())
-            for i in range(capacity.kept_states)
-        )
+        numbers = range(capacity.kept_states)
+        self._free = [Place(capacity.spare_row + 1 + i, capacity.pages + i) for i in numbers]
+        self._tokens: dict[Place, tuple[int, ...]] = {}  # The oldest first.
 
     def keep(self, tokens: Sequence[int]) -> Place | None:
         """Returns the place to copy the state after these tokens to; None if none is kept."""
-        if (place := next(iter(self._tokens), None)) is not None:
+        place = self._free.pop() if self._free else next(iter(self._tokens), None)
+        if place:
+            self._tokens.pop(place, None)
             self._tokens[place] = tuple(tokens)
-            self._tokens.move_to_end(place)
         return place
 
     def find(self, tokens: Sequence[int]) -> tuple[Place, int] | None:
         """Returns the place of the longest start of the tokens that is kept, and its length."""
-        starts = [
-            (place, len(kept))
-            for place, kept in self._tokens.items()
-            if kept and kept == tuple(tokens[: len(kept)])
-        ]
-        if found := max(starts, key=lambda start: start[1], default=None):
-            self._tokens.move_to_end(found[0])
-        return found
+        found = [(at, len(own)) for at, own in self._tokens.items() if self._starts(at, tokens)]
+        return max(found, key=lambda start: start[1], default=None)
+
+    def forget(self, place: Place, unless_it_starts: Sequence[int]) -> None:
+        """Frees a place whose state has been used, unless these tokens will need it too."""
+        if not self._starts(place, unless_it_starts):
+            del self._tokens[place]
+            self._free.append(place)
+
+    def _starts(self, place: Place, tokens: Sequence[int]) -> bool:
+        return self._tokens[place] == tuple(tokens[: len(self._tokens[place])])

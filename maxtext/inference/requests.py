@@ -9,16 +9,25 @@ FinishReason = Literal["stop_token", "stop_string", "stop_in_thread", "length", 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A prompt of at least one token, to be continued `answers` times."""
+    """A prompt of at least one token, to be continued `answers` times.
+
+    With `final_tokens`, other requests will continue an answer unless it ends with one of those.
+    That changes no answer, and lets the engine keep what they need.
+    """
 
     prompt: Sequence[int]
     max_new_tokens: int
     answers: int = 1
+    final_tokens: Sequence[int] | None = None
 
     @property
     def cached_tokens(self) -> int:
         """The most tokens that one answer has in the cache. Its last is never fed to the model."""
         return len(self.prompt) + self.max_new_tokens - 1
+
+    def is_continued_after(self, token: int) -> bool:
+        """Returns whether another request will continue an answer that ends with this token."""
+        return self.final_tokens is not None and token not in self.final_tokens
 
 
 @dataclasses.dataclass(eq=False)

@@ -126,7 +126,8 @@ class ThreadedEngine:
                 self._go_on(rollout)
             self._ended += [own.answer for own in rollouts if own.answer.finish_reason]
         else:
-            pieces = self._engine.add(request, number, skipped)
+            pausing = dataclasses.replace(request, final_tokens=self._stop_tokens)
+            pieces = self._engine.add(pausing, number, skipped)
             for rollout, piece in zip(rollouts, pieces, strict=True):
                 rollout.pieces[piece], self._owners[piece] = None, rollout
         return [rollout.answer for rollout in rollouts]
@@ -222,7 +223,8 @@ class ThreadedEngine:
     ) -> None:
         """Queues a piece. A first thread lies on the text's own path, and so has its draws."""
         answer = rollout.answer
-        request = Request(prompt, most, answers=answer.number + 1)
+        final = (*self._stop_tokens, self._close) if branch else self._stop_tokens
+        request = Request(prompt, most, answers=answer.number + 1, final_tokens=final)
         (piece,) = self._engine.add(request, answer.request_number, answer.number, is_urgent=True)
         piece.branch = branch
         rollout.pieces[piece], self._owners[piece] = thread, rollout

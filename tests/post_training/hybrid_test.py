@@ -20,22 +20,23 @@ from tests.post_training.cases import LORA, Dpo, Rl
 
 def test_threads_fork_the_state_and_draw_what_they_would_after_a_prefill():
     outlines = "a" * 40 + "<Outlines><Outline>1: a<Outline>2:"
-    requests = [Request(threads.ids(start + outlines), 70, 14) for start in ("a" * 30, "")]
-    capacity, results = Capacity(4, 28, 8, Buckets((), (32,))), []
+    requests = [Request(threads.ids(start + outlines), 70, 4) for start in ("a" * 30, "") * 3]
+    capacity, results = Capacity(8, 52, 8, Buckets((), (32,))), []
     with jax.set_mesh(helpers.mesh()):
         model, params = threads.tagger(*helpers.HYBRID)
         decoder = Decoder(model)
-        for kept in 0, 6:
+        for kept in 0, 2, 16:  # With two, most states are gone before they are needed.
             own = dataclasses.replace(capacity, kept_states=kept)
             make = functools.partial(Engine, decoder, decoder.prepare(params), own)
             engine = with_threads(make, threads.DRAWING, threads.SYNTAX)
             results.append((engine.generate(requests), engine.counts.prefilled_tokens))
-    (prefilled, many), (forked, few) = results
-    assert sum(len(block) > 1 for answer in forked for block in answer.blocks) > 3
-    assert [own.tokens for own in forked] == [own.tokens for own in prefilled]
-    for own, other in zip(forked, prefilled, strict=True):
-        np.testing.assert_allclose(own.logprobs, other.logprobs, atol=1e-4)
-    assert few < many / 3
+    (prefilled, *others), (most, some, few) = zip(*results, strict=True)
+    assert any(len(block) > 1 for answer in prefilled for block in answer.blocks)
+    for forked in others:
+        assert [own.tokens for own in forked] == [own.tokens for own in prefilled]
+        for own, other in zip(forked, prefilled, strict=True):
+            np.testing.assert_allclose(own.logprobs, other.logprobs, atol=1e-4)
+    assert 10 * few < some < most
 
 
 @pytest.mark.slow
