@@ -91,6 +91,18 @@ def train(definition, config, mesh):
     return job
 
 
+def random_params(model, mesh):
+    """Unlike the initial ones, these have biases, norms and adapters that act."""
+    rng = np.random.default_rng(1)
+
+    def disturbed(path, x):
+        noise = 0.05 * rng.standard_normal(x.shape)
+        noise -= 5 * (path[-1].key == "A_log")  # Else no delta net's state would last.
+        return jax.device_put((np.asarray(x, np.float32) + noise).astype(x.dtype), x.sharding)
+
+    return jax.tree.map_with_path(disturbed, model.initial_params(3, mesh))
+
+
 def logits(output):
     products = output.hidden @ (output.kernel.T if output.tied else output.kernel)
     return output.cap * jax.numpy.tanh(products / output.cap) if output.cap else products

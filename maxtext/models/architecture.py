@@ -321,3 +321,13 @@ class Architecture(CommonKeys):
 
 
 FAMILY_KEYS = [key for key in Architecture.model_fields if key not in CommonKeys.model_fields]
+
+
+def uneven_value_heads(heads: int, shards: int) -> Iterator[str]:
+    """Yields a message unless the shards of tensor and context divide a delta net's heads."""
+    if heads % shards:
+        yield (
+            f"tensor and context parallelism make {shards} shards together, which do not divide "
+            f"gdn_num_value_heads={heads}. A delta net's heads are split over both, so lower "
+            "ici_tensor_parallelism or ici_context_parallelism"
+        )

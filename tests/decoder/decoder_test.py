@@ -13,22 +13,11 @@ from maxtext.models.model import Model
 from maxtext.models.params import EMBEDDING, flatten, unflatten
 from maxtext.models.weights import LAYER_AXIS, Role
 from tests import helpers
+from tests.helpers import random_params
 
 RNG = np.random.default_rng(0)
 LONG, SHORT, OTHER = (RNG.integers(256, size=n).tolist() for n in (4 * PAGE + 12, 9, 4))
 CHUNK, ROWS, PAGES, TABLE = 160, 4, 12, 6
-
-
-def random_params(model, mesh):
-    """Unlike the initial ones, these have biases, norms and adapters that act."""
-    rng = np.random.default_rng(1)
-
-    def disturbed(path, x):
-        noise = 0.05 * rng.standard_normal(x.shape)
-        noise -= 5 * (path[-1].key == "A_log")  # Else no delta net's state would last.
-        return jax.device_put((np.asarray(x, np.float32) + noise).astype(x.dtype), x.sharding)
-
-    return jax.tree.map_with_path(disturbed, model.initial_params(3, mesh))
 
 
 def whole_logits(model, params, *rows):

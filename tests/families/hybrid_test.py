@@ -27,15 +27,9 @@ LENGTH = 136
 @functools.cache
 def on_mesh(keys="", **shape):
     """A function from rows of forests to their log-probabilities, and the gradients of the sum."""
-    rng, mesh = np.random.default_rng(0), helpers.mesh(**shape)
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh := helpers.mesh(**shape)):
         model = validated_model(helpers.config(*HYBRID, *keys.split()))
-        params = model.initial_params(0, mesh)
-
-    def disturbed(path, x):
-        slower = 5 * (path[-1].key == "A_log")  # Else no state would outlast a few tokens.
-        values = np.asarray(x) + 0.1 * rng.standard_normal(x.shape, "f") - slower
-        return jax.device_put(values, x.sharding)
+        params = helpers.random_params(model, mesh)
 
     @jax.jit
     @functools.partial(jax.value_and_grad, has_aux=True)
@@ -48,7 +42,6 @@ def on_mesh(keys="", **shape):
             (_, logprobs), gradients = total(params, trees.pack_forests(rows, LENGTH))
         return np.asarray(logprobs), jax.device_get(gradients)
 
-    params = jax.tree.map_with_path(disturbed, params)
     return run
 
 
@@ -110,6 +103,7 @@ def test_shards_that_do_not_divide_the_heads_are_refused_by_name():
         ("gdn_num_key_heads=3", "gdn_num_key_heads=3 must divide gdn_num_value_heads=4"),
         ("partial_rotary_factor=0.4", "is 3 elements, which must be even"),
         ("layer_types=[sliding_attention,full_attention]", "takes only linear_attention and"),
+        ("ici_context_parallelism=8", "8 shards together, which do not divide gdn_num_value_heads"),
         ("shared_experts=2", "always has one"),
         ("fold_query_scale=True", "fold_query_scale does not act"),
         ("gdn_split_projections=True", "would not act in decoder_block=qwen3_next"),

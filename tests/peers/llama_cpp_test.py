@@ -18,6 +18,7 @@ import pytest
 from tokenizers import pre_tokenizers
 
 from maxtext.checkpoints.gguf import architectures, byte_level
+from maxtext.checkpoints.huggingface.write import Exporter, json_bytes
 from maxtext.data import trees
 from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
 from tests import corpora, helpers
@@ -36,6 +37,9 @@ MODELS = {
     "qwen2": (hf.LLAMA, ""),
     "qwen3": (hf.FAMILIES["qwen3_yarn"], "rope_attention_factor=1.3"),
     "qwen3_moe": (hf.FAMILIES["qwen3_moe"], ""),
+    "qwen3_next": (None, "decoder_block=qwen3_next"),
+    "qwen3_5": (hf.FAMILIES["qwen3_5_moe"], "normalization_layer_epsilon=1e-6"),
+    "qwen3_5_dense": (None, "decoder_block=qwen3_5_dense"),
     "granite": (hf.FAMILIES["granite"], ""),
     "granite_moe": (hf.FAMILIES["granite_moe"], ""),
     "gemma": (hf.FAMILIES["gemma"], ""),
@@ -123,6 +127,21 @@ def add_biases(tensors):
         tensors[name.replace("weight", "bias")] = rng.normal(size=len(tensors[name])).astype("f4")
 
 
+def hybrid(folder, family):
+    """A random one whose keys and values have one size, as llama.cpp needs."""
+    experts = [] if "dense" in family else ["num_experts=4", "base_moe_mlp_dim=16"]
+    keys = family, *experts, f"num_experts_per_tok={len(experts) or 1}", "vocab_size=128"
+    keys += "gdn_num_key_heads=2", "gdn_num_value_heads=6", "partial_rotary_factor=0.5"
+    keys += "gdn_key_head_dim=8", "gdn_value_head_dim=8", "inhomogeneous_layer_cycle_interval=2"
+    with jax.set_mesh(mesh := helpers.mesh()):
+        model = helpers.model(*keys, "normalization_layer_epsilon=1e-6")
+        exporter = Exporter(model, helpers.config(*keys, "normalization_layer_epsilon=1e-6"))
+        folder.mkdir()
+        (folder / "config.json").write_bytes(json_bytes(exporter.settings(256)))
+        exporter.write_weights(str(folder), helpers.random_params(model, mesh), "float32", 2**30)
+    return folder
+
+
 @pytest.mark.parametrize("family", architectures.BY_FAMILY)
 def test_each_family(family, tmp_path):
     source, keys = MODELS[family]
@@ -132,7 +151,7 @@ def test_each_family(family, tmp_path):
     if family == "qwen2":
         names = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
         source = hf.with_tensors(source, tmp_path / "in", add_biases, **names)
-    check_greedy(source, tmp_path, keys.split())
+    check_greedy(source or hybrid(tmp_path / "in", keys), tmp_path, keys.split())
 
 
 def test_a_checkpoint_of_maxtexts(tmp_path):

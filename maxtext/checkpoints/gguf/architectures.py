@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from maxtext.checkpoints.gguf import deepseek, gemma, gpt, llama
+from maxtext.checkpoints.gguf import deepseek, gemma, gpt, hybrid, llama
 from maxtext.checkpoints.gguf.architecture import GgufArchitecture
 from maxtext.checkpoints.huggingface.write import Exporter
 from maxtext.errors import UserError
@@ -18,6 +18,9 @@ BY_FAMILY: dict[str, Callable[[Architecture, DecoderConfig, int], GgufArchitectu
     "qwen2": llama.qwen2,
     "qwen3": llama.Qwen3,
     "qwen3_moe": llama.Qwen3Moe,
+    "qwen3_next": hybrid.Qwen3Next,
+    "qwen3_5": hybrid.Qwen35Moe,
+    "qwen3_5_dense": hybrid.Qwen35,
     "granite": llama.Granite,
     "granite_moe": llama.GraniteMoe,
     "gemma": gemma.Gemma,

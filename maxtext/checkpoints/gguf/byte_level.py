@@ -34,6 +34,10 @@ PATTERNS = {
     "llama-bpe": [TIKTOKEN_PATTERN],
     "dbrx": [TIKTOKEN_PATTERN],
     "qwen2": [TIKTOKEN_PATTERN.replace("{1,3}", "")],
+    "qwen35": [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|"
+        r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
+    ],
     "tekken": [_by_case("", r"\p{N}")],
     "gpt-4o": [_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")],
     "deepseek-v3": [

@@ -31,7 +31,7 @@ _LARGEST = {Type.F16: _LARGEST_F16, Type.Q8_0: 127 * _LARGEST_F16}  # Its scales
 def is_rounded(name: str, shape: Shape) -> bool:
     """Returns whether a tensor takes the file's dtype. llama.cpp wants the others in float32."""
     return len(shape) > 1 and not name.endswith(
-        (".bias", "gate_inp.weight", "position_embd.weight")
+        (".bias", "gate_inp.weight", "position_embd.weight", "conv1d.weight")
     )
 
 

@@ -9,7 +9,7 @@ from maxtext.configs.schema import Config
 from maxtext.configs.validation import validate
 from maxtext.errors import collected, shorten
 from maxtext.models import families
-from maxtext.models.architecture import FAMILY_KEYS
+from maxtext.models.architecture import FAMILY_KEYS, uneven_value_heads
 
 # The families that refuse only unusual keys. Any other is always asked.
 _PLAIN = "gpt3", "llama2", "mistral", "qwen2", "qwen3"
@@ -70,6 +70,9 @@ def _refusals_of_the_family(c: Config) -> list[str]:
     obstacles = [_not_read(c, key) for key in changed if key not in family.keys]
     with collected(obstacles):
         family.decoder(c)
+    if "gdn_num_value_heads" in family.keys:
+        shards = mesh.least_size(c, "tensor") * mesh.least_size(c, "context")
+        obstacles += uneven_value_heads(c.gdn_num_value_heads, shards)
     return obstacles
 
 

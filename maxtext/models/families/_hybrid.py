@@ -112,7 +112,8 @@ def _attention(a: Architecture, norm: NormConfig) -> GatedAttentionConfig:
     for key in "fused_qkv", "fold_query_scale", "sliding_window_size":
         if getattr(a, key):
             raise UserError(f"{key} does not act in decoder_block={a.decoder_block}; remove it")
-    if (rotated := int(a.head_dim * a.partial_rotary_factor)) % 2 or not rotated:
+    rope = dataclasses.replace(_rope.from_keys(a), share=a.partial_rotary_factor)
+    if (rotated := rope.rotated(a.head_dim)) % 2 or not rotated:
         raise UserError(
             f"partial_rotary_factor={a.partial_rotary_factor} of head_dim={a.head_dim} is "
             f"{rotated} elements, which must be even and above 0, as they rotate in pairs"
@@ -120,7 +121,6 @@ def _attention(a: Architecture, norm: NormConfig) -> GatedAttentionConfig:
     # With use_qk_norm, MaxText takes its plain norm for the queries and keys.
     qk_norm = dataclasses.replace(norm, adds_one=not a.use_qk_norm)
     plain = _standard.attention(a, qk_norm, _standard.Traits(normalizes_qk=True))
-    rope = dataclasses.replace(_rope.from_keys(a), share=a.partial_rotary_factor)
     return GatedAttentionConfig(**vars(dataclasses.replace(plain, rope=rope)))
 
 

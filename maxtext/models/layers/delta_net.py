@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from maxtext.errors import UserError
+from maxtext.errors import refuse
+from maxtext.models.architecture import uneven_value_heads
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers.base import Context, LayerOptions, MixerConfig, RowLosses
 from maxtext.models.layers.dense import Dense, apply_each
@@ -102,12 +103,7 @@ class DeltaNetConfig(MixerConfig):
         return f"delta nets: {_DESCRIPTIONS[delta.choose(options.attention_backend)]}"
 
     def check_mesh(self) -> None:
-        if self.value_heads % (shards := axes.size(*recurrence.HEAD_AXES)):
-            raise UserError(
-                f"the keys of tensor and context parallelism make {shards} shards together, which "
-                f"do not divide gdn_num_value_heads={self.value_heads}. A delta net's heads are "
-                "split over both, so lower ici_tensor_parallelism or ici_context_parallelism"
-            )
+        refuse(uneven_value_heads(self.value_heads, axes.size(*recurrence.HEAD_AXES)))
 
 
 class _Projections(NamedTuple):

@@ -88,6 +88,10 @@ class RopeConfig:
     magnitude: float = 1.0  # Multiplies cos and sin, and so both queries and keys.
     share: float = 1.0  # Only so much of a head, at its start, is rotated.
 
+    def rotated(self, head_size: int) -> int:
+        """Returns how many of a head's elements are rotated."""
+        return int(head_size * self.share)
+
 
 @struct.dataclass
 class Rotation:
@@ -114,7 +118,7 @@ class Rotation:
 def rotation(config: RopeConfig, head_size: int, positions: jax.Array) -> Rotation:
     """Returns the tables for positions [B, T]."""
     ratio = config.max_timescale / config.min_timescale
-    rotated = int(head_size * config.share)
+    rotated = config.rotated(head_size)
     frequency = 1 / (config.min_timescale * ratio ** (np.arange(0, rotated, 2) / rotated))
     if scaling := config.scaling:
         kept = scaling.kept(frequency, config.max_timescale)
