@@ -50,7 +50,7 @@ STYLES_OF_OTHERS = {
     "qwen3_moe_as_mixtral": f"decoder_block=qwen3_moe {_EXPERTS} base_moe_mlp_dim=16",
     "granite_moe": f"decoder_block=granite_moe {_EXPERTS} {_MULTIPLIERS} fold_query_scale=True",
     "qwen3_5_as_qwen3_next": " ".join(helpers.HYBRID)
-    + " decoder_block=qwen3_5 use_qk_norm=True logits_via_embedding=True",
+    + " decoder_block=qwen3_5 use_qk_norm=True logits_via_embedding=True rope_type=yarn",
 }
 
 

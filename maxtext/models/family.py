@@ -55,6 +55,8 @@ class HuggingFaceFormat(abc.ABC):
       positions_setting: the one that gives the longest sequence.
       tensors: our weights, of which a block's is listed by its path inside the block.
       other_prefixes: for a start of those tensors' names, what files may have in its place.
+      prefixes_with_images: the same, for the modules that AutoModelForCausalLM builds of a folder
+        with a text_config. Empty if it builds the text model alone.
       skipped: shell patterns for the names of tensors that are no weights of the text model.
       skips_later_layers: so are those of layers past the last, which predict further tokens.
       fixed_keys: architecture keys that a user may not change, as the weights would be misread.
@@ -70,6 +72,7 @@ class HuggingFaceFormat(abc.ABC):
     positions_setting: str = "max_position_embeddings"
     tensors: TensorMap
     other_prefixes: Mapping[str, Sequence[str]] = {}
+    prefixes_with_images: Mapping[str, str] = {"model.": "model.language_model."}
     skipped: Sequence[str] = ()
     skips_later_layers: bool = False
     fixed_keys: Sequence[str] = ()

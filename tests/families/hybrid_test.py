@@ -104,6 +104,7 @@ def test_shards_that_do_not_divide_the_heads_are_refused_by_name():
         ("partial_rotary_factor=0.4", "is 3 elements, which must be even"),
         ("layer_types=[sliding_attention,full_attention]", "takes only linear_attention and"),
         ("ici_context_parallelism=8", "8 shards together, which do not divide gdn_num_value_heads"),
+        ("inhomogeneous_layer_cycle_interval=1", "and no delta net; set it to 4"),
         ("shared_experts=2", "always has one"),
         ("fold_query_scale=True", "fold_query_scale does not act"),
         ("gdn_split_projections=True", "would not act in decoder_block=qwen3_next"),
@@ -140,9 +141,13 @@ def test_settings_that_we_cannot_compute_are_refused_by_name(changes, message, t
         loader.load([f"load_parameters_path={tmp_path}"])
 
 
-@pytest.mark.parametrize(
-    "key", ["use_qk_norm_in_gdn=False", "gdn_conv_activation=relu", "rope_type=llama3.1"]
-)
+@pytest.mark.parametrize("key", ["use_qk_norm_in_gdn=False", "gdn_conv_activation=relu"])
 def test_what_transformers_cannot_express_is_not_exported(key):
     with jax.set_mesh(helpers.mesh()), pytest.raises(UserError, match=key.partition("=")[0]):
         Exporter(helpers.model(*HYBRID, key), helpers.config(*HYBRID, key)).settings(32)
+
+
+def test_heads_that_would_fit_the_stored_shapes_and_misread_them_are_refused():
+    keys = "gdn_num_key_heads=4", "gdn_key_head_dim=4"
+    with pytest.raises(UserError, match=r"gdn_num_key_heads=.*4.* would misread"):
+        loader.load([f"load_parameters_path={hf.FAMILIES['qwen3_5_text']}", *keys])

@@ -33,6 +33,8 @@ CASES = {
     ),
     "renamed_experts": ("mixtral", {"target_modules": "all-linear"}),
     "one_parameter": ("granite_moe", {"target_modules": [], "target_parameters": EXPERTS[1:]}),
+    "delta_nets_beside_a_vision_tower": ("qwen3_5_moe", {"target_modules": "all-linear"}),
+    "fused_delta_nets": ("qwen3_next", {"target_modules": ["in_proj_qkvz", "out_proj", "q_proj"]}),
     "head_only": ("gemma", {"target_modules": ["up_proj"], "modules_to_save": ["lm_head"]}),
 }
 

@@ -80,6 +80,7 @@ pytest_test(
 pytest_test(
     name = "gpu_program_test",
     srcs = [
+        "gpu_delta_test.py",
         "gpu_experts_test.py",
         "gpu_program_test.py",
     ],

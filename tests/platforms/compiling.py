@@ -89,9 +89,9 @@ def traced_decoding(model, mesh, rows=16, pages=256):
     return programs.decode.trace(decoder, sampler, (2,), *arrays), decoder.cache_bytes(pages, rows)
 
 
-def traced_decoder(mesh):
+def traced_decoder(mesh, *keys, rows=8):
     """A prefill, a fork and a step as one program on live weights; and the bytes of its cache."""
-    decoder = Decoder(helpers.model(*STEP, "base_num_decoder_layers=8"))
+    decoder = Decoder(helpers.model(*STEP, "base_num_decoder_layers=8", *keys))
     weights = decoder.prepare(decoder.model.abstract_params(mesh))
 
     def ids(*shape):
@@ -104,8 +104,8 @@ def traced_decoder(mesh):
 
     arguments = Chunk(*[ids(256)] * 4, ids(16)), ids(4, 8), ids(3, 8), ids(8, 16)
     program = jax.jit(decode, donate_argnums=1)
-    cache = decoder.abstract_cache(4096, 8)
-    return program.trace(weights, cache, *arguments), decoder.cache_bytes(4096, 8)
+    cache = decoder.abstract_cache(4096, rows)
+    return program.trace(weights, cache, *arguments), decoder.cache_bytes(4096, rows)
 
 
 def compiled(lowered, options=None):

@@ -35,7 +35,6 @@ base = AutoModelForCausalLM.from_pretrained(
 {resize}model = PeftModel.from_pretrained(base, FOLDER)
 ```"""
 _MERGE = "use export_format=huggingface, which writes the whole model"
-_WITH_IMAGES = {"model.": "model.language_model."}  # The modules of a model with a text_config.
 log = logging.getLogger(__name__)
 
 
@@ -129,7 +128,8 @@ def _compare_with_base(
         )
         log.warning(f"The adapter names no base, as {base.path} {cause}")
         return c.vocab_size, {}
-    keys = settings.describe(found).keys
+    described = settings.describe(found)
+    keys = described.keys
     free = {"vocab_size", "logits_via_embedding"} if has_tables else {"logits_via_embedding"}
     if keys["decoder_block"] == "gpt2":
         free.add("fused_qkv")
@@ -140,7 +140,7 @@ def _compare_with_base(
                 f"{base.path}, which has {keys[key]}; {_MERGE}"
             )
     has_images = found.read_json("config.json").get("text_config")
-    return keys["vocab_size"], _WITH_IMAGES if has_images else {}
+    return keys["vocab_size"], dict(described.layout.prefixes_with_images) if has_images else {}
 
 
 def _notes(written: dict, base: Base) -> dict[str, str]:

@@ -27,7 +27,7 @@ def idle_keys(c: Config) -> dict[str, str]:
         )
     if not _has_balancing_bias(c):
         idle["routed_bias_update_rate"] = "only deepseek with routed_bias=True has such a bias"
-    if c.decoder_block == "qwen3_moe" and not c.mlp_only_layers:
+    if c.decoder_block in ("qwen3_moe", "qwen3_next", "qwen3_5") and not c.mlp_only_layers:
         idle["base_mlp_dim"] = "every layer has experts, whose width is base_moe_mlp_dim"
     return idle
 

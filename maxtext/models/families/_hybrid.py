@@ -4,7 +4,7 @@ Their norms multiply by 1 + scale, but for the one inside a delta net.
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -28,6 +28,7 @@ from maxtext.models.layers.gated_attention import GatedAttentionConfig
 from maxtext.models.layers.mixture import GatedMixtureConfig
 from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.norm import NormConfig
+from maxtext.models.layers.rope import RopeConfig
 
 LINEAR: Final = "linear_attention"
 # Of a delta net: transformers' setting, our key, and the most that it may be.
@@ -77,6 +78,12 @@ def layer_types(a: Architecture) -> list[str]:
             f"layer_types has {LOCAL}, and decoder_block={a.decoder_block} takes only {LINEAR} "
             f"and {GLOBAL}"
         )
+    if not a.layer_types and a.inhomogeneous_layer_cycle_interval == 1:
+        raise UserError(
+            f"inhomogeneous_layer_cycle_interval=1 would give decoder_block={a.decoder_block} "
+            "attention in every layer, and no delta net; set it to 4, as the published models "
+            "have it, or give layer_types"
+        )
     return list(a.layer_types) or _every(a.inhomogeneous_layer_cycle_interval, a.layers)
 
 
@@ -108,11 +115,15 @@ def _shared_width(a: Architecture) -> int:
     return a.shared_expert_dim if a.shared_expert_dim > 0 else a.expert_width
 
 
+def _partial_rope(a: Architecture) -> RopeConfig:
+    return dataclasses.replace(_rope.from_keys(a), share=a.partial_rotary_factor)
+
+
 def _attention(a: Architecture, norm: NormConfig) -> GatedAttentionConfig:
     for key in "fused_qkv", "fold_query_scale", "sliding_window_size":
         if getattr(a, key):
             raise UserError(f"{key} does not act in decoder_block={a.decoder_block}; remove it")
-    rope = dataclasses.replace(_rope.from_keys(a), share=a.partial_rotary_factor)
+    rope = _partial_rope(a)
     if (rotated := rope.rotated(a.head_dim)) % 2 or not rotated:
         raise UserError(
             f"partial_rotary_factor={a.partial_rotary_factor} of head_dim={a.head_dim} is "
@@ -177,7 +188,13 @@ class HybridFormat(HuggingFaceFormat):
         "linear_conv_kernel_dim": 4,
     }
     skipped: Sequence[str] = "mtp.*", "model.visual.*"  # The first predict further tokens.
-    fixed_keys: Sequence[str] = (*_format.FIXED_KEYS, "use_qk_norm", "gdn_split_projections")
+    prefixes_with_images: Mapping[str, str] = {}
+    # No shape tells how a delta net's keys divide into heads.
+    fixed_keys: Sequence[str] = (
+        *_format.FIXED_KEYS,
+        *("use_qk_norm", "use_qk_norm_in_gdn", "gdn_split_projections", "gdn_conv_activation"),
+        *("gdn_num_key_heads", "gdn_key_head_dim"),
+    )
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
         sizes, activation = _format.read_sizes(settings), _format.read_activation(settings)
@@ -204,7 +221,6 @@ class HybridFormat(HuggingFaceFormat):
             a,
             use_qk_norm_in_gdn=not a.use_qk_norm_in_gdn,
             gdn_conv_activation=a.gdn_conv_activation != a.mlp_activations[0],
-            rope_type=_rope.from_keys(a).interleaved,
         )
         own = {
             "head_dim": a.head_dim,
@@ -217,11 +233,14 @@ class HybridFormat(HuggingFaceFormat):
         return _format.write_sizes(a) | own | _rope.write_settings(a, positions)
 
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
-        """Gives every norm the 1 + that transformers has, and undoes a normalised tied head."""
-        a = architecture
-        if a.use_qk_norm and name.startswith(_ATTENTION) and name.endswith("_norm/scale"):
-            return x - 1
-        return _format.export_final_norm(a, name, x, adds_one=True)
+        """Undoes neighbouring rotary pairs, plain norms of heads, and a normalised tied head."""
+        a, module = architecture, name.removeprefix(f"{_ATTENTION}/").partition("/")[0]
+        if module not in ("query", "key", "query_norm", "key_norm"):
+            return _format.export_final_norm(a, name, x, adds_one=True)
+        if (rope := _partial_rope(a)).interleaved:
+            pairs, rest = np.split(x, [rope.rotated(a.head_dim)], axis=-1)
+            x = np.concatenate([pairs[..., ::2], pairs[..., 1::2], rest], -1)
+        return x - 1 if a.use_qk_norm and module.endswith("_norm") else x
 
 
 class HybridMixtureFormat(HybridFormat):
@@ -279,7 +298,7 @@ def _read_layer_types(settings: Settings) -> dict[str, Any]:
     interval = kinds.index(GLOBAL) + 1 if GLOBAL in kinds else 1
     return {
         "inhomogeneous_layer_cycle_interval": interval,
-        "layer_types": [] if kinds == _every(interval, layers) else kinds,
+        "layer_types": [] if interval > 1 and kinds == _every(interval, layers) else kinds,
     }
 
 
