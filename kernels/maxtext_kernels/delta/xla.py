@@ -4,6 +4,8 @@
 order, a later token can descend only from the path to a chunk's last token. That path has one
 entry, whose state is kept as the chunk's *base*. The state at any fork is made again from the base
 and the updates of its chunk. So both passes keep one state for each chunk, however forks nest.
+
+As in the C++, only the inputs are kept between the passes, whatever the remat policy.
 """
 
 import functools
@@ -58,6 +60,7 @@ class _Operands(NamedTuple):
     updates: Any
 
 
+@jax.checkpoint
 def delta_rule(tokens: Tokens, forest: Forest) -> jax.Array:
     """Returns the outputs, [B, T, H, Dv]."""
     solved = jax.vmap(chunks.solve)(tokens, forest.ends)
@@ -66,6 +69,7 @@ def delta_rule(tokens: Tokens, forest: Forest) -> jax.Array:
     return jax.vmap(finish)(solved, updates, outputs)
 
 
+@jax.checkpoint
 def convolve(x: jax.Array, filters: jax.Array, forest: Forest) -> jax.Array:
     """Returns the convolution along each token's path. See `delta.convolve`."""
     total, ancestors = filters[-1] * x, forest.parents
