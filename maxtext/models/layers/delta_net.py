@@ -227,9 +227,8 @@ def _split(y: jax.Array, parts: Sequence[tuple[int, int]], runs: int = 1) -> lis
 
 def _convolve(x: jax.Array, filters: jax.Array, forest: delta.Forest, backend: str) -> jax.Array:
     channels = x.reshape(*x.shape[:2], -1).astype(jnp.float32)
-    return delta.convolve(channels, filters.reshape(len(filters), -1), forest, backend).reshape(
-        x.shape
-    )
+    y = delta.convolve(channels, filters.reshape(len(filters), -1), forest, backend)
+    return y.reshape(x.shape)
 
 
 def _unit_length(x: jax.Array) -> jax.Array:

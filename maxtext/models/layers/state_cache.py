@@ -101,7 +101,6 @@ def _earlier_in_chunk(
     rows, count = kept.shape[:2]
     joined = jnp.concatenate([kept[chunk.rows[0]], x])
     ends = jnp.where(chunk.rows == jnp.arange(rows)[:, None], jnp.arange(len(x)) + 1, 0).max(1)
-    new = jnp.where(
-        (ends > 0)[:, None, None, None], joined[ends[:, None] + jnp.arange(count)], kept
-    )
+    last = joined[ends[:, None] + jnp.arange(count)]
+    new = jnp.where((ends > 0)[:, None, None, None], last, kept)
     return [joined[i : i + len(x)] for i in range(count)], new
