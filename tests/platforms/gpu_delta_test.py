@@ -36,7 +36,8 @@ def test_the_loops_of_both_passes_copy_no_array_of_all_chunks():
         text.partition(f"\n%{name} ")[2].partition("\n}")[0]
         for name in re.findall(r"body=%([\w.]+)", text)
     ]
-    assert len(bodies) == 2 and all("641" in body for body in bodies)
+    # The forward pass, the same again for the backward pass, and the backward pass.
+    assert len(bodies) == 3 and all("641" in body for body in bodies)
     assert not re.findall(r"\[2,641,\S+ copy\(|%\S*copy\S* = \S+\[2,641,", "".join(bodies))
     of_a_token_and_head = compiled.memory_analysis().temp_size_in_bytes / tokens.rates.size
     assert of_a_token_and_head < 128 * 128  # A state for each token would take four times that.
