@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -100,3 +101,16 @@ def _handler(
         window=np.int32(masking.window),
         instruction_set=instruction_set,
     )
+
+
+def call_native(
+    target: str,
+    arguments: Sequence[jax.Array],
+    results: Sequence[Any],
+    aliases: dict[int, int] | None = None,
+    **attributes: Any,
+) -> Sequence[jax.Array]:
+    """Runs a C++ handler, in a loop under vmap. Each of `results` gives a shape and a dtype."""
+    types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results]
+    call = jax.ffi.ffi_call(target, types, input_output_aliases=aliases, vmap_method="sequential")
+    return call(*arguments, **attributes)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from maxtext_kernels import _native  # type: ignore[attr-defined]
-from maxtext_kernels.cpu import INSTRUCTION_SETS
+from maxtext_kernels.cpu import INSTRUCTION_SETS, call_native
 
 jax.ffi.register_ffi_target("maxtext_rowwise", _native.rowwise, platform="cpu")
 
@@ -25,14 +25,9 @@ def _call(
     aliases: dict[int, int] | None = None,
     epsilon: float = 0.0,
 ) -> Sequence[jax.Array]:
-    """Runs a kernel of rowwise_problem.h. Each of `results` gives a shape and a dtype."""
-    types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results]
-    call = jax.ffi.ffi_call(
-        "maxtext_rowwise", types, input_output_aliases=aliases, vmap_method="sequential"
-    )
-    return call(
-        *arguments, kernel=kernel, epsilon=np.float32(epsilon), instruction_set=INSTRUCTION_SETS[0]
-    )
+    """Runs a kernel of rowwise_problem.h. See `cpu.call_native`."""
+    own = {"kernel": kernel, "epsilon": np.float32(epsilon), "instruction_set": INSTRUCTION_SETS[0]}
+    return call_native("maxtext_rowwise", arguments, results, aliases, **own)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -3,7 +3,7 @@
 Their backward passes need only the inputs, so a policy that keeps the result never runs them twice.
 """
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import jax
@@ -16,30 +16,18 @@ jax.ffi.register_ffi_target("maxtext_delta_rule", _native.delta_rule, platform="
 jax.ffi.register_ffi_target("maxtext_convolve", _native.convolve, platform="cpu")
 jax.ffi.register_ffi_target("maxtext_delta_advance", _native.delta_advance, platform="cpu")
 
-
-def _call(
-    name: str,
-    arguments: Sequence[jax.Array],
-    results: Sequence[Any],
-    aliases: dict[int, int] | None = None,
-) -> Sequence[jax.Array]:
-    """Runs a handler of ffi_delta.cc. Each of `results` gives a shape and a dtype."""
-    types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results]
-    call = jax.ffi.ffi_call(
-        f"maxtext_{name}", types, input_output_aliases=aliases, vmap_method="sequential"
-    )
-    return call(*arguments, instruction_set=cpu.INSTRUCTION_SETS[0])
+_call = functools.partial(cpu.call_native, instruction_set=cpu.INSTRUCTION_SETS[0])
 
 
 @jax.custom_vjp
 def delta_rule(tokens: Tokens, forest: Forest) -> jax.Array:
     """Returns the outputs, [B, T, H, Dv]."""
-    return _call("delta_rule", (forest.parents, *tokens), [tokens.values])[0]
+    return _call("maxtext_delta_rule", (forest.parents, *tokens), [tokens.values])[0]
 
 
 def _delta_rule_backward(saved: tuple[Tokens, Forest], d_outputs: jax.Array) -> tuple[Tokens, None]:
     tokens, forest = saved
-    return Tokens(*_call("delta_rule", (forest.parents, *tokens, d_outputs), tokens)), None
+    return Tokens(*_call("maxtext_delta_rule", (forest.parents, *tokens, d_outputs), tokens)), None
 
 
 delta_rule.defvjp(lambda *operands: (delta_rule(*operands), operands), _delta_rule_backward)
@@ -48,13 +36,13 @@ delta_rule.defvjp(lambda *operands: (delta_rule(*operands), operands), _delta_ru
 @jax.custom_vjp
 def convolve(x: jax.Array, filters: jax.Array, forest: Forest) -> jax.Array:
     """Returns the convolution along each token's path, [B, T, C]."""
-    return _call("convolve", (forest.parents, x, filters), [x])[0]
+    return _call("maxtext_convolve", (forest.parents, x, filters), [x])[0]
 
 
 def _convolve_backward(saved: Any, d_y: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     x, filters, forest = saved
     of_each_row = jax.ShapeDtypeStruct((len(x), *filters.shape), filters.dtype)
-    d_x, d_filters = _call("convolve", (forest.parents, x, filters, d_y), [x, of_each_row])
+    d_x, d_filters = _call("maxtext_convolve", (forest.parents, x, filters, d_y), [x, of_each_row])
     return d_x, d_filters.sum(0), None
 
 
@@ -66,5 +54,5 @@ def advance(
 ) -> tuple[jax.Array, jax.Array]:
     """Does what either function of `decode.py` does, on a single device."""
     arguments = *(jnp.asarray(x, jnp.int32) for x in (layer, rows, positions)), *tokens, pool
-    outputs, pool = _call("delta_advance", arguments, [tokens.values, pool], {8: 1})
+    outputs, pool = _call("maxtext_delta_advance", arguments, [tokens.values, pool], {8: 1})
     return outputs, pool

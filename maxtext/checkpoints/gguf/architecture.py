@@ -130,13 +130,7 @@ class GgufArchitecture:
 
     def periodic_window(self) -> Metadata:
         """Returns the settings of a window on all layers but the last of every so many."""
-        has_window = [bool(mixer.window) for mixer in self.mixers]
-        a, layers = self.keys, range(1, len(has_window) + 1)
-        periods = [
-            period
-            for period in layers[1:]
-            if has_window == [layer % period > 0 for layer in layers]
-        ]
+        a, periods = self.keys, periods_of([bool(mixer.window) for mixer in self.mixers])
         self.refuse(
             "needs layers with a window, and then one without, in a repeating pattern",
             layer_types=a.layer_types and not periods,
@@ -188,6 +182,12 @@ class GgufArchitecture:
                     f"{key}={shorten(getattr(self.keys, key))} cannot be exported as GGUF: "
                     f"llama.cpp's {self.name} {because}. export_format=huggingface keeps it"
                 )
+
+
+def periods_of(marks: list[bool]) -> list[int]:
+    """Returns each n above 1 for which all layers are marked but the last of every n."""
+    layers = range(1, len(marks) + 1)
+    return [period for period in layers[1:] if marks == [layer % period > 0 for layer in layers]]
 
 
 def _with_experts_stacked(tensors: Tensors, experts: int) -> Tensors:

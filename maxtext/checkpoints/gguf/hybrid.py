@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from maxtext.checkpoints.gguf import rope
-from maxtext.checkpoints.gguf.architecture import NAMES, GgufArchitecture, Metadata, Tensors
+from maxtext.checkpoints.gguf.architecture import (
+    NAMES,
+    GgufArchitecture,
+    Metadata,
+    Tensors,
+    periods_of,
+)
 from maxtext.models.layers.delta_net import DeltaNetConfig
 
 
@@ -34,9 +40,8 @@ class Hybrid(GgufArchitecture):
     }
 
     def metadata(self) -> Metadata:
-        a, layers = self.keys, range(1, len(self.mixers) + 1)
-        is_linear = [isinstance(mixer, DeltaNetConfig) for mixer in self.mixers]
-        intervals = [n for n in layers[1:] if is_linear == [layer % n > 0 for layer in layers]]
+        a = self.keys
+        intervals = periods_of([isinstance(mixer, DeltaNetConfig) for mixer in self.mixers])
         self.refuse(
             "needs delta nets, and then one layer of attention, in a repeating pattern",
             layer_types=a.layer_types and not intervals,

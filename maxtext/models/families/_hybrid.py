@@ -14,7 +14,7 @@ from maxtext.models.architecture import MAX_LAYERS, MAX_TAPS, Architecture
 from maxtext.models.config import BlockConfig, DecoderConfig, Group, Names
 from maxtext.models.families import _format, _rope, _standard, _windows
 from maxtext.models.families._format import LAYER
-from maxtext.models.families._windows import GLOBAL, LOCAL
+from maxtext.models.families._windows import GLOBAL
 from maxtext.models.family import (
     HuggingFaceFormat,
     Settings,
@@ -73,18 +73,15 @@ def decoder(
 
 def layer_types(a: Architecture) -> list[str]:
     """Returns the type of each layer."""
-    if LOCAL in a.layer_types:
-        raise UserError(
-            f"layer_types has {LOCAL}, and decoder_block={a.decoder_block} takes only {LINEAR} "
-            f"and {GLOBAL}"
-        )
+    _windows.require_types(a, LINEAR)
     if not a.layer_types and a.inhomogeneous_layer_cycle_interval == 1:
         raise UserError(
             f"inhomogeneous_layer_cycle_interval=1 would give decoder_block={a.decoder_block} "
             "attention in every layer, and no delta net; set it to 4, as the published models "
             "have it, or give layer_types"
         )
-    return list(a.layer_types) or _every(a.inhomogeneous_layer_cycle_interval, a.layers)
+    usual = _windows.every(a.inhomogeneous_layer_cycle_interval, a.layers, LINEAR)
+    return list(a.layer_types) or usual
 
 
 def mlp(a: Architecture) -> MlpConfig:
@@ -94,10 +91,7 @@ def mlp(a: Architecture) -> MlpConfig:
 
 def mixture(a: Architecture) -> GatedMixtureConfig:
     """Returns the experts, beside the one that every token takes."""
-    if a.base_moe_mlp_dim < 1:
-        raise UserError(
-            f"decoder_block={a.decoder_block} needs base_moe_mlp_dim, the width of an expert"
-        )
+    _standard.require_expert_width(a)
     if a.shared_experts > 1:
         raise UserError(
             f"shared_experts={a.shared_experts}: decoder_block={a.decoder_block} always has one; "
@@ -105,10 +99,6 @@ def mixture(a: Architecture) -> GatedMixtureConfig:
         )
     shared = MlpConfig(_shared_width(a), tuple(a.mlp_activations))
     return GatedMixtureConfig(_standard.mixture(a, a.expert_width), shared)
-
-
-def _every(interval: int, layers: int) -> list[str]:
-    return [LINEAR if (layer + 1) % interval else GLOBAL for layer in range(layers)]
 
 
 def _shared_width(a: Architecture) -> int:
@@ -293,12 +283,13 @@ def _read_layer_types(settings: Settings) -> dict[str, Any]:
     """Returns the interval that makes the layers' types, or else the types themselves."""
     require_sizes(settings, "full_attention_interval", most=MAX_LAYERS)
     layers = int(settings["num_hidden_layers"])
-    usual = _every(settings.get("full_attention_interval", 4), layers)
-    kinds = _windows.read_types(settings, usual, [GLOBAL, LINEAR])
+    usual = _windows.every(settings.get("full_attention_interval", 4), layers, LINEAR)
+    kinds = _windows.read_types(settings, usual, LINEAR)
     interval = kinds.index(GLOBAL) + 1 if GLOBAL in kinds else 1
+    is_implied = interval > 1 and kinds == _windows.every(interval, layers, LINEAR)
     return {
         "inhomogeneous_layer_cycle_interval": interval,
-        "layer_types": [] if interval > 1 and kinds == _every(interval, layers) else kinds,
+        "layer_types": [] if is_implied else kinds,
     }
 
 

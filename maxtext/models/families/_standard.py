@@ -79,6 +79,14 @@ def mixture(a: Architecture, expert_width: int) -> MixtureConfig:
     return MixtureConfig(experts, router)
 
 
+def require_expert_width(a: Architecture) -> None:
+    """Raises UserError unless the experts have a width of their own."""
+    if a.base_moe_mlp_dim < 1:
+        raise UserError(
+            f"decoder_block={a.decoder_block} needs base_moe_mlp_dim, the width of an expert"
+        )
+
+
 def mlp_as_expert_width(a: Architecture) -> int:
     """Returns the experts' width in a family for which MaxText takes it from base_mlp_dim."""
     if a.base_moe_mlp_dim not in (-1, a.base_mlp_dim):

@@ -25,18 +25,23 @@ class LocalAttentionConfig(AttentionConfig):
         return super().multiply_adds(width, length) - unseen * self.heads * self.head_size
 
 
-def every(period: int, layers: int) -> list[str]:
-    """Returns layer types in which the last of every `period` layers is global."""
-    return [LOCAL if (layer + 1) % period else GLOBAL for layer in range(layers)]
+def every(period: int, layers: int, other: str = LOCAL) -> list[str]:
+    """Returns layer types in which the last of every `period` is global, and the rest `other`."""
+    return [other if (layer + 1) % period else GLOBAL for layer in range(layers)]
+
+
+def require_types(a: Architecture, other: str = LOCAL) -> None:
+    """Raises UserError unless each of layer_types is global, or `other`."""
+    if unknown := set(a.layer_types) - {GLOBAL, other}:
+        raise UserError(
+            f"layer_types has {unknown.pop()}, and decoder_block={a.decoder_block} takes only "
+            f"{other} and {GLOBAL}"
+        )
 
 
 def blocks_by_type(a: Architecture, block: BlockConfig, **local: Any) -> dict[str, BlockConfig]:
     """Returns the block for each layer type. `local` changes more of a windowed one's attention."""
-    if other := set(a.layer_types) - {GLOBAL, LOCAL}:
-        raise UserError(
-            f"layer_types has {other.pop()}, and decoder_block={a.decoder_block} takes only "
-            f"{LOCAL} and {GLOBAL}"
-        )
+    require_types(a)
     if a.attention_type != "global":
         raise UserError(
             f"attention_type={a.attention_type} is for a window on every layer, and here only "
@@ -79,14 +84,12 @@ def _repeats(blocks: tuple[BlockConfig, ...], size: int) -> int:
     return count
 
 
-def read_types(
-    settings: Settings, usual: list[str], known: Sequence[str] = (GLOBAL, LOCAL)
-) -> list[str]:
+def read_types(settings: Settings, usual: list[str], other: str = LOCAL) -> list[str]:
     """Returns the layer_types of a config.json, or else the usual ones for its other settings."""
     if not isinstance(kinds := settings.get("layer_types", usual), list):
         raise ValueError(f"layer_types={shorten(kinds)} must be a list")
     for kind in kinds:
-        require_one_of("layer_types", kind, known)
+        require_one_of("layer_types", kind, [GLOBAL, other])
     if len(kinds) != len(usual):
         raise ValueError(
             f"layer_types has {len(kinds)} entries, for num_hidden_layers={len(usual)}"

@@ -15,8 +15,7 @@ _BLOCK = "moe_block"
 
 def decoder(a: Architecture) -> DecoderConfig:
     """Returns the layers. Those in mlp_only_layers have an MLP of base_mlp_dim."""
-    if a.base_moe_mlp_dim < 1:
-        raise UserError("decoder_block=qwen3_moe needs base_moe_mlp_dim, the width of an expert")
+    _standard.require_expert_width(a)
     without_experts = dense_layers(a)
     dense = _standard.llama_block(a, _standard.Traits(), output_dropout=False)
     sparse = dataclasses.replace(
