@@ -26,6 +26,16 @@ py_library(
 )
 
 py_library(
+    name = "gradients",
+    testonly = True,
+    srcs = ["gradients.py"],
+    deps = [
+        ":helpers",
+        "//tests/kernels:forests",
+    ],
+)
+
+py_library(
     name = "corpora",
     testonly = True,
     srcs = ["corpora.py"],

@@ -108,8 +108,8 @@ def logits(output):
     return output.cap * jax.numpy.tanh(products / output.cap) if output.cap else products
 
 
-def mesh(data=1, fsdp=1, tensor=1, context=1, fsdp_transpose=1, expert=1):
-    shape = data, fsdp, fsdp_transpose, expert, context, tensor
+def mesh(data=1, fsdp=1, tensor=1, context=1, fsdp_transpose=1, expert=1, pipeline=1, diloco=1):
+    shape = diloco, data, pipeline, fsdp, fsdp_transpose, expert, context, tensor
     return jax.sharding.Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), AXES)
 
 

@@ -14,6 +14,7 @@ _COLLECTIVE = re.compile(
 
 @dataclasses.dataclass
 class Collective:
+    kind: str
     groups: list  # Of the devices that exchange data, by their place in the mesh.
     elements: int  # Of all its results.
     is_in_a_loop: bool
@@ -30,7 +31,7 @@ def collectives(program):
         new = {x for name in new for x in re.findall(r"%[\w.-]+", bodies[name]) if x in bodies}
         new -= looped
     return [
-        Collective(_groups(line), _elements(found["result"]), name in looped)
+        Collective(found[2], _groups(line), _elements(found["result"]), name in looped)
         for name, body in bodies.items()
         for line in body.splitlines()
         if (found := _COLLECTIVE.search(line))

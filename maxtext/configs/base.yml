@@ -284,12 +284,16 @@ ici_fsdp_transpose_parallelism: 1
 ici_context_parallelism: 1
 ici_tensor_parallelism: 1
 ici_expert_parallelism: 1
+ici_pipeline_parallelism: 1
+ici_diloco_parallelism: 1
 dcn_data_parallelism: -1
 dcn_fsdp_parallelism: 1
 dcn_fsdp_transpose_parallelism: 1
 dcn_context_parallelism: 1
 dcn_tensor_parallelism: 1
 dcn_expert_parallelism: 1
+dcn_pipeline_parallelism: 1
+dcn_diloco_parallelism: 1
 num_slices: -1
 sharding_tolerance: 0.02
 shardy: true
@@ -298,6 +302,23 @@ jax_distributed_initialization_timeout: 300
 stall_timeout_seconds: -1
 compile_topology: ""
 compile_topology_num_slices: -1
+
+# Pipeline parallelism
+num_layers_per_pipeline_stage: 1
+num_pipeline_repeats: -1
+pipeline_parallel_layers: -1
+num_pipeline_microbatches: -1
+
+# DiLoCo
+enable_diloco: false
+diloco_sync_period: 36
+diloco_outer_lr: 0.3
+diloco_outer_momentum: 0.9
+enable_streaming_diloco: false
+num_diloco_fragments: null
+use_sequential_layers: false
+num_communication_overlapping_steps: 0
+communication_overlapping_alpha: 0.0
 
 # Reporting
 metrics_file: ""

@@ -8,43 +8,48 @@ acts: [
   attn_logits_soft_cap, base_emb_dim, base_mlp_dim, base_moe_mlp_dim, base_num_decoder_layers,
   base_num_kv_heads, base_num_query_heads, base_output_directory, batch_size, beta_fast, beta_slow,
   capacity_factor, chat_template, chat_template_path, checkpoint_period,
-  checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, compile_topology,
-  compile_topology_num_slices, compile_xla_flags, compiled_trainstep_file, context,
-  data_shuffle_seed, data_template_path, dataset_name, dataset_path, dataset_processor_path,
-  dataset_type, dcn_context_parallelism, dcn_data_parallelism, dcn_expert_parallelism,
-  dcn_fsdp_parallelism, dcn_fsdp_transpose_parallelism, dcn_tensor_parallelism, debug_sharding,
+  checkpoint_storage_use_ocdbt, checkpoint_storage_use_zarr3, communication_overlapping_alpha,
+  compile_topology, compile_topology_num_slices, compile_xla_flags, compiled_trainstep_file,
+  context, data_shuffle_seed, data_template_path, dataset_name, dataset_path,
+  dataset_processor_path, dataset_type, dcn_context_parallelism, dcn_data_parallelism,
+  dcn_diloco_parallelism, dcn_expert_parallelism, dcn_fsdp_parallelism,
+  dcn_fsdp_transpose_parallelism, dcn_pipeline_parallelism, dcn_tensor_parallelism, debug_sharding,
   decode_sampling_nucleus_p, decode_sampling_strategy, decode_sampling_temperature,
-  decode_sampling_top_k, decoder_block, decoder_layer_input, distill_alpha, distill_alpha_end,
-  distill_alpha_schedule, distill_beta, distill_beta_end, distill_beta_schedule,
-  distill_feature_loss_type, distill_layer_indices, distill_temperature, distill_temperature_end,
-  distill_temperature_schedule, dpo.algo, dpo.dpo_beta, dpo.dpo_label_smoothing,
-  dpo.max_prompt_length, dpo.orpo_lambda, dropout_rate, dtype, enable_autocheckpoint,
-  enable_checkpointing, enable_data_shuffling, enable_dropout, enable_goodput_recording, enable_nnx,
-  enable_tensorboard, enable_wandb, eval_batch_size, eval_data_columns, eval_dataset_name,
-  eval_interval, eval_mode, eval_per_device_batch_size, eval_sampling_strategy, eval_split,
-  eval_start_step, eval_steps, final_logits_soft_cap, first_num_dense_layers, fused_qkv,
-  gcs_metrics, gdn_conv_kernel_dim, gdn_key_head_dim, gdn_num_key_heads, gdn_num_value_heads,
-  gdn_value_head_dim, global_parameter_scale, goodput_upload_interval_seconds, grad_dtype,
-  gradient_accumulation_steps, gradient_clipping_threshold, grain_eval_files, grain_file_type,
-  grain_num_threads, grain_train_files, grain_worker_count, hardware, head_dim, hf_access_token,
-  hf_data_dir, hf_eval_files, hf_eval_split, hf_name, hf_path, hf_subset, hf_train_files,
-  ici_context_parallelism, ici_data_parallelism, ici_expert_parallelism, ici_fsdp_parallelism,
-  ici_fsdp_transpose_parallelism, ici_tensor_parallelism, inhomogeneous_layer_cycle_interval,
-  init_weights_seed, jax_cache_dir, jax_distributed_initialization_timeout, key_proj, kv_lora_rank,
-  kv_wa_proj, learning_rate, learning_rate_final_fraction, learning_rate_schedule_steps,
-  load_balance_loss_weight, load_full_state_path, load_parameters_path, local_rope_max_timescale,
-  log_config, log_period, logits_dot_in_fp32, logits_via_embedding, lora.enable_lora,
-  lora.lora_alpha, lora.lora_module_path, lora.lora_rank, lora.lora_restore_path,
-  lora.lora_tile_size, lora.lora_weight_qtype, lr_schedule_type, matmul_precision,
-  max_num_checkpoints_to_keep, max_num_seqs, max_position_embeddings, max_prefill_predict_length,
-  max_target_length, metrics_file, mla_kv, mla_q, mlp_activations, mlp_activations_limit, mlp_bias,
-  mlpwi, mlpwi_0, mlpwi_1, mlpwo, model_name, moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput,
-  mscale, mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, n_routing_groups,
-  norm_topk_prob, normalization_layer_epsilon, normalize_embedding_logits, num_batches, num_epoch,
-  num_eval_passes, num_experts, num_experts_per_tok, num_slices, num_test_batches, offline_data_dir,
-  opt_type, optimizer_memory_host_offload, original_max_position_embeddings, out_proj,
-  override_model_config, packing, partial_rotary_factor, penalty_incorrect_answer,
-  penalty_incorrect_format, per_device_batch_size, profiler, profiler_steps, prompt, pure_nnx,
+  decode_sampling_top_k, decoder_block, decoder_layer_input, diloco_outer_lr, diloco_outer_momentum,
+  diloco_sync_period, distill_alpha, distill_alpha_end, distill_alpha_schedule, distill_beta,
+  distill_beta_end, distill_beta_schedule, distill_feature_loss_type, distill_layer_indices,
+  distill_temperature, distill_temperature_end, distill_temperature_schedule, dpo.algo,
+  dpo.dpo_beta, dpo.dpo_label_smoothing, dpo.max_prompt_length, dpo.orpo_lambda, dropout_rate,
+  dtype, enable_autocheckpoint, enable_checkpointing, enable_data_shuffling, enable_diloco,
+  enable_dropout, enable_goodput_recording, enable_nnx, enable_streaming_diloco, enable_tensorboard,
+  enable_wandb, eval_batch_size, eval_data_columns, eval_dataset_name, eval_interval, eval_mode,
+  eval_per_device_batch_size, eval_sampling_strategy, eval_split, eval_start_step, eval_steps,
+  final_logits_soft_cap, first_num_dense_layers, fused_qkv, gcs_metrics, gdn_conv_kernel_dim,
+  gdn_key_head_dim, gdn_num_key_heads, gdn_num_value_heads, gdn_value_head_dim,
+  global_parameter_scale, goodput_upload_interval_seconds, grad_dtype, gradient_accumulation_steps,
+  gradient_clipping_threshold, grain_eval_files, grain_file_type, grain_num_threads,
+  grain_train_files, grain_worker_count, hardware, head_dim, hf_access_token, hf_data_dir,
+  hf_eval_files, hf_eval_split, hf_name, hf_path, hf_subset, hf_train_files,
+  ici_context_parallelism, ici_data_parallelism, ici_diloco_parallelism, ici_expert_parallelism,
+  ici_fsdp_parallelism, ici_fsdp_transpose_parallelism, ici_pipeline_parallelism,
+  ici_tensor_parallelism, inhomogeneous_layer_cycle_interval, init_weights_seed, jax_cache_dir,
+  jax_distributed_initialization_timeout, key_proj, kv_lora_rank, kv_wa_proj, learning_rate,
+  learning_rate_final_fraction, learning_rate_schedule_steps, load_balance_loss_weight,
+  load_full_state_path, load_parameters_path, local_rope_max_timescale, log_config, log_period,
+  logits_dot_in_fp32, logits_via_embedding, lora.enable_lora, lora.lora_alpha,
+  lora.lora_module_path, lora.lora_rank, lora.lora_restore_path, lora.lora_tile_size,
+  lora.lora_weight_qtype, lr_schedule_type, matmul_precision, max_num_checkpoints_to_keep,
+  max_num_seqs, max_position_embeddings, max_prefill_predict_length, max_target_length,
+  metrics_file, mla_kv, mla_q, mlp_activations, mlp_activations_limit, mlp_bias, mlpwi, mlpwi_0,
+  mlpwi_1, mlpwo, model_name, moe_mlpwi_0, moe_mlpwi_1, moe_mlpwo, monitor_goodput, mscale,
+  mu_dtype, muon_beta, muon_consistent_rms, muon_weight_decay, n_routing_groups, norm_topk_prob,
+  normalization_layer_epsilon, normalize_embedding_logits, num_batches,
+  num_communication_overlapping_steps, num_diloco_fragments, num_epoch, num_eval_passes,
+  num_experts, num_experts_per_tok, num_layers_per_pipeline_stage, num_pipeline_microbatches,
+  num_pipeline_repeats, num_slices, num_test_batches, offline_data_dir, opt_type,
+  optimizer_memory_host_offload, original_max_position_embeddings, out_proj, override_model_config,
+  packing, partial_rotary_factor, penalty_incorrect_answer, penalty_incorrect_format,
+  per_device_batch_size, pipeline_parallel_layers, profiler, profiler_steps, prompt, pure_nnx,
   pure_nnx_decoder, q_lora_rank, qk_nope_head_dim, qk_rope_head_dim, qkv_proj, quantization,
   query_proj, query_wa_proj, reasoning_end_token, reasoning_start_token,
   reasoning_start_token_in_prompt, remat_policy, reuse_example_batch, reward_exact_answer,
@@ -64,10 +69,10 @@ acts: [
   tokenize_eval_data, tokenize_train_data, tokenizer_path, tokenizer_type, topk_routing_group,
   train_data_columns, train_fraction, train_micro_batch_size, train_split,
   trainable_parameters_mask, trainable_position_size, use_chat_template, use_dpo, use_grpo,
-  use_iota_embed, use_post_attn_norm, use_post_ffw_norm, use_qk_norm, use_qk_norm_in_gdn, use_sft,
-  use_truncation, use_tunix_gradient_accumulation, v_head_dim, value_proj, vocab_size,
-  wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype, wsd_decay_steps_fraction,
-  wsd_decay_style, z_loss_multiplier,
+  use_iota_embed, use_post_attn_norm, use_post_ffw_norm, use_qk_norm, use_qk_norm_in_gdn,
+  use_sequential_layers, use_sft, use_truncation, use_tunix_gradient_accumulation, v_head_dim,
+  value_proj, vocab_size, wandb_project_name, wandb_run_name, warmup_steps_fraction, weight_dtype,
+  wsd_decay_steps_fraction, wsd_decay_style, z_loss_multiplier,
 ]
 
 # They cannot change results or lose data here: accepted at any value, and named once in the log,
@@ -509,34 +514,13 @@ refused:
       vision_connector_hidden_size: 0
       vision_connector_activation: "gelu"
       vision_connector_use_bias: true
-  - lacks: "pipeline parallelism"
-    instead: "shard a large model with ici_fsdp_parallelism, dcn_fsdp_parallelism or
-      ici_tensor_parallelism"
+  - lacks: "way to throttle the network"
+    instead: "limit it yourself, with a tool such as tc"
     keys:
-      dcn_pipeline_parallelism: 1
-      ici_pipeline_parallelism: 1
-      num_layers_per_pipeline_stage: 1
-      num_pipeline_repeats: -1
-      pipeline_parallel_layers: -1
-      num_pipeline_microbatches: -1
-  - lacks: "DiLoCo"
-    instead: "dcn_data_parallelism trains across slices, and exchanges gradients at every step"
-    keys:
-      dcn_diloco_parallelism: 1
-      ici_diloco_parallelism: 1
-      enable_diloco: false
-      diloco_sync_period: 36
-      diloco_outer_lr: 0.3
-      diloco_outer_momentum: 0.9
       dcn_bandwidth_limit: ""
       dcn_bandwidth_burst: "10mb"
       dcn_bandwidth_latency: "50ms"
       dcn_bandwidth_interface: "eth0"
-      enable_streaming_diloco: false
-      num_diloco_fragments: null
-      use_sequential_layers: false
-      num_communication_overlapping_steps: 0
-      communication_overlapping_alpha: 0.0
   - lacks: "such mesh axis"
     instead: "ici_context_parallelism splits the tokens, and ici_tensor_parallelism the heads"
     keys:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, create_model, field_validator
 
-from maxtext.configs import post_training_keys
+from maxtext.configs import post_training_keys, scale_keys
 from maxtext.errors import UserError
 from maxtext.keys import (
     MAX_ROWS,
@@ -525,6 +525,10 @@ class Devices(Keys):
     """Within a slice: shards of the heads, the MLP and the vocabulary."""
     ici_expert_parallelism: Shards
     """Within a slice: shards of a mixture's experts. For all other weights it acts as fsdp."""
+    ici_pipeline_parallelism: Shards
+    """Within a slice: stages of a pipeline, each of which runs its own layers."""
+    ici_diloco_parallelism: Shards
+    """Within a slice: replicas that train apart. It needs enable_diloco."""
     dcn_data_parallelism: Shards
     """As ici_data_parallelism, across slices."""
     dcn_fsdp_parallelism: Shards
@@ -537,6 +541,10 @@ class Devices(Keys):
     """As ici_tensor_parallelism, across slices."""
     dcn_expert_parallelism: Shards
     """As ici_expert_parallelism, across slices."""
+    dcn_pipeline_parallelism: Shards
+    """As ici_pipeline_parallelism, across slices."""
+    dcn_diloco_parallelism: Shards
+    """As ici_diloco_parallelism, across slices."""
     num_slices: Shards
     """The number of slices. -1 asks the devices: on GPUs, each host is one."""
     sharding_tolerance: Amount
@@ -690,6 +698,8 @@ class Config(
     Evaluation,
     Checkpoints,
     Devices,
+    scale_keys.Pipelining,
+    scale_keys.Diloco,
     Reporting,
     FineTuning,
     Distilling,

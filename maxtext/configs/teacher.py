@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
-from maxtext.configs import schema, values
+from maxtext.configs import scale_keys, schema, values
 from maxtext.configs.model_keys import model_keys, overlaid, weights_keys
 from maxtext.configs.model_names import model_file
 from maxtext.configs.schema import Config
@@ -18,6 +18,7 @@ BASE_FILE = "post_train/distillation.yml"
 _OWN_KEYS = [
     *schema.RECORDED_KEYS,
     *(key for key in schema.Computation.model_fields if key not in schema.COMPILING_KEYS),
+    *scale_keys.Pipelining.model_fields,
     *("model_name", "override_model_config", "load_parameters_path", "lora.lora_restore_path"),
 ]
 

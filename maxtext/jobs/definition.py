@@ -13,7 +13,7 @@ from maxtext.configs.schema import Config
 from maxtext.data.dataset import Dataset
 from maxtext.data.loader import Loader
 from maxtext.errors import UserError
-from maxtext.jobs.builders import automatic, batches, data, training
+from maxtext.jobs.builders import automatic, batches, data, diloco, pipeline, training
 from maxtext.jobs.builders.model import build_model, check_sharding
 from maxtext.jobs.corpus import Corpus, Documents
 from maxtext.jobs.setup import Setup
@@ -79,7 +79,8 @@ class JobDefinition(abc.ABC):
         check_sharding(config, model, mesh)
         step = training.step_config(config, model, mesh, self.steps(config, loader))
         optimizer = training.optimizer(config, model, step.learning_rate)
-        return Job(model, objective, optimizer, step, loader, frozen)
+        pipeline.check_rows(model.config, loader.batch_rows // step.microbatches)
+        return diloco.with_replicas(config, Job(model, objective, optimizer, step, loader, frozen))
 
 
 @dataclasses.dataclass(frozen=True)

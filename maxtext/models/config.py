@@ -6,6 +6,7 @@ from typing import NamedTuple
 from maxtext.models.layers.base import LayerConfig, LayerOptions, MixerConfig
 from maxtext.models.layers.norm import NormConfig
 from maxtext.models.remat import Policy
+from maxtext.parallel.pipeline import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +110,26 @@ class HeadConfig:
     rounding: str  # The weights are first rounded to this dtype.
 
 
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """Which blocks run as a pipeline: the first cycles of one group.
+
+    Attributes:
+      schedule: of a training step.
+      group: its number in the decoder.
+      cycles: those that a stage runs before it sends its output on.
+    """
+
+    schedule: Schedule
+    group: int
+    cycles: int
+
+    @property
+    def all_cycles(self) -> int:
+        """The cycles that lie in the pipeline."""
+        return self.schedule.stages * self.schedule.repeats * self.cycles
+
+
 class Target(NamedTuple):
     """A matrix that LoRA may adapt. See `targets.py`."""
 
@@ -135,6 +156,17 @@ class ModelConfig:
     remat: Policy | None  # None keeps all of a block for the backward pass.
     linen: bool  # Run the stack under Linen, and not under NNX.
     lora_targets: frozenset[Target] | None = None  # None: all matrices but the routers'.
+    pipeline: Pipeline | None = None
+
+    @property
+    def stores_layers_by_stage(self) -> bool:
+        """Whether each stage's layers are an even run of a stack, and so can stay with it.
+
+        Otherwise the stages keep a share of every layer, and trade those in each pass.
+        """
+        if not (self.pipeline and self.scan_layers and self.pipeline.schedule.repeats == 1):
+            return False
+        return self.pipeline.all_cycles == self.decoder.groups[self.pipeline.group].repeats
 
     @property
     def layers(self) -> int:

@@ -38,7 +38,7 @@ class Cycle(nn.Module):
 
 
 def run_segment(
-    config: ModelConfig, keep_features: bool, segment: Segment, x: jax.Array
+    keep_features: bool, config: ModelConfig, segment: Segment, x: jax.Array
 ) -> tuple[jax.Array, Sequence[Aux]]:
     """Returns the segment's output for x, and each block's `Aux`."""
     cycle: Any = Cycle

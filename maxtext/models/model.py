@@ -13,7 +13,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
-from maxtext.models import cpu_stack, init, linen_stack, nnx_stack, offload, stack
+from maxtext.models import cpu_stack, init, linen_stack, nnx_stack, offload, pipeline_stack, stack
 from maxtext.models.block import Aux, Block, declared_weights
 from maxtext.models.config import ModelConfig, Target
 from maxtext.models.flax_nnx import nnx
@@ -27,6 +27,7 @@ from maxtext.models.params import (
     EMBEDDING,
     HEAD,
     Leaves,
+    Stack,
     Stacking,
     flatten,
     merge,
@@ -127,7 +128,8 @@ class Model:
         for own in self.stacking.stacks:
             declared = declared_weights(Block(own.block, config.width, config.options))
             if config.scan_layers and own.is_stacked:
-                declared = jax.tree.map(operator.methodcaller("stacked", len(own.layers)), declared)
+                stacked = operator.methodcaller("stacked", len(own.layers), self._layer_axis(own))
+                declared = jax.tree.map(stacked, declared)
             for path in [own.path] if config.scan_layers else own.layer_paths:
                 blocks[path] = blocks.get(path, {}) | declared
         leaves = flatten(merge(declared_weights(_OuterLayers(config)), blocks))
@@ -191,9 +193,10 @@ class Model:
             params,
             self.embed(params, batch.tokens, context),
             stack.prepare_contexts(self.stacking, context),
-            functools.partial(self._run_segment, bool(feature_layers)),
+            functools.partial(self._run_segment, bool(feature_layers), context),
             scanned=config.scan_layers,
             feature_layers=feature_layers,
+            pipelined_group=config.pipeline.group if config.pipeline else None,
         )
         hidden = at_sources(self.finish(params, x, dropout), batch)
         hidden = constrain(hidden, "batch", "length", None)
@@ -242,6 +245,11 @@ class Model:
         )
         return 6.0 * length * (blocks + width * self.config.vocab_size)
 
+    def _layer_axis(self, own: Stack) -> str | None:
+        pipeline = self.config.pipeline
+        is_piped = pipeline and own in self.stacking.groups[pipeline.group]
+        return "layers" if is_piped and self.config.stores_layers_by_stage else None
+
     def _as_targeted(self, path: str, weight: Weight) -> Weight:
         """Makes an adapter start at zero in the layers where it is no target. See `targets.py`."""
         targets = self.config.lora_targets
@@ -254,11 +262,14 @@ class Model:
         return dataclasses.replace(weight, std=0.0) if idle else weight
 
     def _run_segment(
-        self, keep_features: bool, segment: stack.Segment, x: jax.Array
+        self, keep_features: bool, context: Context, segment: stack.Segment, x: jax.Array
     ) -> tuple[jax.Array, Sequence[Aux]]:
         config = self.config
         api = linen_stack if config.linen else nnx_stack
-        run = functools.partial(api.run_segment, config, keep_features)
+        if segment.is_pipelined:
+            run_with = functools.partial(api.run_segment, keep_features)
+            return pipeline_stack.run_segment(config, run_with, context, segment, x)
+        run = functools.partial(api.run_segment, keep_features, config)
         if segment.is_scanned and matmul.on_single_cpu():
             return cpu_stack.run_segment(config, run, segment, x)
         if config.remat and config.remat.on_host and not segment.is_scanned:

@@ -13,7 +13,7 @@ from maxtext.models.weights import LAYER_AXIS
 
 
 def run_segment(
-    config: ModelConfig, keep_features: bool, segment: Segment, x: jax.Array
+    keep_features: bool, config: ModelConfig, segment: Segment, x: jax.Array
 ) -> tuple[jax.Array, Sequence[Aux]]:
     """Returns the segment's output for x, and each block's `Aux`."""
     blocks = [Block(block, config.width, config.options, keep_features) for block in segment.blocks]

@@ -125,6 +125,13 @@ class Stack:
         names = self.block.names
         return {name: x for name, x in subtree(params, path).items() if name in names}
 
+    def stacked_params(self, params: Tree, scanned: bool) -> Tree:
+        """Returns the parameters of all its blocks. If the model is not scanned, that is a copy."""
+        if scanned:
+            return self.params_at(params, self.path)
+        layers = [self.params_at(params, path) for path in self.layer_paths]
+        return jax.tree.map(lambda *each: jnp.stack(each, LAYER_AXIS), *layers)
+
 
 class Location(NamedTuple):
     """A block's weight, as a path names it.

@@ -30,6 +30,7 @@ class Segment:
     contexts: tuple[Context, ...]
     layers: tuple[np.ndarray, ...]  # The block's numbers in the model.
     is_in_scan: bool = False  # It stays true for a single repeat that is cut from a scan.
+    is_pipelined: bool = False
 
     @property
     def is_scanned(self) -> bool:
@@ -57,16 +58,20 @@ def walk(
     *,
     scanned: bool,
     feature_layers: Sequence[int] = (),
+    pipelined_group: int | None = None,
 ) -> tuple[jax.Array, RowLosses, list[jax.Array], Loads]:
     """Runs every block on x, [B, T, E], in order.
+
+    The pipelined group is one segment, even if the model is not scanned.
 
     Returns:
       The last block's output; the auxiliary losses, summed over the blocks; the features of
       `feature_layers`, which `run` must keep; and the experts' loads.
     """
     losses: RowLosses = {}
-    features, loads = {}, {}
-    for segment in _segments(stacking, params, contexts, scanned):
+    loads: Loads = {}
+    features = {}
+    for segment in _segments(stacking, params, contexts, scanned, pipelined_group):
         x, results = run(segment, x)
         for layers, aux in zip(segment.layers, results, strict=True):
             own = {k: x.sum(0) if layers.ndim else x for k, x in aux.row_losses.items()}
@@ -79,22 +84,33 @@ def walk(
             if aux.load is not None:
                 chosen, dropped = (by_row.sum(layers.ndim) for by_row in aux.load)
                 load = Load(chosen.reshape(layers.size, -1), dropped.reshape(layers.size))
-                loads[tuple(layers.ravel().tolist())] = load
+                loads |= _by_array(load, layers.ravel().tolist(), scanned)
     return x, losses, [features[layer] for layer in feature_layers], loads
 
 
+def _by_array(load: Load, layers: list[int], scanned: bool) -> Loads:
+    if scanned:
+        return {tuple(layers): load}
+    return {(layer,): Load(*(x[i : i + 1] for x in load)) for i, layer in enumerate(layers)}
+
+
 def _segments(
-    stacking: Stacking, params: Tree, contexts: Sequence[Context], scanned: bool
+    stacking: Stacking,
+    params: Tree,
+    contexts: Sequence[Context],
+    scanned: bool,
+    pipelined_group: int | None,
 ) -> Iterator[Segment]:
     context_of = dict(zip(stacking.stacks, contexts, strict=True))
-    for stacks in stacking.groups:
-        if scanned and stacks[0].is_stacked:
+    for group, stacks in enumerate(stacking.groups):
+        if (scanned and stacks[0].is_stacked) or group == pipelined_group:
             yield Segment(
                 tuple(stack.block for stack in stacks),
-                tuple(stack.params_at(params, stack.path) for stack in stacks),
+                tuple(stack.stacked_params(params, scanned) for stack in stacks),
                 tuple(context_of[stack] for stack in stacks),
                 tuple(np.array(stack.layers, np.int32) for stack in stacks),
                 is_in_scan=True,
+                is_pipelined=group == pipelined_group,
             )
             continue
         for repeat in range(len(stacks[0].layers)):

@@ -45,6 +45,7 @@ class Weight:
       std: of the initial values, which are normal.
       truncated: cut that normal at two deviations, and scale it back to `std`.
       layers: if not 0, so many layers' weights are stacked at LAYER_AXIS.
+      layer_axis: the logical name of that dimension.
       zero_layers: those of the stacked layers, counted from 0, whose initial values are zero.
       dtype: if not empty, that of the array, whatever the model's other weights have.
       keeps_float32: it is small and needs the digits, so it is float32 in any model and export.
@@ -58,6 +59,7 @@ class Weight:
     std: float = 0.0
     truncated: bool = False
     layers: int = 0
+    layer_axis: str | None = None
     zero_layers: tuple[int, ...] = ()
     dtype: str = ""
     keeps_float32: bool = False
@@ -67,15 +69,16 @@ class Weight:
         """Whether it is [experts, inputs, outputs]: their kernels, scales or adapters."""
         return self.role in (Role.EXPERTS, Role.SCALE, Role.ADAPTER) and self.axes[0] == "expert"
 
-    def stacked(self, layers: int) -> "Weight":
+    def stacked(self, layers: int, axis: str | None = None) -> "Weight":
         """Returns the declaration of this weight in a scan over so many layers."""
-        return dataclasses.replace(self, layers=layers)
+        return dataclasses.replace(self, layers=layers, layer_axis=axis)
 
     def abstract(self, dtype: str, mesh: Mesh | AbstractMesh) -> jax.ShapeDtypeStruct:
         """Returns the shape, dtype and sharding of the array, with its layer axis if it has one."""
         shape, names = self.shape, self.axes
         if self.layers:
-            shape, names = with_layer_axis(shape, self.layers), with_layer_axis(names, None)
+            shape = with_layer_axis(shape, self.layers)
+            names = with_layer_axis(names, self.layer_axis)
         sharding = NamedSharding(mesh, axes.spec(shape, names))
         dtype = "float32" if self.keeps_float32 else dtype
         return jax.ShapeDtypeStruct(shape, jnp.dtype(self.dtype or dtype), sharding=sharding)

@@ -7,15 +7,17 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-ROWS = ("data", "fsdp", "fsdp_transpose", "expert")
+# Outside a pipeline's loop, its stages share the work as more shards of fsdp.
+ROWS = ("diloco", "data", "fsdp", "fsdp_transpose", "expert", "pipeline")
 # Weights are split over these, and gathered for use.
-WEIGHTS = ("fsdp", "fsdp_transpose", "expert", "context")
+WEIGHTS = ("fsdp", "fsdp_transpose", "expert", "context", "pipeline")
 RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
     "batch": ROWS,
     "length": ("context",),
     "embed": WEIGHTS,
     "norm": (*WEIGHTS, "tensor"),
+    "layers": ("pipeline",),
     "vocab": ("tensor",),
     # In this order, a gather over fsdp_transpose leaves each device its own part for `tensor`.
     "mlp": ("tensor", "fsdp_transpose"),
@@ -24,8 +26,9 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "head_size": ("tensor",),  # Only where the heads themselves do not divide.
 }
 
+_TURNS: dict[str | None, int] = {"layers": -1, "embed": 1}
+
 Axes = Sequence[str | None]
-_REPLICA = "replica"  # The name of the axis that `for_each_replica` maps over.
 
 
 def size(*mesh_axes: str) -> int:
@@ -37,24 +40,28 @@ def size(*mesh_axes: str) -> int:
 def split(*mesh_axes: str) -> tuple[str, ...]:
     """Returns those of the axes that an array can be split over here.
 
-    They have several devices, as a collective over the others would only copy. Inside
-    `for_each_replica`, `data` is not among them.
+    They have several devices, as a collective over the others would only copy. Inside `for_each`,
+    its axis is not among them.
     """
-    taken = "data" if _is_in_a_replica() else None
-    return tuple(axis for axis in mesh_axes if size(axis) > 1 and axis != taken)
+    return tuple(axis for axis in mesh_axes if size(axis) > 1 and not _is_mapped(axis))
 
 
-def for_each_replica(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the function mapped over a leading axis, with one entry for each index of `data`.
+def for_each(mesh_axis: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function mapped over a leading axis, with an entry for each index of a mesh axis.
 
-    Each replica of the model runs it on its own devices and exchanges nothing with the others.
+    The devices at each index run it by themselves, and exchange nothing with the others.
     """
-    return jax.vmap(function, axis_name=_REPLICA, spmd_axis_name="data")
+    return jax.vmap(function, axis_name=f"each_{mesh_axis}", spmd_axis_name=mesh_axis)
 
 
-def _is_in_a_replica() -> bool:
+def index(mesh_axis: str) -> jax.Array:
+    """Returns the entry that a function is called for, inside `for_each`."""
+    return jax.lax.axis_index(f"each_{mesh_axis}")
+
+
+def _is_mapped(mesh_axis: str) -> bool:
     try:
-        jax.lax.axis_size(_REPLICA)
+        jax.lax.axis_size(f"each_{mesh_axis}")
     except NameError:  # JAX has no other public way to ask whether an axis is bound.
         return False
     return True
@@ -63,13 +70,16 @@ def _is_in_a_replica() -> bool:
 def spec(shape: Sequence[int], axes: Axes) -> PartitionSpec:
     """Returns the partition spec of an array with these logical axes.
 
-    Each mesh axis goes to the first dimension that asks for it and that it divides. "embed" asks
-    last, which leaves fsdp_transpose to the hidden axis of an MLP, and `expert` to the experts.
+    Each mesh axis goes to the first dimension that asks for it and that it divides. "layers" asks
+    first. "embed" asks last, which leaves fsdp_transpose to the hidden axis of an MLP, and `expert`
+    to the experts.
     """
     used: list[str] = []
     parts: list[list[str]] = [[] for _ in shape]
     dimensions = zip(axes, shape, parts, strict=True)
-    for name, length, taken in sorted(dimensions, key=lambda dimension: dimension[0] == "embed"):
+    for name, length, taken in sorted(
+        dimensions, key=lambda dimension: _TURNS.get(dimension[0], 0)
+    ):
         for mesh_axis in split(*RULES[name]):
             if mesh_axis not in used and length % size(*taken, mesh_axis) == 0:
                 taken.append(mesh_axis)

@@ -13,8 +13,9 @@ from jax.sharding import Mesh
 
 from maxtext.errors import UserError, shorten
 
-AXES = ("data", "fsdp", "fsdp_transpose", "expert", "context", "tensor")
-_RARE_AXES = ("fsdp_transpose", "expert")
+AXES = ("diloco", "data", "pipeline", "fsdp", "fsdp_transpose", "expert", "context", "tensor")
+COPIES = "diloco", "data"  # Each index of these has all of the weights.
+_RARE_AXES = ("diloco", "pipeline", "fsdp_transpose", "expert")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,10 @@ from maxtext.models.weights import Tree
 from maxtext.training import state
 from maxtext.training.objectives.base import Objective
 from maxtext.training.state import State
-from maxtext.training.step import StepConfig, make_step
+from maxtext.training.step import Metrics, StepConfig, make_step
+
+# (step, state, metrics) -> (state, metrics). It may consume the state.
+AfterStep = Callable[[int, State, Metrics], tuple[State, Metrics]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +89,20 @@ class Job:
         """Returns the state before the first step, with these parameters."""
         return state.initial_state(abstract, params, self.optimizer, self.step.trained)
 
+    def jitted_step(self, abstract: State) -> jax.stages.Wrapped:
+        """Returns `(state, batch, frozen) -> (state, metrics)`, which consumes the state."""
+        return make_step(self.step, self.objective, self.optimizer, abstract)
+
+    def after_step(self, abstract: State) -> AfterStep:
+        """Returns what completes a step with programs of its own. Most jobs have none."""
+        return lambda step, state, metrics: (state, metrics)
+
     def trace(self, abstract: State, batch: Batch | None = None) -> jax.stages.Traced:
-        """Returns the traced step, `(state, batch, frozen) -> (state, metrics)`.
+        """Returns the traced step.
 
         It is for batches of this one's shape, and by default for the largest.
         """
-        step = make_step(self.step, self.objective, self.optimizer, abstract)
+        step = self.jitted_step(abstract)
         return step.trace(abstract, batch or self.loader.abstract_batch(), self.abstract_frozen())
 
     def lower(self, abstract: State, batch: Batch | None = None) -> jax.stages.Lowered:

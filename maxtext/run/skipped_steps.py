@@ -28,13 +28,13 @@ def logging_hook() -> Hook:
 
 def stored_interval(shapes: Mapping[str, tuple[int, ...]]) -> int:
     """Returns the length of the history among a checkpoint's arrays, or 0 if it has none."""
-    return next((shape[0] for path, shape in shapes.items() if path.endswith("/grad_norms")), 0)
+    return next((shape[-1] for path, shape in shapes.items() if path.endswith("/grad_norms")), 0)
 
 
 def interval_of(state: State) -> int:
     """Returns the length of a state's history, or 0 if it has none."""
     found = spikes.find(state["opt_state"])
-    return found.losses.shape[0] if found else 0
+    return found.losses.shape[-1] if found else 0
 
 
 def with_interval(state: State, interval: int) -> State:

@@ -25,6 +25,7 @@ class Stepper:
     def __init__(self, config: RunConfig, abstract: State, run: RunContext) -> None:
         self._config, self._abstract, self._run = config, abstract, run
         self._programs: dict[int, jax.stages.Compiled] = {}  # By the length of the rows.
+        self._steps, self._after_step = iter(run.steps), run.job.after_step(abstract)
 
     def compiler(self) -> Callable[[], None]:
         """Returns a function, for any thread, that compiles what is known before any batch is."""
@@ -35,10 +36,10 @@ class Stepper:
         return lambda: self._programs.update({job.loader.length: compile_step()})
 
     def __call__(self, state: State, given: Any) -> tuple[State, Metrics]:
-        """Makes a step, which consumes the state. `given` is what the job's loader yields."""
-        run, on_host = self._run, dict[str, Any]()
+        """Makes the next step, which consumes the state. `given` is what the loader yields."""
+        run, step, on_host = self._run, next(self._steps), dict[str, Any]()
         if run.rollouts:
-            given, on_host = run.rollouts.batch(model_params(state), given, int(state["step"]))
+            given, on_host = run.rollouts.batch(model_params(state), given, step)
         length = given.tokens.shape[1]
         if not run.job.loader.has_one_shape:
             on_host[reporter.ROW_LENGTH] = length
@@ -47,6 +48,7 @@ class Stepper:
         if seconds := on_host.get(reporter.COMPILING):
             run.reporter.journal.count("compiling", seconds)
         state, metrics = self._programs[length](state, given, run.frozen)
+        state, metrics = self._after_step(step, state, metrics)
         return state, metrics | on_host
 
     def _compile(self, batch: Batch) -> float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ from maxtext.training.state import State, model_params, moment_sharding, trained
 from maxtext_kernels import cpu_rowwise
 
 Metrics = dict[str, jax.Array]  # Scalars, but for the table of the experts' load.
+# (state, batch, frozen, the number of the batch's first row among those of the step)
+TrainStep = Callable[[State, Batch, Mapping[str, Tree], Any], tuple[State, Metrics]]
 _ROUNDING_STREAM = 2**32 - 1  # Stands where a dropout key has the number of its row.
 
 
@@ -67,6 +69,18 @@ def make_step(
 
     `frozen` holds the parameters of the job's frozen models, by name.
     """
+    step = step_function(config, objective, optimizer, abstract)
+    out_shardings = jax.tree.map(lambda leaf: leaf.sharding, (abstract, abstract["step"]))
+    return jax.jit(step, out_shardings=out_shardings, donate_argnums=0)
+
+
+def step_function(
+    config: StepConfig,
+    objective: Objective,
+    optimizer: optax.GradientTransformation,
+    abstract: State,
+) -> TrainStep:
+    """Returns the step before it is jitted."""
     weights = trained_part(model_params(abstract), config.trained)
     specs = jax.tree.map(lambda x: x.sharding.spec, weights)
 
@@ -77,8 +91,12 @@ def make_step(
         shares = jax.tree.map(lambda x: moment_sharding(x, over_data=True).spec, weights)
         return jax.lax.with_sharding_constraint(tree, shares)
 
-    def train_step(state: State, batch: Batch, frozen: Mapping[str, Tree]) -> tuple[State, Metrics]:
-        parts, grads = accumulate_gradients(config, objective, specs, state, batch, frozen)
+    def train_step(
+        state: State, batch: Batch, frozen: Mapping[str, Tree], first_row: Any = 0
+    ) -> tuple[State, Metrics]:
+        parts, grads = accumulate_gradients(
+            config, objective, specs, state, batch, frozen, first_row
+        )
         sums = jax.tree.map(lambda x: x.sum(0), parts)
         scale = 1 / (sums.weight + EPSILON)
         grads, raw_norm, clip = _clipped_mean(config, own_share(grads), scale)
@@ -113,8 +131,7 @@ def make_step(
             metrics[spikes.SKIPPED] = history.is_skipped.astype(jnp.float32)
         return State(step=state["step"] + 1, params=params, opt_state=opt_state), metrics
 
-    out_shardings = jax.tree.map(lambda leaf: leaf.sharding, (abstract, abstract["step"]))
-    return jax.jit(train_step, out_shardings=out_shardings, donate_argnums=0)
+    return train_step
 
 
 def accumulate_gradients(
@@ -124,6 +141,7 @@ def accumulate_gradients(
     state: State,
     batch: Batch,
     frozen: Mapping[str, Tree],
+    first_row: Any = 0,
 ) -> tuple[LossSums, Tree]:
     """Returns the objective's sums, each [microbatches], and the float32 gradient of all its loss.
 
@@ -156,8 +174,11 @@ def accumulate_gradients(
         parts = jax.tree.map(lambda x: _split_rows(x, -1, config.microbatches).swapaxes(0, 1), rows)
         return jax.lax.scan(add, optax.tree.zeros_like(trained, jnp.float32), parts)
 
-    trained, whole = trained_part(params, config.trained), (batch, jnp.arange(len(batch.tokens)))
-    if config.microbatches == 1:
+    trained = trained_part(params, config.trained)
+    whole = batch, first_row + jnp.arange(len(batch.tokens))
+    # A pipeline's loop accumulates too, and would otherwise add the replicas' at every tick.
+    has_copies_of_a_pipeline = axes.size("pipeline") > 1 and axes.size("data") > 1
+    if config.microbatches == 1 and not has_copies_of_a_pipeline:
         grads, sums = gradients(whole)
         sums = jax.tree.map(lambda x: x[None], sums)
         if config.shard_optimizer:  # Or whole gradients, and not shards, would cross the nodes.
@@ -166,7 +187,7 @@ def accumulate_gradients(
         grads, sums = accumulate(whole)
     else:
         by_replica = jax.tree.map(lambda x: _split_rows(x, axes.size("data"), -1), whole)
-        totals = axes.for_each_replica(accumulate)(by_replica)
+        totals = axes.for_each("data", accumulate)(by_replica)
         grads, sums = jax.tree.map(lambda x: x.sum(0), totals)
     return sums, grads
 

@@ -119,7 +119,7 @@ def test_what_is_switched_off_or_at_one_is_accepted():
     off = (
         "enable_gcp_goodput_metrics=False",
         "vertex_tensorboard_region=",
-        "ici_pipeline_parallelism=1",
+        "ici_sequence_parallelism=1",
     )
     assert load(*off, "ici_tensor_transpose_parallelism=1") == loader.defaults()
 
@@ -135,7 +135,7 @@ def test_what_is_switched_off_or_at_one_is_accepted():
         ("learning_rate: .nan", "learning_rate='.nan' is not accepted"),
         ("steps: [1", "not valid YAML"),
         ("- steps", "must hold lines of `key: value`"),
-        ("ici_pipeline_parallelism: 2", "ici_pipeline_parallelism='2' is a MaxText option"),
+        ("ici_sequence_parallelism: 2", "ici_sequence_parallelism='2' is a MaxText option"),
         ("lora: {lora_tile_size: 0}", "lora.lora_tile_size='0' is not accepted"),
         ("model_name: ../base", "is not packaged"),
         ("base_config: gone.yml", "its base_config, gone.yml"),

@@ -106,7 +106,7 @@ def test_replicas_may_need_different_numbers_of_rounds():
     each = jax.vmap(passes(densely, PLAIN, NO_OPTIONS), (None, 0))
     wanted = jax.device_get(jax.jit(each)(params, choices))
     with jax.set_mesh(helpers.mesh(data=2, expert=4)):
-        each = axes.for_each_replica(lambda own: passes(mixed, PLAIN, NO_OPTIONS)(params, own))
+        each = axes.for_each("data", lambda own: passes(mixed, PLAIN, NO_OPTIONS)(params, own))
         assert errors(jax.jit(each)(choices), wanted).max() < 2e-6
 
 

@@ -5,6 +5,7 @@ pytest_test(
     srcs = glob(["*_test.py"]),
     has_slow = True,
     deps = [
+        "//tests:gradients",
         "//tests:helpers",
         "//tests:huggingface",
         "//tests/kernels:forests",

@@ -16,6 +16,11 @@ def least_size(c: Config, axis: str) -> int:
     return abs(math.prod(_sizes(c, axis).values()))
 
 
+def is_open(c: Config, axis: str) -> bool:
+    """Returns whether a -1 leaves the size of a mesh axis to the number of devices."""
+    return -1 in _sizes(c, axis).values()
+
+
 def obstacles_to_a_model(c: Config) -> Iterator[str]:
     """Refuses sizes that no devices could have."""
     for network in "ici", "dcn":

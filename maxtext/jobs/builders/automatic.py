@@ -94,7 +94,10 @@ def _copies_of_the_weights(c: Config) -> int:
     """Returns the weights, two moments, and a float32 gradient and its total, in weights' sizes."""
     if getattr(c, "lora.enable_lora") and not getattr(c, "lora.train_embeddings"):
         return 1
-    return 3 + 2 * 4 // jnp.dtype(c.weight_dtype).itemsize
+    float32 = 4 // jnp.dtype(c.weight_dtype).itemsize
+    return (
+        3 + 2 * float32 + c.enable_diloco * (1 + float32)
+    )  # The outer weights, and their momentum.
 
 
 def _say(key: str, value: str, reason: str) -> str:

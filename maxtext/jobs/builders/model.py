@@ -13,14 +13,14 @@ from maxtext.configs.rules import mesh as mesh_rules
 from maxtext.configs.rules import model as model_rules
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError, UserError, refuse
-from maxtext.jobs.builders import tiles
+from maxtext.jobs.builders import pipeline, tiles
 from maxtext.models import families, params, remat, targets
 from maxtext.models.config import HeadConfig, ModelConfig
 from maxtext.models.layers.base import LayerOptions
 from maxtext.models.model import Model
 from maxtext.models.weights import Role
 from maxtext.parallel import matmul
-from maxtext.parallel.mesh import worth_naming
+from maxtext.parallel.mesh import COPIES, worth_naming
 from maxtext.runtime import cluster
 from maxtext.runtime.connection import listed
 from maxtext_kernels import cpu, limits, selection
@@ -84,6 +84,7 @@ def model_config(c: Config) -> ModelConfig:
         unroll=c.remat_policy == "none" and c.layers <= _MAX_UNROLLED and matmul.on_single_cpu(),
         remat=remat_policy(c),
         linen=not (c.enable_nnx and c.pure_nnx and c.pure_nnx_decoder),
+        pipeline=pipeline.pipeline(c),
     )
     if not (pattern := getattr(c, "lora.lora_module_path")):
         return config
@@ -209,7 +210,7 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
 
     That happens because a dimension that its mesh axis does not divide is left whole.
     """
-    shards, excess = mesh.size // mesh.shape["data"], {}
+    shards, excess = mesh.size // math.prod(mesh.shape[axis] for axis in COPIES), {}
     # These are small, and often have no dimension that could be split.
     roles = Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE, Role.SCALE, Role.FILTER
     small = params.with_role(model.weights, *roles)
@@ -221,7 +222,7 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
         excess[described] = 0 if path in small else math.prod(held) * shards - leaf.size
     if (share := sum(excess.values()) / model.parameter_count) > c.sharding_tolerance:
         sizes = worth_naming(mesh.shape).items()
-        *others, last = (f"{axis}={size}" for axis, size in sizes if axis != "data")
+        *others, last = (f"{axis}={size}" for axis, size in sizes if axis not in COPIES)
         raise UserError(
             f"each device would hold {share:.1%} more than its share of the parameters, over "
             f"sharding_tolerance={c.sharding_tolerance}. The worst is "

@@ -15,7 +15,7 @@ from maxtext.configs.run_folder import output_folder, run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.jobs.builders import frozen_base, generation, training
+from maxtext.jobs.builders import diloco, frozen_base, generation, training
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import load_start
@@ -100,7 +100,7 @@ def _start(setup: Setup, job: Job) -> StartConfig:
         restart_data=c.restart_data,
         # A key that the saving release lacked had its default's meaning.
         default_keys=loader.defaults().public(),
-        optimizer_keys=training.STATE_KEYS,
+        optimizer_keys=(*training.STATE_KEYS, *diloco.state_keys(c)),
         base_path=c.load_parameters_path,
         hub_token=c.hf_access_token,
     )

@@ -16,6 +16,7 @@ _INSTEAD = {
     "decode_weight_dtype": "completions are drawn from the very weights that are trained",
     "sample_after_training": "`maxtext report` shows completions",
     "use_truncation": "a prompt over max_prefill_predict_length is skipped, and never cut",
+    "enable_diloco": "completions would be drawn from the outer weights, which lag behind",
     "eval_steps": "set num_test_batches",
 }
 
