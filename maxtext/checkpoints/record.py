@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from maxtext.errors import UserError
 from maxtext.io import sealed, storage
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 METADATA = "_CHECKPOINT_METADATA"  # Orbax's file in each step's folder.
 MARKER = "commit_success.txt"  # Orbax writes it last.
 TOKENIZER_FOLDER = "tokenizer"  # Beside `items`, since version 3.
@@ -63,9 +63,11 @@ class Record:
     # the digest of each file in TOKENIZER_FOLDER, by name.
     arrays: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     tokenizer_files: dict[str, str] = dataclasses.field(default_factory=dict)
-    # Version 4 added the rest.
+    # Version 4 added these two.
     results: Results = dataclasses.field(default_factory=lambda: Results())
     base: Base | None = None  # None if the checkpoint holds the whole model.
+    # Version 5 added this: for each streamed source, the window from which `rows` is reached.
+    bookmarks: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def to_metadata(self) -> dict[str, Any]:
         """Returns Orbax's custom metadata. MaxText reads its "scan_layers"."""

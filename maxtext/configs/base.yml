@@ -42,6 +42,9 @@ tokenize_eval_data: true
 train_tokenizer: false
 max_documents: 0
 data_cache_dir: ""
+stream_data: false
+stream_window: 16
+stream_cache_gb: 10.0
 num_epoch: 1
 enable_data_shuffling: true
 data_shuffle_seed: 0

@@ -369,6 +369,12 @@ class Data(Keys):
     """Take only the first so many documents of each source; 0 for all."""
     data_cache_dir: str
     """Where tokenised data is kept, locally or in a bucket. Empty means ~/.cache/maxtext/data."""
+    stream_data: bool
+    """Tokenise the training documents while training. Their order is then another: see data.md."""
+    stream_window: Annotated[int, Field(gt=0, le=512)]
+    """Files that are streamed at once. About 1 MB of text from each is shuffled together."""
+    stream_cache_gb: Amount
+    """The most that is kept of the streamed tokens, for other hosts and for later epochs."""
     num_epoch: Size
     """Passes over the data. The run ends early if they run out."""
     enable_data_shuffling: bool

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -94,6 +94,17 @@ class Loader:
             return jax.ShapeDtypeStruct(shape, field.dtype, sharding=_sharding(self.mesh))
 
         return jax.tree.map(like, self._empty_batch())
+
+    def bookmarks(self, position: int) -> list[dict[str, Any]]:
+        """Returns what else a run must store to go on from this row. Most data needs nothing."""
+        return []
+
+    def go_to(self, bookmarks: list[dict[str, Any]]) -> None:
+        """Takes what `bookmarks` has returned in an earlier start, before any row is read."""
+
+    def changed_files(self, identity: Mapping[str, Any]) -> str:
+        """Names the files that differ from those of an earlier identity, where it can tell."""
+        return ""
 
     def batches_left(self, position: int) -> float:
         """Returns how many batches follow row `position`; `math.inf` if the data never ends.

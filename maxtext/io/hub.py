@@ -36,6 +36,9 @@ class _HubFile(storage.File):
     def open(self) -> IO[bytes]:
         return buckets.buffered(self.client.open(self.path, "rb"))
 
+    def is_unchanged(self) -> bool:
+        return True  # Its URL names a commit.
+
 
 @contextlib.contextmanager
 def asking_once() -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Reads, writes and lists files that are local, on gs:// or on s3://. A path is a string."""
 
 import dataclasses
+import errno
 import glob
 import os
 import re
@@ -28,6 +29,12 @@ class File:
     def open(self) -> IO[bytes]:
         """Opens the file for reading. It is buffered and seekable."""
         return _store(self.path).open(self.path)
+
+    def is_unchanged(self) -> bool:
+        """Returns whether it still has this size and version. Raises OSError if it has gone."""
+        if not (found := _glob(glob.escape(self.path))):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        return found == [self]
 
 
 def _store(path: str) -> local.LocalDisk | buckets.ObjectStore:

@@ -44,11 +44,9 @@ def open_cache(
     needs_index: bool,
 ) -> Opened:
     """Returns the recipe's cache, and first makes what it lacks. Raises `prepare.TooSlow`."""
-    folder, config = recipe.folder(root), recipe.tokenizer and recipe.tokenizer.config
+    folder, said = recipe.folder(root), described(recipe, source)
     if not token_cache.is_complete(folder):  # A finished cache may be read-only.
         storage.require_writable(root, "data_cache_dir")
-    tokenizer = _tokenizer_name(config.kind, config.path) if config else "none"
-    said = about.About(recipe.content, source_name([source]), tokenizer)
     with filling(folder, said, place) as hold, console.progress(f"Preparing {source.name}") as show:
         cache = prepare.prepare(recipe, root, place, show, timeout_seconds)
         cache.hold, index = hold, None
@@ -57,6 +55,13 @@ def open_cache(
         elif recipe.has_use_for_index:
             index = prepare.stored_index(recipe, root, place)
     return Opened(cache, index, hold)
+
+
+def described(recipe: prepare.Recipe, source: Source) -> about.About:
+    """Returns what `maxtext cache` is to show of the recipe's cache."""
+    config = recipe.tokenizer and recipe.tokenizer.config
+    tokenizer = _tokenizer_name(config.kind, config.path) if config else "none"
+    return about.About(recipe.content, source_name([source]), tokenizer)
 
 
 def stand_in(recipe: ExampleRecipe, root: str) -> ExampleRecipe | None:

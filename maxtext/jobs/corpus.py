@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 Rows = TypeVar("Rows", TokenStream, PackedExamples, Items)
 
 
-def _place() -> cluster.Place:
+def own_place() -> cluster.Place:
     """Returns this process's place in its job, which the variables alone may not tell.
 
     A command that connects to no other process, such as `maxtext prepare`, has only those.
@@ -104,7 +104,7 @@ class Corpus(abc.ABC, Generic[Rows]):
                 _ = setup.tokenizer
         elif c.train_tokenizer and self.split == "train":
             if not self._has_trained_tokenizer:
-                trained_tokenizer.use(setup, self._sources, _place())
+                trained_tokenizer.use(setup, self._sources, own_place())
             self._has_trained_tokenizer = True
         elif not setup.tokenizer and default_tokenizer.may_have_default(c) and self._is_text():
             setup.tokenizer_for_text()
@@ -127,16 +127,7 @@ class Corpus(abc.ABC, Generic[Rows]):
         self.choose_tokenizer()
         opened = []
         for source in self._sources:
-            paths = {file.path for file in source.files}
-            if self.split == "train":
-                self.setup.training_files |= paths
-                if held_out := sources.held_out_files(source):
-                    log.warning(
-                        f"{len(held_out):,} of the training files are named as held-out data, such "
-                        f"as {held_out[0]}. If that is not meant, name only the others"
-                    )
-            elif self._files_split == "eval" and (both := paths & self.setup.training_files):
-                log.warning("%s is both training and evaluation data", min(both))
+            self._note_files(source)
             rows = self.open_rows(source, self._cache(source, timeout_seconds), self.epochs)
             opened.append((source, rows))
         opened = empty_sides.without_empty(self.config, self.split, opened)
@@ -150,6 +141,19 @@ class Corpus(abc.ABC, Generic[Rows]):
             for warning in [] if is_said else self.warnings(rows):
                 log.warning("%s data: %s", self._files_split, warning)
         return opened
+
+    def _note_files(self, source: Source) -> None:
+        """Warns of files that may belong to the other split."""
+        paths = {file.path for file in source.files}
+        if self.split == "train":
+            self.setup.training_files |= paths
+            if held_out := sources.held_out_files(source):
+                log.warning(
+                    f"{len(held_out):,} of the training files are named as held-out data, such "
+                    f"as {held_out[0]}. If that is not meant, name only the others"
+                )
+        elif self._files_split == "eval" and (both := paths & self.setup.training_files):
+            log.warning("%s is both training and evaluation data", min(both))
 
     @property
     def epochs(self) -> int:
@@ -209,13 +213,17 @@ class Corpus(abc.ABC, Generic[Rows]):
         root = data.cache_folder(self.config)
         needs_index |= self.config.eval_fraction > 0
         try:
-            return caches.open_cache(recipe, source, root, _place(), timeout_seconds, needs_index)
+            return caches.open_cache(
+                recipe, source, root, own_place(), timeout_seconds, needs_index
+            )
         except prepare.TooSlow as slow:
             command = ["maxtext", "prepare", *loader.changed_keys(self.config, self.cache_keys)]
+            can_stream = self.split == "train" and data_keys.has_documents(self.config)
+            do = "Set stream_data=True to tokenise it while training. Or do" if can_stream else "Do"
             raise UserError(
                 f"tokenising {source.name} would take about {console.duration(slow.seconds)} here. "
-                "Do it once, on as many hosts as you like, or take a part with max_documents=N:\n"
-                f"  {shlex.join(command)}"
+                f"{do} it once, on as many hosts as you like, or take a part with "
+                f"max_documents=N:\n  {shlex.join(command)}"
             ) from None
 
 

@@ -12,11 +12,13 @@ from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
 from maxtext.data.dataset import Dataset
 from maxtext.data.loader import Loader
+from maxtext.data.streaming.loader import StreamLoader
 from maxtext.errors import UserError
 from maxtext.jobs.builders import automatic, batches, data, diloco, pipeline, training
 from maxtext.jobs.builders.model import build_model, check_sharding
-from maxtext.jobs.corpus import Corpus, Documents
+from maxtext.jobs.corpus import Corpus
 from maxtext.jobs.setup import Setup
+from maxtext.jobs.streamed import StreamedDocuments, documents
 from maxtext.models.model import Model
 from maxtext.run.config import RunConfig
 from maxtext.run.job import Frozen, Job
@@ -38,7 +40,7 @@ class JobDefinition(abc.ABC):
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:
         """Returns a split's files. `maxtext prepare` and `maxtext inspect` open just this."""
-        return Documents(setup, split)
+        return documents(setup, split)
 
     def dataset(self, setup: Setup, split: Split, batch_size: int) -> Dataset:
         """Returns a split's rows, for steps of `batch_size` rows."""
@@ -104,7 +106,10 @@ class Invocation:
 
 def make_loader(c: Config, rows: Dataset, batch_size: int, mesh: Mesh) -> Loader:
     """Returns a loader of these rows, with as many threads as the keys ask for."""
-    return Loader(rows, batch_size, c.max_target_length, mesh, *data.loader_threads(c))
+    workers, requests = data.loader_threads(c)
+    if isinstance(rows, StreamedDocuments):  # Its rows are in memory, and make no requests.
+        return StreamLoader(rows, batch_size, c.max_target_length, mesh, workers)
+    return Loader(rows, batch_size, c.max_target_length, mesh, workers, requests)
 
 
 def total_steps(c: Config, loader: Loader) -> int:

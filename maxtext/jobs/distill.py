@@ -16,7 +16,7 @@ from maxtext.data.top_k import TEACHER
 from maxtext.errors import UserError
 from maxtext.jobs import teacher
 from maxtext.jobs.builders import data
-from maxtext.jobs.corpus import Corpus, Documents, Examples
+from maxtext.jobs.corpus import Corpus, Examples
 from maxtext.jobs.definition import JobDefinition
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
@@ -40,7 +40,7 @@ class KnowledgeDistillation(JobDefinition):
         return Distillation(_loss_config(setup.config, model), model, live)
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:
-        return Examples(setup, split) if setup.config.use_sft else Documents(setup, split)
+        return Examples(setup, split) if setup.config.use_sft else super().corpus(setup, split)
 
     def dataset(self, setup: Setup, split: Split, batch_size: int) -> Dataset:
         if split == "train" and setup.config.offline_data_dir:

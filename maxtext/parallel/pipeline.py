@@ -122,7 +122,9 @@ def run(
         return (_send_on(x), queue, sink), results
 
     queue = _at_every_stage(_split(x, count), stages)
-    spare = jnp.zeros_like(queue[:, :1])  # The queue's last place is used while the ring is not full.
+    spare = jnp.zeros_like(
+        queue[:, :1]
+    )  # The queue's last place is used while the ring is not full.
     start = spare[:, 0], jnp.concatenate([queue, spare], axis=1), weights
     (last, queue, _), results = jax.lax.scan(tick, start, jnp.arange(schedule.ticks))
     outputs = jnp.concatenate([queue[:, : count - 1], last[:, None]], axis=1)

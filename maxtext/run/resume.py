@@ -104,7 +104,7 @@ def _resume(
             f"A step had {saved.batch_size} rows and now has {now.batch_size}, so the run will "
             f"differ from an unbroken one. To keep it, set per_device_batch_size={per_device:g}"
         )
-    rows = _data_position(saved, now, items, may_restart=config.start.restart_data)
+    rows = _data_position(job, saved, now, items, may_restart=config.start.restart_data)
     state, base = _restore(job, config, items, f"run_name={config.name}", abstract, saved)
     log.info("Resuming from %s", items)
     return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {}, base=base)
@@ -121,7 +121,7 @@ def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -
             )
         state, _ = _restore(job, config, items, "load_full_state_path", abstract, saved)
         log.info("Starting from the weights, optimizer state and step of %s", items)
-        rows = _data_position(saved, now, items, may_restart=True)
+        rows = _data_position(job, saved, now, items, may_restart=True)
         return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
     if config.start.load_parameters:
         values, origin = config.start.load_parameters()
@@ -205,17 +205,27 @@ def _compare_keys(
         log.warning("Keys changed since the checkpoint: %s", "; ".join(changes.values()))
 
 
-def _data_position(saved: Record | None, now: Record, items: str, may_restart: bool) -> int:
-    """Returns the row at which the data goes on: the saved one, if the data is still the same."""
+def _data_position(
+    job: Job, saved: Record | None, now: Record, items: str, may_restart: bool
+) -> int:
+    """Returns the row at which the data goes on: the saved one, if the data is still the same.
+
+    It takes the loader there.
+    """
     if saved is None:
         log.warning("%s has no data position of ours: the data starts from its first row", items)
         return 0
     if saved.data == now.data:
+        job.loader.go_to(saved.bookmarks)
         return saved.rows
     was, is_now = ({"eval_fraction": 0.0} | own.data for own in (saved, now))
     changes = _differences(was, is_now)
     if "tokenizer" in changes:
         cause = "the tokenizer has changed (or add_bos, or add_eos)"
+    elif saved.config.get("stream_data", False) != now.config.get("stream_data", False):
+        cause = "stream_data has changed, and with it the order of the rows,"
+    elif files := job.loader.changed_files(saved.data):
+        cause = f"the data has changed ({files})"
     elif was.keys() == is_now.keys() and changes.keys() <= now.config.keys():
         cause = "the rows have changed: " + "; ".join(changes.values())  # Only settings differ.
     else:

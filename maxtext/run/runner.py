@@ -69,7 +69,12 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     def record(step: int) -> Record:
         rows = _position_after(step, loader, config, start)
         own = Record(keys | target.recorded(), rows, loader.batch_size, data, start.origin)
-        return dataclasses.replace(own, results=scoreboard.results.copy())
+        results = scoreboard.results.copy()
+        return dataclasses.replace(own, results=results, bookmarks=loader.bookmarks(rows))
+
+    def is_out_of_data(step: int) -> bool:
+        position = _position_after(step, loader, config, start)
+        return not (config.reuses_first_batch or loader.batches_left(position))
 
     signals = StopSignals(config.checkpointing.period_seconds if config.checkpointing else 0)
     # The handlers outlast `cleanup`, so that a second signal cannot cut the last save short.
@@ -90,10 +95,10 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
             )
             if config.rollouts:
                 context = dataclasses.replace(context, rollouts=config.rollouts(context))
-            attached, stepper = (
-                hooks.make_hooks(config, context),
-                Stepper(config, abstract, context),
-            )
+            # Streamed data tells only now where it ends.
+            ending = loop.Hook(lambda done: is_out_of_data(done.step), is_out_of_data)
+            attached = [ending, *hooks.make_hooks(config, context)]
+            stepper = Stepper(config, abstract, context)
             batches = cleanup.enter_context(closing(_batches(loader, config, start, len(steps))))
             with reporter.journal.doing("compiling"), ThreadPoolExecutor(1) as compiler:
                 compiling = compiler.submit(stepper.compiler())
@@ -117,7 +122,7 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
         if signal:
             fate = "saved; the same command goes on" if config.checkpointing else "not saved"
             raise Stopped(signal, f"step {last} is {fate}")
-    if last + 1 == steps.stop < job.step.steps and not target.recorded():
+    if last + 1 < job.step.steps and is_out_of_data(last) and not target.recorded():
         log.warning("The data ran out after step %d; raise num_epoch to go on", last)
     headline = job.objective.headline()
     scoreboard.log_summary(is_minus_reward=bool(headline and headline.evaluates_reward))

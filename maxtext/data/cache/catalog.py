@@ -10,7 +10,7 @@ from maxtext.data.cache import about, index, leases, token_cache, tokenizer_cach
 from maxtext.io import storage
 
 _NAME = r"[0-9a-f]{24}"
-_PART = r"\d{5,}-\d{5,}\.(tokens|crc|json)"
+_PART = r"\d{5,}-\d{5,}\.(tokens|crc|json|piece)"
 _MARKS = rf"{re.escape(usage.LOCK_FILE)}|{leases.FOLDER}/\w+_at_\d+"
 # Files that only we would put into a folder with such a name.
 _TELLING = re.compile(
@@ -30,7 +30,7 @@ class Entry:
 
     Attributes:
       size: of its files, in bytes.
-      state: "ready", "unfinished" or "damaged". Only the manifest and the sizes are checked.
+      state: "ready", "unfinished", "damaged" or "streamed". Only a manifest and sizes are checked.
       last_use: as `time.time` gives it; None if it is not known.
     """
 
@@ -130,6 +130,8 @@ def _has_manifest(folder: str, sizes: dict[str, int]) -> bool:
 def _state(folder: str, sizes: dict[str, int]) -> str:
     if tokenizer_cache.LISTING in sizes:
         return "ready" if tokenizer_cache.is_whole(folder) else "damaged"
+    if any(path.endswith(".piece") for path in sizes):
+        return "streamed"
     try:
         parts = token_cache.read_manifest(folder)
     except FileNotFoundError:

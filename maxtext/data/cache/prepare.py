@@ -43,7 +43,7 @@ from maxtext.runtime.cluster import Place
 
 UNIT_BYTES = 2**26  # A unit of files is closed once it has this size.
 PART_SIZE = 2**24  # A part is closed once it has this many characters or token ids.
-_DOCUMENT_COST = 64  # Added to each document's size, to bound the memory of many tiny ones.
+DOCUMENT_COST = 64  # Added to each document's size, to bound the memory of many tiny ones.
 _SECONDS_TO_ESTIMATE = 3
 _END_BYTES = 2**14
 _REQUESTS = 64  # Open at once, to see which parts are finished.
@@ -96,7 +96,7 @@ class Recipe:
         return [
             _CONTENT_VERSION,
             [
-                (file.path, file.size, file.version, _head_and_tail_checksum(file))
+                (file.path, file.size, file.version, head_and_tail_checksum(file))
                 for file in self.files
             ],
             dataclasses.astuple(self.reading),
@@ -140,10 +140,14 @@ class Recipe:
 
     def units(self) -> list[list[storage.File]]:
         """Returns the files in groups of about UNIT_BYTES, which hosts prepare independently."""
+        return self.units_of(UNIT_BYTES)
+
+    def units_of(self, least_bytes: int) -> list[list[storage.File]]:
+        """Returns the files in groups, each of which is closed once it has this size."""
         units: list[list[storage.File]] = [[]]
         size = 0
         for file in self.files:
-            if size >= UNIT_BYTES and not self.max_documents:  # That limit spans all files.
+            if size >= least_bytes and not self.max_documents:  # That limit spans all files.
                 units.append([])
                 size = 0
             units[-1].append(file)
@@ -151,7 +155,7 @@ class Recipe:
         return units
 
 
-def _head_and_tail_checksum(file: storage.File) -> int:
+def head_and_tail_checksum(file: storage.File) -> int:
     """Returns a checksum of both ends of a local file, and 0 for a remote one.
 
     The modification time is not enough: some tools give every file the same one.
@@ -296,7 +300,7 @@ def _read_parts(
         with open_stream(file) as stream:
             for document in recipe.read(stream):
                 items.append(document)
-                size += _DOCUMENT_COST + (0 if document is None else len(document))
+                size += DOCUMENT_COST + (0 if document is None else len(document))
                 count += document is not None
                 if limit and count == limit:
                     yield items, 1.0

@@ -19,10 +19,11 @@ def path(folder: str, digest: str, name: str) -> str:
     return f"{folder}/summaries/v{FORMAT_VERSION}_{digest}_{name}.npz"
 
 
-def write(path: str, arrays: Arrays) -> None:
-    """Writes the arrays atomically, with a last one that lists their names."""
+def write(path: str, arrays: Arrays) -> int:
+    """Writes the arrays atomically, with a last one that lists their names. Returns the size."""
     with storage.writing(path) as local, open(local, "wb") as file:
         np.savez(file, **arrays, names=np.array(list(arrays)))  # type: ignore[arg-type]
+        return file.tell()
 
 
 def read(path: str) -> Arrays | None:

@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from maxtext.data.cache import leases
 from maxtext.errors import UserError
@@ -30,8 +30,13 @@ class Hold:
         is_remote = storage.is_remote(folder)
         held.enter_context(leases.using(folder, is_first) if is_remote else _using(folder))
         self.release = held.close
-        if stack := _scope.get():
-            stack.callback(self.release)
+        at_end_of_scope(self.release)
+
+
+def at_end_of_scope(callback: Callable[[], object]) -> None:
+    """Has a function called when the current `scope` ends, if there is one."""
+    if stack := _scope.get():
+        stack.callback(callback)
 
 
 @contextlib.contextmanager

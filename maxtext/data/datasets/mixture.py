@@ -20,11 +20,26 @@ class Mixture:
         self._weights = [weight / sum(exact) for weight in exact]
         # Each source takes its share of the rows that those before it left over.
         self._shares = [weight / sum(exact[i:]) for i, weight in enumerate(exact)]
-        self.count = math.inf
-        for source, share in reversed(list(zip(sources, self._shares, strict=True))):
+
+    @property
+    def count(self) -> float:
+        """See `Dataset.count`. A streamed source's own is known only once it has ended."""
+        count = math.inf
+        for source, share in reversed(list(zip(self._sources, self._shares, strict=True))):
             # The greatest n with floor(n * share) rows here and the rest among the later ones.
-            own = math.ceil((Fraction(source.count) + 1) / share) - 1
-            self.count = own if share == 1 else min(own, math.floor(self.count / (1 - share)))
+            if count < math.inf:
+                count = math.floor(Fraction(count) / (1 - share))
+            if source.count < math.inf:
+                count = min(count, math.ceil((Fraction(source.count) + 1) / share) - 1)
+        return count
+
+    def positions(self, position: int) -> list[int]:
+        """Returns how many of the rows before this one each source gives."""
+        taken = []
+        for share in self._shares:
+            taken.append(math.floor(position * share))
+            position -= taken[-1]
+        return taken
 
     def identity(self) -> dict[str, Any]:
         """Returns the weights, and each field of the sources' identities as a list."""

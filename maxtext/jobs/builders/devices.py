@@ -26,7 +26,7 @@ _TO_SHARD_ACROSS_SLICES = (
 # The keys that may differ between the hosts of one job.
 _OWN_TO_A_HOST = (
     *("data_cache_dir", "jax_cache_dir", "metrics_file", "grain_worker_count", "grain_num_threads"),
-    *("jax_distributed_initialization_timeout", "profiler", "log_config"),
+    *("jax_distributed_initialization_timeout", "profiler", "log_config", "stream_cache_gb"),
 )
 log = logging.getLogger(__name__)
 

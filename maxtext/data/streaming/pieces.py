@@ -1,0 +1,104 @@
+"""Gets a window's pieces: from the cache, from another host, or by tokenising them."""
+
+import collections
+import dataclasses
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from maxtext.data.cache.prepare import Recipe
+from maxtext.data.streaming import order
+from maxtext.data.streaming.order import Lane
+from maxtext.data.streaming.piece_cache import Piece, PieceCache
+from maxtext.data.streaming.reading import Closed, UnitReader
+from maxtext.errors import UserError
+from maxtext.io import storage
+
+PATIENCE_SECONDS = 30.0  # Then a host makes a piece that it has been waiting for.
+_THREADS = 16  # Most of them wait for a file or a bucket.
+_TOKENISING = 2  # The library takes all cores, but not while its results become arrays.
+_POLL_SECONDS = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamRecipe(Recipe):
+    """The recipe of a cache of pieces."""
+
+    @property
+    def content(self) -> str:
+        return "streamed documents"
+
+    def inputs(self) -> list[Any]:
+        return [*super().inputs(), "streamed", order.VERSION, order.UNIT_BYTES, order.PIECE_SIZE]
+
+    def units(self) -> list[list[storage.File]]:
+        return self.units_of(order.UNIT_BYTES)
+
+
+class Pieces:
+    """The pieces of one source. One thread at a time may ask for them."""
+
+    def __init__(self, recipe: StreamRecipe, cache: PieceCache, vocab_size: int) -> None:
+        self.units = recipe.units()
+        self._recipe, self._cache, self._vocab_size = recipe, cache, vocab_size
+        self._readers: dict[int, UnitReader] = {}  # By unit.
+        self._threads = ThreadPoolExecutor(_THREADS, "pieces")
+        self._tokenising, self._closed = threading.Semaphore(_TOKENISING), threading.Event()
+
+    def of_window(self, lanes: Sequence[Lane | None]) -> list[Piece | None]:
+        """Returns the piece of each lane. This process makes its own share of them first."""
+        sharers, active = self._cache.sharers, {i: own for i, own in enumerate(lanes) if own}
+        # A host keeps to its lanes, so that it alone reads their files. With more hosts than
+        # lanes, they take turns.
+        turns = {
+            i: i + lane.piece * len(lanes) * (len(lanes) < sharers) for i, lane in active.items()
+        }
+        own = [lane for i, lane in active.items() if turns[i] % sharers == self._cache.rank]
+        pieces = self._fetch(own, patience=0)
+        pieces |= self._fetch([x for x in active.values() if x not in pieces], PATIENCE_SECONDS)
+        for lane, piece in pieces.items():
+            if piece.is_last and lane.unit in self._readers:
+                self._readers.pop(lane.unit).close()
+            if (greatest := int(piece.tokens.max(initial=0))) >= self._vocab_size:
+                files = self.units[lane.unit]
+                where = files[0].path + (f" or a file up to {files[-1].path}" if files[1:] else "")
+                raise UserError(
+                    f"{where} holds token id {greatest}, and vocab_size={self._vocab_size}; set "
+                    f"vocab_size={greatest + 1} or more"
+                )
+        self._cache.end_window()
+        return [pieces[lane] if lane else None for lane in lanes]
+
+    def close(self) -> None:
+        """Gives up the work in hand, and closes the files."""
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
+        for reader in list(self._readers.values()):
+            reader.close()
+
+    def _fetch(self, lanes: Sequence[Lane], patience: float) -> dict[Lane, Piece]:
+        deadline = time.monotonic() + patience
+
+        def fetch(lane: Lane) -> Piece:
+            while not (piece := self._cache.read(lane)):
+                if time.monotonic() >= deadline:
+                    return self._make(lane)
+                if self._closed.wait(_POLL_SECONDS):
+                    raise Closed
+            return piece
+
+        return dict(zip(lanes, self._threads.map(fetch, lanes), strict=True))
+
+    def _make(self, lane: Lane) -> Piece:
+        if lane.unit not in self._readers:
+            self._readers[lane.unit] = UnitReader(self._recipe, self.units[lane.unit], self._closed)
+        text = self._readers[lane.unit].piece(lane.piece)
+        with self._tokenising:
+            if self._closed.is_set():
+                raise Closed
+            documents = self._recipe.encode(text.documents, collections.Counter()).documents
+        piece = Piece.of(documents, len(text.documents) - len(documents), text.is_last)
+        self._cache.write(lane, piece)
+        return piece

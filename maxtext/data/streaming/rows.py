@@ -1,0 +1,145 @@
+"""One streamed source as a data set, and what its rows depend on."""
+
+import base64
+import collections
+import functools
+import hashlib
+import json
+import math
+import os
+import threading
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from maxtext.data.batch import pack_chains
+from maxtext.data.cache.prepare import head_and_tail_checksum
+from maxtext.data.datasets.layout import RowLayout
+from maxtext.data.sources import Source
+from maxtext.data.streaming import order
+from maxtext.data.streaming.order import Bookmark, Order
+from maxtext.data.streaming.pieces import Pieces, StreamRecipe
+from maxtext.data.streaming.window import Window
+from maxtext.errors import UserError
+
+
+class StreamedRows:
+    """A table of rows that is built a window at a time, one window ahead of its reader.
+
+    Attributes:
+      count: `math.inf` until the end has been reached.
+      first: the window that it starts with.
+      known: the rows before this one are in memory, or have been released.
+      counts: those of the windows that were reached, summed.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        recipe: StreamRecipe,
+        pieces: Pieces,
+        layout: RowLayout,
+        lanes: int,
+        epochs: int,
+    ) -> None:
+        self.source, self._recipe, self._pieces, self._layout = source, recipe, pieces, layout
+        self.pack = functools.partial(pack_chains, is_causal=not layout.packing)
+        self.count, self.known, self.counts = math.inf, 0, collections.Counter[str]()
+        seed = layout.shuffle_seed
+        self._order = Order(len(pieces.units), 1 if seed is None else lanes, epochs, seed)
+        self._windows = collections.deque[Window]()
+        self.first = self._next = self._order.start()
+        self._lock = threading.Lock()
+        self._builder = ThreadPoolExecutor(1, "window")
+        self._building: Future[tuple[Window, Bookmark]] | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """Returns what the rows depend on. The files stand for the tokens, which are unknown."""
+        files, reading = base64.b64encode(self._checksums.tobytes()).decode(), self._recipe.reading
+        described = json.dumps(
+            [order.VERSION, files, reading.column, reading.text_documents, reading.suffix]
+        )
+        digest = hashlib.sha256(described.encode()).hexdigest()[:16]
+        own = {"tokens": digest, "files": files, "stream_window": self._order.lanes}
+        return own | self._layout.keys()
+
+    def changed_files(self, files: str) -> str:
+        """Says how the files differ from those of an earlier `identity`; nothing if they do not."""
+        earlier = np.frombuffer(base64.b64decode(files), "<u4")
+        if (new := np.flatnonzero(~np.isin(self._checksums, earlier))).size:
+            others = f" (and {new.size - 1:,} more)" if new.size > 1 else ""
+            return f"{self.source.files[new[0]].path}{others} has changed, or is new"
+        gone = np.isin(earlier, self._checksums, invert=True).sum()
+        return f"{gone:,} of the files of {self.source.name} have gone" if gone else ""
+
+    def go_to(self, bookmark: Bookmark) -> None:
+        """Makes a window the first. It must come before any row is asked for."""
+        self.first, self._next, self.known = bookmark, bookmark, bookmark.row
+
+    def bookmark(self, position: int) -> Bookmark:
+        """Returns a window from which this row is reached. It must not have been released."""
+        earlier = (own.bookmark for own in reversed(tuple(self._windows)))
+        return next((own for own in earlier if own.row <= position), self.first)
+
+    def reach(self, position: int) -> None:
+        """Waits until the rows before this one are in memory, or `count` says where they end."""
+        while self.known < min(position, self.count):
+            with self._lock:
+                if self.known < min(position, self.count):
+                    self._add_window()
+
+    def end_of_window(self, index: int) -> float:
+        """Returns where the window of a row that was reached ends; infinity past the last."""
+        return next((own.end for own in tuple(self._windows) if index < own.end), math.inf)
+
+    def release(self, position: int) -> None:
+        """Frees the windows that end before this row."""
+        while len(self._windows) > 1 and self._windows[0].end <= position:
+            self._windows.popleft()
+
+    def row(self, index: int) -> list[np.ndarray]:
+        """See `Dataset.row`. A row past the end is empty."""
+        self.reach(index + 1)
+        window = next((own for own in tuple(self._windows) if index < own.end), None)
+        assert not window or window.bookmark.row <= index, "the row has been released"
+        return window.row(index) if window else []
+
+    def close(self) -> None:
+        """Stops its threads. A reader that is waiting for a row gets an error."""
+        self._pieces.close()
+        self._builder.shutdown(cancel_futures=True)
+
+    @functools.cached_property
+    def _checksums(self) -> np.ndarray:
+        """Has one for each file. Their folder does not count, so that it can be moved."""
+        files = self.source.files
+        folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071
+        facts = (
+            [f.path[len(folder) :], f.size, f.version, head_and_tail_checksum(f)] for f in files
+        )
+        return np.array([zlib.crc32(json.dumps(own).encode()) for own in facts], "<u4")
+
+    def _add_window(self) -> None:
+        if self._next.epoch >= self._order.epochs:
+            self.count = self.known
+            return
+        self._building = self._building or self._builder.submit(self._build, self._next)
+        window, following = self._building.result()
+        if following.epoch and not following.row:
+            skipped = (
+                self.counts["empty documents skipped"] + window.counts["empty documents skipped"]
+            )
+            raise UserError(f"{self.source.name} has no document to train on: {skipped} are empty")
+        self._windows.append(window)
+        self.counts.update(window.counts)
+        self._next, self.known, self._building = following, window.end, None
+        if following.epoch < self._order.epochs:
+            self._building = self._builder.submit(self._build, following)
+
+    def _build(self, bookmark: Bookmark) -> tuple[Window, Bookmark]:
+        pieces = self._pieces.of_window(bookmark.lanes)
+        window = Window(bookmark, list(filter(None, pieces)), self._layout)
+        ended = [piece is None or piece.is_last for piece in pieces]
+        return window, self._order.after(bookmark, ended, window.rows)
