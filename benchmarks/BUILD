@@ -49,6 +49,7 @@ py_binary(
     "cross_entropy",
     "data",
     "delta_net",
+    "diloco",
     "optimizers",
     "train_step",
 ]]
@@ -73,6 +74,12 @@ py_binary(
     "checks",
     "soak",
 ]]
+
+py_binary(
+    name = "streaming",
+    srcs = ["streaming.py"],
+    deps = [":data"],
+)
 
 py_binary(
     name = "decoding",

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from maxtext.commands import footprint
+from maxtext.commands import footprint, slow_links
 from maxtext.commands.footprint import Footprint
 from maxtext.configs import schema
 from maxtext.configs.schema import Config
@@ -74,6 +74,8 @@ def plan(invocation: Invocation) -> None:
     if peak := hardware.peak_tflops(chips[0]):
         seconds = job.tflops / mesh.size / peak / _ASSUMED_MFU
         print(f"  {seconds:.3g} s if it reaches {_ASSUMED_MFU:.0%} MFU")
+    for line in slow_links.describe(job, state, measured):
+        print(line)
     if not measured.fits:
         print("To make it fit, try first")
         for change in list(_changes(setup.config, mesh, measured))[:_CHANGES_SHOWN]:

@@ -54,6 +54,17 @@ def test_a_gated_data_set(prepare, tmp_path):
     assert_token_is_nowhere(result, tmp_path)
 
 
+@pytest.mark.slow
+def test_a_gated_data_set_is_streamed(tmp_path):
+    corpora.write(tmp_path / "hub/data/train-00000-of-00001.parquet", corpora.texts(20), "parquet")
+    keys = "dataset_type=hf", "hf_path=us/corpus", "stream_data=True", f"hf_access_token={TOKEN}"
+    with serving(tmp_path / "hub") as server:
+        arguments = helpers.Run(tmp_path).arguments(*keys, "steps=1")
+        result = helpers.finish(helpers.start("train", *arguments, **variables(server, tmp_path)))
+    assert "this start read 20 documents" in result.succeeded().log
+    assert_token_is_nowhere(result, tmp_path)
+
+
 def test_fine_tuning_takes_ultrachat_if_no_data_is_named(prepare, tmp_path):
     (tmp_path / "hub/data").mkdir(parents=True)
     for split, count in ("train_sft", 5), ("test_sft", 3), ("train_gen", 2):

@@ -16,6 +16,19 @@ def test_a_model_far_too_large_is_planned_without_being_made(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_it_reports_a_pipelines_bubble_and_stages_and_dilocos_traffic():
+    keys = "ici_pipeline_parallelism=2", "base_num_decoder_layers=4", "num_pipeline_microbatches=4"
+    keys += ("enable_diloco=True", "ici_diloco_parallelism=2", "per_device_batch_size=2")
+    report = (
+        helpers.maxtext("plan", "model_name=llama3.1-8b", *keys, "dtype=float32").succeeded().out
+    )
+    assert "2 stages x 2 repeat(s) x 1 layer(s); 4 microbatches; bubble 11.1%" in report
+    assert "a stage is 2 device(s), with 3.58 GiB of weights" in report  # Half of 1,923,125,248.
+    assert "sends 32.00 MiB in each of 9 ticks" in report  # A row of 2,048 x 4,096.
+    assert "trades 0.81 GiB" in report  # A quarter of four layers of 218,112,000.
+    assert "adds up 1.79 GiB with the others in 36 step(s)" in report
+
+
 def test_a_small_one_fits():
     report = helpers.maxtext("plan", *helpers.TINY).succeeded().out
     assert "it fits" in report

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
-from maxtext.data.cache import prepare, team, token_cache
+from maxtext.data.cache import prepare, team, token_cache, usage
 from maxtext.data.datasets import token_stream
 from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.datasets.teacher_rows import TeacherRows
@@ -21,6 +21,7 @@ from maxtext.data.datasets.token_stream import TokenStream
 from maxtext.data.loader import Loader
 from maxtext.data.readers.array_record_ranges import RangeReader
 from maxtext.data.readers.documents import Reading
+from maxtext.data.streaming import order
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.jobs.builders import data
@@ -345,3 +346,27 @@ def test_stored_logits_are_read_row_by_row_and_together(strict_bucket):
     requests, most_open = strict_bucket.log()
     parts = len(list(local.glob("*.array_record")))
     assert most_open == 6 and len(requests) == 16 + parts - 1
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_a_stream_from_a_bucket_has_the_rows_of_one_from_a_disk(
+    scheme, new_bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(order, "PIECE_SIZE", 2000)
+    path, bucket = corpora.write(tmp_path / "data/a.jsonl", corpora.texts(100)), new_bucket(scheme)
+    bucket.upload(tmp_path)
+
+    def streamed(root, *keys):
+        places = f"train_files={root}/data", f"data_cache_dir={root}/cache"
+        config = helpers.config("dataset_type=files", "stream_data=True", *places, *keys)
+        with usage.scope():
+            rows = Pretraining().dataset(Setup(config), "train", 1)
+            yield [chain.tolist() for chain in rows.row(0)]
+            yield [chain.tolist() for index in range(300) for chain in rows.row(index)]
+
+    assert list(streamed(bucket.root)) == list(streamed(tmp_path))
+    assert sum(name.endswith(".piece") for name in bucket.names()) > 4
+    next(changing := streamed(bucket.root, "add_eos=False"))
+    bucket.put("data/a.jsonl", path.read_bytes().replace(b"cat", b"dog"))
+    with pytest.raises(UserError, match=f"{bucket.root}/data/a.jsonl has changed"):
+        next(changing)

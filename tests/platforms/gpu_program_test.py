@@ -30,6 +30,20 @@ def test_accumulated_gradients_cross_nodes_only_after_the_last_microbatch(backen
     assert any(x.is_in_a_loop for x in found)
 
 
+def test_a_pipeline_sends_only_activations_between_nodes_in_its_loop():
+    keys = "compile_topology=h100-16", "dcn_pipeline_parallelism=2", "base_num_decoder_layers=4"
+    found = programs.collectives(compiled_step(*keys, "per_device_batch_size=1"))
+    across = [x for x in found if x.crosses(devices_in_a_node=8) and x.is_in_a_loop]
+    # A row each. The result of an asynchronous one lists both what it sends and what it gets.
+    assert {(x.kind, x.elements) for x in across} == {("collective-permute", 2 * 256 * 256)}
+
+
+def test_dilocos_inner_step_stays_within_the_nodes():
+    keys = "compile_topology=h100-16", "dcn_diloco_parallelism=2", "enable_diloco=True"
+    found = programs.collectives(compiled_step(*keys))
+    assert found and not any(x.crosses(devices_in_a_node=8) for x in found)
+
+
 def memory_with_tensors_on(place, *keys):
     size = "base_num_decoder_layers=4", "base_mlp_dim=1024", "per_device_batch_size=128"
     tensors = "decoder_layer_input", "context", "mlpwi_0", "mlpwi_1"

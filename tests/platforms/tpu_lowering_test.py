@@ -12,7 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from maxtext.configs import loader, schema
-from maxtext.jobs.builders import training
+from maxtext.jobs.builders import diloco, training
 from maxtext.jobs.builders.model import validated_model
 from maxtext.jobs.pretrain import Pretraining
 from maxtext.jobs.setup import Setup
@@ -90,7 +90,7 @@ def traced_step_of(config, mesh):
         model, rows = validated_model(config), Pretraining().loader(Setup(config), "train", mesh)
         step = training.step_config(config, model, mesh, config.steps)
         optimizer = training.optimizer(config, model, step.learning_rate)
-        job = Job(model, NextToken(model), optimizer, step, rows)
+        job = diloco.with_replicas(config, Job(model, NextToken(model), optimizer, step, rows))
         return job.trace(job.abstract_state())
 
 
@@ -100,6 +100,13 @@ def test_the_decoding_loop_calls_nothing_of_the_cpu_s_and_sorts_nothing():
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "stablehlo.while" in text
     assert not re.search(r"custom_call|stablehlo\.sort", text)
+
+
+def test_replicas_of_a_pipeline_call_the_attention_kernels():
+    keys = "base_num_decoder_layers=4", "head_dim=128"
+    replicas = "enable_diloco=True", "ici_diloco_parallelism=2"
+    traced = traced_step("TPU v6 lite", [*keys, *replicas], diloco=2, pipeline=2, fsdp=2)
+    assert kernels(traced) == kernels(traced_step("TPU v6 lite", keys, fsdp=8)) >= 3
 
 
 def test_experts_are_ragged_dots_under_accumulation_and_their_axis():
