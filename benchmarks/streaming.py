@@ -20,7 +20,7 @@ from maxtext.jobs.pretrain import Pretraining
 from maxtext.jobs.setup import Setup
 from maxtext.parallel.mesh import AXES
 
-FILE_MEGABYTES, BATCHES = 20, 200
+FILE_MEGABYTES, BATCHES = 20, 300
 MODEL = "model_name=demo", "per_device_batch_size=1", "max_target_length=256", "steps=30"
 
 
@@ -90,7 +90,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_corpus(Path(folder, "corpus"), gigabytes)
             keys = [f"train_files={folder}/corpus", "stream_data=True", *options.keys]
-            seconds, peak = first_step(keys)
+            seconds, peak = np.median([first_step(keys) for _ in range(3)], axis=0)
             before, ours, after = bare_speed(keys), streamed_speed(keys), bare_speed(keys)
         bare = (before + after) / 2
         table.append(

@@ -76,13 +76,13 @@ def pairs(chains):
 @pytest.fixture
 def tokenised(monkeypatch):
     """The documents that the tokenizer has been given."""
-    seen, encode = [], pieces.StreamRecipe.encode
+    seen, encode = [], pieces.StreamRecipe.tokenised
 
-    def counting(self, items, counts):
+    def counting(self, items):
         seen.extend(items)
-        return encode(self, items, counts)
+        return encode(self, items)
 
-    monkeypatch.setattr(pieces.StreamRecipe, "encode", counting)
+    monkeypatch.setattr(pieces.StreamRecipe, "tokenised", counting)
     return seen
 
 

@@ -113,11 +113,15 @@ class Recipe:
 
         A subclass may add statistics for the log to `counts`.
         """
+        kept = self.tokenised(items)
+        return Encoded([ids for _, ids in kept], [indices.content_hash(item) for item, _ in kept])
+
+    def tokenised(self, items: Sequence[Any]) -> list[tuple[Any, np.ndarray]]:
+        """Returns each document that is long enough to hold a target, with its token ids."""
         texts = [document for document in items if isinstance(document, str)]
         encoded = iter(self.tokenizer.encode(texts) if self.tokenizer and texts else [])
         pairs = ((item, next(encoded) if isinstance(item, str) else item) for item in items)
-        kept = [(item, ids) for item, ids in pairs if ids is not None and len(ids) > 1]
-        return Encoded([ids for _, ids in kept], [indices.content_hash(item) for item, _ in kept])
+        return [(item, ids) for item, ids in pairs if ids is not None and len(ids) > 1]
 
     def index_of(self, items: Sequence[Any], stored: Part) -> list[int] | None:
         """Returns the index of a part that is already stored; None if that takes tokenising."""

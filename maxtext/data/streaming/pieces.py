@@ -1,6 +1,5 @@
 """Gets a window's pieces: from the cache, from another host, or by tokenising them."""
 
-import collections
 import dataclasses
 import threading
 import time
@@ -18,7 +17,6 @@ from maxtext.io import storage
 
 PATIENCE_SECONDS = 30.0  # Then a host makes a piece that it has been waiting for.
 _THREADS = 16  # Most of them wait for a file or a bucket.
-_TOKENISING = 2  # The library takes all cores, but not while its results become arrays.
 _POLL_SECONDS = 0.1
 
 
@@ -45,7 +43,8 @@ class Pieces:
         self._recipe, self._cache, self._vocab_size = recipe, cache, vocab_size
         self._readers: dict[int, UnitReader] = {}  # By unit.
         self._threads = ThreadPoolExecutor(_THREADS, "pieces")
-        self._tokenising, self._closed = threading.Semaphore(_TOKENISING), threading.Event()
+        self._closed = threading.Event()
+        self._tokenising = threading.Lock()  # The library takes all cores for one piece.
 
     def of_window(self, lanes: Sequence[Lane | None]) -> list[Piece | None]:
         """Returns the piece of each lane. This process makes its own share of them first."""
@@ -98,7 +97,7 @@ class Pieces:
         with self._tokenising:
             if self._closed.is_set():
                 raise Closed
-            documents = self._recipe.encode(text.documents, collections.Counter()).documents
+            documents = [ids for _, ids in self._recipe.tokenised(text.documents)]
         piece = Piece.of(documents, len(text.documents) - len(documents), text.is_last)
         self._cache.write(lane, piece)
         return piece

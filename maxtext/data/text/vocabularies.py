@@ -6,6 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -129,7 +130,17 @@ def _tiktoken(model: bytes) -> Vocabulary:
     encoding = tiktoken.Encoding(
         "file", pat_str=TIKTOKEN_PATTERN, mergeable_ranks=ranks, special_tokens={}
     )
-    encode = functools.partial(encoding.encode_ordinary_batch, num_threads=CORES)
+
+    def encode_in_turn(texts: list[str]) -> list[np.ndarray]:
+        return [np.array(encoding.encode_ordinary(text), np.int32) for text in texts]
+
+    def encode(texts: list[str]) -> list[np.ndarray]:
+        # Not `encode_ordinary_batch`, whose task for each text holds Python's lock for too long.
+        each = max(1, len(texts) // (8 * CORES))
+        runs = [texts[first : first + each] for first in range(0, len(texts), each)]
+        with ThreadPoolExecutor(CORES) as threads:
+            return [ids for run in threads.map(encode_in_turn, runs) for ids in run]
+
     size = len(ranks) + _TIKTOKEN_SPECIAL_TOKENS
     special = {f"<|{name}|>": len(ranks) + i for name, i in _TIKTOKEN_NAMES.items()}
     return Vocabulary(
