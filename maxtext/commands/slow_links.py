@@ -39,8 +39,8 @@ def _of_pipeline(job: Job, state: State, measured: Footprint) -> Iterator[str]:
     sent = tokens * config.width * jnp.dtype(config.dtype).itemsize
     sent /= job.step.microbatches * schedule.microbatches
     yield f"  each device sends {size(sent)} in each of {schedule.ticks} ticks, in both passes"
-    if not config.stores_layers_by_stage:
-        stacks = job.model.stacking.groups[config.pipeline.group]
+    if schedule.repeats > 1 or not config.stores_layers_by_stage:
+        stacks = job.model.pipelined
         share = config.pipeline.all_cycles / len(stacks[0].layers)
         of_group = [
             leaf

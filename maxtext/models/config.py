@@ -160,11 +160,8 @@ class ModelConfig:
 
     @property
     def stores_layers_by_stage(self) -> bool:
-        """Whether each stage's layers are an even run of a stack, and so can stay with it.
-
-        Otherwise the stages keep a share of every layer, and trade those in each pass.
-        """
-        if not (self.pipeline and self.scan_layers and self.pipeline.schedule.repeats == 1):
+        """Whether the stages split the pipelined stack by layers, and not as fsdp would."""
+        if not (self.pipeline and self.scan_layers):
             return False
         return self.pipeline.all_cycles == self.decoder.groups[self.pipeline.group].repeats
 

@@ -120,6 +120,11 @@ class Model:
         """Where the blocks lie in the parameter tree."""
         return Stacking(self.config.decoder.groups)
 
+    @property
+    def pipelined(self) -> list[Stack]:
+        """The stacks of the group that runs as a pipeline; none without one."""
+        return self.stacking.groups[self.config.pipeline.group] if self.config.pipeline else []
+
     @functools.cached_property
     def weights(self) -> Tree:
         """The parameter tree, with a `Weight` at each leaf."""
@@ -128,7 +133,9 @@ class Model:
         for own in self.stacking.stacks:
             declared = declared_weights(Block(own.block, config.width, config.options))
             if config.scan_layers and own.is_stacked:
-                stacked = operator.methodcaller("stacked", len(own.layers), self._layer_axis(own))
+                is_by_stage = own in self.pipelined and config.stores_layers_by_stage
+                axis = "layers" if is_by_stage else None
+                stacked = operator.methodcaller("stacked", len(own.layers), axis)
                 declared = jax.tree.map(stacked, declared)
             for path in [own.path] if config.scan_layers else own.layer_paths:
                 blocks[path] = blocks.get(path, {}) | declared
@@ -244,11 +251,6 @@ class Model:
             for layer in (own.block.mixer, own.block.feed_forward)
         )
         return 6.0 * length * (blocks + width * self.config.vocab_size)
-
-    def _layer_axis(self, own: Stack) -> str | None:
-        pipeline = self.config.pipeline
-        is_piped = pipeline and own in self.stacking.groups[pipeline.group]
-        return "layers" if is_piped and self.config.stores_layers_by_stage else None
 
     def _as_targeted(self, path: str, weight: Weight) -> Weight:
         """Makes an adapter start at zero in the layers where it is no target. See `targets.py`."""

@@ -8,12 +8,14 @@ Shapes: S stages, R repeats, M microbatches, and C layers that a stage runs in a
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from maxtext.parallel import axes
 
@@ -60,13 +62,42 @@ def stage() -> jax.Array:
 def deal(stack: jax.Array, names: axes.Axes, schedule: Schedule) -> jax.Array:
     """Returns the layers of `stack`, [R x S x C, ...], at their stages: [S, R x C, ...].
 
-    `names` are its logical axes. With one repeat and "layers" as the first, nothing moves.
-    Otherwise this is one all-to-all, as the weight was split among the stages as by fsdp.
+    `names` are its logical axes. If the first is "layers", each stage has a run of R x C layers,
+    which with one repeat are its own. Otherwise each has a share of every layer, as under fsdp,
+    and this is one all-to-all.
     """
-    shape = stack.shape[1:]
-    dealt = stack.reshape(schedule.repeats, schedule.stages, -1, *shape).swapaxes(0, 1)
-    dealt = axes.constrain(dealt.reshape(schedule.stages, -1, *shape), names[0], None, *names[1:])
+    stages, repeats, shape = schedule.stages, schedule.repeats, stack.shape[1:]
+    if names[0] != "layers":
+        dealt = stack.reshape(repeats, stages, -1, *shape).swapaxes(0, 1)
+        dealt = axes.constrain(dealt.reshape(stages, -1, *shape), None, *names)
+    elif repeats > 1:
+        spec = axes.spec(stack.shape, names)
+        trade = functools.partial(_trade_runs, stages, repeats)
+        dealt = jax.shard_map(trade, in_specs=spec, out_specs=spec, check_vma=False)(stack)
+    else:
+        dealt = stack
+    dealt = dealt.reshape(stages, -1, *shape)
     return axes.for_each(AXIS, lambda own: axes.constrain(own, None, *names[1:]))(dealt)
+
+
+def _trade_runs(stages: int, repeats: int, own: jax.Array) -> jax.Array:
+    """Sends part p, of the S x R parts of the stack, to stage p mod S. It runs under shard_map.
+
+    In each of R rounds, every stage sends one of its R parts and gets one.
+    """
+    numbers, rounds = np.arange(stages)[:, None], np.arange(repeats)
+    # Stages whose first parts have the same destination each start at another part.
+    sent = (rounds + numbers * math.gcd(stages, repeats) // stages) % repeats  # [S, rounds]
+    repeat, destination = np.divmod(numbers * repeats + sent, stages)
+    round_of = np.zeros((stages, repeats), np.int32)  # In which a stage gets each of its repeats.
+    round_of[destination, repeat] = rounds
+    here = jax.lax.axis_index(AXIS)
+    parts = own.reshape(repeats, -1, *own.shape[1:])[jnp.asarray(sent)[here]]
+    arrived = [
+        jax.lax.ppermute(part, AXIS, list(enumerate(destinations.tolist())))
+        for part, destinations in zip(jnp.unstack(parts), destination.T, strict=True)
+    ]
+    return jnp.stack(arrived)[jnp.asarray(round_of)[here]].reshape(own.shape)
 
 
 @jax.custom_vjp

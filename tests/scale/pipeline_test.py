@@ -1,9 +1,11 @@
 """A pipeline gives one device's results, and its stages exchange only activations."""
 
+import jax
 import numpy as np
 import pytest
 
 from maxtext.models import params
+from maxtext.parallel import pipeline
 from tests import corpora, helpers, programs
 from tests.gradients import gradients
 from tests.helpers import slow
@@ -44,12 +46,17 @@ def test_only_activations_cross_between_the_stages_in_the_loop(keys, capfd):
     assert [x.elements for x in crossing if x.is_in_a_loop] == [rows * 28 * 32] * 2  # Both passes.
     # No device ever has an MLP's kernel, or a part of one, for all four layers.
     held = params.flatten(state["params"])["params/decoder/layers/mlp/wi_0/kernel"]
-    if keys == BY_STAGE:
-        assert held.sharding.shard_shape(held.shape) == (32 // 2, 2, 64 // 2)
-        assert "all-to-all" not in {x.kind for x in crossing}
-    else:
-        assert held.sharding.shard_shape(held.shape) == (32 // 4, 4, 64 // 2)
+    assert held.sharding.shard_shape(held.shape) == (32 // 2, 2, 64 // 2)
     assert not any(shape in program for shape in ("[16,4,32]", "[4,16,32]", "[4,32,32]"))
+
+
+@pytest.mark.parametrize(("stages", "repeats"), [(2, 3), (4, 2), (4, 6), (6, 4), (8, 8)])
+def test_each_stage_is_dealt_its_own_layers(stages, repeats):
+    layers, schedule = np.arange(repeats * stages * 2), pipeline.Schedule(stages, repeats, stages)
+    with jax.set_mesh(helpers.mesh(pipeline=stages)):
+        dealt = jax.jit(lambda x: pipeline.deal(x, ["layers"], schedule))(layers)
+    wanted = [[layer for layer in layers if layer // 2 % stages == s] for s in range(stages)]
+    assert dealt.tolist() == wanted
 
 
 @pytest.mark.slow

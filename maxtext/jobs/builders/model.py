@@ -219,7 +219,10 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
         described = f"{path} {list(leaf.shape)}: {leaf.sharding.spec}, {list(held)} on a device"
         if c.debug_sharding:
             log.info("sharding of %s", described)
-        excess[described] = 0 if path in small else math.prod(held) * shards - leaf.size
+        # What lies outside a pipeline may be copied to every stage, as in MaxText.
+        is_piped = (at := model.stacking.locate(path)) and at.stack in model.pipelined
+        even = shards if is_piped else shards // mesh.shape["pipeline"]
+        excess[described] = 0 if path in small else max(0, math.prod(held) * even - leaf.size)
     if (share := sum(excess.values()) / model.parameter_count) > c.sharding_tolerance:
         sizes = worth_naming(mesh.shape).items()
         *others, last = (f"{axis}={size}" for axis, size in sizes if axis not in COPIES)
