@@ -14,8 +14,8 @@ class Pipelining(Keys):
     """Layers that a stage runs before it sends its output on. 1 is one cycle of unlike layers."""
     num_pipeline_repeats: SizeOrAuto
     """Times that a microbatch goes round the stages. -1: as often as the layers need."""
-    pipeline_parallel_layers: SizeOrAuto
-    """Layers in the pipeline; the later ones are sharded as by fsdp. -1: all that repeat."""
+    pipeline_parallel_layers: Annotated[int, Field(ge=-1, lt=2**31)]
+    """Layers in the pipeline; for the others, its axis acts as fsdp. -1: all that repeat."""
     num_pipeline_microbatches: Shards
     """Parts of the rows that follow each other through the stages. -1: one for each stage."""
 

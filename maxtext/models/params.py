@@ -24,6 +24,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext.models.config import BlockConfig, Group
 from maxtext.models.weights import LAYER_AXIS, Role, Tree, with_layer_axis, without_layer_axis
+from maxtext.parallel import shares
 
 EMBEDDING = "token_embedder/embedding"
 FINAL_NORM = "decoder/decoder_norm/scale"
@@ -246,7 +247,11 @@ class Stacking:
                 spec = with_layer_axis(spec, None)
             else:
                 paths = at.unscanned_paths
+                # A pipeline's stages share each layer, or they would each have the whole model.
+                of_layers = shares.mesh_axes_of(leaf.sharding.spec, len(shape))[LAYER_AXIS]
                 shape, spec = without_layer_axis(shape), without_layer_axis(spec)
+                if of_layers:
+                    spec = tuple(shares.split_further(shape, PartitionSpec(*spec), of_layers))
             sharding = NamedSharding(leaf.sharding.mesh, PartitionSpec(*spec))
             like = jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
             result |= dict.fromkeys(paths, like)

@@ -18,6 +18,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "embed": WEIGHTS,
     "norm": (*WEIGHTS, "tensor"),
     "layers": ("pipeline",),
+    "microbatch": ("pipeline",),
     "vocab": ("tensor",),
     # In this order, a gather over fsdp_transpose leaves each device its own part for `tensor`.
     "mlp": ("tensor", "fsdp_transpose"),

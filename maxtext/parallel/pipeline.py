@@ -20,6 +20,7 @@ import numpy as np
 from maxtext.parallel import axes
 
 AXIS = "pipeline"
+_MICROBATCHES = "microbatch", "batch", "length", None
 
 # A stage's work in one tick: (weights, gradient_sink, x, by_row, repeat, is_at_work) -> (x,
 # gradient_sink, results). It reads its weights, [R x C, ...], with `take`. Results are [C, b, ...].
@@ -152,7 +153,7 @@ def run(
         (x, queue, sink), results = axes.for_each(AXIS, at_stage)(fixed, by_microbatch, carry)
         return (_send_on(x), queue, sink), results
 
-    queue = _at_every_stage(_split(x, count), stages)
+    queue = _at_every_stage(axes.constrain(_split(x, count), *_MICROBATCHES), stages)
     spare = jnp.zeros_like(
         queue[:, :1]
     )  # The queue's last place is used while the ring is not full.
@@ -160,7 +161,7 @@ def run(
     (last, queue, _), results = jax.lax.scan(tick, start, jnp.arange(schedule.ticks))
     outputs = jnp.concatenate([queue[:, : count - 1], last[:, None]], axis=1)
     of_first_stage = jnp.where(numbers.reshape(-1, 1, 1, 1, 1) == 0, outputs, 0).sum(0)
-    x = axes.constrain(_join(of_first_stage), "batch", "length", None)
+    x = _join(axes.constrain(of_first_stage, *_MICROBATCHES))
     return x, jax.tree.map(lambda own: _by_layer(own, schedule), results)
 
 

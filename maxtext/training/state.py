@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtext.models import params as trees
 from maxtext.models.weights import Tree
-from maxtext.training import shares
+from maxtext.parallel import shares
 
 HOST_MEMORY = "pinned_host"
 

@@ -9,5 +9,6 @@ pytest_test(
         "//tests:corpora",
         "//tests:gradients",
         "//tests:helpers",
+        "//tests:huggingface",
     ],
 )

@@ -4,9 +4,13 @@ import jax
 import numpy as np
 import pytest
 
+from maxtext.configs import loader
+from maxtext.jobs.builders.model import validated_model
+from maxtext.jobs.setup import Setup
 from maxtext.models import params
 from maxtext.parallel import pipeline
 from tests import corpora, helpers, programs
+from tests import huggingface as hf
 from tests.gradients import gradients
 from tests.helpers import slow
 
@@ -59,15 +63,28 @@ def test_each_stage_is_dealt_its_own_layers(stages, repeats):
     assert dealt.tolist() == wanted
 
 
+@pytest.mark.parametrize(
+    "keys", ["", "lora.enable_lora=True lora.lora_rank=2 lora.lora_weight_qtype=nf4"]
+)
+def test_each_stage_reads_its_own_layers_from_a_hugging_face_folder(keys):
+    setup = Setup(loader.load([f"load_parameters_path={hf.QWEN3}", *keys.split()]).config)
+
+    def loaded(**shape):
+        with jax.set_mesh(mesh := helpers.mesh(**shape)):
+            return jax.device_get(setup.load_parameters(validated_model(setup.config), mesh))
+
+    jax.tree.map(np.testing.assert_array_equal, loaded(pipeline=2, fsdp=2), loaded())
+
+
 @pytest.mark.slow
 def test_a_run_resumes_with_another_number_of_stages(tmp_path):
     data = corpora.write(tmp_path / "a.jsonl", corpora.texts(300, longest=9))
     keys = [FOUR, "dataset_type=files", f"train_files={data}", "dropout_rate=0.1", "opt_type=muon"]
     keys += ["learning_rate_schedule_steps=4", "eval_fraction=0.1", "eval_interval=1"]
     whole, run = helpers.Run(tmp_path, "whole").train(*keys), helpers.Run(tmp_path)
-    run.train(*keys, "steps=2", "ici_pipeline_parallelism=2", BY_STAGE)
+    run.train(*keys, "steps=2", "ici_pipeline_parallelism=2", BY_STAGE, "scan_layers=False")
     assert "pipeline: 2 stages x 1 repeat(s) x 2 layer(s); 2 microbatches; bubble 33.3%" in run.log
-    run.train(*keys, "ici_pipeline_parallelism=4", "scan_layers=False")
+    run.train(*keys, "ici_pipeline_parallelism=4")
     for name in "learning/loss", "eval/avg_loss":
         np.testing.assert_allclose(run.values(name), whole.values(name), rtol=2e-5)
 

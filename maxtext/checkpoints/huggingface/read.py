@@ -131,29 +131,33 @@ def _read_weight(
     """Returns a weight from its tensors in each layer. Rows that shards share are read once."""
     weight = tensors[0].weight
 
-    def block_at(index: Any) -> Block:
-        index = without_layer_axis(index) if weight.layers else index
-        return tuple(range(n)[at] for n, at in zip(weight.shape, index, strict=True))
+    def place_of(index: Any) -> tuple[range, Block]:
+        """Returns a shard's layers, which only a pipeline splits, and its block of each."""
+        box = tuple(range(n)[at] for n, at in zip(like.shape, index, strict=True))
+        return (box[LAYER_AXIS], without_layer_axis(box)) if weight.layers else (range(1), box)
 
-    blocks = set(map(block_at, like.sharding.addressable_devices_indices_map(like.shape).values()))
-    shards = {
-        block: np.empty(like.sharding.shard_shape(like.shape), like.dtype) for block in blocks
-    }
+    places = set(map(place_of, like.sharding.addressable_devices_indices_map(like.shape).values()))
+    shards = {at: np.empty(like.sharding.shard_shape(like.shape), like.dtype) for at in places}
 
     def copy(layer: int, piece: Block) -> None:
         name = tensors[layer].name_of(piece[0].start)
         values = _values(stored[name], tensors[layer], piece)
         if not _is_finite(values):  # Here a tensor still has the name that it is stored by.
             raise not_finite(source, name)
-        for block, shard in shards.items():
+        for (layers, block), shard in shards.items():
             common = _overlap(block, piece)
-            if all(common):
-                target = np.moveaxis(shard, LAYER_AXIS, 0)[layer] if weight.layers else shard
+            if layer in layers and all(common):
+                by_layer = np.moveaxis(shard, LAYER_AXIS, 0) if weight.layers else shard[None]
+                target = by_layer[layers.index(layer)]
                 copy_into(target[_within(common, block)], values[_within(common, piece)])
 
-    work = [(i, piece) for i, own in enumerate(tensors) for piece in _pieces(list(blocks), own)]
+    work = [
+        (layer, piece)
+        for layer, own in enumerate(tensors)
+        for piece in _pieces([block for layers, block in places if layer in layers], own)
+    ]
     list(readers.map(copy, *zip(*work, strict=True)))
-    return jax.make_array_from_callback(like.shape, like.sharding, lambda at: shards[block_at(at)])
+    return jax.make_array_from_callback(like.shape, like.sharding, lambda at: shards[place_of(at)])
 
 
 def _pieces(blocks: Sequence[Block], theirs: Tensor) -> Iterator[Block]:

@@ -27,7 +27,7 @@ class Division(NamedTuple):
 def obstacles_to_a_model(c: Config) -> Iterator[str]:
     """Refuses counts that do not divide. Where a -1 leaves the stages open, the run checks them."""
     stages, obstacles = mesh.least_size(c, "pipeline"), list[str]()
-    if stages > 1 and not mesh.is_open(c, "pipeline"):
+    if stages > 1 and c.pipeline_parallel_layers and not mesh.is_open(c, "pipeline"):
         yield from uneven_microbatches(c, stages)
         with collected(obstacles):
             divide(c, stages)
@@ -36,6 +36,9 @@ def obstacles_to_a_model(c: Config) -> Iterator[str]:
 
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the pipeline's keys, if there is none."""
+    if not c.pipeline_parallel_layers:
+        others = Pipelining.model_fields.keys() - {"pipeline_parallel_layers"}
+        return dict.fromkeys(sorted(others), "pipeline_parallel_layers is 0")
     if mesh.least_size(c, "pipeline") > 1 or mesh.is_open(c, "pipeline"):
         return {}
     reason = "ici_pipeline_parallelism and dcn_pipeline_parallelism are 1"
@@ -64,7 +67,7 @@ def divide(c: Config, stages: int) -> Division:
     if available < stages * cycle:
         raise UserError(
             f"the model has {of_model}, which are too few for {of_stages}; take at most "
-            f"{max(1, available // cycle)}"
+            f"{max(1, available // cycle)}, or set pipeline_parallel_layers=0"
         )
     if layers > available or layers % (stages * cycle):
         counts = _multiples_around(min(layers, available), stages * cycle)

@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def pipeline(c: Config) -> Pipeline | None:
-    """Returns None for a single stage. Raises UserError if the counts do not divide."""
-    if (stages := jax.sharding.get_abstract_mesh().shape.get(AXIS, 1)) == 1:
+    """Returns None for one stage, or no layers. Raises UserError if the counts do not divide."""
+    stages = jax.sharding.get_abstract_mesh().shape.get(AXIS, 1)
+    if stages == 1 or not c.pipeline_parallel_layers:
         return None
     refuse(rules.uneven_microbatches(c, stages))
     group, repeats, cycles = rules.divide(c, stages)

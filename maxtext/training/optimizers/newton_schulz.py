@@ -18,8 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from maxtext.parallel import axes
-from maxtext.training import shares
+from maxtext.parallel import axes, shares
 from maxtext_kernels import tiled
 
 COEFFICIENTS = 3.4445, -4.775, 2.0315  # Of x, x^3 and x^5, for each singular value x.
