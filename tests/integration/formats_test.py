@@ -1,6 +1,7 @@
 """What earlier releases stored. Never make these fixtures again: add new ones beside them."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -103,3 +104,23 @@ def test_a_version_4_run_resumes_with_its_quantised_base_and_its_results(tmp_pat
     log = helpers.maxtext("sft", *without_tokenizer(arguments)).succeeded().log
     np.testing.assert_allclose(run.values(), [5.624050140380859, 5.806183815002441], rtol=2e-6)
     assert "Held-out loss: 5.6857 before training" in log
+
+
+def streamed_by_replicas(folder):
+    """Three units of three pieces, of which two are read at once. A document is cut to one row."""
+    folder.mkdir()
+    for unit in range(3):
+        rows = [{"text": f"{unit} and {i} ".ljust(320_000 + 9_000 * i, "a")} for i in range(12)]
+        (path := folder / f"{unit}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
+        os.utime(path, (1, 1))
+    stream = f"train_files={folder}", "stream_data=True", "stream_window=2", "use_truncation=True"
+    replicas = "enable_diloco=True", "ici_diloco_parallelism=2", "diloco_sync_period=3"
+    return *SIZE, "dataset_type=files", *stream, *replicas, "num_epoch=2", "steps=6"
+
+
+def test_a_version_5_run_resumes_within_its_stream_and_its_replicas_period(tmp_path):
+    run = helpers.Run(tmp_path, "v5")
+    shutil.copytree(FIXTURES / "checkpoint_v5", run.folder / "checkpoints")
+    losses = run.train(*streamed_by_replicas(tmp_path / "data")).values()
+    wanted = [6.297557353973389, 6.576282978057861, 6.375662803649902, 6.333926200866699]
+    np.testing.assert_allclose(losses, wanted, rtol=2e-6)
