@@ -44,6 +44,7 @@ max_documents: 0
 data_cache_dir: ""
 stream_data: false
 stream_window: 16
+stream_changed_files: false
 stream_cache_gb: 10.0
 num_epoch: 1
 enable_data_shuffling: true

@@ -38,6 +38,6 @@ class Diloco(Keys):
     use_sequential_layers: bool
     """For streaming: give each fragment a run of consecutive layers."""
     num_communication_overlapping_steps: Count
-    """For streaming: steps from a fragment's outer update until the replicas take it."""
+    """For streaming: steps until the replicas take an outer update. It saves no time here."""
     communication_overlapping_alpha: Fraction
     """For streaming: the share of its own weights that a replica then keeps."""

@@ -373,6 +373,8 @@ class Data(Keys):
     """Tokenise the training documents while training. Their order is then another: see data.md."""
     stream_window: Annotated[int, Field(gt=0, le=512)]
     """Files that are streamed at once. About 1 MB of text from each is shuffled together."""
+    stream_changed_files: bool
+    """Resume at the same place in streamed files that were mended or copied, and not refuse."""
     stream_cache_gb: Amount
     """The most that is kept of the streamed tokens, for other hosts and for later epochs."""
     num_epoch: Size

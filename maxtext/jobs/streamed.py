@@ -11,6 +11,7 @@ from maxtext.data.cache.team import Team
 from maxtext.data.dataset import Dataset
 from maxtext.data.datasets.mixture import Mixture
 from maxtext.data.sources import Source
+from maxtext.data.streaming.listing import Listing
 from maxtext.data.streaming.piece_cache import PieceCache
 from maxtext.data.streaming.pieces import Pieces, StreamRecipe
 from maxtext.data.streaming.rows import StreamedRows
@@ -68,8 +69,8 @@ class StreamedDocuments(Documents):
             sharers = _sharers(folder, place)
             limit = c.stream_cache_gb * 1e9 * share
             cache = PieceCache(folder, limit, sharers.index(place.index), len(sharers))
-        pieces = Pieces(recipe, cache, c.vocab_size)
-        rows = StreamedRows(source, recipe, pieces, layout, c.stream_window, c.num_epoch)
+        listing, pieces = Listing(source.name, recipe), Pieces(recipe, cache, c.vocab_size)
+        rows = StreamedRows(source, listing, pieces, layout, c.stream_window, c.num_epoch)
         usage.at_end_of_scope(functools.partial(_finish, rows))
         size, units = sum(file.size for file in source.files), len(pieces.units)
         log.info(

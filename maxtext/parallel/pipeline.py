@@ -154,9 +154,8 @@ def run(
         return (_send_on(x), queue, sink), results
 
     queue = _at_every_stage(axes.constrain(_split(x, count), *_MICROBATCHES), stages)
-    spare = jnp.zeros_like(
-        queue[:, :1]
-    )  # The queue's last place is used while the ring is not full.
+    # One more place in the queue takes the swaps of the ticks in which the ring is not full.
+    spare = jnp.zeros_like(queue[:, :1])
     start = spare[:, 0], jnp.concatenate([queue, spare], axis=1), weights
     (last, queue, _), results = jax.lax.scan(tick, start, jnp.arange(schedule.ticks))
     outputs = jnp.concatenate([queue[:, : count - 1], last[:, None]], axis=1)

@@ -35,6 +35,7 @@ class StartConfig:
       full_state_path: a checkpoint whose parameters, optimizer state and step are taken.
       fixed_keys: those of `RunConfig.keys` that must not change.
       restart_data: if the data has changed since the checkpoint, start it afresh.
+      follows_changed_files: if only the content of streamed files has changed, go on in them.
       default_keys: the value of each key in a checkpoint that does not record it.
       optimizer_keys: those that decide which arrays the optimizer's state has, for messages.
       base_path: where else to look for the frozen weights, if a checkpoint leaves them out.
@@ -46,6 +47,7 @@ class StartConfig:
     full_state_path: str = ""
     fixed_keys: Collection[str] = ()
     restart_data: bool = False
+    follows_changed_files: bool = False
     default_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     optimizer_keys: Collection[str] = ()
     base_path: str = ""

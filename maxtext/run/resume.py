@@ -10,6 +10,7 @@ from maxtext.checkpoints.directory import BEST, CheckpointDirectory
 from maxtext.checkpoints.naming import find_items
 from maxtext.checkpoints.record import MARKER, Base, Damaged, Record, read_record, step_folder
 from maxtext.checkpoints.source import OrbaxSource
+from maxtext.data.streaming import listing
 from maxtext.errors import UserError
 from maxtext.io import storage
 from maxtext.models import params
@@ -104,7 +105,7 @@ def _resume(
             f"A step had {saved.batch_size} rows and now has {now.batch_size}, so the run will "
             f"differ from an unbroken one. To keep it, set per_device_batch_size={per_device:g}"
         )
-    rows = _data_position(job, saved, now, items, may_restart=config.start.restart_data)
+    rows = _data_position(job, saved, now, items, config.start)
     state, base = _restore(job, config, items, f"run_name={config.name}", abstract, saved)
     log.info("Resuming from %s", items)
     return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {}, base=base)
@@ -121,7 +122,9 @@ def _from_elsewhere(job: Job, config: RunConfig, abstract: State, now: Record) -
             )
         state, _ = _restore(job, config, items, "load_full_state_path", abstract, saved)
         log.info("Starting from the weights, optimizer state and step of %s", items)
-        rows = _data_position(job, saved, now, items, may_restart=True)
+        rows = _data_position(
+            job, saved, now, items, dataclasses.replace(config.start, restart_data=True)
+        )
         return Start(int(state["step"]), rows, state, origin=saved.origin if saved else {})
     if config.start.load_parameters:
         values, origin = config.start.load_parameters()
@@ -206,7 +209,7 @@ def _compare_keys(
 
 
 def _data_position(
-    job: Job, saved: Record | None, now: Record, items: str, may_restart: bool
+    job: Job, saved: Record | None, now: Record, items: str, start: StartConfig
 ) -> int:
     """Returns the row at which the data goes on: the saved one, if the data is still the same.
 
@@ -219,12 +222,18 @@ def _data_position(
         job.loader.go_to(saved.bookmarks)
         return saved.rows
     was, is_now = ({"eval_fraction": 0.0} | own.data for own in (saved, now))
-    changes = _differences(was, is_now)
+    changes, files, fix = _differences(was, is_now), job.loader.changed_files(saved.data), ""
+    if files and changes.keys() <= set(listing.CONTENT):
+        if start.follows_changed_files:
+            log.warning(f"Since {items} was saved, {files}. The data goes on at the same place")
+            job.loader.go_to(saved.bookmarks)
+            return saved.rows
+        fix = ". If it was only mended or copied, stream_changed_files=True goes on in it"
     if "tokenizer" in changes:
         cause = "the tokenizer has changed (or add_bos, or add_eos)"
     elif saved.config.get("stream_data", False) != now.config.get("stream_data", False):
         cause = "stream_data has changed, and with it the order of the rows,"
-    elif files := job.loader.changed_files(saved.data):
+    elif files:
         cause = f"the data has changed ({files})"
     elif was.keys() == is_now.keys() and changes.keys() <= now.config.keys():
         cause = "the rows have changed: " + "; ".join(changes.values())  # Only settings differ.
@@ -232,11 +241,11 @@ def _data_position(
         cause = "the data has changed"
         if not saved.arrays:  # Written before version 3.
             cause += " (or this release corrects its tokens: see Upgrading in docs/data.md)"
-    if not may_restart:
+    if not start.restart_data:
         raise UserError(
             f"{cause} since {items} was saved, so its place in the data no longer holds. Undo the "
             "change, or choose another run_name, or set restart_data=True to go on with these "
-            "weights from the first row"
+            f"weights from the first row{fix}"
         )
     log.warning("Since %s was saved, %s: the data starts from its first row", items, cause)
     return 0

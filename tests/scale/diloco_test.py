@@ -99,17 +99,27 @@ def test_it_resumes_within_a_period_and_evaluates_the_outer_weights(keys, text, 
     whole, run = helpers.Run(tmp_path, "whole").train(*keys), helpers.Run(tmp_path)
     run.train(*keys, "steps=4")
     if "enable_streaming_diloco=True" not in keys:
-        assert "The last 1 of steps=4 follow the last outer update" in run.log
+        assert "With steps=4, the last 1 follow the last outer update" in run.log
         losses = whole.values("eval/avg_loss")[-12::2]  # Each is there for its batch too.
         assert losses[0] == losses[1] != losses[2] == losses[3] == losses[4] != losses[5]
-    refusal = run.attempt(*keys, "ici_diloco_parallelism=4").refusal()
+    refusal = run.attempt(*keys, "ici_diloco_parallelism=-1", "ici_fsdp_parallelism=2").refusal()
     assert "ici_diloco_parallelism was 2 and is 4" in refusal
     assert run.train(*keys).values() == whole.values()
+
+
+@pytest.mark.slow
+def test_a_run_whose_data_ends_within_its_first_period_says_so(text, tmp_path):
+    run = helpers.Run(tmp_path).train(*text, *TWO, "steps=72", "max_documents=9")
+    assert f"ends after {len(run.values())} steps, and the outer weights" in run.log
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        (
+            "enable_diloco=True eval_interval=2 eval_steps=1 early_stopping_patience=1",
+            "val=36 or more",
+        ),
         ("ici_diloco_parallelism=2", "need enable_diloco=True"),
         ("enable_streaming_diloco=True num_diloco_fragments=2", "needs enable_diloco=True"),
         ("enable_diloco=True enable_streaming_diloco=True", "needs num_diloco_fragments"),

@@ -1,5 +1,7 @@
 """Streaming, pipelines and DiLoCo across real processes."""
 
+import functools
+import os
 import shutil
 
 import numpy as np
@@ -36,6 +38,31 @@ def test_two_stages_stream_stop_together_at_a_bad_record_and_one_process_goes_on
     assert "pipeline: 2 stages" in results[0].log
     assert "processes see" not in results[0].log
     assert run.saved_steps()[-1] == whole.saved_steps()[-1] == 2
+    np.testing.assert_allclose(run.values(), whole.values(), rtol=1e-5)
+    for path in tmp_path.glob("data/*"):
+        path.write_text(path.read_text().removesuffix("{\n"))
+    assert "stream_changed_files=True goes on" in run.attempt(*keys, *ALONE).refusal()
+    run.train(*keys, *ALONE, "stream_changed_files=True")
+    mended = helpers.Run(tmp_path, "mended").train(*keys, *ALONE)
+    np.testing.assert_allclose(run.values(), mended.values(), rtol=1e-5)
+
+
+def test_hosts_with_their_own_copies_of_the_files_resume_at_the_same_row(tmp_path):
+    keys = (
+        "train_files=data",
+        "dataset_type=files",
+        "stream_data=True",
+        "learning_rate_schedule_steps=4",
+    )
+    for rank in "01":
+        os.utime(corpora.write(tmp_path / rank / "data/a.jsonl", corpora.texts(50)), (1, int(rank)))
+    own, run = f"train_files={tmp_path}/0/data", helpers.Run(tmp_path)
+    whole = helpers.Run(tmp_path, "whole").train(*keys, own, *ALONE)
+    run.train(*keys, own, *ALONE, "steps=2")
+    arguments, port = run.arguments(*keys, "per_device_batch_size=2"), helpers.free_port()
+    start = functools.partial(helpers.start_ranks, port=port)
+    ranks = [start([i], 2, "train", *arguments, cwd=tmp_path / str(i))[0] for i in (0, 1)]
+    assert "Only 1 of the 2 processes see" in helpers.finish_all(ranks)[0].succeeded().log
     np.testing.assert_allclose(run.values(), whole.values(), rtol=1e-5)
 
 

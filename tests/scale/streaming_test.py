@@ -164,7 +164,7 @@ def test_hosts_tokenise_each_piece_once_and_stand_in_for_one_that_is_late(
 ):
     write_corpus(tmp_path / "data", [30] * 4)
     with opened(*keys(tmp_path)) as loader:
-        recipe = next(iter(loader.rows.positions(0)))._recipe
+        recipe = next(iter(loader.rows.positions(0)))._pieces._recipe
     in_step = threading.Barrier(2)
 
     def host(rank, folder, meet=in_step.wait):
@@ -235,8 +235,7 @@ def test_a_run_saves_and_stops_at_a_lost_file_and_then_goes_on_to_the_end(tmp_pa
     assert "1 of the files of" in run.attempt(*arguments).refusal()
     shutil.copy(tmp_path / "away", victim)
     assert f"({victim} has changed, or is new)" in run.attempt(*arguments).refusal()
-    shutil.copystat(tmp_path / "away", victim)
-    assert run.train(*arguments).values() == whole.values()
+    assert run.train(*arguments, "stream_changed_files=True").values() == whole.values()
     assert "The data ran out" in run.train(*arguments).log
 
 

@@ -28,6 +28,16 @@ def obstacles_to_a_step(c: Config) -> Iterator[str]:
         yield from _obstacles_to_streaming(c)
 
 
+def obstacles_to_a_run(c: Config) -> Iterator[str]:
+    """Refuses early stopping that would count evaluations of the same weights."""
+    if c.enable_diloco and c.early_stopping_patience and 0 < c.eval_interval < interval(c):
+        yield (
+            f"early_stopping_patience={c.early_stopping_patience} would count evaluations of the "
+            f"same weights, as diloco_sync_period moves them only every {interval(c)} steps; set "
+            f"eval_interval={interval(c)} or more"
+        )
+
+
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of DiLoCo, or of its streaming form, where that is off."""
     if not c.enable_diloco:

@@ -36,7 +36,7 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
 
 def idle_keys(c: Config) -> dict[str, str]:
     """Returns the keys of streaming where nothing is streamed, or shuffled."""
-    keys = "stream_window", "stream_cache_gb"
+    keys = "stream_window", "stream_changed_files", "stream_cache_gb"
     if c.dataset_type == "synthetic":
         return dict.fromkeys(["stream_data", *keys], "dataset_type=synthetic reads no files")
     if not c.stream_data:

@@ -47,7 +47,7 @@ class StreamLoader(Loader):
         pairs = zip(
             self.rows.positions(0), [files] if isinstance(files, str) else files, strict=False
         )
-        return "; ".join(filter(None, (rows.changed_files(own) for rows, own in pairs)))
+        return "; ".join(filter(None, (rows.listing.changes(own) for rows, own in pairs)))
 
     def batches_left(self, position: int) -> float:
         """Returns `math.inf` while any row is left, as their number is not known."""

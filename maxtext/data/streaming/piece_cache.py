@@ -72,7 +72,7 @@ class PieceCache:
         try:
             stored = summaries.read(path := self._path(lane))
         except OSError as error:
-            self._warn(error)
+            self.warn(describe(error))
             return None
         if not stored or stored["lane"].tolist() != list(lane):
             return None
@@ -91,7 +91,7 @@ class PieceCache:
         try:
             size = summaries.write(path := self._path(lane), arrays)
         except OSError as error:
-            self._warn(error)
+            self.warn(describe(error))
             return
         with self._lock:
             self._size += size - self._own.pop(path, (0, 0))[0]
@@ -110,13 +110,12 @@ class PieceCache:
             del self._own[path]
             self._size -= size
 
-    def _path(self, lane: Lane) -> str:
-        return f"{self._folder}/{lane.unit:05}-{lane.piece:05}.piece"
-
-    def _warn(self, error: OSError) -> None:
+    def warn(self, cause: str) -> None:
+        """Logs that the cache does not serve, the first time that it is called."""
         if not self._has_warned:
             level = logging.ERROR if self.rank else logging.WARNING  # Other hosts log only errors.
-            log.log(
-                level, f"data_cache_dir: {describe(error)}. The run goes on, and tokenises more"
-            )
+            log.log(level, f"data_cache_dir: {cause}. The run goes on, and tokenises more")
         self._has_warned = True
+
+    def _path(self, lane: Lane) -> str:
+        return f"{self._folder}/{lane.unit:05}-{lane.piece:05}.piece"

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,21 +42,17 @@ class Pieces:
         self.units = recipe.units()
         self._recipe, self._cache, self._vocab_size = recipe, cache, vocab_size
         self._readers: dict[int, UnitReader] = {}  # By unit.
+        self._late: set[int] = set()  # These are not waited for, until a piece of theirs comes.
         self._threads = ThreadPoolExecutor(_THREADS, "pieces")
         self._closed = threading.Event()
         self._tokenising = threading.Lock()  # The library takes all cores for one piece.
 
     def of_window(self, lanes: Sequence[Lane | None]) -> list[Piece | None]:
         """Returns the piece of each lane. This process makes its own share of them first."""
-        sharers, active = self._cache.sharers, {i: own for i, own in enumerate(lanes) if own}
-        # A host keeps to its lanes, so that it alone reads their files. With more hosts than
-        # lanes, they take turns.
-        turns = {
-            i: i + lane.piece * len(lanes) * (len(lanes) < sharers) for i, lane in active.items()
-        }
-        own = [lane for i, lane in active.items() if turns[i] % sharers == self._cache.rank]
-        pieces = self._fetch(own, patience=0)
-        pieces |= self._fetch([x for x in active.values() if x not in pieces], PATIENCE_SECONDS)
+        owners = {lane: self._owner(i, lane, len(lanes)) for i, lane in enumerate(lanes) if lane}
+        own = {lane: owner for lane, owner in owners.items() if owner == self._cache.rank}
+        pieces = self._fetch(own)
+        pieces |= self._fetch({lane: owner for lane, owner in owners.items() if lane not in own})
         for lane, piece in pieces.items():
             if piece.is_last and lane.unit in self._readers:
                 self._readers.pop(lane.unit).close()
@@ -77,18 +73,30 @@ class Pieces:
         for reader in list(self._readers.values()):
             reader.close()
 
-    def _fetch(self, lanes: Sequence[Lane], patience: float) -> dict[Lane, Piece]:
-        deadline = time.monotonic() + patience
+    def _owner(self, place: int, lane: Lane, lanes: int) -> int:
+        """Returns the process that makes a piece, by its place among a window's lanes."""
+        if lanes >= self._cache.sharers:  # Each keeps to its lanes, and alone reads their files.
+            return place % self._cache.sharers
+        return (place + lane.piece * lanes) % self._cache.sharers
 
-        def fetch(lane: Lane) -> Piece:
+    def _fetch(self, owners: Mapping[Lane, int]) -> dict[Lane, Piece]:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+
+        def fetch(lane: Lane, owner: int) -> Piece:
             while not (piece := self._cache.read(lane)):
-                if time.monotonic() >= deadline:
+                if owner == self._cache.rank or owner in self._late:
                     return self._make(lane)
-                if self._closed.wait(_POLL_SECONDS):
+                if time.monotonic() >= deadline:
+                    self._late.add(owner)
+                    self._cache.warn(
+                        f"a piece of another host has not come in {PATIENCE_SECONDS:g} s"
+                    )
+                elif self._closed.wait(_POLL_SECONDS):
                     raise Closed
+            self._late.discard(owner)
             return piece
 
-        return dict(zip(lanes, self._threads.map(fetch, lanes), strict=True))
+        return dict(zip(owners, self._threads.map(fetch, owners, owners.values()), strict=True))
 
     def _make(self, lane: Lane) -> Piece:
         if lane.unit not in self._readers:

@@ -82,7 +82,10 @@ class UnitReader:
         for file in text.files if text else self._files:
             self._require_unchanged(file)
         if text is None:
-            raise UserError(f"{self._file.path} has become shorter; put the old file back")
+            raise UserError(
+                f"{self._file.path} has become shorter; put the old file back, or set "
+                "restart_data=True"
+            )
         return text
 
     def _require_unchanged(self, file: storage.File) -> None:
@@ -94,7 +97,7 @@ class UnitReader:
         if not is_unchanged:
             raise UserError(
                 f"{file.path} has changed since the run began. Put the old file back, with its "
-                "modification time, or set restart_data=True to go on from the first row"
+                "modification time, or set stream_changed_files=True to go on in the new one"
             )
 
     def _read(self) -> Generator[Text, None, None]:

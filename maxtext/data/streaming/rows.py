@@ -1,26 +1,20 @@
-"""One streamed source as a data set, and what its rows depend on."""
+"""One streamed source as a data set."""
 
-import base64
 import collections
 import functools
-import hashlib
-import json
 import math
-import os
 import threading
-import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from maxtext.data.batch import pack_chains
-from maxtext.data.cache.prepare import head_and_tail_checksum
 from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.sources import Source
-from maxtext.data.streaming import order
+from maxtext.data.streaming.listing import Listing
 from maxtext.data.streaming.order import Bookmark, Order
-from maxtext.data.streaming.pieces import Pieces, StreamRecipe
+from maxtext.data.streaming.pieces import Pieces
 from maxtext.data.streaming.window import Window
 from maxtext.errors import UserError
 
@@ -38,17 +32,17 @@ class StreamedRows:
     def __init__(
         self,
         source: Source,
-        recipe: StreamRecipe,
+        listing: Listing,
         pieces: Pieces,
         layout: RowLayout,
         lanes: int,
         epochs: int,
     ) -> None:
-        self.source, self._recipe, self._pieces, self._layout = source, recipe, pieces, layout
+        self.source, self.listing, self._pieces, self._layout = source, listing, pieces, layout
         self.pack = functools.partial(pack_chains, is_causal=not layout.packing)
         self.count, self.known, self.counts = math.inf, 0, collections.Counter[str]()
-        seed = layout.shuffle_seed
-        self._order = Order(len(pieces.units), 1 if seed is None else lanes, epochs, seed)
+        seed, units = layout.shuffle_seed, len(pieces.units)
+        self._order = Order(units, 1 if seed is None else min(lanes, units), epochs, seed)
         self._windows = collections.deque[Window]()
         self.first = self._next = self._order.start()
         self._lock = threading.Lock()
@@ -56,23 +50,8 @@ class StreamedRows:
         self._building: Future[tuple[Window, Bookmark]] | None = None
 
     def identity(self) -> dict[str, Any]:
-        """Returns what the rows depend on. The files stand for the tokens, which are unknown."""
-        files, reading = base64.b64encode(self._checksums.tobytes()).decode(), self._recipe.reading
-        described = json.dumps(
-            [order.VERSION, files, reading.column, reading.text_documents, reading.suffix]
-        )
-        digest = hashlib.sha256(described.encode()).hexdigest()[:16]
-        own = {"tokens": digest, "files": files, "stream_window": self._order.lanes}
-        return own | self._layout.keys()
-
-    def changed_files(self, files: str) -> str:
-        """Says how the files differ from those of an earlier `identity`; nothing if they do not."""
-        earlier = np.frombuffer(base64.b64decode(files), "<u4")
-        if (new := np.flatnonzero(~np.isin(self._checksums, earlier))).size:
-            others = f" (and {new.size - 1:,} more)" if new.size > 1 else ""
-            return f"{self.source.files[new[0]].path}{others} has changed, or is new"
-        gone = np.isin(earlier, self._checksums, invert=True).sum()
-        return f"{gone:,} of the files of {self.source.name} have gone" if gone else ""
+        """See `Dataset.identity`."""
+        return self.listing.identity() | {"stream_window": self._order.lanes} | self._layout.keys()
 
     def go_to(self, bookmark: Bookmark) -> None:
         """Makes a window the first. It must come before any row is asked for."""
@@ -110,16 +89,6 @@ class StreamedRows:
         """Stops its threads. A reader that is waiting for a row gets an error."""
         self._pieces.close()
         self._builder.shutdown(cancel_futures=True)
-
-    @functools.cached_property
-    def _checksums(self) -> np.ndarray:
-        """Has one for each file. Their folder does not count, so that it can be moved."""
-        files = self.source.files
-        folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071
-        facts = (
-            [f.path[len(folder) :], f.size, f.version, head_and_tail_checksum(f)] for f in files
-        )
-        return np.array([zlib.crc32(json.dumps(own).encode()) for own in facts], "<u4")
 
     def _add_window(self) -> None:
         if self._next.epoch >= self._order.epochs:

@@ -54,9 +54,8 @@ class Window:
         for document in range(first - 1, last):
             at, token = int(self._starts[document]), int(self._first_token[document])
             low, high = max(0, start - at), min(int(self._slots[document]), stop - at)
-            chains.append(
-                self._tokens[token + low : token + high + 1]
-            )  # n + 1 tokens fill n slots.
+            # n + 1 tokens fill n slots.
+            chains.append(self._tokens[token + low : token + high + 1])
         return chains
 
     def _shuffled(self, count: int, purpose: int) -> np.ndarray:

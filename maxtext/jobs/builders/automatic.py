@@ -95,9 +95,8 @@ def _copies_of_the_weights(c: Config) -> int:
     if getattr(c, "lora.enable_lora") and not getattr(c, "lora.train_embeddings"):
         return 1
     float32 = 4 // jnp.dtype(c.weight_dtype).itemsize
-    return (
-        3 + 2 * float32 + c.enable_diloco * (1 + float32)
-    )  # The outer weights, and their momentum.
+    outer = 1 + float32 if c.enable_diloco else 0  # The outer weights, and their momentum.
+    return 3 + 2 * float32 + outer
 
 
 def _say(key: str, value: str, reason: str) -> str:

@@ -3,12 +3,18 @@
 import dataclasses
 import logging
 
+from jax.sharding import Mesh
+
 from maxtext.configs.rules import diloco as rules
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
+from maxtext.jobs.builders import devices
+from maxtext.parallel.mesh import split
+from maxtext.run.config import MakeHook
 from maxtext.run.diloco_job import DilocoJob
 from maxtext.run.job import Job
 from maxtext.training.diloco import AXIS, DilocoConfig
+from maxtext.training.loop import CompletedStep, Hook
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +38,8 @@ def with_replicas(c: Config, job: Job) -> Job:
             f"{layers} layers; take {layers + 1} or fewer"
         )
     log.info("DiLoCo: %s", describe(outer, job.mesh.shape[AXIS]))
-    _warn_of_last_steps(outer, job.step.steps)
+    if lacking := _lacking(outer, job.step.steps):
+        log.warning(f"With steps={job.step.steps}, {lacking}")
     fields = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
     return DilocoJob(**fields, outer=outer)
 
@@ -46,21 +53,44 @@ def state_keys(c: Config) -> list[str]:
     return keys
 
 
+def settled_keys(c: Config, mesh: Mesh) -> dict[str, int]:
+    """Returns the numbers of replicas with no -1, for checkpoints to record."""
+    if not c.enable_diloco:
+        return {}
+    chips = list(mesh.devices.flat)
+    within, across = split(devices.mesh_config(c, chips), chips)
+    return {"ici_diloco_parallelism": within[AXIS], "dcn_diloco_parallelism": across[AXIS]}
+
+
+def hooks(job: Job) -> list[MakeHook]:
+    """Returns a hook that warns if a run ends early, and between two outer updates."""
+    if not isinstance(job, DilocoJob):
+        return []
+
+    def warn(done: CompletedStep) -> None:
+        is_early = done.is_last and done.step + 1 < job.step.steps
+        if is_early and (lacking := _lacking(job.outer, done.step + 1)):
+            log.warning(f"The run ends after {done.step + 1} steps, and {lacking}")
+
+    return [lambda run: Hook(warn)]
+
+
 def describe(outer: DilocoConfig, replicas: int) -> str:
     """Returns what is combined and when, for a line of the log."""
     what = f"one of {outer.fragments} fragments" if outer.fragments > 1 else "their weights"
     return f"{replicas} replica(s) combine {what} every {outer.interval} step(s)"
 
 
-def _warn_of_last_steps(outer: DilocoConfig, steps: int) -> None:
-    """Warns of steps at the end that the outer weights will lack altogether."""
+def _lacking(outer: DilocoConfig, steps: int) -> str:
+    """Says what the outer weights lack after so many steps; nothing if they have just moved."""
+    if steps < (period := outer.interval * outer.fragments):
+        return (
+            "the outer weights, which evaluation and export use, are still wholly or partly the "
+            f"first ones, as a period has {period} steps. Lower diloco_sync_period"
+        )
     if left := steps % outer.interval:
-        log.warning(
-            f"The last {left} of steps={steps} follow the last outer update, so evaluation and "
-            f"export will not see them. Make steps a multiple of {outer.interval}"
+        return (
+            f"the last {left} follow the last outer update, so evaluation and export do not see "
+            f"them. A multiple of {outer.interval} steps would lose none"
         )
-    elif steps < outer.interval * outer.fragments:
-        log.warning(
-            f"steps={steps} ends before each fragment has been combined, so some of the outer "
-            f"weights will be untrained. Make at least {outer.interval * outer.fragments}"
-        )
+    return ""

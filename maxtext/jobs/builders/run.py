@@ -73,7 +73,7 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
     """Returns the config of the job's run."""
     c, name = setup.config, run_name(setup.config)
     folder, compiled = run_folder(c), c.compiled_trainstep_file
-    keys = recorded_keys(c) | {"steps": job.step.steps}
+    keys = recorded_keys(c) | {"steps": job.step.steps} | diloco.settled_keys(c, job.mesh)
     return RunConfig(
         name,
         folder,
@@ -86,7 +86,7 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
         compiler_options=compiler_options.accepted(c.compile_xla_flags, job.mesh),
         step_file=step_file.read(storage.absolute(compiled)) if compiled else None,
         reuses_first_batch=c.reuse_example_batch,
-        hooks=generation.sampling_hooks(setup),
+        hooks=[*diloco.hooks(job), *generation.sampling_hooks(setup)],
     )
 
 
@@ -98,6 +98,7 @@ def _start(setup: Setup, job: Job) -> StartConfig:
         c.load_full_state_path,
         fixed_keys=schema.MODEL_KEYS,
         restart_data=c.restart_data,
+        follows_changed_files=c.stream_changed_files,
         # A key that the saving release lacked had its default's meaning.
         default_keys=loader.defaults().public(),
         optimizer_keys=(*training.STATE_KEYS, *diloco.state_keys(c)),
