@@ -92,16 +92,19 @@ def test_a_run_resumes_with_another_number_of_stages(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ("base_num_decoder_layers=1", "1 repeating layers, which are too few for the 2 stages"),
+        ("base_num_decoder_layers=1", "which are too few for the 2 stages"),
         ("base_num_decoder_layers=9", "set pipeline_parallel_layers=8, or take 1 or 3 stages"),
         ("base_num_decoder_layers=9 pipeline_parallel_layers=5", "layers=4 or 6, or take 1 or 5"),
-        ("pipeline_parallel_layers=6", "4 repeating layers; set pipeline_parallel_layers=4"),
+        (
+            "pipeline_parallel_layers=6",
+            "(base_num_decoder_layers=4); set pipeline_parallel_layers=4",
+        ),
         ("num_pipeline_repeats=1", f"set {BY_STAGE} num_pipeline_repeats=1"),
         (
             "base_num_decoder_layers=12 num_layers_per_pipeline_stage=4",
             "stage=3 num_pipeline_repeats=2, or num_layers_per_pipeline_stage=6",
         ),
-        (f"{HYBRID} base_num_decoder_layers=6", "in cycles of 2; set pipeline_parallel_layers=4"),
+        (f"{HYBRID} base_num_decoder_layers=6", "set pipeline_parallel_layers=4, or take 1 or 3"),
         ("num_pipeline_microbatches=5", "not a multiple of the 2 stages; take 4 or 6"),
     ],
 )
@@ -110,6 +113,11 @@ def test_counts_that_do_not_divide_are_refused_with_the_nearest(keys, message):
     result = helpers.maxtext("check", *keys)
     assert result.status == 2
     assert message in result.out + result.log
+
+
+def test_check_does_not_guess_the_layers_of_weights_that_it_does_not_read():
+    keys = "load_parameters_path=weights", "dataset_type=synthetic", "ici_pipeline_parallelism=3"
+    helpers.maxtext("check", "run_name=a", *keys).succeeded()
 
 
 def test_microbatches_must_divide_the_rows(tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from maxtext.configs.rules import mesh
+from maxtext.configs.rules import mesh, model
 from maxtext.configs.scale_keys import Pipelining
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError, collected
@@ -29,8 +29,9 @@ def obstacles_to_a_model(c: Config) -> Iterator[str]:
     stages, obstacles = mesh.least_size(c, "pipeline"), list[str]()
     if stages > 1 and c.pipeline_parallel_layers and not mesh.is_open(c, "pipeline"):
         yield from uneven_microbatches(c, stages)
-        with collected(obstacles):
-            divide(c, stages)
+        if not any(model.obstacles_to_a_model(c)):
+            with collected(obstacles):
+                divide(c, stages)
     yield from obstacles
 
 
@@ -64,6 +65,7 @@ def divide(c: Config, stages: int) -> Division:
     each = cycle if c.num_layers_per_pipeline_stage == 1 else c.num_layers_per_pipeline_stage
     of_stages = f"the {stages} stages of ici_pipeline_parallelism and dcn_pipeline_parallelism"
     of_model = f"{available} repeating layers" + (f", in cycles of {cycle}" if cycle > 1 else "")
+    of_model += f" (base_num_decoder_layers={c.base_num_decoder_layers})"
     if available < stages * cycle:
         raise UserError(
             f"the model has {of_model}, which are too few for {of_stages}; take at most "
@@ -88,8 +90,7 @@ def divide(c: Config, stages: int) -> Division:
         raise UserError(
             f"num_layers_per_pipeline_stage={c.num_layers_per_pipeline_stage} and "
             f"num_pipeline_repeats={repeats} do not make the {share} layers that each of the "
-            f"{stages} stages has{f', in cycles of {cycle}' if cycle > 1 else ''}; set "
-            f"{', or '.join(fixes)}"
+            f"{stages} stages has, of {of_model}; set {', or '.join(fixes)}"
         )
     return Division(groups.index(group), share // each, each // cycle)
 
