@@ -3,6 +3,7 @@
 import dataclasses
 
 from maxtext.configs import schema
+from maxtext.configs.scale_keys import Diloco, Pipelining
 from maxtext.keys import Keys
 from maxtext.models.architecture import Architecture
 
@@ -26,8 +27,8 @@ class Help:
 
 _DATA = schema.Data, schema.Tokenizing
 _LORA = schema.Lora, schema.Adapters
-_MODEL = Architecture, *_LORA, schema.Computation, schema.TpuTiles, schema.Devices
-_STEP = schema.Run, *_DATA, *_MODEL, schema.CustomRemat, schema.Routing, schema.Optimizer
+_MODEL = Architecture, *_LORA, schema.Computation, schema.TpuTiles, schema.Devices, Pipelining
+_STEP = schema.Run, *_DATA, *_MODEL, schema.CustomRemat, schema.Routing, schema.Optimizer, Diloco
 _RUN = *_STEP, schema.Evaluation, schema.Checkpoints, schema.Reporting, schema.Generating
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEACHER = (

@@ -8,6 +8,7 @@ import re
 from maxtext.configs import data_keys, schema
 from maxtext.configs.overrides import PACKAGED
 from maxtext.configs.run_folder import name_of_data
+from maxtext.configs.scale_keys import Pipelining
 from maxtext.configs.schema import Config
 from maxtext.configs.values import Setting, Settings
 
@@ -23,11 +24,13 @@ _INSIDE_A_RUN = re.compile(r"items|model_params|checkpoints|best|\d+|\.*")
 _NOT_IN_A_NAME = {
     *schema.Reporting.model_fields,
     *schema.Devices.model_fields,
+    *Pipelining.model_fields,
     *schema.COMPILING_KEYS,
     *(key for key in schema.Checkpoints.model_fields if not key.startswith("load_")),
     *("run_name", "base_output_directory", "steps", "num_epoch", "restart_data", "lora.keep_base"),
     *("target_eval_loss", "early_stopping_patience", "keep_best_checkpoint", "remat_policy"),
     *("hf_access_token", "data_cache_dir", "grain_worker_count", "grain_num_threads"),
+    *("stream_cache_gb", "stream_changed_files"),
 }
 
 

@@ -77,7 +77,7 @@ def test_a_damaged_or_later_checkpoint_is_named(tmp_path):
         "cannot be read" in helpers.Run(tmp_path).attempt(f"load_parameters_path={items}").refusal()
     )
     metadata = items.parent / "_CHECKPOINT_METADATA"
-    metadata.write_text(metadata.read_text().replace('"format_version": 4', '"format_version": 99'))
+    metadata.write_text(metadata.read_text().replace('"format_version": 5', '"format_version": 99'))
     assert "version 99" in helpers.Run(tmp_path).attempt(f"load_parameters_path={items}").refusal()
 
 

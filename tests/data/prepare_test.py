@@ -171,8 +171,8 @@ def test_the_processes_of_one_node_divide_a_cache_that_other_nodes_cannot_see(
 def test_a_connected_job_takes_its_place_from_jax_and_not_from_the_variables(monkeypatch):
     monkeypatch.setenv("JAX_PROCESS_ID", "1")
     monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
-    assert corpus._place() == Place(1, 2)
+    assert corpus.own_place() == Place(1, 2)
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(jax, "process_index", lambda: 5)
     monkeypatch.setattr(jax, "process_count", lambda: 8)
-    assert corpus._place() == Place(5, 8)
+    assert corpus.own_place() == Place(5, 8)

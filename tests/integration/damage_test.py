@@ -71,7 +71,7 @@ DAMAGE = {
     "flipped bits": flip_a_bit,
     "another sum": misstate_the_sum,
     "another position": edit_record('"rows": 24', '"rows": 34'),
-    "an earlier version": edit_record('"format_version": 4', '"format_version": 2'),
+    "an earlier version": edit_record('"format_version": 5', '"format_version": 2'),
     "a misspelt record": edit_record("maxtext_forest", "maxtext_fovest"),
     "no record": lambda step: (step / "_CHECKPOINT_METADATA").unlink(),
 }

@@ -6,7 +6,7 @@ import pytest
 
 from maxtext.errors import UserError
 from maxtext.jobs.builders.devices import mesh_config
-from maxtext.parallel.mesh import make_mesh
+from maxtext.parallel.mesh import AXES, make_mesh
 from tests import helpers
 from tests.runtime import machines
 
@@ -19,23 +19,27 @@ def device_ids(keys):
 @pytest.mark.parametrize(
     ("keys", "shape"),
     [
-        ("", (1, 8, 1, 1, 1, 1)),
-        ("ici_tensor_parallelism=2", (1, 4, 1, 1, 1, 2)),
-        ("ici_data_parallelism=-1 ici_fsdp_parallelism=2", (4, 2, 1, 1, 1, 1)),
-        ("num_slices=2", (2, 4, 1, 1, 1, 1)),
-        ("dcn_fsdp_parallelism=2 ici_data_parallelism=2", (2, 4, 1, 1, 1, 1)),
-        ("ici_fsdp_transpose_parallelism=4", (1, 2, 4, 1, 1, 1)),
-        ("ici_fsdp_transpose_parallelism=-1 ici_fsdp_parallelism=1", (1, 1, 8, 1, 1, 1)),
-        ("dcn_fsdp_transpose_parallelism=2", (1, 4, 2, 1, 1, 1)),
+        ("", {"fsdp": 8}),
+        ("ici_tensor_parallelism=2", {"fsdp": 4, "tensor": 2}),
+        ("ici_data_parallelism=-1 ici_fsdp_parallelism=2", {"data": 4, "fsdp": 2}),
+        ("num_slices=2", {"data": 2, "fsdp": 4}),
+        ("dcn_fsdp_parallelism=2 ici_data_parallelism=2", {"data": 2, "fsdp": 4}),
+        ("ici_fsdp_transpose_parallelism=4", {"fsdp": 2, "fsdp_transpose": 4}),
+        ("ici_fsdp_transpose_parallelism=-1 ici_fsdp_parallelism=1", {"fsdp_transpose": 8}),
+        (
+            "dcn_diloco_parallelism=2 ici_pipeline_parallelism=2",
+            {"diloco": 2, "pipeline": 2, "fsdp": 2},
+        ),
+        ("dcn_fsdp_transpose_parallelism=2", {"fsdp": 4, "fsdp_transpose": 2}),
     ],
 )
 def test_minus_one_takes_the_rest(keys, shape):
-    assert device_ids(keys).shape == shape
+    assert device_ids(keys).shape == tuple(shape.get(axis, 1) for axis in AXES)
 
 
 def test_an_ici_axis_stays_within_a_slice():
     slices = device_ids("dcn_tensor_parallelism=2") // 4
-    assert slices.tolist() == [[[[[[0, 1]]]]] * 4]
+    assert slices.squeeze().tolist() == [[0, 1]] * 4
 
 
 @pytest.mark.parametrize(
@@ -49,7 +53,7 @@ def test_a_mesh_that_does_not_fit_names_its_keys(keys):
 def hosts_in_mesh(keys, *on_each_host):
     gpus = machines.gpus(*on_each_host)
     mesh = make_mesh(mesh_config(helpers.config(*keys.split()), gpus), gpus)
-    return np.vectorize(lambda gpu: gpu.slice_index)(mesh.devices)[..., 0, 0, 0, 0].tolist()
+    return np.vectorize(lambda gpu: gpu.slice_index)(mesh.devices)[0, :, 0, :, 0, 0, 0, 0].tolist()
 
 
 def test_weights_are_sharded_across_gpu_hosts_only_by_the_dcn_key():

@@ -28,10 +28,10 @@ def start(processes, arguments, monkeypatch):
             devices[node, gpu] = machines.Gpu(len(devices), node, rank)
     gpus = list(devices.values())
     mesh = make_mesh(mesh_config(loader.load(arguments, {}).config, gpus), gpus)
-    for copy in mesh.devices:  # Its shards of the weights are all on one node.
+    for copy in mesh.devices[0]:  # Its shards of the weights are all on one node.
         assert len({gpu.slice_index for gpu in copy.flat}) == 1
     (address,) = addresses
-    return address, mesh.devices.shape
+    return address, {axis: size for axis, size in mesh.shape.items() if size > 1}
 
 
 def test_the_slurm_example(tmp_path, monkeypatch):
@@ -47,7 +47,7 @@ def test_the_slurm_example(tmp_path, monkeypatch):
             for node in range(nodes)
             for task in range(tasks)
         ]
-        assert start(processes, [], monkeypatch) == ("node1:61447", (nodes, gpus, 1, 1, 1, 1))
+        assert start(processes, [], monkeypatch) == ("node1:61447", {"data": nodes, "fsdp": gpus})
 
 
 def test_the_jobset_example(tmp_path, monkeypatch):
@@ -64,4 +64,4 @@ def test_the_jobset_example(tmp_path, monkeypatch):
     address, shape = start(processes, container["args"], monkeypatch)
     name = jobset["metadata"]["name"]
     assert address.partition(":")[0] == f"{name}-{replicated['name']}-0-0.{name}"  # The first pod.
-    assert shape == (pods, gpus, 1, 1, 1, 1)
+    assert shape == {"data": pods, "fsdp": gpus}
