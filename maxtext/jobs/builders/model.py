@@ -226,11 +226,16 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
     if (share := sum(excess.values()) / model.parameter_count) > c.sharding_tolerance:
         sizes = worth_naming(mesh.shape).items()
         *others, last = (f"{axis}={size}" for axis, size in sizes if axis not in COPIES)
+        by_layer = ""
+        if model.pipelined and not model.config.stores_layers_by_stage:
+            by_layer = (
+                ". With scan_layers=True and all layers in the pipeline, stages keep whole ones"
+            )
         raise UserError(
             f"each device would hold {share:.1%} more than its share of the parameters, over "
             f"sharding_tolerance={c.sharding_tolerance}. The worst is "
             f"{max(excess, key=excess.__getitem__)}. Choose sizes that {', '.join(others)} and "
-            f"{last} divide, or raise the tolerance"
+            f"{last} divide, or raise the tolerance{by_layer}"
         )
 
 
