@@ -19,7 +19,6 @@ from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.models import remat
-from maxtext.parallel.mesh import split
 from maxtext.runtime import ahead_of_time, compiler_options, hardware, step_file
 
 _CHANGES_SHOWN = 4
@@ -99,8 +98,7 @@ def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
     assert f.limit
     if mesh.devices.flat[0].platform == "gpu" and f.total < 0.95 * f.limit / hardware.gpu_share():
         yield "the variable XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, to let JAX use more of each GPU"
-    chips = list(mesh.devices.flat)
-    within, across = (sizes["data"] for sizes in split(devices.mesh_config(c, chips), chips))
+    within, across = devices.within_and_across(c, mesh, "data")
     if within > 1:
         yield "ici_data_parallelism=1 ici_fsdp_parallelism=-1, to shard the weights"
     if across > 1:

@@ -19,7 +19,7 @@ def describe(job: Job, state: State, measured: Footprint) -> Iterator[str]:
     if isinstance(job, DilocoJob):
         yield "DiLoCo"
         yield f"  {diloco.describe(job.outer, job.mesh.shape['diloco'])}"
-        period, summed = job.outer.interval * job.outer.fragments, state["opt_state"].momentum
+        period, summed = job.outer.period, state["opt_state"].momentum
         yield f"  each device adds up {size(held(summed))} with the others in {period} step(s)"
 
 

@@ -55,6 +55,11 @@ class DilocoConfig:
     delay: int = 0
     kept: float = 0.0
 
+    @property
+    def period(self) -> int:
+        """The steps in which every fragment has one outer update."""
+        return self.interval * self.fragments
+
     def due(self, steps_made: int) -> int | None:
         """Returns the fragment whose outer update follows so many steps, if there is one."""
         turn, since = divmod(steps_made, self.interval)

@@ -49,7 +49,7 @@ def idle_keys(c: Config) -> dict[str, str]:
 def uneven_microbatches(c: Config, stages: int) -> Iterator[str]:
     """Refuses microbatches that are not a multiple of the stages."""
     if (count := c.num_pipeline_microbatches) > 0 and count % stages:
-        nearest = _either(_multiples_around(count, stages))
+        nearest = either(_multiples_around(count, stages))
         yield (
             f"num_pipeline_microbatches={count} is not a multiple of the {stages} stages; take "
             f"{nearest}"
@@ -73,9 +73,9 @@ def divide(c: Config, stages: int) -> Division:
         )
     if layers > available or layers % (stages * cycle):
         counts = _multiples_around(min(layers, available), stages * cycle)
-        fix = f"set pipeline_parallel_layers={_either([n for n in counts if n <= available])}"
+        fix = f"set pipeline_parallel_layers={either([n for n in counts if n <= available])}"
         if layers <= available and layers % cycle == 0:
-            fix += f", or take {_either(_divisors_around(stages, layers // cycle))} stages"
+            fix += f", or take {either(divisors_around(stages, layers // cycle))} stages"
         raise UserError(
             f"pipeline_parallel_layers={c.pipeline_parallel_layers} does not divide among "
             f"{of_stages}, as the model has {of_model}; {fix}"
@@ -85,7 +85,7 @@ def divide(c: Config, stages: int) -> Division:
         wanted = share / repeats if repeats > 0 else each
         fixes = [
             f"num_layers_per_pipeline_stage={n * cycle} num_pipeline_repeats={share // (n * cycle)}"
-            for n in _divisors_around(wanted / cycle, share // cycle)
+            for n in divisors_around(wanted / cycle, share // cycle)
         ]
         raise UserError(
             f"num_layers_per_pipeline_stage={c.num_layers_per_pipeline_stage} and "
@@ -100,12 +100,13 @@ def _multiples_around(wanted: int, of: int) -> list[int]:
     return sorted({wanted // of * of, -(-wanted // of) * of} - {0})
 
 
-def _divisors_around(wanted: float, of: int) -> list[int]:
+def divisors_around(wanted: float, of: int) -> list[int]:
     """Returns the nearest divisors below and above a number."""
     divisors = [n for n in range(1, of + 1) if of % n == 0]
     below, above = [n for n in divisors if n <= wanted], [n for n in divisors if n >= wanted]
     return sorted({*below[-1:], *above[:1]})
 
 
-def _either(counts: list[int]) -> str:
+def either(counts: list[int]) -> str:
+    """Returns the counts as a choice, for a message."""
     return " or ".join(map(str, counts))

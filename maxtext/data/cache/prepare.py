@@ -91,13 +91,18 @@ class Recipe:
     def _name(self) -> str:
         return hashlib.sha256(json.dumps(self.inputs()).encode()).hexdigest()[:24]
 
+    @functools.cached_property
+    def end_checksums(self) -> list[int]:
+        """For each local file, a checksum of its head and tail; 0 for a remote one."""
+        return list(map(_head_and_tail_checksum, self.files))
+
     def inputs(self) -> list[Any]:
         """Returns what the content depends on, as JSON. Any change to it renames every cache."""
         return [
             _CONTENT_VERSION,
             [
-                (file.path, file.size, file.version, head_and_tail_checksum(file))
-                for file in self.files
+                (file.path, file.size, file.version, ends)
+                for file, ends in zip(self.files, self.end_checksums, strict=True)
             ],
             dataclasses.astuple(self.reading),
             self.tokenizer and self.tokenizer.cache_key,
@@ -159,7 +164,7 @@ class Recipe:
         return units
 
 
-def head_and_tail_checksum(file: storage.File) -> int:
+def _head_and_tail_checksum(file: storage.File) -> int:
     """Returns a checksum of both ends of a local file, and 0 for a remote one.
 
     The modification time is not enough: some tools give every file the same one.

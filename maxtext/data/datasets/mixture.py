@@ -1,5 +1,6 @@
 """A weighted mixture of data sets."""
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -20,17 +21,21 @@ class Mixture:
         self._weights = [weight / sum(exact) for weight in exact]
         # Each source takes its share of the rows that those before it left over.
         self._shares = [weight / sum(exact[i:]) for i, weight in enumerate(exact)]
+        self._count = functools.lru_cache(1)(self._count_of)  # The loader asks for every row.
 
     @property
     def count(self) -> float:
         """See `Dataset.count`. A streamed source's own is known only once it has ended."""
+        return self._count(*(source.count for source in self._sources))
+
+    def _count_of(self, *counts: float) -> float:
         count = math.inf
-        for source, share in reversed(list(zip(self._sources, self._shares, strict=True))):
+        for own, share in reversed(list(zip(counts, self._shares, strict=True))):
             # The greatest n with floor(n * share) rows here and the rest among the later ones.
             if count < math.inf:
                 count = math.floor(Fraction(count) / (1 - share))
-            if source.count < math.inf:
-                count = min(count, math.ceil((Fraction(source.count) + 1) / share) - 1)
+            if own < math.inf:
+                count = min(count, math.ceil((Fraction(own) + 1) / share) - 1)
         return count
 
     def positions(self, position: int) -> list[int]:

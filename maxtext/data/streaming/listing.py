@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.data.cache.prepare import head_and_tail_checksum
 from maxtext.data.streaming import order
 from maxtext.data.streaming.pieces import StreamRecipe
 from maxtext.errors import UserError
@@ -28,7 +27,8 @@ class Listing:
         self._name, self._files = name, recipe.files
         paths = [file.path for file in recipe.files]
         start = len(os.path.commonprefix(paths).rpartition("/")[0])  # noqa: RUF071
-        facts = [[f.path[start:], f.size, head_and_tail_checksum(f)] for f in recipe.files]
+        ends = zip(recipe.files, recipe.end_checksums, strict=True)
+        facts = [[file.path[start:], file.size, checksum] for file, checksum in ends]
         if others := cluster.others_that_differ(facts):
             raise UserError(
                 f"{listed(others)} and process 0 have different files for {name}; give every host "

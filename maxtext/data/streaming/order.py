@@ -61,12 +61,12 @@ class Order:
 
     def start(self, epoch: int = 0, row: int = 0) -> Bookmark:
         """Returns the first window of an epoch."""
-        first = _shuffled(self.units, self.seed, epoch)[: self.lanes].tolist()
+        first = _of_epoch(self.units, self.seed, epoch, _OF_UNITS)[: self.lanes].tolist()
         return Bookmark(epoch, len(first), tuple(Lane(unit, 0) for unit in first), row)
 
     def after(self, window: Bookmark, ended: Sequence[bool], rows: int) -> Bookmark:
         """Returns the window after one with so many rows. `ended`: which lanes' units ended."""
-        units, begun = _shuffled(self.units, self.seed, window.epoch), window.units_begun
+        units, begun = _of_epoch(self.units, self.seed, window.epoch, _OF_UNITS), window.units_begun
         lanes: list[Lane | None] = []
         for lane, has_ended in zip(window.lanes, ended, strict=True):
             if lane and not has_ended:
@@ -81,8 +81,11 @@ class Order:
         return Bookmark(window.epoch, begun, tuple(lanes), window.row + rows)
 
 
-@functools.lru_cache(64)
-def _shuffled(units: int, seed: int | None, epoch: int) -> np.ndarray:
+def shuffled(count: int, seed: int | None, number: int, purpose: int) -> np.ndarray:
+    """Returns `arange(count)` in the order of an epoch or window; without a seed, as it is."""
     if seed is None:
-        return np.arange(units)
-    return shuffle.permutation(units, shuffle.make_key(seed, epoch, _OF_UNITS))
+        return np.arange(count)
+    return shuffle.permutation(count, shuffle.make_key(seed, number, purpose))
+
+
+_of_epoch = functools.lru_cache(64)(shuffled)  # Every window of an epoch asks for its units.

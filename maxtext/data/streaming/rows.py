@@ -25,7 +25,6 @@ class StreamedRows:
     Attributes:
       count: `math.inf` until the end has been reached.
       first: the window that it starts with.
-      known: the rows before this one are in memory, or have been released.
       counts: those of the windows that were reached, summed.
     """
 
@@ -40,7 +39,7 @@ class StreamedRows:
     ) -> None:
         self.source, self.listing, self._pieces, self._layout = source, listing, pieces, layout
         self.pack = functools.partial(pack_chains, is_causal=not layout.packing)
-        self.count, self.known, self.counts = math.inf, 0, collections.Counter[str]()
+        self.count, self.counts = math.inf, collections.Counter[str]()
         seed, units = layout.shuffle_seed, len(pieces.units)
         self._order = Order(units, 1 if seed is None else min(lanes, units), epochs, seed)
         self._windows = collections.deque[Window]()
@@ -55,7 +54,7 @@ class StreamedRows:
 
     def go_to(self, bookmark: Bookmark) -> None:
         """Makes a window the first. It must come before any row is asked for."""
-        self.first, self._next, self.known = bookmark, bookmark, bookmark.row
+        self.first = self._next = bookmark
 
     def bookmark(self, position: int) -> Bookmark:
         """Returns a window from which this row is reached. It must not have been released."""
@@ -64,14 +63,14 @@ class StreamedRows:
 
     def reach(self, position: int) -> None:
         """Waits until the rows before this one are in memory, or `count` says where they end."""
-        while self.known < min(position, self.count):
+        while self._next.row < min(position, self.count):
             with self._lock:
-                if self.known < min(position, self.count):
+                if self._next.row < min(position, self.count):
                     self._add_window()
 
     def end_of_window(self, index: int) -> float:
         """Returns where the window of a row that was reached ends; infinity past the last."""
-        return next((own.end for own in tuple(self._windows) if index < own.end), math.inf)
+        return window.end if (window := self._window_of(index)) else math.inf
 
     def release(self, position: int) -> None:
         """Frees the windows that end before this row."""
@@ -81,7 +80,7 @@ class StreamedRows:
     def row(self, index: int) -> list[np.ndarray]:
         """See `Dataset.row`. A row past the end is empty."""
         self.reach(index + 1)
-        window = next((own for own in tuple(self._windows) if index < own.end), None)
+        window = self._window_of(index)
         assert not window or window.bookmark.row <= index, "the row has been released"
         return window.row(index) if window else []
 
@@ -90,9 +89,12 @@ class StreamedRows:
         self._pieces.close()
         self._builder.shutdown(cancel_futures=True)
 
+    def _window_of(self, index: int) -> Window | None:
+        return next((own for own in tuple(self._windows) if index < own.end), None)
+
     def _add_window(self) -> None:
         if self._next.epoch >= self._order.epochs:
-            self.count = self.known
+            self.count = self._next.row
             return
         self._building = self._building or self._builder.submit(self._build, self._next)
         window, following = self._building.result()
@@ -103,7 +105,7 @@ class StreamedRows:
             raise UserError(f"{self.source.name} has no document to train on: {skipped} are empty")
         self._windows.append(window)
         self.counts.update(window.counts)
-        self._next, self.known, self._building = following, window.end, None
+        self._next, self._building = following, None
         if following.epoch < self._order.epochs:
             self._building = self._builder.submit(self._build, following)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from maxtext.data import shuffle
 from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.streaming import order
 from maxtext.data.streaming.piece_cache import Piece
@@ -32,13 +31,12 @@ class Window:
         self._starts = np.cumsum(spans) - spans
         self.rows = -(-int(spans.sum()) // layout.length)
         self._rows = self._shuffled(self.rows, order.OF_ROWS)
+        cut = len(self._tokens) - len(lengths) - int(self._slots.sum())
         self.counts = {
             "documents": len(lengths),
             "tokens": len(self._tokens),
             "empty documents skipped": sum(piece.skipped for piece in pieces),
-            "tokens cut by use_truncation": len(self._tokens)
-            - len(lengths)
-            - int(self._slots.sum()),
+            "tokens cut by use_truncation": cut,
         }
 
     @property
@@ -59,6 +57,4 @@ class Window:
         return chains
 
     def _shuffled(self, count: int, purpose: int) -> np.ndarray:
-        if (seed := self._layout.shuffle_seed) is None:
-            return np.arange(count)
-        return shuffle.permutation(count, shuffle.make_key(seed, self.bookmark.row, purpose))
+        return order.shuffled(count, self._layout.shuffle_seed, self.bookmark.row, purpose)

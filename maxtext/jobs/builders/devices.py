@@ -82,6 +82,13 @@ def mesh_config(c: Config, devices: Sequence[jax.Device]) -> MeshConfig:
     return MeshConfig(ici, dcn, c.num_slices)
 
 
+def within_and_across(c: Config, mesh: Mesh, axis: str) -> tuple[int, int]:
+    """Returns the size of an axis of the mesh within a slice, and across slices."""
+    chips = list(mesh.devices.flat)
+    within, across = split(mesh_config(c, chips), chips)
+    return within[axis], across[axis]
+
+
 def connect(c: Config) -> None:
     """Joins the job's other processes, which must have the same keys and versions."""
     facts = environment.versions() | {"python": "{}.{}".format(*sys.version_info)}

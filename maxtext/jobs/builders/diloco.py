@@ -9,7 +9,6 @@ from maxtext.configs.rules import diloco as rules
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.jobs.builders import devices
-from maxtext.parallel.mesh import split
 from maxtext.run.config import MakeHook
 from maxtext.run.diloco_job import DilocoJob
 from maxtext.run.job import Job
@@ -57,9 +56,8 @@ def settled_keys(c: Config, mesh: Mesh) -> dict[str, int]:
     """Returns the numbers of replicas with no -1, for checkpoints to record."""
     if not c.enable_diloco:
         return {}
-    chips = list(mesh.devices.flat)
-    within, across = split(devices.mesh_config(c, chips), chips)
-    return {"ici_diloco_parallelism": within[AXIS], "dcn_diloco_parallelism": across[AXIS]}
+    within, across = devices.within_and_across(c, mesh, AXIS)
+    return {"ici_diloco_parallelism": within, "dcn_diloco_parallelism": across}
 
 
 def hooks(job: Job) -> list[MakeHook]:
@@ -83,10 +81,10 @@ def describe(outer: DilocoConfig, replicas: int) -> str:
 
 def _lacking(outer: DilocoConfig, steps: int) -> str:
     """Says what the outer weights lack after so many steps; nothing if they have just moved."""
-    if steps < (period := outer.interval * outer.fragments):
+    if steps < outer.period:
         return (
             "the outer weights, which evaluation and export use, are still wholly or partly the "
-            f"first ones, as a period has {period} steps. Lower diloco_sync_period"
+            f"first ones, as a period has {outer.period} steps. Lower diloco_sync_period"
         )
     if left := steps % outer.interval:
         return (

@@ -33,11 +33,11 @@ def check_rows(config: ModelConfig, rows: int) -> None:
     if schedule.for_rows(rows) != schedule:
         shards = axes.size(*axes.ROWS) // schedule.stages
         most, wanted = rows // shards, schedule.microbatches
-        counts = [n for n in range(schedule.stages, most + 1, schedule.stages) if most % n == 0]
-        nearest = [n for n in counts if n < wanted][-1:] + [n for n in counts if n > wanted][:1]
+        each = rules.divisors_around(wanted / schedule.stages, most // schedule.stages)
+        nearest = rules.either([n * schedule.stages for n in each])
         raise UserError(
             f"num_pipeline_microbatches={wanted} does not divide the {most} rows that each "
-            f"pipeline has at a time; take {' or '.join(map(str, nearest))}, or change "
+            f"pipeline has at a time; take {nearest}, or change "
             "per_device_batch_size"
         )
     log.info("pipeline: %s", describe(config))
