@@ -18,10 +18,28 @@ py_library(
 )
 
 py_library(
+    name = "api",
+    srcs = [
+        "api.py",
+        "api_types.py",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":base",
+        "//maxtext/data",
+        "//maxtext/jobs",
+        "//maxtext/models",
+        "//maxtext/python_api",
+        "//maxtext/training",
+    ],
+)
+
+py_library(
     name = "main",
     srcs = ["__main__.py"],
     visibility = ["//:__subpackages__"],
     deps = [
+        ":api",
         "//maxtext/cli",
         "//maxtext/trainers",
     ],
@@ -34,6 +52,7 @@ py_library(
     main = "__main__.py",
     tags = ["manual"] if command == "eval" else [],  # `//...` need not install lm-eval.
     deps = [
+        ":api",  # For the file of custom_job.
         "//maxtext/cli",
         "//third_party:accelerator",
     ] + (["//third_party:lm_eval"] if command == "eval" else []),
@@ -63,6 +82,7 @@ py_library(
 # Imports point down this list. Each layer is visible to itself and to those above it.
 LAYERS = [
     "trainers",
+    "python_api",
     "cli",
     "commands",
     "jobs",

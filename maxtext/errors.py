@@ -21,9 +21,10 @@ _ADVICE = {
 
 
 class UserError(Exception):
-    """An error in the config or input: exit status 2.
+    """A mistake in the keys, the data or the arguments of a call.
 
-    The message names the key or file, the cause and the fix.
+    The message names the key or file, the cause and the fix. The command line prints it, and exits
+    with status 2.
     """
 
 
@@ -31,11 +32,11 @@ class SharedError(UserError):
     """An error that every process of a job raises at the same point, so they can still save."""
 
 
-class RunError(Exception):
+class RunError(RuntimeError):
     """A run that cannot go on, for a cause that needs no traceback: exit status 1."""
 
 
-class Stopped(Exception):
+class Stopped(RuntimeError):
     """A signal ended the run cleanly. The exit status is 128 plus the signal's number."""
 
     def __init__(self, number: int, message: str) -> None:

@@ -8,3 +8,10 @@ py_binary(
         "@pypi//:wheel",
     ],
 )
+
+py_binary(
+    name = "api_page",
+    srcs = ["api_page.py"],
+    visibility = ["//tests:__subpackages__"],
+    deps = ["//maxtext:api"],
+)

@@ -31,7 +31,8 @@ def main(arguments: Sequence[str]) -> None:
     for line in verdict.unused_lines():
         print(line)
     for doubt in verdict.doubts:
-        print(f"Unless the weights bring their own architecture: {doubt}")
+        source = "custom_job brings" if "custom_job" in doubt else "the weights bring"
+        print(f"Unless {source} another architecture: {doubt}")
     if verdict.obstacles:
         _refuse(job, verdict.obstacles)
     print(f"`maxtext {job}` takes these keys. Its files and devices were not looked at.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from maxtext.cli import commands
 from maxtext.cli.commands import Command, Trainer
-from maxtext.configs import loader, maxtext_keys, rules, schema, screening
+from maxtext.configs import loader, maxtext_keys, post_training_keys, rules, schema, screening
 from maxtext.configs.model_names import model_file
 from maxtext.configs.schema import Config
 from maxtext.configs.values import Settings, is_null
@@ -24,7 +24,7 @@ class Verdict:
       config: without the keys that were refused.
       job: the one that the command runs, or is about.
       obstacles: every reason to refuse the command.
-      doubts: the further reasons that hold unless weights that were not read bring other keys.
+      doubts: the further reasons that hold unless weights or code that were not read say otherwise.
       unused: the keys that were given and cannot act, each with the reason.
       given: the names of the keys that were given, even with their default values.
     """
@@ -66,8 +66,10 @@ def examine(command: Command, arguments: Sequence[str], reads_stored: bool = Tru
     broken = rules.obstacles(config, command.stage, (named or job).name)
     broken = [message for message in broken if not _follows_from_a_refusal(message, screened)]
     doubts = [] if reads_stored else [x for x in broken if _depends_on_weights(x, screened)]
+    if config.custom_job and not reads_stored:  # Its file, which was not run, may add a family.
+        doubts += [x for x in loaded.obstacles if "decoder_block=" in x and "custom_job" in x]
     obstacles = [
-        *loaded.obstacles,
+        *(message for message in loaded.obstacles if message not in doubts),
         *_keys_of_others(command, named, loaded),
         *(message for message in broken if message not in doubts),
     ]
@@ -111,6 +113,8 @@ def _keys_of_others(command: Command, job: Trainer | None, loaded: loader.Loaded
     """
     jobs = [job] if job else commands.trainers().values()
     seen = {group for own in (command, *jobs) for group in own.keys}
+    if loaded.config.custom_job:  # It may need a reference model.
+        seen.add(post_training_keys.Reference)
     for owner in commands.with_config().values():
         for group in owner.keys:
             for key in () if group in seen else loaded.given(group):

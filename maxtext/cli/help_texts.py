@@ -27,7 +27,8 @@ class Help:
 
 _DATA = schema.Data, schema.Tokenizing
 _LORA = schema.Lora, schema.Adapters
-_MODEL = Architecture, *_LORA, schema.Computation, schema.TpuTiles, schema.Devices, Pipelining
+_WEIGHTS = Architecture, *_LORA, schema.Custom
+_MODEL = *_WEIGHTS, schema.Computation, schema.TpuTiles, schema.Devices, Pipelining
 _STEP = schema.Run, *_DATA, *_MODEL, schema.CustomRemat, schema.Routing, schema.Optimizer, Diloco
 _RUN = *_STEP, schema.Evaluation, schema.Checkpoints, schema.Reporting, schema.Generating
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -149,7 +150,7 @@ HELP = {
         (f"maxtext export load_parameters_path={_SMALL} output_dir=copy",),
         "load_parameters_path output_dir export_format export_dtype export_shard_bytes "
         "lora.lora_restore_path model_name tokenizer_path",
-        (schema.Tokenizing, Architecture, *_LORA),
+        (schema.Tokenizing, *_WEIGHTS),
     ),
     "score": Help(
         "Gives each token of a JSON Lines file its log-probability under a model.",

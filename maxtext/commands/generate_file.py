@@ -43,7 +43,8 @@ log = logging.getLogger(__name__)
 
 def answer_file(setup: Setup, given: Collection[str]) -> None:
     """Writes the answers to input_file's rows in output_file, after any that it has."""
-    output, prompts = row_files.checked_output(setup.config), PromptFile(setup)
+    output = row_files.checked_output(setup.config)
+    prompts = PromptFile(setup, row_files.find_input(setup.config))
     setup.forgo_download_of_tokenizer()  # It is open by now, if a row has text.
     tokenizer = setup.tokenizer_for_text() if setup.config.stop_strings else setup.tokenizer
     c = setup.config

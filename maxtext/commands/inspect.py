@@ -5,7 +5,7 @@ from rich.console import Console
 
 from maxtext.commands import inspection
 from maxtext.commands.prepare import corpora
-from maxtext.jobs.builders import batches, devices
+from maxtext.jobs.builders import devices
 from maxtext.jobs.corpus import PREPARE_TIMEOUT_SECONDS
 from maxtext.jobs.definition import Invocation
 
@@ -16,7 +16,9 @@ def inspect(invocation: Invocation) -> None:
     found = corpora(invocation)
     devices.connect(invocation.config)
     for corpus in found:
-        batch_size = batches.nominal_batch_size(corpus.config, corpus.split, jax.device_count())
+        batch_size = invocation.job.nominal_batch_size(
+            corpus.config, corpus.split, jax.device_count()
+        )
         for source, rows in corpus.open(PREPARE_TIMEOUT_SECONDS):
             title = f"{corpus.split}: {source.name} ({len(source.files)} files)"
             console.print(title, style="bold")

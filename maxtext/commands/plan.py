@@ -13,7 +13,7 @@ from maxtext.configs import schema
 from maxtext.configs.schema import Config
 from maxtext.errors import RunError
 from maxtext.io import storage
-from maxtext.jobs.builders import devices, training
+from maxtext.jobs.builders import batches, devices, training
 from maxtext.jobs.builders.model import describe_mesh, remat_policy
 from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation
@@ -77,7 +77,8 @@ def plan(invocation: Invocation) -> None:
         print(line)
     if not measured.fits:
         print("To make it fit, try first")
-        for change in list(_changes(setup.config, mesh, measured))[:_CHANGES_SHOWN]:
+        smaller = invocation.job.smaller_microbatch(setup.config)
+        for change in list(_changes(setup.config, mesh, measured, smaller))[:_CHANGES_SHOWN]:
             print(f"  {change}")
     if path and measured.refused:
         raise RunError(f"{path} was not written, as the compiler refused a step that does not fit")
@@ -93,7 +94,7 @@ def _compile(step: ahead_of_time.Step, path: str) -> jax.stages.Compiled:
     return step.lower().compile(dict(step.options))
 
 
-def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
+def _changes(c: Config, mesh: Mesh, f: Footprint, smaller_microbatch: str) -> Iterator[str]:
     """Yields the changes that save memory and leave the run's results alone, the cheapest first."""
     assert f.limit
     if mesh.devices.flat[0].platform == "gpu" and f.total < 0.95 * f.limit / hardware.gpu_share():
@@ -108,17 +109,13 @@ def _changes(c: Config, mesh: Mesh, f: Footprint) -> Iterator[str]:
             yield "remat_policy=full"
         if c.attention == "dot_product":
             yield "attention=autoselected"
-        rows = (
-            c.batch_size // c.gradient_accumulation_steps
-            if c.use_grpo
-            else int(c.per_device_batch_size)
-        )
-        if parts := next((n for n in range(2, rows + 1) if rows % n == 0), 0):
-            yield _smaller_microbatch(c, parts)
+        if smaller_microbatch:
+            yield smaller_microbatch
     if not c.optimizer_memory_host_offload and f.optimizer > f.total / 10:
         yield f"optimizer_memory_host_offload=True, for up to {footprint.size(f.optimizer)}"
     if f.activations > f.total / 2 and c.per_device_batch_size <= 1 < mesh.shape["fsdp"]:
-        yield f"ici_context_parallelism={2 * mesh.shape['context']} {_smaller_microbatch(c, 2)}"
+        halves = batches.split_microbatch(c, 2)
+        yield f"ici_context_parallelism={2 * mesh.shape['context']} {halves}"
     yield (
         f"more devices: {2 * mesh.size}, with twice the fsdp shards, would halve the weights and "
         "the optimizer on each"
@@ -138,13 +135,3 @@ def _sharding_across_slices(c: Config, f: Footprint, copies: int) -> str:
         f"{keys}dcn_fsdp_parallelism={shards}, as each GPU host or TPU slice now has its own copy "
         "of the weights"
     )
-
-
-def _smaller_microbatch(c: Config, parts: int) -> str:
-    """Returns the keys that cut each microbatch into parts, and keep the rows of a step."""
-    if c.use_grpo:  # Its steps count prompts, which accumulation splits.
-        return f"gradient_accumulation_steps={parts * c.gradient_accumulation_steps}"
-    keys = f"per_device_batch_size={c.per_device_batch_size / parts:g}"
-    if c.global_batch_size:  # The accumulation follows from it.
-        return keys
-    return f"{keys} gradient_accumulation_steps={parts * c.gradient_accumulation_steps}"

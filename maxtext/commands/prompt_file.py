@@ -5,13 +5,13 @@ import json
 import logging
 from typing import Any
 
-from maxtext.commands import row_files
 from maxtext.data.conversations import layouts
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.conversations.conversation import Conversation
 from maxtext.data.readers import json_text
 from maxtext.data.readers.stream import open_stream
 from maxtext.errors import UserError, shorten
+from maxtext.io import storage
 from maxtext.jobs.builders.prompts import Prompt
 from maxtext.jobs.setup import Setup
 
@@ -30,19 +30,19 @@ log = logging.getLogger(__name__)
 
 
 class PromptFile:
-    """The rows of input_file.
+    """The rows of a file of prompts, which messages call by its `name`.
 
     Attributes:
       rows: as the file has them.
       prompts: one for each row.
     """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, file: storage.File, name: str = "input_file") -> None:
         self.rows, self.prompts = list[dict[str, Any]](), list[Prompt]()
         self._setup, self._notes = setup, collections.Counter[str]()
         self._chat: Chat | None = None
         self._conversations = 0
-        with open_stream(row_files.find_input(setup.config)) as stream:
+        with open_stream(file) as stream:
             for line, fields in json_text.values(stream):
                 place = f"{stream.path}, line {line} (row {len(self.rows) + 1})"
                 stream.check_text(line, json.dumps(fields, ensure_ascii=False))
@@ -55,17 +55,17 @@ class PromptFile:
                 self.rows.append(fields)
                 self.prompts.append(prompt)
         if not self.rows:
-            raise UserError(f"input_file={setup.config.input_file} has no rows")
+            raise UserError(f"{name}={file.path} has no rows")
         if setup.config.system_prompt:
             if not self._conversations:
                 raise UserError(
-                    "system_prompt needs conversations, and input_file has none; set "
+                    f"system_prompt needs conversations, and {name} has none; set "
                     'use_chat_template=True for rows of "prompt", or remove the key'
                 )
             others = len(self.rows) - self._conversations
             self._notes["rows of plain text or ids, which get no system_prompt"] = others
         for note, count in (+self._notes).items():
-            log.warning(f"In input_file, {note}: {count:,}")
+            log.warning(f"In {name}, {note}: {count:,}")
 
     def _tokens(self, row: layouts.Row) -> list[int]:
         given = [name for name in _COLUMNS if row.peek(name) is not None]

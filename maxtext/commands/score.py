@@ -19,6 +19,7 @@ from maxtext.data.readers.documents import to_document
 from maxtext.data.readers.stream import Stream, open_stream
 from maxtext.data.trees import Forest
 from maxtext.errors import Overflow
+from maxtext.io import storage
 from maxtext.jobs.builders import devices
 from maxtext.jobs.builders.model import build_model
 from maxtext.jobs.definition import Invocation
@@ -41,33 +42,35 @@ def score(invocation: Invocation) -> None:
     output = row_files.guarded_output(config, _is_own)
     with devices.on_mesh(config) as mesh:
         model = build_model(config, mesh)
-        forests = _Reader(setup).read()
+        forests = Reader(setup).read(row_files.find_input(config))
         params = setup.load_parameters(model, mesh)
-        row_files.write(output, _scored_rows(model, params, forests, mesh))
+        row_files.write(output, scored_rows(model, params, forests, mesh))
 
 
 def _is_own(row: Any) -> bool:
     return isinstance(row, dict) and set(row) == {"tokens", "logprobs"}
 
 
-def _scored_rows(
+@functools.partial(jax.jit, static_argnums=0, out_shardings=jax.P())
+def _logprobs(model: Model, params: Tree, batch: Batch) -> jax.Array:
+    return token_logprobs(model.output(params, batch), batch.targets)
+
+
+def scored_rows(
     model: Model, params: Tree, forests: Sequence[Forest], mesh: Mesh
 ) -> Iterator[dict[str, Any]]:
     """Yields each forest's tokens and log-probabilities. A root has none."""
-
-    @functools.partial(jax.jit, out_shardings=jax.P())
-    def logprobs(params: Tree, batch: Batch) -> jax.Array:
-        return token_logprobs(model.output(params, batch), batch.targets)
-
     lengths, size = [len(item.tokens) for item in forests], axes.size(*axes.ROWS)
     length = max(1, *lengths, min(_PACKED_LENGTH, -(-sum(lengths) // size)))
+    if length < _PACKED_LENGTH:  # Each length is compiled, and Python may ask many times.
+        length = 1 << (length - 1).bit_length()
     length += -length % axes.size("context")
     rows, done = trees.fill_rows(forests, length), 0
     with console.progress("Scoring") as show:
         while group := list(itertools.islice(rows, size)):
             batch = trees.pack_forests(group + [[]] * (size - len(group)), length)
             on_devices = to_devices(functools.partial(_take, batch), size, mesh)
-            results = np.asarray(logprobs(params, on_devices))
+            results = np.asarray(_logprobs(model, params, on_devices))
             if not np.isfinite(results[batch.weights != 0]).all():
                 raise Overflow("the log-probabilities")
             for row, values in zip(group, results, strict=False):
@@ -84,16 +87,16 @@ def _take(batch: Batch, rows: range) -> Batch:
     return jax.tree.map(lambda field: field[rows], batch)
 
 
-class _Reader:
-    """Reads input_file as forests, and checks every row before anything is compiled."""
+class Reader:
+    """Reads JSON Lines as forests, and checks every row before anything is compiled."""
 
     def __init__(self, setup: Setup) -> None:
         self._config, self._setup = setup.config, setup
         self._trained_with = setup.weights.tokenizer_fingerprint
 
-    def read(self) -> list[Forest]:
+    def read(self, file: storage.File) -> list[Forest]:
         """Returns each row's tokens, with their parents."""
-        with open_stream(row_files.find_input(self._config)) as stream:
+        with open_stream(file) as stream:
             return [self._forest(stream, line, row) for line, row in json_text.values(stream)]
 
     def _forest(self, stream: Stream, line: int, row: Any) -> Forest:

@@ -14,6 +14,10 @@ init_weights_seed: 0
 model_name: "default"
 override_model_config: false
 
+# Code of your own
+custom_job: ""
+custom_options: {}
+
 # Data
 dataset_type: "tfds"
 train_files: ""

@@ -74,7 +74,7 @@ def is_the_demos(c: Config) -> bool:
 
 def missing_key(c: Config, split: Split) -> str:
     """Returns a key that would have to be set for the split to have data; empty if it has."""
-    if c.dataset_type == "synthetic":
+    if c.dataset_type in ("synthetic", "custom"):
         return ""
     if takes_questions(c):
         keys = ["dataset_name", f"hf_{split}_files"]
@@ -98,6 +98,8 @@ def named_splits(c: Config) -> list[Split]:
 
 def unread_keys(c: Config, split: Split) -> dict[str, str]:
     """Returns the keys that name data for another dataset_type, each with that type."""
+    if c.dataset_type == "custom":  # It may read any of them.
+        return {}
     kinds = {template.format(split): kind for kind, template in _FILE_KEYS.items()}
     kinds |= {"dataset_path": "tfds", "hf_path": "hf"} if split == "train" else {}
     of_model = packaged_value(c.model_name, "dataset_path")

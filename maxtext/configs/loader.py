@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from maxtext.configs import short_form, teacher
 from maxtext.configs.default_data import with_default_data
@@ -96,6 +97,14 @@ def resolve(
         config = teacher.with_overrides(config, theirs)
     maps = [name for name, keys in screened.maps.items() if keys]
     return Loaded(config, screened.unused, maps, obstacles)
+
+
+def typed_keys(arguments: Sequence[str]) -> dict[str, Any]:
+    """Returns the values of some `key=value`s alone, or raises UserError as `load` does."""
+    screened = screen(arguments, {})
+    refuse(screened.obstacles)
+    config = validate(_packaged_keys("") | screened.given)
+    return {key: getattr(config, key) for key in screened.given if key in Config.model_fields}
 
 
 @functools.cache

@@ -128,7 +128,7 @@ def _read_argument(argument: str, follows_token: bool) -> Settings:
         raise UserError(f"{shorten(key)} runs on into hf_access_token; check its quotes")
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
-    if key in MAPS and text.lstrip().startswith("{"):
+    if key in (*MAPS, "custom_options") and text.lstrip().startswith("{"):
         inner = values.parse_file(text.encode(errors="replace"), key)
         return {f"{key}.{name}": setting for name, setting in inner.items()}
     return {key: Setting(text)}

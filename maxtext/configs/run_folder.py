@@ -6,6 +6,7 @@ import re
 from maxtext.configs.schema import Config
 from maxtext.io import storage
 
+DEFAULT_OUTPUT = "maxtext_output"
 _TRAINING_FILES = {"files": "train_files", "grain": "grain_train_files", "hf": "hf_train_files"}
 
 
@@ -16,7 +17,7 @@ def run_name(c: Config) -> str:
 
 def output_folder(c: Config) -> str:
     """Returns the absolute path of the folder that holds the runs' folders."""
-    return storage.absolute(c.base_output_directory or "maxtext_output")
+    return storage.absolute(c.base_output_directory or DEFAULT_OUTPUT)
 
 
 def run_folder(c: Config) -> str:

@@ -58,6 +58,15 @@ class Run(Keys):
     """Never needed: the keys of a model file can always be overridden."""
 
 
+class Custom(Keys):
+    """Code of your own"""
+
+    custom_job: str
+    """A Python file that defines a subclass of JobDefinition, or FILE:CLASS. It is run."""
+    custom_options: dict[str, Any]
+    """Values for that class's annotated attributes, as in custom_options.gamma=2."""
+
+
 Lora = create_model(  # Its keys have dots, which a class cannot spell.
     "Lora",
     __base__=Keys,
@@ -315,8 +324,8 @@ class Optimizer(Keys):
 class Data(Keys):
     """Data"""
 
-    dataset_type: Literal["files", "synthetic", "tfds", "grain", "hf"]
-    """Which of the keys below name the data. All but synthetic share one pipeline."""
+    dataset_type: Literal["files", "synthetic", "tfds", "grain", "hf", "custom"]
+    """Which of the keys below name the data. With custom, custom_job has a data set of its own."""
     train_files: str
     """For files: a file, a folder or a glob; or a mixture, as in 'a*,0.3;b*,0.7'."""
     eval_files: str
@@ -693,6 +702,7 @@ RECORDED_KEYS = [*MODEL_KEYS, *Tokenizing.model_fields]  # Weights bring these w
 
 class Config(
     Run,
+    Custom,
     Data,
     Tokenizing,
     Architecture,
@@ -728,7 +738,10 @@ class Config(
     @classmethod
     def _is_a_family(cls, name: str) -> str:
         if name not in families.names():
-            raise ValueError(f"it must be one of {', '.join(families.names())}")
+            raise ValueError(
+                f"it must be one of {', '.join(families.names())}. For a family of your own, name "
+                "its file with custom_job"
+            )
         return name
 
     def require(self, command: str, *keys: str) -> None:

@@ -4,6 +4,7 @@ All are looked at, so that `maxtext check` can list every obstacle at once.
 """
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 
 from maxtext.configs import maxtext_keys, teacher
@@ -12,10 +13,11 @@ from maxtext.configs.overrides import IDLE_OVERRIDES, MAPS, read_file, read_pair
 from maxtext.configs.post_training_keys import ALIASES
 from maxtext.configs.schema import Config
 from maxtext.configs.validation import require_valid
-from maxtext.configs.values import Settings
+from maxtext.configs.values import Setting, Settings, is_null
 from maxtext.errors import collected
 
 MAX_OBSTACLES = 100  # Past these it is no config, and each suggestion takes milliseconds.
+_OPTIONS = "custom_options"  # Its dotted keys are gathered into one.
 
 
 @dataclasses.dataclass
@@ -49,6 +51,8 @@ def screen(arguments: Sequence[str], environment: Mapping[str, str], beneath: st
         given = _without_aliases(read_file(arguments))
         result.is_whole = True
     given |= _without_aliases(read_pairs(arguments, environment, result.obstacles))
+    if options := take_map(_OPTIONS, given, result.obstacles):
+        given[_OPTIONS] = Setting({name: own.value for name, own in options.items()})
     overrides = {key: setting.value for key, setting in given.items() if key.startswith(MAPS)}
     if beneath != teacher.BASE_FILE and overrides.items() <= IDLE_OVERRIDES.items():
         given = {key: setting for key, setting in given.items() if key not in overrides}
@@ -58,6 +62,18 @@ def screen(arguments: Sequence[str], environment: Mapping[str, str], beneath: st
     result.given = _acceptable(given, result)
     result.maps = {name: _acceptable(keys, result, f"{name}.") for name, keys in maps.items()}
     return result
+
+
+def given_text(key: str, arguments: Sequence[str]) -> str:
+    """Returns what the user gave for one key that holds text, before the others are looked at.
+
+    It is empty if the key is not given. Whatever is wrong with the arguments is left to `screen`.
+    """
+    given = Settings()
+    with collected([]):
+        given = read_file(arguments)
+    value = (given | read_pairs(arguments, os.environ, [])).get(key, Setting("")).value
+    return value if isinstance(value, str) and not is_null(value) else ""
 
 
 def _without_aliases(settings: Settings) -> Settings:

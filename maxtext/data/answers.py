@@ -16,13 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxtext.data import trees
-from maxtext.data.batch import Batch
+from maxtext.data.batch import LENGTHS, SLOTS, Batch
 from maxtext.data.trees import TokenPath
 
-# Names in `Batch.extras`, for rows of up to A answers of up to C tokens.
-SLOTS = "slots"  # int32 [rows, A, C]: where each token of an answer lies in its row.
-LENGTHS = "lengths"  # int32 [rows, A]: the tokens of each answer.
-IS_ANSWER = "is_answer"  # bool [rows, A]: false for padding. An answer may have no tokens.
+# In `Batch.extras`: bool [rows, answers], false for padding. An answer may have no tokens.
+IS_ANSWER = "is_answer"
 
 
 class Scored(NamedTuple):

@@ -5,26 +5,36 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from maxtext.errors import UserError
+
+# Names in `Batch.extras`, for rows of up to S sequences that each have up to C counted tokens.
+SLOTS = "slots"  # int32 [rows, S, C]: where each of those tokens lies in its row.
+LENGTHS = "lengths"  # int32 [rows, S]: how many a sequence has.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Rows of tokens. Every array starts with [rows, length], on the host or on devices.
+    """Rows of tokens, each of which holds a forest in depth-first order.
+
+    It is a JAX pytree. Unless it is said otherwise, an array has the shape [rows, length].
 
     Attributes:
-      tokens: token ids.
-      positions: each token's depth in its tree.
-      mask: query i sees key j exactly when j <= i < mask[j].
-      targets: the token that slot i predicts.
-      weights: how much slot i counts in the loss. It is 0 on padding, and may be negative.
-      sources: slot i is predicted from hidden[sources[i]], so a fork can predict several tokens.
-        None means from hidden[i].
-      extras: a job's own arrays, by name, such as a teacher's stored logits. Each needs only the
-        leading axis of rows, and is sharded and split into microbatches with the rest.
-      is_causal: every row is one chain and then padding, so plain causal attention is right for
-        all real tokens. It is static, and lets a kernel that takes no mask be used.
+      tokens: The token ids that the model reads.
+      positions: Each token's depth in its tree, which is its position in its own sequence.
+      mask: One integer for each token. Token i attends to token j exactly when j <= i < mask[j].
+        `maxtext_kernels.attention` takes it as it is.
+      targets: The token that is predicted at each place.
+      weights: How much each target counts in the loss. It is 0 on padding, and may be negative.
+      sources: Target i is predicted from the hidden state of token sources[i], so a token at a fork
+        can predict several targets. None means that it is predicted from token i.
+      extras: More arrays by name, such as a reward for each row. Each needs only the leading axis
+        of rows, and is sharded and split into microbatches with the rest.
+      is_causal: Whether every row is one sequence and then padding. It is static, and lets a kernel
+        that takes no mask be used.
     """
 
     tokens: Any
@@ -38,8 +48,39 @@ class Batch:
 
     @property
     def row_weights(self) -> Any:
-        """[rows]: the sum of each row's weights without their signs, which a mean divides by."""
+        """The sum of each row's absolute weights, [rows]. A mean over tokens divides by these."""
         return abs(self.weights).sum(1)
+
+    @property
+    def sequence_lengths(self) -> Any:
+        """How many tokens of each sequence `by_sequence` returns, [rows, sequences]."""
+        if LENGTHS not in self.extras:
+            raise UserError(
+                "this batch does not say where its sequences lie. Only the batches of `dpo`, of "
+                "`rl` and of `build_forest` do; keep their extras when you add your own"
+            )
+        return self.extras[LENGTHS]
+
+    def by_sequence(self, values: jax.Array) -> jax.Array:
+        """Returns per-token values, [rows, length], as [rows, sequences, tokens].
+
+        Each sequence gets the values of its tokens that have a weight, in order, and then zeros. So
+        `batch.by_sequence(logprobs).sum(2)` is the log-probability of each answer. Only the batches
+        of `build_forest`, of `dpo` and of `rl` know their sequences.
+        """
+        lengths, slots = self.sequence_lengths, self.extras[SLOTS]
+        gathered = jax.vmap(lambda row, places: row[places])(values, slots)
+        return jnp.where(jnp.arange(slots.shape[2]) < lengths[..., None], gathered, 0)
+
+    def at_sources(self, values: jax.Array) -> jax.Array:
+        """Returns, for each target, the value at the token that predicts it.
+
+        Apply it to the hidden states of a model of your own, [rows, length, width], before
+        `token_logprobs`. It takes the place of the usual shift by one token.
+        """
+        if self.sources is None:
+            return values
+        return jax.vmap(lambda row, places: row[places])(values, self.sources)
 
     def replace(self, **fields: Any) -> "Batch":
         """Returns a copy with these fields changed."""

@@ -19,5 +19,6 @@ py_library(
         "@pypi//:jax",
         "@pypi//:numpy",
         "@pypi//:optax",
+        "@pypi//:pydantic",
     ],
 )

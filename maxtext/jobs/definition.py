@@ -4,8 +4,10 @@ import abc
 import dataclasses
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
+import optax
 from jax.sharding import Mesh
 
 from maxtext.configs.data_keys import Split
@@ -17,34 +19,96 @@ from maxtext.errors import UserError
 from maxtext.jobs.builders import automatic, batches, data, diloco, pipeline, training
 from maxtext.jobs.builders.model import build_model, check_sharding
 from maxtext.jobs.corpus import Corpus
+from maxtext.jobs.reference import Reference
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.streamed import StreamedDocuments, documents
+from maxtext.models.family import Family
 from maxtext.models.model import Model
 from maxtext.run.config import RunConfig
-from maxtext.run.job import Frozen, Job
+from maxtext.run.job import Job
+from maxtext.training.loop import Hook
 from maxtext.training.objectives.base import Objective
+from maxtext.training.objectives.frozen import REFERENCE, Frozen
 
+# What a user's subclass may override.
+PUBLIC_PARTS = "objective", "needs_reference", "optimizer", "dataset", "hooks", "families"
 log = logging.getLogger(__name__)
 
 
 class JobDefinition(abc.ABC):
-    """A kind of job. Only `objective` is required: by default it trains on documents."""
+    """The parts of a training job. Subclass it, and override the ones that you want to replace.
+
+    The packaged jobs are subclasses too. When you name your class with the key `custom_job`, it is
+    laid over the job of the command, such as `sft` or `dpo`. That job supplies every part that you
+    do not override, and `super()` reaches it.
+
+    An annotated class attribute with a default, such as `gamma: float = 2.0`, is an option. It can
+    be set with `custom_options.gamma=3`, and is then recorded like any other key.
+
+    Attributes:
+      families: More values for the key `decoder_block`, each made by `derive_family`.
+    """
+
+    families: ClassVar[Mapping[str, Family]] = {}
 
     @abc.abstractmethod
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
-        """Returns the loss of the model, given the job's frozen models."""
+        """Returns the loss function.
+
+        Args:
+          setup: The run's keys and tokenizer.
+          model: The model that is trained.
+          frozen: The models that are not trained: `"reference"` if `needs_reference` says so, and
+            `"teacher"` in `distill`.
+        """
+
+    def needs_reference(self, setup: Setup) -> bool:
+        """Returns whether the objective needs a frozen copy of the weights that the run began with.
+
+        Under LoRA that copy takes no memory.
+        """
+        return False
+
+    def optimizer(
+        self, setup: Setup, model: Model, learning_rate: optax.Schedule
+    ) -> optax.GradientTransformation:
+        """Returns the optimizer, which may be any Optax transformation.
+
+        It is given gradients that are already clipped, and its state is sharded and saved.
+        `learning_rate` is the schedule that the keys describe.
+        """
+        return training.optimizer(setup.config, model, learning_rate)
+
+    def dataset(self, setup: Setup, split: Split, batch_size: int) -> Dataset:
+        """Returns the rows of the split `"train"` or `"eval"`, for batches of `batch_size` rows.
+
+        Set `dataset_type=custom` if your data set does not build on that of `super()`. The jobs
+        `dpo` and `rl` make their own batches, so they do not take another data set.
+        """
+        return self.corpus(setup, split).dataset(batch_size)
+
+    def hooks(self, setup: Setup) -> Sequence[Hook]:
+        """Returns the hooks to call after each step. They run before it is evaluated and saved."""
+        return []
+
+    # The methods below are private to the packaged jobs.
 
     def frozen(self, setup: Setup, mesh: Mesh) -> dict[str, Frozen]:
         """Returns the models that the objective runs and does not train, by name."""
-        return {}
+        return {REFERENCE: Reference(setup, mesh).frozen()} if self.needs_reference(setup) else {}
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:
         """Returns a split's files. `maxtext prepare` and `maxtext inspect` open just this."""
         return documents(setup, split)
 
-    def dataset(self, setup: Setup, split: Split, batch_size: int) -> Dataset:
-        """Returns a split's rows, for steps of `batch_size` rows."""
-        return self.corpus(setup, split).dataset(batch_size)
+    def nominal_batch_size(self, c: Config, split: Split, devices: int) -> int:
+        """Returns the rows of one step on so many devices, whether or not a mesh can take them."""
+        return batches.nominal_batch_size(c, split, devices)
+
+    def smaller_microbatch(self, c: Config) -> str:
+        """Returns the keys that give the same step in smaller microbatches; empty if none do."""
+        parts = batches.least_divisor(int(c.per_device_batch_size))
+        return batches.split_microbatch(c, parts) if parts else ""
 
     def warn(self, config: Config) -> None:  # noqa: B027
         """Logs what a user may not have meant, as training starts. Refusals are `configs.rules`."""
@@ -80,7 +144,7 @@ class JobDefinition(abc.ABC):
         objective = self.objective(setup, model, frozen)
         check_sharding(config, model, mesh)
         step = training.step_config(config, model, mesh, self.steps(config, loader))
-        optimizer = training.optimizer(config, model, step.learning_rate)
+        optimizer = training.with_options(config, self.optimizer(setup, model, step.learning_rate))
         pipeline.check_rows(model.config, loader.batch_rows // step.microbatches)
         return diloco.with_replicas(config, Job(model, objective, optimizer, step, loader, frozen))
 
@@ -95,6 +159,7 @@ class Invocation:
       command_line: as it was typed, for a shell, without the secret key.
       began: the `time.monotonic()` at which the command started.
       given: the names of the keys that the user gave, even with their default values.
+      owns_process: it is the command line's, and not a call from a user's program.
     """
 
     config: Config
@@ -102,6 +167,7 @@ class Invocation:
     command_line: str = ""
     began: float = dataclasses.field(default_factory=time.monotonic)
     given: frozenset[str] = frozenset()
+    owns_process: bool = True
 
 
 def make_loader(c: Config, rows: Dataset, batch_size: int, mesh: Mesh) -> Loader:

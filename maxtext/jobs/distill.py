@@ -20,9 +20,9 @@ from maxtext.jobs.corpus import Corpus, Examples
 from maxtext.jobs.definition import JobDefinition
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
-from maxtext.run.job import Frozen
 from maxtext.training.objectives.base import Objective
 from maxtext.training.objectives.distillation import Distillation, DistillationConfig, Ramp
+from maxtext.training.objectives.frozen import Frozen
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ class KnowledgeDistillation(JobDefinition):
 
     def frozen(self, setup: Setup, mesh: Mesh) -> dict[str, Frozen]:
         if setup.config.offline_data_dir:
-            return {}
-        return {TEACHER: teacher.build_teacher(setup, mesh)}
+            return super().frozen(setup, mesh)
+        return super().frozen(setup, mesh) | {TEACHER: teacher.build_teacher(setup, mesh)}
 
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
-        live = frozen[TEACHER].model if frozen else None
+        live = frozen[TEACHER].model if TEACHER in frozen else None
         return Distillation(_loss_config(setup.config, model), model, live)
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:

@@ -24,23 +24,21 @@ from maxtext.jobs.reference import Reference
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
 from maxtext.run.config import RunConfig
-from maxtext.run.job import Frozen, Job
+from maxtext.run.job import Job
 from maxtext.training.objectives.base import Objective
+from maxtext.training.objectives.frozen import REFERENCE, Frozen
 from maxtext.training.objectives.preference import Preference, PreferenceConfig
-from maxtext.training.objectives.scoring import REFERENCE
 
 
 class PreferenceTuning(JobDefinition):
     """`maxtext dpo`."""
 
-    def frozen(self, setup: Setup, mesh: Mesh) -> dict[str, Frozen]:
+    def needs_reference(self, setup: Setup) -> bool:
         loss = loss_config(setup.config)
-        needs_none = loss.is_orpo or loss.has_cached_reference
-        return {} if needs_none else {REFERENCE: Reference(setup, mesh).frozen()}
+        return not (loss.is_orpo or loss.has_cached_reference)
 
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
-        reference = frozen[REFERENCE].model if frozen else None
-        return Preference(loss_config(setup.config), model, reference)
+        return Preference(loss_config(setup.config), model, frozen.get(REFERENCE))
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:
         return Pairs(setup, split)
@@ -72,20 +70,18 @@ class PreferenceTuning(JobDefinition):
             measure = [loss.algorithm, loss.beta, loss.smoothing, loss.nll_by_pair]
             evaluation = dataclasses.replace(run.evaluation, measure=measure)
             run = dataclasses.replace(run, evaluation=evaluation)
-        if loss.is_orpo:
-            return run
-        reference = Reference(setup, job.mesh)
-        keys = dict(run.keys) | reference.recorded()
-        if loss.has_cached_reference:
-            layout = _layout(
-                setup.config, job.mesh, job.loader.batch_size // job.step.microbatches, 1
-            )
-            cache = reference_cache.ReferenceCache(setup, reference, job.mesh, layout)
-            for loader in [job.loader, *([run.evaluation.loader] if run.evaluation else [])]:
-                assert isinstance(loader.rows, Pairs)
-                loader.rows.attach(cache)
-            keys |= cache.checksums
-        return dataclasses.replace(run, keys=keys)
+        return _with_cached_reference(setup, job, run) if loss.has_cached_reference else run
+
+
+def _with_cached_reference(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
+    """Gives every pair its log-probabilities under the reference, and has the run record that."""
+    reference = Reference(setup, job.mesh)
+    layout = _layout(setup.config, job.mesh, job.loader.batch_size // job.step.microbatches, 1)
+    cache = reference_cache.ReferenceCache(setup, reference, job.mesh, layout)
+    for loader in [job.loader, *([run.evaluation.loader] if run.evaluation else [])]:
+        assert isinstance(loader.rows, Pairs)
+        loader.rows.attach(cache)
+    return dataclasses.replace(run, keys={**run.keys, **reference.recorded(), **cache.checksums})
 
 
 class Pairs(ItemCorpus):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from maxtext.jobs.definition import JobDefinition
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
-from maxtext.run.job import Frozen
 from maxtext.training.objectives.base import Objective
+from maxtext.training.objectives.frozen import Frozen
 from maxtext.training.objectives.next_token import NextToken
 
 

@@ -80,9 +80,9 @@ class Prompts(ItemCorpus):
             raise UserError(f"data_template_path: {path} cannot be read as JSON: {error}") from None
 
     @functools.cached_property
-    def _processor_file(self) -> user_code.UserFile | None:
+    def _processor_file(self) -> user_code.UserCode | None:
         path = self.config.dataset_processor_path
-        return user_code.UserFile("dataset_processor_path", path) if path else None
+        return user_code.load("dataset_processor_path", path) if path else None
 
     def _processor(self) -> prompts.Processor:
         """Returns the user's `process_data`, with all of MaxText's arguments but the row."""

@@ -1,4 +1,4 @@
-"""The reference model of `dpo` and `rl`: the weights that the run started from, frozen.
+"""The reference model, as in `dpo` and `rl`: the weights that the run started from, frozen.
 
 It has its own copy of only what the run trains. Under LoRA that is nothing: it is the trained
 model's own weights, without the adapter.
@@ -22,8 +22,7 @@ from maxtext.jobs.setup import Setup
 from maxtext.models import params
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
-from maxtext.run.job import Frozen
-from maxtext.training.objectives.scoring import REFERENCE
+from maxtext.training.objectives.frozen import REFERENCE, Frozen
 
 CHECKSUM = f"{REFERENCE}_checksum"  # Of its own weights. The runner records it among the keys.
 _KEY = "reference_parameters_path"
@@ -54,7 +53,13 @@ class Reference:
 
     def frozen(self) -> Frozen:
         """Returns it as one of a job's frozen models."""
-        return Frozen(self.model, self._load_own, own_paths=self.own_paths)
+        return Frozen(
+            REFERENCE,
+            self.model,
+            self._load_own,
+            own_paths=self.own_paths,
+            recorded=self.recorded(),
+        )
 
     def recorded(self) -> dict[str, Any]:
         """Returns what a run must record, to have the same reference whenever it goes on."""

@@ -18,14 +18,13 @@ from maxtext.jobs.builders import answer_rows, batches, data, rollouts
 from maxtext.jobs.corpus import Corpus
 from maxtext.jobs.definition import JobDefinition
 from maxtext.jobs.prompt_corpus import Prompts
-from maxtext.jobs.reference import Reference
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
 from maxtext.run.config import RunConfig
-from maxtext.run.job import Frozen, Job
+from maxtext.run.job import Job
 from maxtext.training.objectives import policy
 from maxtext.training.objectives.base import Objective
-from maxtext.training.objectives.scoring import REFERENCE
+from maxtext.training.objectives.frozen import REFERENCE, Frozen
 
 _MEANS = {
     "sequence-mean-token-mean": "length",
@@ -44,13 +43,17 @@ class ReinforcementLearning(JobDefinition):
                 update={"gradient_accumulation_steps": c.batch_size // size}
             )
 
-    def frozen(self, setup: Setup, mesh: Mesh) -> dict[str, Frozen]:
-        has_kl = section(setup.config, GrpoSection).grpo_beta
-        return {REFERENCE: Reference(setup, mesh).frozen()} if has_kl else {}
+    def needs_reference(self, setup: Setup) -> bool:
+        return section(setup.config, GrpoSection).grpo_beta > 0
 
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
-        reference = frozen[REFERENCE].model if frozen else None
-        return policy.PolicyGradient(loss_config(setup.config), model, reference)
+        return policy.PolicyGradient(loss_config(setup.config), model, frozen.get(REFERENCE))
+
+    def make_job(self, setup: Setup, mesh: Mesh) -> Job:
+        job = super().make_job(setup, mesh)
+        if isinstance(job.objective, policy.PolicyGradient):
+            return job
+        return dataclasses.replace(job, objective=policy.CustomPolicyLoss(job.objective))
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:
         return Prompts(setup, split)
@@ -71,8 +74,21 @@ class ReinforcementLearning(JobDefinition):
             iterations=section(c, GrpoSection).num_iterations,
         )
 
+    def nominal_batch_size(self, c: Config, split: Split, devices: int) -> int:
+        """Returns the prompts of a step, or of a batch of the evaluation."""
+        return c.eval_batch_size if split == "eval" and c.eval_batch_size > 0 else c.batch_size
+
+    def smaller_microbatch(self, c: Config) -> str:
+        """A step counts prompts, whatever the devices, and accumulation splits them."""
+        accumulation = c.gradient_accumulation_steps
+        if not (parts := batches.least_divisor(c.batch_size // accumulation)):
+            return ""
+        if c.train_micro_batch_size > 0:
+            return f"train_micro_batch_size={c.train_micro_batch_size // parts}"
+        return f"gradient_accumulation_steps={parts * accumulation}"
+
     def loader(self, setup: Setup, split: Split, mesh: Mesh) -> PromptLoader:
-        size = batches.prompts_in_a_batch(setup.config, split)
+        size = self.nominal_batch_size(setup.config, split, mesh.size)
         rows, c = self.dataset(setup, split, size), setup.config
         layout = _layout(c, mesh)
         return PromptLoader(
@@ -106,10 +122,7 @@ class ReinforcementLearning(JobDefinition):
             log.warning(f"{asked} ask for more than the {total:,} prompts; num_epoch repeats them")
 
     def prepare_run(self, setup: Setup, job: Job, run: RunConfig) -> RunConfig:
-        keys = Reference(setup, job.mesh).recorded() if job.frozen else {}
-        return rollouts.with_rollouts(
-            setup, job, dataclasses.replace(run, keys={**run.keys, **keys})
-        )
+        return rollouts.with_rollouts(setup, job, run)
 
 
 def loss_config(c: Config) -> policy.PolicyConfig:

@@ -29,11 +29,11 @@ log = logging.getLogger(__name__)
 
 
 class Setup:
-    """A config, and the files that it names. Each is opened when it is first asked for.
+    """A run's keys, and the files that they name. Each file is opened when it is first asked for.
 
     Attributes:
-      config: with the keys that the weights decide, and with the vocabulary grown for the tags of
-        parallel_threads, if they need that. Its tokenizer's keys follow what has been opened.
+      config: Every key as an attribute, such as `setup.config.max_target_length`, with what the
+        loaded weights decide. Use `getattr` for a key with a dot in its name.
       may_download: the command will run the model, so what is on the hub may be fetched now.
       resumed_keys: those of the run that is being resumed; empty if there is none.
       resumed_origin: that run's, which says where its first weights were.
@@ -67,7 +67,7 @@ class Setup:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """The tokenizer. None if the config names none, as for data of token ids."""
+        """The tokenizer, or None if neither the keys nor the weights name one."""
         return self._opened_tokenizer.tokenizer
 
     @property

@@ -20,9 +20,8 @@ class SupervisedFineTuning(Pretraining):
         sizes.choose_sizes(setup)
 
     def describe(self, setup: Setup, job: Job) -> None:
-        examples = job.loader.rows
-        assert isinstance(examples, Examples)
-        briefing.describe_examples(setup.config, examples.summary())
+        if isinstance(rows := job.loader.rows, Examples):  # A custom job may have other rows.
+            briefing.describe_examples(setup.config, rows.summary())
         batch = f"{job.loader.batch_size:,} x {job.loader.length:,} tokens"
         briefing.describe_run(setup.config, job, batch)
 

@@ -11,11 +11,12 @@ from maxtext.configs import schema
 from maxtext.configs.schema import Config
 from maxtext.configs.teacher import teacher_config
 from maxtext.data.text.tokenizers import Tokenizer
+from maxtext.data.top_k import TEACHER
 from maxtext.errors import UserError
 from maxtext.jobs.builders.model import check_sharding, validated_model
 from maxtext.jobs.setup import Setup
 from maxtext.models.weights import Tree
-from maxtext.run.job import Frozen
+from maxtext.training.objectives.frozen import Frozen
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def build_teacher(student: Setup, mesh: Mesh) -> Teacher:
         with _blaming_teacher_overrides():
             return setup.load_parameters(model, mesh)
 
-    return Teacher(model, load, config)
+    return Teacher(TEACHER, model, load, config)
 
 
 def _other_tokenizer(teacher: Setup, student: Setup, students: Tokenizer) -> Tokenizer | None:

@@ -31,7 +31,7 @@ def train(invocation: Invocation) -> None:
             _warn_of_newer_weights(config.load_parameters_path, resumed.record)
         definition.choose_sizes(setup)
         job = definition.make_job(setup, mesh)
-        room.require_room_to_train(setup.config, job)
+        room.require_room_to_train(setup.config, job, definition.smaller_microbatch(setup.config))
         definition.describe(setup, job)
         runner.run(job, definition.prepare_run(setup, job, run_config(invocation, setup, job)))
 

@@ -26,9 +26,12 @@ class Names:
 
 @dataclasses.dataclass(frozen=True)
 class BlockConfig:
-    """One transformer block: a mixer of tokens, and then a feed-forward layer.
+    """One transformer block: two layers, each with a norm before it and a residual around it.
 
-    The default names are those of MaxText's Llama.
+    Attributes:
+      mixer: The `LayerConfig` of the layer in which tokens read each other, such as attention.
+      feed_forward: The `LayerConfig` of the layer after it, such as an MLP.
+      mixer_names: In the parameter tree. The defaults are those of MaxText's Llama.
     """
 
     mixer: MixerConfig

@@ -60,24 +60,20 @@ def soft_cap(logits: jax.Array, cap: float) -> jax.Array:
 
 
 class Forward(NamedTuple):
-    """All that a forward pass gives.
+    """The result of a forward pass.
 
     Attributes:
-      output: for each slot, the hidden state that predicts its target; and the head.
-      row_losses: the layers' auxiliary losses, each [B], summed over the layers.
-      features: the mixer's output, [B, T, E], of each layer that was asked for.
-      loads: how many of the batch's tokens chose each expert. Empty for a dense model.
+      output: What `token_logprobs` takes: the output layer, and in `output.hidden` the hidden state
+        that predicts each target, [rows, length, width].
+      row_losses: The layers' auxiliary losses by name, each [rows], summed over the layers.
+      features: The attention layer's output, [B, T, E], of each block that was asked for.
+      loads: How many of the batch's tokens chose each expert. It is empty for a dense model.
     """
 
     output: Output
     row_losses: RowLosses
     features: list[jax.Array]
     loads: stack.Loads
-
-
-def at_sources(x: jax.Array, batch: Batch) -> jax.Array:
-    """Returns, for each slot, the value of x [B, T, ...] at the token that predicts the slot."""
-    return x if batch.sources is None else jax.vmap(lambda row, at: row[at])(x, batch.sources)
 
 
 def real_tokens(batch: Batch) -> jax.Array:
@@ -189,7 +185,10 @@ class Model:
         dropout_keys: jax.Array | None = None,
         feature_layers: Sequence[int] = (),
     ) -> Forward:
-        """Runs the model on a batch. `dropout_keys` are uint32 [B]; None means no dropout."""
+        """Runs the model on a batch.
+
+        In an objective, pass `context.dropout_keys`. With None there is no dropout.
+        """
         config = self.config
         dropout = Dropout(dropout_keys if config.dropout_rate else None, config.dropout_rate)
         positions = constrain(batch.positions, "batch", "length")
@@ -205,7 +204,7 @@ class Model:
             feature_layers=feature_layers,
             pipelined_group=config.pipeline.group if config.pipeline else None,
         )
-        hidden = at_sources(self.finish(params, x, dropout), batch)
+        hidden = batch.at_sources(self.finish(params, x, dropout))
         hidden = constrain(hidden, "batch", "length", None)
         output = Output(hidden, self.head(params), config.head.tied, config.decoder.logit_cap)
         return Forward(output, row_losses, features, loads)

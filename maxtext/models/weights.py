@@ -30,19 +30,25 @@ class Role(enum.Enum):
     BIAS = enum.auto()
     ADAPTER = enum.auto()  # Either of LoRA's two matrices.
     SCALE = enum.auto()  # Of a matrix that QLoRA keeps quantised.
+    OTHER = enum.auto()  # Of a user's layer. Nothing adapts or quantises it.
 
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """Stands in an `nnx.Param` until real values are merged in.
+    """Declares a parameter of a layer, as in `nnx.Param(Weight((width,), ("embed",), mean=1.0))`.
+
+    A layer never makes arrays. The trainer creates or loads them already sharded, and puts them in
+    place of the declarations, so that `self.scale[...]` is an array when the layer is called.
 
     Attributes:
-      shape: of one layer's weight.
-      axes: a logical name for each dimension. `parallel/axes.py` maps them to the mesh.
-      role: what it is for.
+      shape: The shape, in one block.
+      axes: A logical name for each dimension, which decides how it is sharded. `"embed"` is the
+        model's width, and is split by FSDP. `"mlp"` and `"heads"` are split by tensor parallelism.
+        None is never split.
+      role: What it is for.
       inputs: how many leading dimensions a matmul contracts. The rest are its outputs.
-      mean: of the initial values.
-      std: of the initial values, which are normal.
+      mean: The mean of the initial values.
+      std: Their standard deviation. They are normal.
       truncated: cut that normal at two deviations, and scale it back to `std`.
       layers: if not 0, so many layers' weights are stacked at LAYER_AXIS.
       layer_axis: the logical name of that dimension.
@@ -53,7 +59,7 @@ class Weight:
 
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
-    role: Role
+    role: Role = Role.OTHER
     inputs: int = 0
     mean: float = 0.0
     std: float = 0.0

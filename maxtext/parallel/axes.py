@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from maxtext.parallel.mesh import AXES
+
 # Outside a pipeline's loop, its stages share the work as more shards of fsdp.
 ROWS = ("diloco", "data", "fsdp", "fsdp_transpose", "expert", "pipeline")
 # Weights are split over these, and gathered for use.
@@ -32,8 +34,15 @@ _TURNS: dict[str | None, int] = {"layers": -1, "embed": 1}
 Axes = Sequence[str | None]
 
 
+def is_our_mesh() -> bool:
+    """Returns whether the current mesh is a job's. A user's loop may have another, or none."""
+    return jax.sharding.get_abstract_mesh().axis_names == AXES
+
+
 def size(*mesh_axes: str) -> int:
-    """Returns the number of devices along these axes of the current mesh."""
+    """Returns the number of devices along these axes of the current mesh; 1 if it is not ours."""
+    if not is_our_mesh():
+        return 1
     shape = jax.sharding.get_abstract_mesh().shape
     return math.prod(shape[axis] for axis in mesh_axes)
 

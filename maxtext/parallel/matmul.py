@@ -12,6 +12,8 @@ from maxtext_kernels import cpu_matmul
 def on_single_cpu() -> bool:
     """Returns whether the current mesh is one CPU device, where our C++ matmul is used."""
     mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:  # As in a user's own loop.
+        return jax.default_backend() == "cpu" and jax.device_count() == 1
     return mesh.size == 1 and mesh.abstract_device.device_kind == "cpu"
 
 

@@ -1,6 +1,7 @@
 """Log lines and progress bars, on standard error."""
 
 import contextlib
+import contextvars
 import logging
 import sys
 import time
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator
 from absl import logging as absl_logging
 
 _PLAIN_PROGRESS_SECONDS = 10
+_OUR_LOGGERS = "maxtext", "maxtext_kernels"
+_leaders_level = contextvars.ContextVar("leaders_level", default=logging.INFO)
 log = logging.getLogger(__name__)
 
 
@@ -20,12 +23,15 @@ class _Stderr(logging.Handler):
 
 
 def start_logging(is_leader: bool) -> None:
-    """Logs our lines in MaxText's format, and keeps the libraries' to their errors."""
+    """Logs our lines in MaxText's format, and keeps the libraries' to their errors.
+
+    A logger of ours that the user's program has given a handler is left to that.
+    """
     handler = _Stderr()
     handler.setFormatter(absl_logging.PythonFormatter())
-    for name in "maxtext", "maxtext_kernels":
-        ours = logging.getLogger(name)
-        ours.handlers, ours.propagate = [handler], False
+    for ours in map(logging.getLogger, _OUR_LOGGERS):
+        if not ours.handlers:
+            ours.handlers, ours.propagate = [handler], False
     # Any host may have to give up a kernel, so any may warn of that.
     logging.getLogger("maxtext_kernels").setLevel(logging.WARNING)
     set_leader(is_leader)
@@ -34,7 +40,26 @@ def start_logging(is_leader: bool) -> None:
 
 def set_leader(is_leader: bool) -> None:
     """Says whether this is process 0. The others log only errors."""
-    logging.getLogger("maxtext").setLevel(logging.INFO if is_leader else logging.ERROR)
+    logging.getLogger("maxtext").setLevel(_leaders_level.get() if is_leader else logging.ERROR)
+
+
+@contextlib.contextmanager
+def logging_restored() -> Iterator[None]:
+    """Undoes `start_logging` at its end. Inside it, the user's level for "maxtext" holds."""
+    loggers = list(map(logging.getLogger, [*_OUR_LOGGERS, "absl", "datasets", "gguf"]))
+    before = [(own.handlers.copy(), own.propagate, own.level) for own in loggers]
+    verbosity, token = (
+        absl_logging.get_verbosity(),
+        _leaders_level.set(loggers[0].level or logging.INFO),
+    )
+    try:
+        yield
+    finally:
+        _leaders_level.reset(token)
+        absl_logging.set_verbosity(verbosity)
+        for own, (handlers, propagate, level) in zip(loggers, before, strict=True):
+            own.handlers, own.propagate = handlers, propagate
+            own.setLevel(level)
 
 
 def on_terminal() -> bool:

@@ -199,8 +199,10 @@ class RunConfig:
       compiler_options: for the training step and the evaluation's.
       step_file: holds the training step, compiled ahead of time.
       reuses_first_batch: every step trains on the data's first batch.
+      job_hooks: the job definition's, which run after each step's report, and before the rest.
       hooks: more hooks, which run after each step's report, evaluation and save.
       rollouts: makes them, for a job that trains on its own completions.
+      owns_process: false inside a user's program, which a second Ctrl-C must not kill.
     """
 
     name: str
@@ -214,5 +216,7 @@ class RunConfig:
     compiler_options: Options = dataclasses.field(default_factory=dict)
     step_file: StepFile | None = None
     reuses_first_batch: bool = False
+    job_hooks: Sequence[Hook] = ()
     hooks: Sequence[MakeHook] = ()
     rollouts: Callable[[RunContext], Rollouts] | None = None
+    owns_process: bool = True

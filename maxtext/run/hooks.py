@@ -25,6 +25,7 @@ def make_hooks(config: RunConfig, run: RunContext) -> list[Hook]:
     saving = config.checkpointing and Saving(config.checkpointing, config.folder, run)
     if saving:
         hooks.append(saving.early_hook())
+    hooks += config.job_hooks  # If one of these ends the run, it is still evaluated and saved.
     if config.evaluation:
         hooks.append(Evaluating(config.evaluation, config.compiler_options, run).hook())
     if config.profiling:
@@ -40,7 +41,7 @@ def _reporting(run: RunContext) -> Hook:
         is_last = done.is_last or done.stop_requested
         run.reporter.step(done.step, done.metrics, done.seconds, done.data_seconds, is_last)
 
-    return Hook(hook)
+    return Hook.on_metrics(hook)
 
 
 def _expert_load(config: RunConfig, run: RunContext) -> Hook:
@@ -54,14 +55,14 @@ def _expert_load(config: RunConfig, run: RunContext) -> Hook:
         if done.step % config.reports.log_period == 0:
             file.flush()
 
-    return Hook(hook)
+    return Hook.on_metrics(hook)
 
 
 def _profiling(config: ProfileConfig, folder: str, run: RunContext) -> Hook:
     traced = run.steps[config.skipped :][: config.steps]
     if not traced:  # Not refused: a run that resumes near its end must still finish.
         log.warning("skip_first_n_steps_for_profiler leaves no step to profile")
-        return Hook(lambda done: None)
+        return Hook.on_metrics(lambda done: None)
     runtime = config.cuda_runtime
     profiler = CudaProfiler(runtime, traced) if runtime else Profiler(folder, traced)
     run.cleanup.callback(profiler.close)

@@ -9,36 +9,16 @@ from jax.sharding import Mesh
 
 from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
-from maxtext.models import params as trees
 from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.training import state
 from maxtext.training.objectives.base import Objective
+from maxtext.training.objectives.frozen import Frozen
 from maxtext.training.state import State
 from maxtext.training.step import Metrics, StepConfig, make_step
 
 # (step, state, metrics) -> (state, metrics). It may consume the state.
 AfterStep = Callable[[int, State, Metrics], tuple[State, Metrics]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Frozen:
-    """A model that the objective runs and does not train, such as a teacher.
-
-    Attributes:
-      model: what is run.
-      load: returns its own parameters.
-      own_paths: of those; None for all. The others are weights that the trained model freezes.
-    """
-
-    model: Model
-    load: Callable[[], Tree]
-    own_paths: frozenset[str] | None = dataclasses.field(default=None, kw_only=True)
-
-    def abstract_params(self, mesh: Mesh) -> Tree:
-        """Returns the shapes and shardings of its own parameters."""
-        whole = self.model.abstract_params(mesh)
-        return whole if self.own_paths is None else trees.select(whole, self.own_paths)
 
 
 @dataclasses.dataclass(frozen=True)

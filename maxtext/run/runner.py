@@ -52,8 +52,10 @@ def run(job: Job, config: RunConfig) -> None:
 def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     loader, abstract = job.loader, job.abstract_state()
     frozen = {name: own.load() for name, own in job.frozen.items()}
-    # Other weights at a frozen model's path must not change a resumed run unseen.
-    keys = dict(config.keys) | {f"{name}_checksum": checksum(x) for name, x in frozen.items()}
+    keys = dict(config.keys)
+    for name, own in job.frozen.items():
+        # Other weights at a frozen model's path must not change a resumed run unseen.
+        keys |= {**own.recorded, f"{name}_checksum": checksum(frozen[name])}
     start = resume.find_start(job, config, abstract, Record(keys, 0, loader.batch_size, data))
     target = Target(config.evaluation.target_loss if config.evaluation else 0)
     if start.record and target.was_reached_in(start.record, start.step - 1):
@@ -76,7 +78,8 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
         position = _position_after(step, loader, config, start)
         return not (config.reuses_first_batch or loader.batches_left(position))
 
-    signals = StopSignals(config.checkpointing.period_seconds if config.checkpointing else 0)
+    save_seconds = config.checkpointing.period_seconds if config.checkpointing else 0
+    signals = StopSignals(save_seconds, config.owns_process)
     # The handlers outlast `cleanup`, so that a second signal cannot cut the last save short.
     with ExitStack() as handlers, outputs.open_reporter(job, config, steps) as reporter:
         with ExitStack() as cleanup:

@@ -44,7 +44,7 @@ class Saving:
 
     def early_hook(self) -> Hook:
         """Returns a hook to precede the evaluation's, so that a step is saved if that fails."""
-        return Hook(lambda done: setattr(self, "_unsaved", done))
+        return Hook.on_metrics(lambda done: setattr(self, "_unsaved", done))
 
     def _is_periodic(self, step: int) -> bool:
         return step % self._config.period == 0 and (step > 0 or self._config.on_start)

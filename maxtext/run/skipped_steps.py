@@ -23,7 +23,7 @@ def logging_hook() -> Hook:
                 f"its gradient norm ({done.metrics['grad_norm']:.3f}) is a spike"
             )
 
-    return Hook(hook)
+    return Hook.on_metrics(hook)
 
 
 def stored_interval(shapes: Mapping[str, tuple[int, ...]]) -> int:

@@ -87,10 +87,18 @@ def connect(timeout_seconds: int, stall_seconds: int, facts: dict[str, str], alo
     import jax
 
     global _watchdog
-    here, address = (Place(), "") if alone else locate(timeout_seconds)
+    # JAX connects only once. After an earlier call from Python, its own heartbeats keep watch.
+    is_settled = alone or jax.distributed.is_initialized()
+    here, address = (Place(), "") if is_settled else locate(timeout_seconds)
     if here.count == 1:
         _watchdog = Watchdog(0, {}, max(0, stall_seconds))
         return
+    if _compat.has_started_backend():
+        raise UserError(
+            f"these {here.count} processes cannot connect, as JAX has already started in this one. "
+            "Make no arrays and ask for no devices before the job starts, or call "
+            "jax.distributed.initialize() first"
+        )
     host = address.rpartition(":")[0]
     try:
         connections = meet(here, address, timeout_seconds, facts)
@@ -135,7 +143,8 @@ def supervised(alone: bool = False) -> Iterator[None]:
     With `alone`, it is the only process, whatever the environment says.
     """
     global _watchdog, _is_alone
-    _is_alone = alone
+    outer = _watchdog, _is_alone  # A hook of a run may itself call the Python API.
+    _watchdog, _is_alone = None, alone
     try:
         yield
     except BaseException as error:
@@ -145,7 +154,7 @@ def supervised(alone: bool = False) -> Iterator[None]:
     finally:
         if _watchdog:
             _watchdog.finish()
-        _watchdog, _is_alone = None, False
+        _watchdog, _is_alone = outer
 
 
 def heartbeat(doing: str) -> None:

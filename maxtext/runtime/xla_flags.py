@@ -114,6 +114,31 @@ def set_defaults(*, deterministic: bool = False, topology: str = "") -> list[str
     return added
 
 
+def check_started_backend(deterministic: bool) -> None:
+    """Says what is lost if a user's program has started JAX before `set_defaults` could run.
+
+    Raises:
+      UserError: if a GPU is to be `deterministic`, and its flags lack that.
+    """
+    import jax
+
+    if not _compat.has_started_backend() or (platform := jax.default_backend()) == "cpu":
+        return
+    variable = "XLA_FLAGS" if platform == "gpu" else "LIBTPU_INIT_ARGS"
+    given = _users_flags(variable)
+    missing = [flag for flag, *_ in _GPU_DETERMINISM if flag not in given]
+    if platform == "gpu" and deterministic and missing:
+        raise UserError(
+            "deterministic=True cannot act, as JAX has already started in this process. Give that "
+            f"key before anything else uses JAX, or add {' '.join(missing)} to XLA_FLAGS"
+        )
+    if jax.device_count() > 1 and not given:
+        log.warning(
+            "JAX has already started, so the compiler flags that overlap communication with "
+            "compute were not added. Start the job before anything else uses JAX"
+        )
+
+
 def require_same_everywhere(added: list[str]) -> None:
     """Raises UserError unless every process has added the same flags. All must call it.
 

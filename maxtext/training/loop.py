@@ -17,7 +17,8 @@ import numpy as np
 
 from maxtext.data.batch import Batch
 from maxtext.errors import RunError
-from maxtext.training.state import State
+from maxtext.models.weights import Tree
+from maxtext.training.state import State, model_params
 from maxtext.training.step import Metrics
 from maxtext.training.stop_signals import StopSignals
 
@@ -26,36 +27,62 @@ TrainStep = Callable[[State, Batch], tuple[State, Metrics]]
 
 @dataclasses.dataclass(frozen=True)
 class CompletedStep:
-    """What a hook is told after each step."""
+    """What a hook is told after each step.
+
+    Attributes:
+      step: The number of the step, from 0.
+      state: The state after the step. It is whole after the last step, with `must_save`, and where
+        a hook has asked for it. Otherwise the next step may have consumed it already.
+      metrics: The step's scalars: `loss`, `raw_grad_norm`, `param_norm`, `current_learning_rate`,
+        and the means of the objective's own metrics.
+      tables: The metrics that are not scalars.
+      seconds: The time of the step, with `data_seconds` and without the time of any hook.
+      data_seconds: How long this process's devices stood idle until the batch came.
+      is_last: Whether the run ends after this step.
+      must_save: A signal has come, or checkpoint_period_seconds have passed.
+      stop_requested: A signal has come, so a hook should start nothing slow.
+    """
 
     step: int
-    # After the step. It is whole after the last step, with `must_save`, and where a hook has asked
-    # for it. Otherwise the next step may have consumed it already.
     state: State
     metrics: dict[str, float]
-    tables: dict[str, np.ndarray]  # The metrics that are not scalars.
-    seconds: float  # With `data_seconds`, and without the time of any hook.
-    data_seconds: float  # For which this process's devices stood idle until the batch came.
+    tables: dict[str, np.ndarray]
+    seconds: float
+    data_seconds: float
     is_last: bool
-    must_save: bool  # A signal has come, or checkpoint_period_seconds have passed.
-    stop_requested: bool  # A signal has come, so a hook should start nothing slow.
+    must_save: bool
+    stop_requested: bool
+
+    @property
+    def params(self) -> Tree:
+        """The model's parameters after the step, as nested dicts of sharded arrays.
+
+        The next step overwrites them, so copy any that you keep, as with `jax.device_get`.
+        """
+        return model_params(self.state)
 
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
-    """Something that is done after each step.
+    """A function that is called after each training step, in every process.
 
     Attributes:
-      after_step: does it. It may return True, in every process at once and after a step whose state
-        it asked for, to end the run. The hooks after it are then told that the step is the last.
-      needs_state: whether it needs the state, or idle devices, after this step. It must give the
-        same answer in every process.
-      before_first_step: is shown the state that a start begins with. The loop's caller calls it.
+      after_step: The function. It is given a `CompletedStep`. It may return True, in every process
+        at once, to make this step the run's last.
+      needs_state: Says for a step's number whether the function will read the parameters or end the
+        run. By default it always may. Where it says False, a GPU or TPU starts the next step
+        without waiting for the function. It must give the same answer in every process.
+      before_first_step: Is shown the state that the run starts or resumes with.
     """
 
     after_step: Callable[[CompletedStep], bool | None]
-    needs_state: Callable[[int], bool] = lambda step: False
+    needs_state: Callable[[int], bool] = lambda step: True
     before_first_step: Callable[[State], None] = lambda state: None
+
+    @classmethod
+    def on_metrics(cls, after_step: Callable[[CompletedStep], None]) -> "Hook":
+        """Returns a hook that never holds up the next step, as it reads only the metrics."""
+        return cls(after_step, needs_state=lambda step: False)
 
 
 def train(

@@ -23,8 +23,13 @@ def _stopping_signals() -> list[signal.Signals]:
 class StopSignals:
     """Catches SIGTERM, SIGINT and SIGHUP. The processes poll each other about once a second."""
 
-    def __init__(self, save_seconds: float) -> None:
-        """A save is due every `save_seconds`; with 0, never."""
+    def __init__(self, save_seconds: float, owns_process: bool = True) -> None:
+        """A save is due every `save_seconds`; with 0, never.
+
+        A second Ctrl-C does not wait for the step. It kills the process, or without `owns_process`
+        raises KeyboardInterrupt.
+        """
+        self._on_second_ctrl_c: Any = signal.SIG_DFL if owns_process else signal.default_int_handler
         self._save_seconds, self._saved_at = save_seconds, time.monotonic()
         self._signal = self._steps_until_poll = 0
         self._steps_are_long = True
@@ -73,5 +78,5 @@ class StopSignals:
 
     def _handle(self, number: int, frame: Any) -> None:
         self._signal = self._signal or number
-        if number == signal.SIGINT:  # A second Ctrl-C does not wait.
-            signal.signal(number, signal.SIG_DFL)
+        if number == signal.SIGINT:
+            signal.signal(number, self._on_second_ctrl_c)

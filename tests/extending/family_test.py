@@ -124,9 +124,7 @@ TOY = "decoder_block=toy", "base_num_decoder_layers=5", "checkpoint_period=1"
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(families, "_registered", {})  # Other files must not see the family.
-        families.register("toy", Family(decoder, ToyFormat()))
+    with families.added({"toy": Family(decoder, ToyFormat())}):
         yield helpers.Run(tmp_path_factory.mktemp("toy")).train(*TOY)
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from maxtext.data import answers
 from maxtext.data.answers import AnswerLayout, Scored
+from maxtext.data.batch import LENGTHS, SLOTS
 from maxtext.models.model import Output
 from maxtext.training.losses.logprobs import token_logprobs
 from tests import helpers
@@ -40,10 +41,10 @@ def test_each_token_of_an_answer_is_predicted_from_just_its_own_path(groups, sha
     assert batch.tokens.shape[1] <= layout.longest
     for number, ((prompt, own), (row, first)) in enumerate(zip(groups, places, strict=True)):
         for at, answer in enumerate(own, first):
-            assert extras[answers.LENGTHS][row, at] == len(answer)
+            assert extras[LENGTHS][row, at] == len(answer)
             assert extras["number"][row, at] == number
             assert extras["ids"][row, at, : len(answer)].tolist() == answer
-            for count, slot in enumerate(extras[answers.SLOTS][row, at, : len(answer)]):
+            for count, slot in enumerate(extras[SLOTS][row, at, : len(answer)]):
                 assert (batch.targets[row, slot], batch.weights[row, slot]) == (answer[count], 1)
                 source = batch.sources[row, slot]
                 assert path_to(batch, row, source) == prompt + answer[:count]

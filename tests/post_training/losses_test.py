@@ -13,6 +13,7 @@ from maxtext.jobs import dpo, rl
 from maxtext.models import params
 from maxtext.training.objectives import policy, scoring
 from maxtext.training.objectives.base import StepContext
+from maxtext.training.objectives.frozen import Frozen
 from maxtext.training.objectives.preference import Preference
 from maxtext.training.rl.advantages import Shaping
 from maxtext.training.rl.experience import Episode
@@ -48,7 +49,7 @@ def check(objective, batch, case):
     """Compares the loss and the gradient, and returns the metrics as a step would report them."""
 
     def mean_loss(trained, frozen):
-        sums = objective(trained, batch, StepContext(frozen={scoring.REFERENCE: frozen}))
+        sums = objective(trained, batch, StepContext(frozen={"reference": frozen}))
         return sums.loss / sums.weight, sums
 
     with_gradient = jax.jit(jax.value_and_grad(mean_loss, has_aux=True))
@@ -60,10 +61,14 @@ def check(objective, batch, case):
     return metrics | objective.step_metrics(metrics | {"total_weights": float(sums.weight)})
 
 
+def reference(model):
+    return Frozen("reference", model, dict)
+
+
 def preference(*keys):
     config, model = dpo.loss_config(loader.load(keys).config), loaded(POLICY)[0]
     layout = AnswerLayout(2, 3, config.answers_in_a_pair, 16, 32, 64, 4, config.numbers)
-    return Preference(config, model, model), layout.pack(config.groups(PAIRS)).batch
+    return Preference(config, model, reference(model)), layout.pack(config.groups(PAIRS)).batch
 
 
 @pytest.mark.parametrize(
@@ -143,7 +148,9 @@ def test_a_policy_loss(case):
     if case["old"] == "reference":
         batch.extras[policy.OLD] = logprobs_of(REFERENCE, case["temperature"])
     metrics = check(
-        policy.PolicyGradient(config, model, model if case["beta"] else None), batch, case
+        policy.PolicyGradient(config, model, reference(model) if case["beta"] else None),
+        batch,
+        case,
     )
     if case["beta"]:
         assert_close(metrics["kl"], case["metrics"]["kl"])

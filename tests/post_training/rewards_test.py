@@ -11,7 +11,7 @@ from maxtext.configs import loader
 from maxtext.data.datasets.prompts import Prompt
 from maxtext.errors import UserError
 from maxtext.inference.requests import Answer, Request
-from maxtext.io.user_code import UserFile
+from maxtext.io import user_code
 from maxtext.training.rl.advantages import Shaping
 from maxtext.training.rl.built_in import BuiltInRewards
 from maxtext.training.rl.rewards import Completion, RewardFunction, Rewards
@@ -103,7 +103,7 @@ def test_rewards_are_weighted_and_none_does_not_count():
 )
 def test_a_fault_names_the_function_and_the_row(body, message, tmp_path):
     (path := tmp_path / "rewards.py").write_text(f"def mine(n):\n    {body}\n")
-    function = UserFile("key", str(path)).function("mine")
+    function = user_code.load("key", str(path)).function("mine")
     with pytest.raises(UserError, match=f"^the reward function mine {message}"):
         score([completion("a", line=7, n=1), completion("b", line=8, n=0)], function)
 
@@ -111,12 +111,12 @@ def test_a_fault_names_the_function_and_the_row(body, message, tmp_path):
 def test_a_file_that_cannot_be_used_is_named(tmp_path):
     (path := tmp_path / "rewards.py").write_text("import os\ndef mine(): pass\n")
     with pytest.raises(UserError, match=r"has no function 'min', only mine$"):
-        UserFile("key", str(path)).function("min")
+        user_code.load("key", str(path)).function("min")
     with pytest.raises(UserError, match="key: there is no file"):
-        UserFile("key", f"{path}x")
+        user_code.load("key", f"{path}x")
     path.write_text("def mine(:\n")
     with pytest.raises(UserError, match=r"key: running .* raised SyntaxError.*line 1"):
-        UserFile("key", str(path))
+        user_code.load("key", str(path))
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ from maxtext.data.top_k import TopK
 from maxtext.jobs.distill import KnowledgeDistillation
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Output
-from maxtext.run.job import Frozen
 from maxtext.training.losses import divergence, tile_size
 from maxtext.training.losses.divergence import Blend
 from maxtext.training.objectives.base import StepContext
+from maxtext.training.objectives.frozen import Frozen
 from tests import helpers
 
 VOCAB, RNG = 212, np.random.default_rng(0)
@@ -130,7 +130,7 @@ def test_the_feature_loss_on_a_tree_and_the_schedules(keys):
         model = helpers.model(*keys.split())
         params, frozen = (model.initial_params(seed, mesh) for seed in (0, 1))
         objective = KnowledgeDistillation().objective(
-            Setup(config), model, {"teacher": Frozen(model, dict)}
+            Setup(config), model, {"teacher": Frozen("teacher", model, dict)}
         )
 
         def ours(params):

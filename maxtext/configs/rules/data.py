@@ -55,6 +55,7 @@ def unnamed(c: Config, split: Split) -> Iterator[str]:
         yield (
             f"no data is set: dataset_type={c.dataset_type} needs {key}. To train on a file of "
             f"your own, start from `{start}`"
+            + (". If custom_job has the data, set dataset_type=custom" if c.custom_job else "")
         )
 
 

@@ -19,17 +19,23 @@ def _batch_key(c: Config, split: Split) -> str:
 
 def nominal_batch_size(c: Config, split: Split, devices: int) -> int:
     """Returns the rows of one step on so many devices, whether or not a mesh could take them."""
-    if c.use_grpo:
-        return prompts_in_a_batch(c, split)
     rows = max(1, int(getattr(c, _batch_key(c, split)) * devices + 1e-9))
     if split == "eval":
         return rows
     return c.global_batch_size or rows * c.gradient_accumulation_steps
 
 
-def prompts_in_a_batch(c: Config, split: Split) -> int:
-    """Returns the prompts of a step of RL, or of a batch of its evaluation."""
-    return c.eval_batch_size if split == "eval" and c.eval_batch_size > 0 else c.batch_size
+def least_divisor(count: int) -> int:
+    """Returns the fewest equal parts, but for one, that a count can be cut into; 0 if none."""
+    return next((parts for parts in range(2, count + 1) if count % parts == 0), 0)
+
+
+def split_microbatch(c: Config, parts: int) -> str:
+    """Returns the keys that cut each microbatch into parts, and keep the rows of a step."""
+    keys = f"per_device_batch_size={c.per_device_batch_size / parts:g}"
+    if c.global_batch_size:  # The accumulation follows from it.
+        return keys
+    return f"{keys} gradient_accumulation_steps={parts * c.gradient_accumulation_steps}"
 
 
 def batch_size(c: Config, split: Split, mesh: Mesh) -> int:

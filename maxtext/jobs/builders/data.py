@@ -29,6 +29,11 @@ def find_sources(c: Config, split: Split) -> list[sources.Source]:
     refuse(rules.unnamed(c, split))
     if c.dataset_type == "synthetic":
         raise UserError("dataset_type=synthetic has no documents to prepare or inspect")
+    if c.dataset_type == "custom":
+        raise UserError(
+            "dataset_type=custom names no files: only a run reads it, through the method `dataset` "
+            "of its custom_job. Name files with dataset_type=files, and train_files or eval_files"
+        )
     if c.dataset_type == "tfds":
         if split == "train":
             return sources.from_tfds(c.dataset_path, c.dataset_name, c.train_split)

@@ -70,7 +70,7 @@ def hooks(job: Job) -> list[MakeHook]:
         if is_early and (lacking := _lacking(job.outer, done.step + 1)):
             log.warning(f"The run ends after {done.step + 1} steps, and {lacking}")
 
-    return [lambda run: Hook(warn)]
+    return [lambda run: Hook.on_metrics(warn)]
 
 
 def describe(outer: DilocoConfig, replicas: int) -> str:

@@ -249,7 +249,7 @@ def sampling_hooks(setup: Setup) -> list[MakeHook]:
                 engine = work.engine(decoder, weights, capacity, run.origin)
                 work.log_summary(engine, work.print_answers(engine))
 
-        return Hook(hook)
+        return Hook.on_metrics(hook)
 
     return [make_hook]
 

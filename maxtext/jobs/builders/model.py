@@ -213,7 +213,7 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
     shards, excess = mesh.size // math.prod(mesh.shape[axis] for axis in COPIES), {}
     # These are small, and often have no dimension that could be split.
     roles = Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE, Role.SCALE, Role.FILTER
-    small = params.with_role(model.weights, *roles)
+    small = params.with_role(model.weights, *roles, Role.OTHER)
     for path, leaf in params.flatten(model.abstract_params(mesh)).items():
         held = leaf.sharding.shard_shape(leaf.shape)
         described = f"{path} {list(leaf.shape)}: {leaf.sharding.spec}, {list(held)} on a device"

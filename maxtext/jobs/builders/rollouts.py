@@ -19,7 +19,7 @@ from maxtext.errors import UserError
 from maxtext.inference.decoder import Decoder
 from maxtext.inference.requests import Request
 from maxtext.inference.sampling import Sampler
-from maxtext.io.user_code import UserFile
+from maxtext.io import user_code
 from maxtext.jobs.builders import cache_room, generation
 from maxtext.jobs.setup import Setup
 from maxtext.reporting import completions, trackers
@@ -27,7 +27,6 @@ from maxtext.reporting.background import Background
 from maxtext.run.config import MakeHook, RunConfig, RunContext
 from maxtext.run.job import Job
 from maxtext.training.loop import CompletedStep, Hook
-from maxtext.training.objectives.policy import PolicyGradient
 from maxtext.training.rl.advantages import Shaping
 from maxtext.training.rl.built_in import BuiltInRewards
 from maxtext.training.rl.drawing import Drawer
@@ -58,14 +57,13 @@ def completion_limit(c: Config) -> int:
 def with_rollouts(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
     """Returns the run's config with its rollouts. It runs and checks the user's rewards."""
     c, grpo = setup.config, section(setup.config, GrpoSection)
-    objective, loader = job.objective, job.loader
-    assert isinstance(objective, PolicyGradient) and isinstance(loader, PromptLoader)
+    loader = job.loader
+    assert isinstance(loader, PromptLoader)
     generation.check_stops(c, setup.tokenizer)
     if grpo.latency_reward and not c.parallel_threads:
         raise UserError("rl.latency_reward needs a model with threads; set parallel_threads=True")
-    file = (
-        UserFile("reward_functions_path", c.reward_functions_path) if c.reward_functions else None
-    )
+    path = c.reward_functions_path
+    file = user_code.load("reward_functions_path", path) if c.reward_functions else None
     built_in = BuiltInRewards(
         **{x.name: getattr(c, x.name) for x in dataclasses.fields(BuiltInRewards)}
     )
@@ -97,7 +95,8 @@ def with_rollouts(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
         context.cleanup.callback(rewards.event_loop.close)
         held_out = HeldOut(evaluating(context.origin), solved) if evaluating else None
         return GroupRollouts(
-            objective,
+            job.model,
+            c.decode_sampling_temperature,
             loader,
             drawer(context.origin),
             held_out,
@@ -117,7 +116,7 @@ def with_rollouts(setup: Setup, job: Job, run: RunConfig) -> RunConfig:
     return dataclasses.replace(run, keys=keys, evaluation=evaluation, hooks=hooks, rollouts=make)
 
 
-def _functions(c: Config, file: UserFile) -> list[RewardFunction]:
+def _functions(c: Config, file: user_code.UserCode) -> list[RewardFunction]:
     names = reward_names(c)
     weights = c.reward_weights or [1.0] * len(names)
     return list(map(RewardFunction, names, map(file.function, names), weights))
@@ -182,7 +181,7 @@ def _drawer(
 def _keeping_samples(config: RunConfig, run: RunContext) -> Hook:
     """Returns the hook that adds a step's first group to the run's file, once in a log_period."""
     if jax.process_index():
-        return Hook(lambda done: None)
+        return Hook.on_metrics(lambda done: None)
     path, rollouts = f"{config.folder}/{completions.FILE}", run.rollouts
     assert isinstance(rollouts, GroupRollouts)
     file = Background(path, lambda: trackers.JsonLines(path, config.name, in_pieces=True))
@@ -194,4 +193,4 @@ def _keeping_samples(config: RunConfig, run: RunContext) -> Hook:
             file.write(done.step, rollouts.sample)
             file.flush()
 
-    return Hook(hook)
+    return Hook.on_metrics(hook)

@@ -27,8 +27,11 @@ _SIZES_OF_A_MODEL = (
 log = logging.getLogger(__name__)
 
 
-def require_room_to_train(c: Config, job: Job) -> None:
-    """Raises UserError if a step cannot fit, and warns if it is not expected to."""
+def require_room_to_train(c: Config, job: Job, smaller_microbatch: str) -> None:
+    """Raises UserError if a step cannot fit, and warns if it is not expected to.
+
+    `smaller_microbatch` has the job's keys for that remedy, or is empty.
+    """
     rows_key = "global_batch_size" if c.global_batch_size else "gradient_accumulation_steps"
     batch = job.loader.batch_rows * job.loader.length * _BYTES_OF_A_SLOT / job.mesh.size
     keys = "per_device_batch_size", rows_key, "max_target_length"
@@ -37,14 +40,15 @@ def require_room_to_train(c: Config, job: Job) -> None:
     if limit and needs.least > limit:
         raise UserError(
             f"a step would take at least {needs.least / GIB:,.1f} GiB of each device, which has "
-            f"{limit / GIB:,.1f} GiB ({needs.parts()}). Try {_remedies(c, needs, limit)}"
+            f"{limit / GIB:,.1f} GiB ({needs.parts()}). Try "
+            + _remedies(c, needs, limit, smaller_microbatch)
         )
     if data_keys.evaluates(c):
         require_room_to_run(c, job.mesh, "eval_per_device_batch_size")
     if limit and needs.expected > limit:
         log.warning(
             f"A step may not fit: it takes {describe(c, job)}. If it does not, try "
-            f"{_remedies(c, needs, limit)}"
+            + _remedies(c, needs, limit, smaller_microbatch)
         )
 
 
@@ -55,10 +59,10 @@ def describe(c: Config, job: Job) -> str:
     return f"about {needs.expected / GIB:,.1f} GiB on each device{of_limit} ({needs.parts()})"
 
 
-def _remedies(c: Config, needs: Memory, limit: int) -> str:
+def _remedies(c: Config, needs: Memory, limit: int, smaller_microbatch: str) -> str:
     """Returns the keys that would save memory, those for the larger part first."""
     state = needs.weights + needs.optimizer + needs.gradients
-    for_state, for_rows = list(_smaller_state(c)), list(_fewer_activations(c))
+    for_state, for_rows = list(_smaller_state(c)), list(_fewer_activations(c, smaller_microbatch))
     if state > limit and state > needs.kept:
         remedies = for_state  # No change to the rows would be enough.
     else:
@@ -77,14 +81,11 @@ def _smaller_state(c: Config) -> Iterator[str]:
         yield "weight_dtype=bfloat16, which halves the weights"
 
 
-def _fewer_activations(c: Config) -> Iterator[str]:
+def _fewer_activations(c: Config, smaller_microbatch: str) -> Iterator[str]:
     if c.remat_policy != "full":
         yield "remat_policy=full"
-    if c.use_grpo:
-        yield f"fewer prompts at once than {_values(c, 'batch_size')}, by train_micro_batch_size"
-    elif c.per_device_batch_size > 1:
-        rows = _values(c, "per_device_batch_size")
-        yield f"fewer rows than {rows}, with more gradient_accumulation_steps"
+    if smaller_microbatch:
+        yield f"smaller microbatches, such as {smaller_microbatch}"
     yield f"shorter rows than {_values(c, 'max_target_length')}"
 
 

@@ -86,7 +86,9 @@ def run_config(invocation: Invocation, setup: Setup, job: Job) -> RunConfig:
         compiler_options=compiler_options.accepted(c.compile_xla_flags, job.mesh),
         step_file=step_file.read(storage.absolute(compiled)) if compiled else None,
         reuses_first_batch=c.reuse_example_batch,
+        job_hooks=invocation.job.hooks(setup),
         hooks=[*diloco.hooks(job), *generation.sampling_hooks(setup)],
+        owns_process=invocation.owns_process,
     )
 
 

@@ -39,7 +39,11 @@ def given_steps(c: Config) -> int:
 
 def optimizer(c: Config, model: Model, schedule: optax.Schedule) -> optax.GradientTransformation:
     """Returns the optimizer that opt_type names, with this learning rate."""
-    chosen = _OPTIMIZERS[c.opt_type](c, model, schedule)
+    return _OPTIMIZERS[c.opt_type](c, model, schedule)
+
+
+def with_options(c: Config, chosen: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Returns any optimizer with what skip_step_on_spikes and trainable_parameters_mask add."""
     if c.skip_step_on_spikes:
         chosen = spikes.skipping_spikes(chosen, c.skip_step_interval, c.skip_step_scaling_factor)
     return masked.nested(chosen) if c.trainable_parameters_mask else chosen

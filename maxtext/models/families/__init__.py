@@ -3,29 +3,40 @@
 A family's file is imported when it is asked for, so listing the names does not load JAX.
 """
 
+import contextlib
+import contextvars
 import importlib
 import pkgutil
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from maxtext.models.family import Family
 
-_registered: dict[str, "Family"] = {}
+_added = contextvars.ContextVar[Mapping[str, "Family"]]("added")
 
 
-def register(name: str, family: "Family") -> None:
-    """Makes a family that is defined outside this package available as `decoder_block=name`."""
-    if name in names():
-        raise ValueError(f"there is a family named {name!r} already")
-    _registered[name] = family
+@contextlib.contextmanager
+def added(more: Mapping[str, "Family"]) -> Iterator[None]:
+    """Makes a user's families known by name inside the context, and to no other run."""
+    token = _added.set(more)
+    try:
+        yield
+    finally:
+        _added.reset(token)
+
+
+def packaged() -> list[str]:
+    """Returns the names of the families in this package."""
+    files = (module.name for module in pkgutil.iter_modules(__path__))
+    return sorted(name for name in files if not name.startswith("_"))
 
 
 def names() -> list[str]:
     """Returns the name of every family."""
-    files = (module.name for module in pkgutil.iter_modules(__path__))
-    return [*sorted(name for name in files if not name.startswith("_")), *_registered]
+    return [*packaged(), *_added.get({})]
 
 
 def get(name: str) -> "Family":
     """Returns the family with one of those names."""
-    return _registered.get(name) or importlib.import_module(f"{__name__}.{name}").FAMILY
+    return _added.get({}).get(name) or importlib.import_module(f"{__name__}.{name}").FAMILY

@@ -32,7 +32,7 @@ class Load(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LayerOptions:
-    """How this run computes its layers, whatever their architecture."""
+    """How this run computes its layers, as with LoRA or quantisation. Pass it on to `Dense`."""
 
     quantization: str = ""  # "", "int8" or "fp8"
     lora_rank: int = 0  # 0: no adapters.
@@ -52,9 +52,9 @@ class Context:
     """What a layer may know about the batch.
 
     Attributes:
-      positions: [B, T], each token's depth in its tree.
-      mask: [B, T], as in `Batch`. None when decoding.
-      is_real: bool [B, T], false for padding.
+      positions: Each token's position in its own sequence, [rows, length].
+      mask: As in `Batch`. A layer that mixes tokens must obey it. It is None when generating.
+      is_real: False for padding, [rows, length].
       dropout: with the keys of this block.
       place: when decoding, where in the cache these tokens go. A `Chunk` is [1, T], and a `Step`
         is [R, 1].
@@ -93,7 +93,7 @@ class Mixer(Layer, Protocol):
 
 
 class LayerConfig(abc.ABC):
-    """Describes a layer. Subclasses are frozen dataclasses, as JAX and Flax hash them."""
+    """Describes a layer of a block, and builds it. A subclass must be a frozen dataclass."""
 
     @property
     def routed_experts(self) -> int:
@@ -102,11 +102,20 @@ class LayerConfig(abc.ABC):
 
     @abc.abstractmethod
     def build(self, width: int, options: LayerOptions) -> Layer:
-        """Returns the layer, for a model of this width."""
+        """Returns the layer, an `nnx.Module`, for a model of this width.
+
+        Its parameters must be `Dense` layers, or `nnx.Param`s of `Weight`s. It is called as
+        `layer(x, context)`, with x of shape [rows, length, width] and a `Context`. It returns its
+        output, of the same shape, and a dict of auxiliary losses, which is usually empty. Each of
+        those has one value for each row, and is added to the loss.
+        """
 
     @abc.abstractmethod
     def multiply_adds(self, width: int, length: int) -> float:
-        """Returns the forward multiply-adds for one token, in a causal row of this length."""
+        """Returns the forward pass's multiply-adds for one token, from which the MFU follows.
+
+        `length` is that of a row, for a layer whose work depends on it.
+        """
 
 
 class MixerConfig(LayerConfig):

@@ -24,7 +24,18 @@ QUANTIZED = {"int8": (jnp.int8, jnp.int8), "fp8": (jnp.float8_e4m3fn, jnp.float8
 
 
 class Dense(nnx.Module):
-    """Maps [..., *inputs] to [..., *outputs]. Initial values have variance gain^2 / fan-in."""
+    """A linear layer, as in `Dense({"embed": width}, {"mlp": 4 * width}, options)`.
+
+    Use it in place of `nnx.Linear` in a layer of your own. It is sharded, and it has LoRA,
+    quantisation and the fast CPU kernels. It maps [..., *inputs] to [..., *outputs].
+
+    Args:
+      inputs: The size of each input dimension, by its logical name. `Weight` lists the names.
+      outputs: The same for the output dimensions.
+      options: What `LayerConfig.build` was given.
+      bias: Whether to add a bias, which starts at zero.
+      gain: The kernel's initial values have the variance gain^2 / fan-in.
+    """
 
     def __init__(
         self,

@@ -160,13 +160,16 @@ def _run(
 ) -> tuple[Values, Output | None]:
     """Returns the values and, if there are weights, the gradient of the weighted loss."""
     layouts = list(map(_HeadSharding.of, outputs))
+    on_device = functools.partial(_on_device, function, layouts)
+    if not axes.is_our_mesh():
+        return on_device(outputs, tokens, settings, weights, wanted)
     by_token = PartitionSpec(axes.split(*axes.ROWS), "context")
     specs = [
         dataclasses.replace(x, hidden=by_token, kernel=at.spec)
         for x, at in zip(outputs, layouts, strict=True)
     ]
     return jax.shard_map(
-        functools.partial(_on_device, function, layouts),
+        on_device,
         in_specs=(specs, by_token, PartitionSpec(), by_token, by_token),
         out_specs=(by_token, None if weights is None else specs[0]),
         check_vma=False,

@@ -22,9 +22,9 @@ class StepContext:
     """What an objective may depend on besides the parameters and the batch.
 
     Attributes:
-      dropout_keys: uint32 [B], one for each row; None in evaluation.
-      progress: the share of the run's steps that are made, from 0 to 1.
-      frozen: the parameters of the job's frozen models, by name.
+      dropout_keys: One random key for each row, for `Model.forward`. It is None in evaluation.
+      progress: The share of the run's steps that are done, from 0 to 1. It is 0 in evaluation.
+      frozen: The parameters of the job's frozen models, by name.
     """
 
     dropout_keys: jax.Array | None = None
@@ -35,16 +35,17 @@ class StepContext:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LossSums:
-    """An objective's scalars for one batch.
+    """What an objective returns for one batch: scalars that are sums, not means.
 
-    They are sums, not means. The step adds them up over microbatches and devices and divides
-    once, so a run does not depend on how its rows are split.
+    The training step adds them up over microbatches and devices, and divides once. So a run does
+    not depend on how its rows are split.
 
     Attributes:
-      loss: the sum that is minimised.
-      weight: what it is divided by, such as the number of tokens or of pairs. Never negative.
-      metrics: other sums, which are reported after the same division. The name "x" is reported
-        as "learning/x"; a name with a slash stays as it is.
+      loss: The sum that is minimised.
+      weight: What the loss is divided by, such as the number of tokens or of pairs. It must not be
+        negative.
+      metrics: Other sums by name, which are reported after the same division. The name `x` is
+        reported as `learning/x`, and a name with a slash stays as it is.
       microbatch_means: other sums. Training divides each by its own microbatch's weight, and
         reports the total over the microbatches, as MaxText does with its z-loss.
       loads: of the model's experts.
@@ -57,9 +58,10 @@ class LossSums:
     loads: Loads = dataclasses.field(default_factory=dict)
 
     def with_auxiliary(self, forward: Forward, row_weights: jax.Array) -> "LossSums":
-        """Returns these sums with the model's auxiliary losses added and named, and its loads.
+        """Returns these sums with the model's auxiliary losses added.
 
-        `row_weights` is [B]: each row's part of `weight`. A row of padding then counts nothing.
+        A mixture of experts needs this for its load balancing, and it does nothing for a dense
+        model. `row_weights`, [rows], is each row's part of `weight`, so padding counts nothing.
         """
         sums = {name: (values * row_weights).sum() for name, values in forward.row_losses.items()}
         loss, metrics = sum(sums.values(), start=self.loss), self.metrics | sums
@@ -67,14 +69,21 @@ class LossSums:
 
 
 class Objective(abc.ABC):
-    """A job's loss, its evaluation, and what it adds to the log. Only the loss is required."""
+    """A loss function. Subclass it, and return an instance from `JobDefinition.objective`.
+
+    Its methods are traced by JAX. They may be called on any subset of a step's rows, so a row's
+    loss must not depend on the other rows.
+    """
 
     @abc.abstractmethod
     def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
-        """Returns the sums for a training batch. It is traced, and differentiated by `params`."""
+        """Returns the sums for a training batch. The loss is differentiated by `params`."""
 
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
-        """Returns the sums for a held-out batch. A metric "x" gives "eval/x" and "eval/avg_x"."""
+        """Returns the sums for a held-out batch. By default they are those of training.
+
+        The mean of a metric `x` is reported as `eval/avg_x`.
+        """
         return self(params, batch, context)
 
     def losses(self) -> list[Loss]:
@@ -85,8 +94,11 @@ class Objective(abc.ABC):
         return []
 
     def headline(self) -> Headline | None:
-        """Returns what the log shows beside the loss. None: it is a cross entropy's perplexity."""
-        return None
+        """Returns what the log shows beside the loss.
+
+        None says that the loss is a cross entropy, so the log shows its perplexity.
+        """
+        return Headline({}, {}, {})
 
     def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Returns more metrics for a step, derived on the host from those that it has."""

@@ -10,7 +10,7 @@ import optax
 
 from maxtext.data.batch import Batch
 from maxtext.data.top_k import TEACHER
-from maxtext.models.model import Model, at_sources
+from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.reporting.losses import Loss, of_distillation
 from maxtext.reporting.reporter import perplexity
@@ -74,7 +74,7 @@ class Distillation(Objective):
                 teacher = self.teacher.forward(context.frozen[TEACHER], batch, None, config.layers)
             teacher_output = teacher.output
             for own, theirs in zip(student.features, teacher.features, strict=True):
-                distances = at_sources(_distances(own, theirs, config.cosine), batch)
+                distances = batch.at_sources(_distances(own, theirs, config.cosine))
                 feature_loss += beta * (batch.weights * distances).sum() / len(config.layers)
         blend = divergence.Blend(
             alpha, None if config.temperature.stays(1) else temperature, config.z_multiplier
@@ -97,6 +97,9 @@ class Distillation(Objective):
         ramps = self.config.alpha, self.config.temperature, self.config.beta
         is_scheduled = any(ramp.start != ramp.end for ramp in ramps)
         return of_distillation(bool(self.config.z_multiplier), is_scheduled)
+
+    def headline(self) -> None:
+        return None
 
     def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         derived = {"distill/student_perplexity": perplexity(metrics["distill/hard_loss"])}

@@ -36,3 +36,6 @@ class NextToken(Objective):
 
     def losses(self) -> list[Loss]:
         return of_next_token(has_z_loss=bool(self.z_multiplier))
+
+    def headline(self) -> None:
+        return None

@@ -16,6 +16,7 @@ from maxtext.reporting.losses import TRAINING, Loss
 from maxtext.reporting.reporter import Headline
 from maxtext.training.objectives import scoring
 from maxtext.training.objectives.base import LossSums, Objective, StepContext
+from maxtext.training.objectives.frozen import Frozen
 
 # Names in `Batch.extras`.
 ADVANTAGE = "advantage"  # Of each completion.
@@ -50,8 +51,35 @@ class PolicyConfig:
     corrects_kl: bool = False
 
 
+class _OnRewards(Objective):
+    """Reports the rewards beside the loss. The rollouts measure those, whatever the loss is."""
+
+    def losses(self) -> list[Loss]:
+        keys = ["reward_*", "penalty_*", "rl.overlong_buffer", "rl.latency_*"]
+        return [
+            Loss("Reward", completions.REWARD, keys),
+            Loss("Held-out reward", completions.EVAL_REWARD, keys),
+            Loss("Policy loss", TRAINING, ["rl.*", "custom_*"]),
+        ]
+
+    def headline(self) -> Headline:
+        first = {"reward": completions.REWARD, "length": completions.LENGTH}
+        held_out = {"reward": completions.EVAL_REWARD, "length": "eval/avg_length"}
+        return Headline(first, {"kl": completions.KL}, held_out, evaluates_reward=True)
+
+
 @dataclasses.dataclass(frozen=True)
-class PolicyGradient(Objective):
+class CustomPolicyLoss(_OnRewards):
+    """A user's objective, reported as that of an RL run."""
+
+    objective: Objective
+
+    def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
+        return self.objective(params, batch, context)
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyGradient(_OnRewards):
     """Raises the probability of each completion by its advantage, within the clipping.
 
     `reference` is None if the KL has no weight.
@@ -59,14 +87,14 @@ class PolicyGradient(Objective):
 
     config: PolicyConfig
     model: Model
-    reference: Model | None = None
+    reference: Frozen | None = None
 
     def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         c, extras = self.config, batch.extras
         forward = self.model.forward(params, batch, context.dropout_keys)
         logprobs = scoring.answer_logprobs(forward.output, batch, c.temperature)
         log_ratios = logprobs - extras.get(OLD, jax.lax.stop_gradient(logprobs))
-        lengths = jnp.maximum(extras[answers.LENGTHS], 1)[..., None]
+        lengths = jnp.maximum(batch.sequence_lengths, 1)[..., None]
 
         ratios = jnp.exp(
             log_ratios.sum(2, keepdims=True) / lengths if c.by_sequence else log_ratios
@@ -79,35 +107,20 @@ class PolicyGradient(Objective):
         values[_DIFFERENCE] = abs(extras.get(OLD, logprobs) - extras[SAMPLED])
 
         if self.reference is not None:
-            gaps = (
-                scoring.reference_logprobs(self.reference, params, batch, context, c.temperature)
-                - logprobs
-            )
+            of_reference = self.reference.output(params, batch, context)
+            gaps = scoring.answer_logprobs(of_reference, batch, c.temperature) - logprobs
             # Schulman's k3 estimate. The plain log-ratio's gradient would ignore the reference.
             values["kl"] = (jnp.expm1(gaps) - gaps) * (jnp.exp(log_ratios) if c.corrects_kl else 1)
             losses = losses + c.beta * values["kl"]
 
         divisors: dict[str, Any] = {"length": lengths, "limit": c.limit, "tokens": 1}
         values["loss"] = losses / divisors[c.mean]
-        mask = scoring.answer_mask(batch)
+        mask = jnp.arange(logprobs.shape[2]) < batch.sequence_lengths[..., None]
         sums = {name: jnp.where(mask, x, 0).sum(dtype=jnp.float32) for name, x in values.items()}
-        counted = extras[answers.LENGTHS if c.mean == "tokens" else answers.IS_ANSWER]
+        counted = batch.sequence_lengths if c.mean == "tokens" else extras[answers.IS_ANSWER]
         row_weights = counted.sum(1, dtype=jnp.float32)
         result = LossSums(sums.pop("loss"), row_weights.sum(), sums)
         return result.with_auxiliary(forward, row_weights)
-
-    def losses(self) -> list[Loss]:
-        keys = ["reward_*", "penalty_*", "rl.overlong_buffer", "rl.latency_*"]
-        return [
-            Loss("Reward", completions.REWARD, keys),
-            Loss("Held-out reward", completions.EVAL_REWARD, keys),
-            Loss("Policy loss", TRAINING, ["rl.*"]),
-        ]
-
-    def headline(self) -> Headline:
-        first = {"reward": completions.REWARD, "length": completions.LENGTH}
-        held_out = {"reward": completions.EVAL_REWARD, "length": "eval/avg_length"}
-        return Headline(first, {"kl": completions.KL}, held_out, evaluates_reward=True)
 
     def step_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Turns the sums over tokens into means over them, whatever the loss is a mean over."""

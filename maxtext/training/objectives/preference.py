@@ -19,6 +19,7 @@ from maxtext.reporting.losses import EVALUATION, TRAINING, Loss
 from maxtext.reporting.reporter import Headline
 from maxtext.training.objectives import scoring
 from maxtext.training.objectives.base import LossSums, Objective, StepContext
+from maxtext.training.objectives.frozen import Frozen
 
 _CACHED, _NLL_SCALE = "reference_logprob", "nll_scale"  # Names in `Batch.extras`.
 _NEARLY_CERTAIN = -1e-7  # A mean log-probability of 0 would have infinite odds.
@@ -88,12 +89,12 @@ class Preference(Objective):
 
     config: PreferenceConfig
     model: Model
-    reference: Model | None = None
+    reference: Frozen | None = None
 
     def __call__(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
         forward = self.model.forward(params, batch, context.dropout_keys)
         logprobs = self._by_pair(scoring.answer_logprobs(forward.output, batch).sum(2))
-        lengths = self._by_pair(batch.extras[answers.LENGTHS])
+        lengths = self._by_pair(batch.sequence_lengths)
         if self.config.is_orpo:
             values = self._orpo(logprobs, lengths, self._by_pair(batch.extras[_NLL_SCALE])[0])
         else:
@@ -118,7 +119,7 @@ class Preference(Objective):
     def _of_reference(self, params: Tree, batch: Batch, context: StepContext) -> jax.Array:
         if self.reference is None:
             return self._by_pair(batch.extras[_CACHED])
-        logprobs = scoring.reference_logprobs(self.reference, params, batch, context)
+        logprobs = scoring.answer_logprobs(self.reference.output(params, batch, context), batch)
         return self._by_pair(logprobs.sum(2))
 
     def _dpo(self, log_ratios: jax.Array, lengths: jax.Array) -> dict[str, Any]:

@@ -14,11 +14,12 @@ from maxtext.data.answer_loader import on_devices
 from maxtext.data.batch import Batch
 from maxtext.data.prompt_loader import PromptLoader, Prompts
 from maxtext.errors import SharedError, UserError
+from maxtext.models.model import Model
 from maxtext.models.weights import Tree
 from maxtext.reporting import completions as reported
 from maxtext.reporting.reporter import COMPILING
 from maxtext.runtime import cluster
-from maxtext.training.objectives import policy, scoring
+from maxtext.training.objectives import scoring
 from maxtext.training.objectives.base import LossSums
 from maxtext.training.rl import advantages, experience
 from maxtext.training.rl.advantages import Shaping
@@ -43,7 +44,8 @@ class GroupRollouts:
     """GRPO's rollouts. See `run.config.Rollouts`.
 
     Attributes:
-      objective: the loss, for its model and its temperature.
+      model: the one that is trained.
+      temperature: of the draws, and so of the log-probabilities that the loss compares.
       loader: lays the batches out.
       folder: the run's.
       steps: of the whole run.
@@ -51,7 +53,8 @@ class GroupRollouts:
       sample: the latest batch's first group, as `reporting.completions` stores it.
     """
 
-    objective: policy.PolicyGradient
+    model: Model
+    temperature: float
     loader: PromptLoader
     drawer: Drawer
     held_out: HeldOut | None
@@ -66,8 +69,7 @@ class GroupRollouts:
     _has_iterations_left: bool = False
 
     def __post_init__(self) -> None:
-        model, temperature = self.objective.model, self.objective.config.temperature
-        self._logprobs = scoring.scorer(model, temperature)
+        self._logprobs = scoring.scorer(self.model, self.temperature)
 
     def batch(self, params: Tree, prompts: Prompts, step: int) -> tuple[Batch, dict[str, float]]:
         """Returns a step's batch and its metrics. A later iteration has the first one's."""

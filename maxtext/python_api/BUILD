@@ -1,0 +1,21 @@
+py_library(
+    name = "python_api",
+    srcs = glob(["**/*.py"]),
+    visibility = ["//maxtext:python_api_and_above"],
+    deps = [
+        "//maxtext:base",
+        "//maxtext/cli",
+        "//maxtext/commands",
+        "//maxtext/configs",
+        "//maxtext/inference",
+        "//maxtext/io",
+        "//maxtext/jobs",
+        "//maxtext/models",
+        "//maxtext/parallel",
+        "//maxtext/reporting",
+        "//maxtext/runtime",
+        "@pypi//:jax",
+        "@pypi//:numpy",
+        "@pypi//:pyarrow",
+    ],
+)
