@@ -28,6 +28,11 @@ ON_A_CPU = Buckets(rows=(1, 4, 8, 16, 32, 64), chunks=(32, 64, 128, 256, 512))
 ON_ACCELERATORS = Buckets(rows=(8, 32, 128), chunks=(256, 1024, 4096))
 
 
+def default_buckets() -> Buckets:
+    """Returns the sizes to compile on this machine's kind of device."""
+    return ON_A_CPU if jax.default_backend() == "cpu" else ON_ACCELERATORS
+
+
 @dataclasses.dataclass(frozen=True)
 class Capacity:
     """The sizes of an engine. Engines of one capacity and model share their compiled programs.
@@ -57,8 +62,7 @@ class Capacity:
         none_shared = _most_pages(requests, rows, [[] for _ in requests])
         pages = min(none_shared, _most_pages(requests, rows, shared))
         pages += -pages % max(_SMALLEST_TABLE, row_pages // 4)
-        buckets = ON_A_CPU if jax.default_backend() == "cpu" else ON_ACCELERATORS
-        return cls(rows, 1 + pages, row_pages, buckets)
+        return cls(rows, 1 + pages, row_pages, default_buckets())
 
     def with_threads(self, rows: int, shares_prefixes: bool = True) -> "Capacity":
         """Returns a capacity in which these answers' threads run side by side, up to `rows`.

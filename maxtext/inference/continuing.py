@@ -5,7 +5,7 @@ import numpy as np
 
 from maxtext.data import trees
 from maxtext.inference import chunks, programs
-from maxtext.inference.capacity import ON_A_CPU, ON_ACCELERATORS, Buckets, Capacity
+from maxtext.inference.capacity import Buckets, Capacity, default_buckets
 from maxtext.inference.decoder import PAGE, Decoder, Weights
 from maxtext.inference.engine import Drawing, Engine, Running
 from maxtext.inference.requests import Answer, Request
@@ -16,8 +16,7 @@ _CHUNKS_OF_A_CALL = 4  # So a long prompt can be given up.
 def capacity_for(tokens: int) -> Capacity:
     """Returns the sizes for a sequence of up to so many tokens. It has one size of each program."""
     pages = -(-tokens // PAGE)
-    sizes = ON_A_CPU if jax.default_backend() == "cpu" else ON_ACCELERATORS
-    return Capacity(1, 1 + pages, pages, Buckets(rows=(1,), chunks=sizes.chunks[:1]))
+    return Capacity(1, 1 + pages, pages, Buckets(rows=(1,), chunks=default_buckets().chunks[:1]))
 
 
 class ContinuingEngine(Engine):
@@ -48,13 +47,8 @@ class ContinuingEngine(Engine):
         if start < len(self._cached) and not self._shares_prefixes:
             start = 0
         end = min(len(tokens), start + _CHUNKS_OF_A_CALL * size)
-        for chunk in chunks.pack(
-            [chunks.Piece(tokens, start, end, 0, self._table)], self._capacity
-        ):
-            arguments = self._decoder, self._weights, self._cache, chunk
-            self._cache = self._call(programs.prefill, size, *arguments)
+        self._prefill([chunks.Piece(tokens, start, end, 0, self._table)])
         self._cached = list(tokens[:end])
-        self.counts.prefilled_tokens += end - start
         if end < len(tokens):
             jax.block_until_ready(self._cache)  # Else all of it would be queued at once.
             return

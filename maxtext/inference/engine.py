@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,14 @@ from maxtext.inference.pages import SCRAP, Pages
 from maxtext.inference.requests import Answer, FinishReason, Request
 from maxtext.inference.sampling import Sampler, answer_key
 
-Fork = tuple[int, int, int, int]  # From a row, to a row; from a page, to a page.
+
+class Fork(NamedTuple):
+    """A copy within the cache: of one row's state, and of one page unless the pages are SCRAP."""
+
+    source_row: int
+    target_row: int
+    source_page: int = SCRAP
+    target_page: int = SCRAP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,11 +201,8 @@ class Engine:
             if waiting.answers:
                 break
             self._waiting.popleft()
-        for chunk in chunks.pack(pieces, self._capacity):
-            arguments = self._decoder, self._weights, self._cache, chunk
-            self._cache = self._call(programs.prefill, len(chunk.tokens), *arguments)
+        self._prefill(pieces)
         self._fork(forks)
-        self.counts.prefilled_tokens += sum(piece.end - piece.start for piece in pieces)
         self.counts.peak_rows = max(self.counts.peak_rows, len(self._running))
         self.counts.peak_pages = max(self.counts.peak_pages, self._pages.held)
 
@@ -222,7 +226,7 @@ class Engine:
         row = free[count - 1] if count == len(waiting.answers) else self._capacity.spare_row
         if kept:
             pages = (kept.page, waiting.pages[len(found)]) if start % PAGE else (SCRAP, SCRAP)
-            self._fork([(kept.row, row, *pages)])
+            self._fork([Fork(kept.row, row, *pages)])
             # Requests that continue the same answer wait side by side.
             following = self._waiting[1].request.prompt if len(self._waiting) > 1 else ()
             self._kept.forget(kept, unless_it_starts=following)
@@ -255,19 +259,29 @@ class Engine:
         pages = pages + self._pages.allocate(pages_of_an_answer(waiting.request) - len(pages))
         self._running[row] = Running(answer, pages, self._drawing.key_of(answer))
         if is_last or not rest:
-            return source, row, SCRAP, SCRAP
-        return source, row, prompt_pages[full], pages[full]
+            return Fork(source, row)
+        return Fork(source, row, prompt_pages[full], pages[full])
 
     def _move_rows_below(self, size: int) -> None:
         free = [row for row in range(size) if row not in self._running]
         moves = list(zip(sorted(row for row in self._running if row >= size), free, strict=False))
         for source, target in moves:
             self._running[target] = self._running.pop(source)
-        self._fork([(source, target, SCRAP, SCRAP) for source, target in moves])
+        self._fork([Fork(source, target) for source, target in moves])
+
+    def _prefill(self, pieces: Sequence[chunks.Piece]) -> None:
+        for chunk in chunks.pack(pieces, self._capacity):
+            arguments = self._decoder, self._weights, self._cache, chunk
+            self._cache = self._call(programs.prefill, len(chunk.tokens), *arguments)
+        self.counts.prefilled_tokens += sum(piece.end - piece.start for piece in pieces)
 
     def _fork(self, forks: Sequence[Fork]) -> None:
         has_states = not self._shares_prefixes
-        needed = [own for own in forks if own[2] != SCRAP or (has_states and own[0] != own[1])]
+        needed = [
+            fork
+            for fork in forks
+            if fork.source_page != SCRAP or (has_states and fork.source_row != fork.target_row)
+        ]
         if needed:
             padding = needed[-1:] * (self._capacity.rows - len(needed))  # The same copy again.
             table = np.array(needed + padding, np.int32).T
@@ -285,10 +299,8 @@ class Engine:
 
     def _rows(self, size: int) -> programs.Rows:
         tokens, positions, remaining = np.zeros((3, size), np.int32)
-        keys, pages = (
-            np.zeros(size, np.uint32),
-            np.zeros((size, self._capacity.row_pages), np.int32),
-        )
+        keys = np.zeros(size, np.uint32)
+        pages = np.zeros((size, self._capacity.row_pages), np.int32)
         for row, own in self._running.items():
             request, drawn = own.answer.request, own.answer.tokens
             tokens[row] = (drawn or request.prompt)[-1]
@@ -329,7 +341,7 @@ class Engine:
         if is_continued and (place := self._kept.keep(own.cached_tokens)):
             full, rest = divmod(len(own.cached_tokens), PAGE)
             pages = (own.pages[full], place.page) if rest else (SCRAP, SCRAP)
-            self._fork([(row, place.row, *pages)])
+            self._fork([Fork(row, place.row, *pages)])
 
     def _release(self, row: int) -> None:
         own = self._running.pop(row)

@@ -18,9 +18,8 @@ class Pages:
     def __init__(self, count: int, size: int) -> None:
         self._size, self._holders = size, collections.Counter[int]()
         self._empty = list(range(count - 1, SCRAP, -1))
-        self._kept = collections.OrderedDict[
-            int, None
-        ]()  # Published, with no holder; oldest first.
+        # The published pages that have no holder, oldest first.
+        self._kept = collections.OrderedDict[int, None]()
         # Each prefix has a number that is never used again, unlike the number of its last page.
         self._published: dict[Content, tuple[int, int]] = {}  # The page, and the prefix it ends.
         self._contents: dict[int, Content] = {}
