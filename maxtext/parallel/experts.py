@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from maxtext.parallel import axes, exchange
+from maxtext.parallel import axes, exchange, shares
 from maxtext.parallel.exchange import Tokens
 
 MeshAxes = tuple[str, ...]
@@ -55,13 +55,13 @@ def mix(
         own = _flattened(tokens)
         return run(Share(shape[0]), params, own, own.choices.size).reshape(tokens.x.shape)
     logical = "expert", "embed", "mlp"
-    stored = dict(zip(logical, _mesh_axes(axes.spec(shape, logical)), strict=True))
+    stored = dict(zip(logical, shares.mesh_axes_of(axes.spec(shape, logical), 3), strict=True))
     by_token: list[MeshAxes] = [(), ()]
     if is_decoding:  # XLA has no direct way from split rows to a split width.
         kept, tokens = stored, jax.lax.with_sharding_constraint(tokens, PartitionSpec())
     else:
         kept = {"expert": stored["expert"], "embed": (), "mlp": _only(stored["mlp"], "tensor")}
-        by_token = _mesh_axes(axes.spec(tokens.x.shape[:2], ("batch", "length")))
+        by_token = shares.mesh_axes_of(axes.spec(tokens.x.shape[:2], ("batch", "length")), 2)
     share = Share(shape[0] // axes.size(*kept["expert"]), kept["embed"])
     is_exchanged = bool(kept["expert"] and _only(by_token[0], exchange.AXIS))
     partial_over = kept["mlp"] + (() if is_exchanged else kept["expert"])
@@ -95,10 +95,6 @@ def mix(
 
 def _flattened(tokens: Tokens) -> Tokens:
     return Tokens(*(x.reshape(-1, x.shape[-1]) for x in tokens))
-
-
-def _mesh_axes(spec: PartitionSpec) -> list[MeshAxes]:
-    return [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in spec]
 
 
 def _only(mesh_axes: MeshAxes, axis: str) -> MeshAxes:

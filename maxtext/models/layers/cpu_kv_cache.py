@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 
 from maxtext.models.layers.kv_cache import Rule
-from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Step
+from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Step, abstract_pool
 from maxtext.parallel import matmul
 from maxtext_kernels import cpu, cpu_decode
 
@@ -27,9 +26,8 @@ class CpuKeyValueCache(NamedTuple):
     @classmethod
     def shapes(cls, size: CacheSize, heads: int, head_size: int, dtype: str) -> "CpuKeyValueCache":
         """Returns the abstract cache."""
-        whole = NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
         return cls._make(
-            jax.ShapeDtypeStruct((size.layers, size.pages, heads, *page), dtype, sharding=whole)
+            abstract_pool((size.layers, size.pages, heads, *page), dtype, jax.P())
             for page in ((head_size, PAGE), (PAGE, head_size))
         )
 

@@ -21,6 +21,7 @@ from maxtext.parallel import axes as mesh_axes
 from maxtext.parallel import experts, sorting
 from maxtext.parallel.exchange import Tokens
 from maxtext.parallel.matmul import LayerOfStack, on_single_cpu
+from maxtext.parallel.shares import mesh_axes_of
 from maxtext_kernels import cpu_rowwise, grouped
 from maxtext_kernels.target import current_target
 
@@ -139,9 +140,9 @@ def _quantized_operand(
     matrix: Quantized, axes: tuple[str | None, ...], lengths: dict[str, int]
 ) -> tuple[Quantized, Quantized]:
     """Returns what `_operand` does. The devices gather the small values, and each widens them."""
-    spec = dict(zip(lengths, mesh_axes.spec(list(lengths.values()), list(lengths)), strict=True))
-    over = spec[str(axes[1])] or ()
-    shards = mesh_axes.size(over) if isinstance(over, str) else mesh_axes.size(*over)
+    spec = mesh_axes.spec(list(lengths.values()), list(lengths))
+    split_over = dict(zip(lengths, mesh_axes_of(spec, len(lengths)), strict=True))
+    shards = mesh_axes.size(*split_over[str(axes[1])])
     return matrix.for_shards(shards), Quantized(jax.P(*axes), jax.P(*axes), matrix.axis)
 
 

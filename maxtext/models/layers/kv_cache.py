@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 
-from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
+from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step, abstract_pool
 from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
 from maxtext_kernels import masks, scores
@@ -37,8 +36,7 @@ class KeyValueCache(NamedTuple):
     def shapes(cls, size: CacheSize, heads: int, head_size: int, dtype: str) -> "KeyValueCache":
         """Returns the abstract cache. It is split by heads, and whole along the other mesh axes."""
         shape = size.layers, size.pages, PAGE, heads, head_size
-        sharding = NamedSharding(jax.sharding.get_abstract_mesh(), axes.spec(shape, _POOL_AXES))
-        pool = jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
+        pool = abstract_pool(shape, dtype, axes.spec(shape, _POOL_AXES))
         return cls(pool, pool)  # type: ignore[arg-type]
 
     def attend(

@@ -10,7 +10,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import NamedSharding
 
 from maxtext.models.flax_nnx import nnx
 from maxtext.models.layers import kv_cache, rope
@@ -18,7 +17,7 @@ from maxtext.models.layers.attention import require_heads_to_divide
 from maxtext.models.layers.base import Context, LayerOptions, MixerConfig, RowLosses
 from maxtext.models.layers.dense import Dense, Dimensions, apply_each
 from maxtext.models.layers.norm import Norm, NormConfig
-from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step
+from maxtext.models.layers.paging import PAGE, CacheSize, Chunk, Forks, Step, abstract_pool
 from maxtext.models.layers.rope import RopeConfig
 from maxtext.parallel import axes
 from maxtext.parallel.attention import sharded_attention
@@ -76,8 +75,7 @@ class LatentAttentionConfig(MixerConfig):
     ) -> jax.ShapeDtypeStruct:
         """Each token's latent and then its rotated key. All heads read it, so it is not split."""
         shape = size.layers, size.pages, PAGE, 1, self.rank + self.rotated_size
-        whole = NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=whole)
+        return abstract_pool(shape, dtype, jax.P())
 
     def fork(self, cache: jax.Array, forks: Forks) -> jax.Array:
         return kv_cache.copy_pages(cache, forks)

@@ -6,10 +6,12 @@ Rows may share full pages. Page 0 is a scrap page, to which padding and idle row
 need not be cleared before it is used again. All arrays here are int32, but for `Step.active`.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from maxtext_kernels import masks
 
@@ -22,6 +24,12 @@ class CacheSize(NamedTuple):
     layers: int
     pages: int  # The scrap page included.
     rows: int  # For a layer that keeps a state for each row.
+
+
+def abstract_pool(shape: Sequence[int], dtype: str, spec: jax.P) -> jax.ShapeDtypeStruct:
+    """Returns the description of one array of a cache, sharded over the current mesh."""
+    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), spec)
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
 
 
 class Chunk(NamedTuple):

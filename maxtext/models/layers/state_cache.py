@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 
-from maxtext.models.layers.paging import CacheSize, Chunk, Forks, Step
+from maxtext.models.layers.paging import CacheSize, Chunk, Forks, Step, abstract_pool
 from maxtext.parallel import axes, matmul
 from maxtext_kernels.delta import Tokens, cpu, decode
 
@@ -34,8 +33,7 @@ class StateCache(NamedTuple):
 
         def pool(shape: Sequence[int], dtype: str, names: axes.Axes) -> jax.ShapeDtypeStruct:
             shape = size.layers, size.rows, *shape
-            sharding = NamedSharding(jax.sharding.get_abstract_mesh(), axes.spec(shape, names))
-            return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding)
+            return abstract_pool(shape, dtype, axes.spec(shape, names))
 
         pools = (pool(shape, dtype, _INPUT_AXES) for shape in inputs)
         return cls(pool(state, "float32", _STATE_AXES), tuple(pools))
