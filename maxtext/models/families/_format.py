@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from maxtext.errors import UserError, shorten
-from maxtext.models import params
+from maxtext.models import families, params
 from maxtext.models.architecture import MAX_EXPERTS, MAX_LAYERS, Architecture
 from maxtext.models.family import (
     Settings,
@@ -72,6 +72,14 @@ def attention_tensors(ours: str = "self_attention", biases: bool = False) -> dic
         f"{ours}/{projection}/{kind}": f"{LAYER}self_attn.{theirs}.{their_kind}"
         for projection, theirs in _PROJECTIONS.items()
         for kind, their_kind in kinds.items()
+    }
+
+
+def qk_norm_tensors(ours: str = "self_attention") -> dict[str, str]:
+    """Returns the tensors of that attention layer's norms of the queries and the keys."""
+    return {
+        f"{ours}/query_norm/scale": LAYER + "self_attn.q_norm.weight",
+        f"{ours}/key_norm/scale": LAYER + "self_attn.k_norm.weight",
     }
 
 
@@ -202,6 +210,13 @@ def balance_remarks(settings: Settings) -> Iterator[str]:
             f"router_aux_loss_coef={shorten(weight)} is not applied; load_balance_loss_weight "
             "weights the balance loss here"
         )
+
+
+def first_attention(a: Architecture) -> AttentionConfig:
+    """Returns the attention layer of the first block, as the model's own family builds it."""
+    mixer = families.get(a.decoder_block).decoder(a).groups[0].cycle[0].mixer
+    assert isinstance(mixer, AttentionConfig)
+    return mixer
 
 
 def export_attention(attention: AttentionConfig, name: str, x: np.ndarray) -> np.ndarray:

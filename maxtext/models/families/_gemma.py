@@ -12,13 +12,11 @@ from typing import Any
 import numpy as np
 
 from maxtext.errors import UserError
-from maxtext.models import families, params
+from maxtext.models import params
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import BlockConfig, DecoderConfig, Group, Names
 from maxtext.models.families import _format, _rope, _standard, _windows
 from maxtext.models.family import HuggingFaceFormat, Settings, require_between, require_sizes
-from maxtext.models.layers.attention import AttentionConfig
-from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.norm import NormConfig
 
 KEYS = "scale_embedding", "norm_adds_one", "final_logits_soft_cap"
@@ -60,7 +58,7 @@ def block(a: Architecture, traits: _standard.Traits, suffix: str = "") -> BlockC
 
     return BlockConfig(
         attention,
-        MlpConfig(a.mlp_width, tuple(a.mlp_activations)),
+        _standard.mlp(a, a.mlp_width),
         norm,
         names("self_attention", "self_attention_norm", a.use_post_attn_norm),
         names("mlp", "ffw_norm", a.use_post_ffw_norm),
@@ -152,9 +150,7 @@ class GemmaFormat(HuggingFaceFormat):
             if power := 0.5 * ((not a.scale_embedding) - a.normalize_embedding_logits):
                 changed = factors * a.width**power
         elif layer.startswith("self_attention"):
-            mixer = families.get(a.decoder_block).decoder(a).groups[0].cycle[0].mixer
-            assert isinstance(mixer, AttentionConfig)
-            changed = _format.export_attention(mixer, inside, factors)
+            changed = _format.export_attention(_format.first_attention(a), inside, factors)
         if is_norm and a.norm_adds_one and changed is factors:
             return x  # Exactly.
         return changed - 1 if is_norm else changed

@@ -26,7 +26,6 @@ from maxtext.models.layers.base import LayerConfig, MixerConfig
 from maxtext.models.layers.delta_net import DeltaNetConfig
 from maxtext.models.layers.gated_attention import GatedAttentionConfig
 from maxtext.models.layers.mixture import GatedMixtureConfig
-from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.norm import NormConfig
 from maxtext.models.layers.rope import RopeConfig
 
@@ -84,11 +83,6 @@ def layer_types(a: Architecture) -> list[str]:
     return list(a.layer_types) or usual
 
 
-def mlp(a: Architecture) -> MlpConfig:
-    """Returns the feed-forward layer of a block without experts."""
-    return MlpConfig(a.mlp_width, tuple(a.mlp_activations))
-
-
 def mixture(a: Architecture) -> GatedMixtureConfig:
     """Returns the experts, beside the one that every token takes."""
     _standard.require_expert_width(a)
@@ -97,7 +91,7 @@ def mixture(a: Architecture) -> GatedMixtureConfig:
             f"shared_experts={a.shared_experts}: decoder_block={a.decoder_block} always has one; "
             "remove the key, and give its width as shared_expert_dim"
         )
-    shared = MlpConfig(_shared_width(a), tuple(a.mlp_activations))
+    shared = _standard.mlp(a, _shared_width(a))
     return GatedMixtureConfig(_standard.mixture(a, a.expert_width), shared)
 
 
@@ -155,8 +149,7 @@ def tensors(*projections: str) -> TensorMap:
         "post_attention_layernorm/scale": LAYER + "post_attention_layernorm.weight",
         **{f"attention/{ours}": f"{LAYER}linear_attn.{x}" for ours, x in delta_net.items()},
         **_format.attention_tensors(_ATTENTION, biases=True),
-        f"{_ATTENTION}/query_norm/scale": LAYER + "self_attn.q_norm.weight",
-        f"{_ATTENTION}/key_norm/scale": LAYER + "self_attn.k_norm.weight",
+        **_format.qk_norm_tensors(_ATTENTION),
         **_format.mlp_tensors(),
         **_format.mixture_tensors(EXPERTS),
         **_format.mlp_tensors("mlp/shared_expert", "mlp.shared_expert"),

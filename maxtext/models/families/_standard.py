@@ -63,6 +63,11 @@ def attention(a: Architecture, norm: NormConfig, traits: Traits) -> AttentionCon
     )
 
 
+def mlp(a: Architecture, hidden_width: int) -> MlpConfig:
+    """Returns an MLP of this width, with the activations that the keys give and no biases."""
+    return MlpConfig(hidden_width, tuple(a.mlp_activations))
+
+
 def mixture(a: Architecture, expert_width: int) -> MixtureConfig:
     """Returns experts of this width, and a router that takes the softmax of its logits."""
     if len(a.mlp_activations) != 2:
@@ -105,8 +110,8 @@ def renormalizes(a: Architecture) -> bool:
 def llama_block(a: Architecture, traits: Traits, output_dropout: bool = True) -> BlockConfig:
     """Returns a block of attention and an MLP, each after an RMSNorm."""
     norm = NormConfig(a.normalization_layer_epsilon)
-    mlp = MlpConfig(a.mlp_width, tuple(a.mlp_activations))
-    return BlockConfig(attention(a, norm, traits), mlp, norm, output_dropout=output_dropout)
+    layers = attention(a, norm, traits), mlp(a, a.mlp_width)
+    return BlockConfig(*layers, norm, output_dropout=output_dropout)
 
 
 def repeated(a: Architecture, block: BlockConfig) -> DecoderConfig:

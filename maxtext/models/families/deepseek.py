@@ -21,7 +21,6 @@ from maxtext.models.family import (
 )
 from maxtext.models.layers.latent_attention import LatentAttentionConfig
 from maxtext.models.layers.mixture import SharedMixtureConfig
-from maxtext.models.layers.mlp import MlpConfig
 from maxtext.models.layers.norm import NormConfig
 from maxtext.models.layers.rope import yarn_magnitude
 from maxtext.models.layers.router import RouterConfig
@@ -70,10 +69,10 @@ def decoder(a: Architecture) -> DecoderConfig:
     """Returns DeepSeek's layers."""
     refuse(a.conflicts())
     refuse(_conflicts(a))
-    norm, mlp = NormConfig(a.normalization_layer_epsilon), _mlp(a, a.mlp_width)
+    norm, mlp = NormConfig(a.normalization_layer_epsilon), _standard.mlp(a, a.mlp_width)
     dense = BlockConfig(_attention(a), mlp, norm)
     routed = dataclasses.replace(_standard.mixture(a, a.expert_width), router=_router(a))
-    shared = _mlp(a, a.shared_experts * a.expert_width) if a.shared_experts else None
+    shared = _standard.mlp(a, a.shared_experts * a.expert_width) if a.shared_experts else None
     sparse = dataclasses.replace(
         dense,
         feed_forward=SharedMixtureConfig(routed, shared),
@@ -84,10 +83,6 @@ def decoder(a: Architecture) -> DecoderConfig:
         Group("moe_layers", (sparse,), a.layers - a.first_num_dense_layers),
     )
     return DecoderConfig(tuple(group for group in groups if group.repeats), norm)
-
-
-def _mlp(a: Architecture, hidden_width: int) -> MlpConfig:
-    return MlpConfig(hidden_width, tuple(a.mlp_activations))
 
 
 def _score_gain(a: Architecture) -> float:

@@ -47,11 +47,7 @@ class Gemma3Format(_gemma.SandwichFormat):
     other_types = (_WITH_IMAGES,)
     other_classes = ("Gemma3ForConditionalGeneration",)
     period = _PERIOD
-    tensors = {
-        **_gemma.tensors(_gemma.SANDWICH_NORMS),
-        "self_attention/query_norm/scale": _format.LAYER + "self_attn.q_norm.weight",
-        "self_attention/key_norm/scale": _format.LAYER + "self_attn.k_norm.weight",
-    }
+    tensors = {**_gemma.tensors(_gemma.SANDWICH_NORMS), **_format.qk_norm_tensors()}
     other_prefixes = {
         "model.": ("language_model.model.", "model.language_model."),
         "lm_head.": ("language_model.lm_head.",),

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from maxtext.models import families
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
 from maxtext.models.families import _format, _rope, _standard
 from maxtext.models.family import Family, HuggingFaceFormat, Settings, TensorMap
-from maxtext.models.layers.attention import AttentionConfig
 
 LAYER = _format.LAYER
 # Settings that we take only at this value.
@@ -88,9 +86,7 @@ class LlamaFormat(HuggingFaceFormat):
         a, (layer, _, inside) = architecture, name.partition("/")
         if layer != "self_attention":
             return _format.export_final_norm(a, name, x)
-        attention = families.get(a.decoder_block).decoder(a).groups[0].cycle[0].mixer
-        assert isinstance(attention, AttentionConfig)
-        return _format.export_attention(attention, inside, x)
+        return _format.export_attention(_format.first_attention(a), inside, x)
 
 
 FAMILY = Family(decoder, LlamaFormat(), closest_family, keys=KEYS)

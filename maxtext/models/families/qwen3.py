@@ -4,7 +4,7 @@ from typing import Any
 
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
-from maxtext.models.families import _standard, llama2
+from maxtext.models.families import _format, _standard, llama2
 from maxtext.models.families.qwen2 import QwenFormat
 from maxtext.models.family import Family, Settings
 
@@ -19,11 +19,7 @@ class Qwen3Format(QwenFormat):
 
     model_type = "qwen3"
     class_name = "Qwen3ForCausalLM"
-    tensors = {
-        **QwenFormat.tensors,
-        "self_attention/query_norm/scale": llama2.LAYER + "self_attn.q_norm.weight",
-        "self_attention/key_norm/scale": llama2.LAYER + "self_attn.k_norm.weight",
-    }
+    tensors = {**QwenFormat.tensors, **_format.qk_norm_tensors()}
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
         return super().read_settings({"head_dim": 128} | settings) | {"use_qk_norm": True}

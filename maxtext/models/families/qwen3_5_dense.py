@@ -2,13 +2,13 @@
 
 from maxtext.models.architecture import Architecture
 from maxtext.models.config import DecoderConfig
-from maxtext.models.families import _hybrid
+from maxtext.models.families import _hybrid, _standard
 from maxtext.models.family import Family, Settings
 
 
 def decoder(a: Architecture) -> DecoderConfig:
     """Returns the layers."""
-    return _hybrid.decoder(a, [_hybrid.mlp(a)] * a.layers, split_projections=True)
+    return _hybrid.decoder(a, [_standard.mlp(a, a.mlp_width)] * a.layers, split_projections=True)
 
 
 class Qwen35Format(_hybrid.HybridFormat):

@@ -10,7 +10,8 @@ from maxtext.models.family import Family, Settings, require_sizes
 
 def decoder(a: Architecture) -> DecoderConfig:
     """Returns the layers. Those in mlp_only_layers have an MLP of base_mlp_dim."""
-    dense, sparse, dense_layers = _hybrid.mlp(a), _hybrid.mixture(a), qwen3_moe.dense_layers(a)
+    dense, sparse = _standard.mlp(a, a.mlp_width), _hybrid.mixture(a)
+    dense_layers = qwen3_moe.dense_layers(a)
     feed_forwards = [dense if layer in dense_layers else sparse for layer in range(a.layers)]
     return _hybrid.decoder(a, feed_forwards, split_projections=False)
 
