@@ -13,6 +13,8 @@ TPU_MAX_TILES = 2**17  # Their list takes half of the scalar memory, which is 1 
 _MOSAIC_GPU_JAX = (0, 11, 2)
 _FIRST_JAX_WITHOUT_TRITON = (0, 12, 2)
 AMPERE, HOPPER = (8, 0), (9, 0)  # Compute capabilities.
+_NEEDS_AMPERE = "needs an NVIDIA GPU of compute capability 8.0 or more, not {}"
+_NEEDS_TRITON = "needs Pallas Triton, which JAX {} no longer has (pip install 'jax<0.12.2')"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
     """
     p, platform = problem, target.platform
     sized = f"takes head sizes up to {cpu.MAX_HEAD_SIZE}, not {p.head_size}"
-    needs_ampere = f"needs an NVIDIA GPU of compute capability 8.0 or more, not {target.kind}"
+    needs_ampere = _NEEDS_AMPERE.format(target.kind)
     side = tpu_max_tile(target)
     tiles = p.batch * -(-p.queries // side) * -(-p.keys // side)
     needs = {  # For each backend: {the reason to give: whether the requirement is met}.
@@ -67,8 +69,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
         },
         "triton": {
             needs_ampere: platform == "cpu" or target.capability >= AMPERE,
-            f"needs Pallas Triton, which JAX {jax.__version__} no longer has "
-            "(pip install 'jax<0.12.2')": jax.__version_info__ < _FIRST_JAX_WITHOUT_TRITON,
+            _NEEDS_TRITON.format(jax.__version__): jax.__version_info__ < _FIRST_JAX_WITHOUT_TRITON,
             sized: p.head_size <= cpu.MAX_HEAD_SIZE,
         },
         "tpu": {
@@ -97,10 +98,7 @@ def obstacle(backend: str, problem: Problem, target: Target) -> str:
 def obstacle_to_triton(target: Target) -> str:
     """Returns why no Triton kernel can run on a GPU, in the manner of `obstacle`; or ""."""
     if jax.__version_info__ >= _FIRST_JAX_WITHOUT_TRITON:
-        return (
-            f"needs Pallas Triton, which JAX {jax.__version__} no longer has "
-            "(pip install 'jax<0.12.2')"
-        )
+        return _NEEDS_TRITON.format(jax.__version__)
     if target.capability < AMPERE:
-        return f"needs an NVIDIA GPU of compute capability 8.0 or more, not {target.kind}"
+        return _NEEDS_AMPERE.format(target.kind)
     return ""
