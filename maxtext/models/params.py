@@ -219,16 +219,6 @@ class Stacking:
             own = stack.params_at(params, stack.path)
             return jax.tree.map(lambda x: _take_layer(x, repeat), own) if stack.is_stacked else own
 
-    def unscanned(self, params: Tree) -> Tree:
-        """Returns the parameters with each block on its own. Stacked weights are copied."""
-        blocks = {
-            f"{path}/{name}": own
-            for stack in self.stacks
-            for layer, path in zip(stack.layers, stack.layer_paths, strict=True)
-            for name, own in self.block_params(params, layer).items()
-        }
-        return merge(self.without_blocks(params), blocks)
-
     def restack_abstract(self, leaves: Leaves, scanned: bool) -> Leaves:
         """Returns the shapes and shardings that these leaves have when scanned, or when not."""
         result: Leaves = {}

@@ -156,7 +156,10 @@ def test_weights_and_moments_convert_between_scanned_and_unscanned(keys, one_dev
         expected = stacking.restack_abstract(wanted, stacking.is_scanned(stored))
         assert {k: x.shape for k, x in expected.items()} == {k: x.shape for k, x in stored.items()}
         jax.tree.map(np.testing.assert_array_equal, stacking.restack(dict(stored), wanted), wanted)
-    jax.tree.map(np.testing.assert_array_equal, stacking.unscanned(params[0]), params[1])
+    jax.tree.map(np.testing.assert_array_equal, *map(stacking.without_blocks, params))
+    for layer in range(models[0].config.layers):
+        blocks = (stacking.block_params(own, layer) for own in params)
+        jax.tree.map(np.testing.assert_array_equal, *blocks)
 
 
 def test_maxtexts_checkpoint_loads_without_its_vision_encoder(tmp_path, one_device):
