@@ -1,4 +1,4 @@
-// The backward pass of one task. Included by each isa_*.cc.
+// One task of attention's backward pass. Included by each isa_*.cc.
 //
 // A task owns a block of keys, and so their gradients, and visits each tile of queries that sees
 // them. Scores are held as [query][key]: then only the task's own keys need transposing.

@@ -1,4 +1,4 @@
-// The forward pass of one task. Included by each isa_*.cc.
+// One task of attention's forward pass. Included by each isa_*.cc.
 //
 // Scores are held as [key][query], so that the softmax works down columns and never across lanes.
 

@@ -1,5 +1,5 @@
 // The kernels, written once. An isa_*.cc file includes this inside a namespace of its own, after
-// defining kLanes (floats in a vector), and kBlockRows and kBlockVectors (the block of a matrix
+// defining kLanes (floats in a vector), and kBlockRows and kBlockVectors (the block of a
 // matmul that is summed in registers).
 #include "kernels/cpu/vector-inl.h"
 

@@ -1,4 +1,5 @@
-// Work that threads share, and the choice of instruction set. Free of XLA and Python.
+// A queue of tasks that threads share, and the choice of instruction set at run time. Neither
+// depends on XLA or Python.
 #ifndef KERNELS_CPU_PASS_H_
 #define KERNELS_CPU_PASS_H_
 

@@ -1,4 +1,4 @@
-// What the kernels are given. All arrays are dense and row-major.
+// The arguments of the attention and matmul kernels. All arrays are dense and row-major.
 //
 // Shapes: B batch, T queries, S keys, H query heads, K key-value heads, D head size,
 // Dv that of the values.

@@ -1,4 +1,4 @@
-// From the mask to the tiles that need work.
+// Classifies attention's tiles by the mask, so that the kernels skip the pairs that it hides.
 #ifndef KERNELS_CPU_SCHEDULE_H_
 #define KERNELS_CPU_SCHEDULE_H_
 

@@ -1,4 +1,4 @@
-// Threads for work that takes microseconds, and comes hundreds of times in a row.
+// A thread pool for decoding, whose jobs take microseconds and come hundreds of times in a row.
 //
 // Waking a thread of XLA's pool takes as long as such work does. These threads spin for a moment
 // after each job, giving way to any other that wants their core, and only then sleep. The caller

@@ -1,6 +1,7 @@
-"""C++ layers that treat each row alone. The trainer uses them; they are not public.
+"""C++ kernels that work on each row independently: RMSNorm, SwiGLU, RoPE, cross entropy and sums.
 
-Arrays are float32 or bfloat16. The arithmetic is in float32, and a result is rounded once.
+The trainer uses them; they are not in the public API. Arrays are float32 or bfloat16. The
+arithmetic is in float32, and a result is rounded once.
 """
 
 import functools

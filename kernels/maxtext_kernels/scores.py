@@ -1,4 +1,7 @@
-"""From the dots of queries and keys to their scores: the scale and the cap, for all JAX kernels."""
+"""Turns the dot products of queries and keys into scores, by the scale and the soft cap.
+
+All of the kernels that are written in JAX share these functions.
+"""
 
 from collections.abc import Callable
 
@@ -19,7 +22,7 @@ def unit(options: Options) -> float:
 def capped(
     dots: jax.Array, options: Options, tanh: Callable[[jax.Array], jax.Array] = jnp.tanh
 ) -> jax.Array:
-    """Returns the scores over `unit`. With no cap, those are the dots as they are."""
+    """Returns the scores divided by `unit(options)`. With no cap, those are the dots unchanged."""
     return tanh(dots * (options.scale / options.soft_cap)) if options.soft_cap else dots
 
 

@@ -1,4 +1,7 @@
-"""The start-up trial, in which an accelerator's kernel must match a reference before it is used."""
+"""The self-test at start-up, which an accelerator's kernel must pass before it is used.
+
+A trial runs the kernel on a small input, and compares its results with a reference.
+"""
 
 import threading
 from collections.abc import Callable, Sequence

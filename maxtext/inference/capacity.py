@@ -1,4 +1,8 @@
-"""How much an engine holds at once. These sizes shape its programs, so they are round."""
+"""The sizes of an engine: how many answers it decodes at once, and how large its cache is.
+
+These sizes are the shapes of its compiled programs. They are rounded up, so that similar sets of
+requests can use the same programs.
+"""
 
 import collections
 import dataclasses
@@ -12,12 +16,16 @@ from maxtext.inference.decoder import PAGE
 from maxtext.inference.pages import full_pages
 from maxtext.inference.requests import Request
 
-_THREADS = 16  # Of one answer, at once. Any more wait for a row.
-_SMALLEST_TABLE = 8  # Pages. So all short requests get the same programs.
+_THREADS = 16  # Rows for the threads of one answer. Further threads wait for a free row.
+_SMALLEST_TABLE = 8  # The least length of a page table, so short requests share programs.
 
 
 class Buckets(NamedTuple):
-    """The rows of the steps that are smaller than the whole batch, and the lengths of chunks."""
+    """The batch sizes and prefill lengths for which programs are compiled.
+
+    `rows` are the sizes of the decoding steps that are used when fewer answers are running than the
+    engine holds. `chunks` are the numbers of tokens that one call can prefill.
+    """
 
     rows: tuple[int, ...]
     chunks: tuple[int, ...]
@@ -39,10 +47,10 @@ class Capacity:
 
     Attributes:
       rows: the answers that are decoded at once.
-      pages: of the cache, with the scrap page.
+      pages: the pages of the cache, including the scrap page that padding is written to.
       row_pages: the length of a row's page table.
       buckets: the sizes that are compiled.
-      kept_states: more rows, each with one more page, for what `kept_states.py` keeps.
+      kept_states: extra rows, each with an extra page, for the states that `kept_states.py` saves.
     """
 
     rows: int
@@ -65,11 +73,12 @@ class Capacity:
         return cls(rows, 1 + pages, row_pages, default_buckets())
 
     def with_threads(self, rows: int, shares_prefixes: bool = True) -> "Capacity":
-        """Returns a capacity in which these answers' threads run side by side, up to `rows`.
+        """Returns a capacity with room for the threads of these answers, in up to `rows` rows.
 
-        Threads share their answer's limit, so each needs only the pages at its own two ends. If
-        pages do not hold all of a prefix, threads start from kept states. An answer needs two: at
-        its fork, and at the end of its first thread.
+        The threads of an answer (see `threads.py`) share its limit of tokens, so each needs extra
+        pages only for its partly filled ones. If a layer keeps a state for each row, sharing pages
+        is not enough, and threads start from kept states. An answer needs two of those: one where
+        it forks, and one at the end of its first thread.
         """
         rows = min(rows, _THREADS * self.rows)
         kept = 0 if shares_prefixes else max(rows, 2 * self.rows)
@@ -115,9 +124,10 @@ def fewest_pages(request: Request) -> int:
 
 
 def _most_pages(requests: Sequence[Request], rows: int, shared: Sequence[Sequence[int]]) -> int:
-    """Returns a bound on the pages of any `rows` answers, and of a prompt that waits to fork.
+    """Returns an upper bound on the pages of any `rows` answers, and of a prompt waiting to fork.
 
-    `shared` names the first pages of each request. Equal names are one page, which is counted once.
+    `shared` has a hash for each of the first pages of each request. Pages with equal hashes are the
+    same page, which is counted once.
     """
     prompts, answers = [], []
     for request, names in zip(requests, shared, strict=True):

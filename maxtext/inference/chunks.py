@@ -11,7 +11,10 @@ from maxtext.inference.decoder import PAGE, Chunk
 
 
 class Piece(NamedTuple):
-    """The tokens[start:end] of one row, which has those before `start` in its `pages` already."""
+    """A part of one row's prompt that is to be prefilled: tokens[start:end].
+
+    The tokens before `start` are in the cache already. `pages` is the row's page table.
+    """
 
     tokens: Sequence[int]
     start: int
@@ -21,7 +24,10 @@ class Piece(NamedTuple):
 
 
 def pack(pieces: Iterable[Piece], capacity: Capacity) -> Iterator[Chunk]:
-    """Yields the pieces' chunks in order, so one may continue pages that an earlier one fills."""
+    """Yields the chunks that prefill the pieces.
+
+    They must be run in this order, as a chunk may read pages that an earlier one fills.
+    """
     runs: list[collections.deque[Piece]] = []
     for piece in (piece for piece in pieces if piece.start < piece.end):
         if piece.start or not runs:  # Only the first piece of a chunk sees the cache.

@@ -10,11 +10,14 @@ from maxtext.inference.decoder import PAGE, Decoder, Weights
 from maxtext.inference.engine import Drawing, Engine, Running
 from maxtext.inference.requests import Answer, Request
 
-_CHUNKS_OF_A_CALL = 4  # So a long prompt can be given up.
+_CHUNKS_OF_A_CALL = 4  # The most that one `advance` prefills, so that it can be interrupted.
 
 
 def capacity_for(tokens: int) -> Capacity:
-    """Returns the sizes for a sequence of up to so many tokens. It has one size of each program."""
+    """Returns the capacity for one sequence of up to `tokens` tokens.
+
+    It has a single batch size and a single chunk length, so each program is compiled only once.
+    """
     pages = -(-tokens // PAGE)
     return Capacity(1, 1 + pages, pages, Buckets(rows=(1,), chunks=default_buckets().chunks[:1]))
 

@@ -178,7 +178,10 @@ def _is_matrix(node: Any) -> bool:
 
 
 def _layers_first(params: Tree) -> Tree:
-    """Returns scanned parameters with the layer axis first in all but matrices, which are large."""
+    """Moves the layer axis of scanned parameters to the front, so that a loop can index them.
+
+    Matrices are left as they are, because they are too large to copy.
+    """
     return jax.tree.map(
         lambda w: w if _is_matrix(w) else jnp.moveaxis(w, LAYER_AXIS, 0), params, is_leaf=_is_matrix
     )

@@ -1,7 +1,8 @@
-"""Decodes many requests at once, and gives a finished answer's row and pages to the next.
+"""Continuous batching: decodes many requests at once, and refills rows as answers finish.
 
-An answer is given all the pages that it may need when it starts, so none is ever interrupted. Every
-decision follows from the requests and the drawn tokens, so all processes of a job take the same.
+An answer is given all the pages that it may need when it starts, so none is ever preempted. Every
+decision follows from the requests and the sampled tokens, so all processes of a job decide alike
+without communicating.
 """
 
 import collections
@@ -35,7 +36,10 @@ class Fork(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Drawing:
-    """How tokens are drawn. Another `seed` or `step` gives other draws, and compiles nothing."""
+    """The settings for sampling tokens, and the tokens that end an answer.
+
+    Another `seed` or `step` gives other samples, and needs no new compilation.
+    """
 
     sampler: Sampler = dataclasses.field(default_factory=Sampler)
     stop_tokens: tuple[int, ...] = ()
@@ -71,7 +75,7 @@ class _Waiting:
 
 @dataclasses.dataclass(frozen=True)
 class Running:
-    """An answer that has a row: its page table, and the key of its draws."""
+    """An answer that is being decoded in a row, with its page table and its random key."""
 
     answer: Answer
     pages: list[int]
@@ -84,12 +88,15 @@ class Running:
 
 
 def shares_prefixes(decoder: Decoder) -> bool:
-    """Returns whether pages hold all of a prefix: no layer keeps a state for each row."""
+    """Returns whether sequences can share a prefix just by sharing its pages.
+
+    They cannot if a layer, such as a delta net, also keeps a state for each row.
+    """
     return decoder.cache_bytes(1, 1) == decoder.cache_bytes(1, 2)
 
 
 class Engine:
-    """A cache that is valid for one set of weights, and the answers that are decoded with it.
+    """Generates answers to requests with one set of weights, and owns their paged cache.
 
     Call `generate`; or `add` and `advance` in any order, to stream or to react to what is drawn.
     The pages of a finished answer stay until their room is needed, so a request that continues it,
@@ -128,9 +135,10 @@ class Engine:
     ) -> list[Answer]:
         """Queues a request, and returns its answers, which `advance` fills.
 
-        The draws follow from the request's `number`, which by default counts those added. Its first
-        `skipped` answers are not made. So work that was interrupted can go on with the same draws.
-        An urgent one goes ahead of the others that have not begun.
+        The random keys depend on the request's `number`, which by default counts the requests
+        added. Its first `skipped` answers are not generated. Together, these let interrupted work
+        resume with the same samples. An urgent request goes ahead of the others that have not
+        begun.
         """
         if min(len(request.prompt), request.max_new_tokens, request.answers - skipped) < 1:
             raise ValueError("a request needs a prompt, and at least one answer of one token")
@@ -148,7 +156,9 @@ class Engine:
         return answers
 
     def advance(self, steps: int = programs.MAX_STEPS) -> list[Answer]:
-        """Starts the answers that have room, decodes up to `steps` tokens, and returns those run.
+        """Starts the waiting answers that fit, and decodes up to `steps` tokens in each row.
+
+        It returns the answers that grew, including those that have just ended.
 
         Raises:
           Overflow: if the model's logits are not finite.
@@ -310,7 +320,10 @@ class Engine:
         return programs.Rows(tokens, positions, remaining, keys, pages)
 
     def _fewest_rows(self, size: int) -> int:
-        """Returns the rows below which the loop returns: to refill one, or for a smaller step."""
+        """Returns the number of active rows below which the decoding loop returns to the host.
+
+        It returns as soon as a waiting answer could have a row, or a smaller batch would do.
+        """
         if self._waiting:
             return len(self._running)
         return next(rows for rows in range(1, size + 1) if self._capacity.rows_for(rows) == size)

@@ -1,7 +1,9 @@
-"""The host's account of the states that finished answers leave, for requests that continue them.
+"""Tracks the recurrent states that are saved for later requests which continue an answer.
 
-Pages can be shared up to any full page, but a layer's state holds for one length alone. So an
-engine whose answers fork copies the row of an answer that pauses, and its last, partial page.
+A key-value cache can be reused up to any full page, but the state of a layer such as a delta net is
+valid only for the exact tokens that it has read. So when an answer pauses, to fork into threads,
+the engine copies its state and its last, partly filled page to a spare place in the cache. This
+file does the bookkeeping of those places, on the host.
 """
 
 from collections.abc import Sequence
@@ -11,14 +13,14 @@ from maxtext.inference.capacity import Capacity
 
 
 class Place(NamedTuple):
-    """A row and a page of the cache that no answer is given."""
+    """A row and a page of the cache that are reserved for one saved state."""
 
     row: int
     page: int
 
 
 class KeptStates:
-    """Which tokens each place holds the state of. When all are taken, the oldest state goes."""
+    """Maps each place to the tokens whose state it holds. When full, it evicts the oldest."""
 
     def __init__(self, capacity: Capacity) -> None:
         numbers = range(capacity.kept_states)
@@ -34,7 +36,7 @@ class KeptStates:
         return place
 
     def find(self, tokens: Sequence[int]) -> tuple[Place, int] | None:
-        """Returns the place of the longest start of the tokens that is kept, and its length."""
+        """Returns the place and the length of the tokens' longest prefix with a saved state."""
         found = [(at, len(own)) for at, own in self._tokens.items() if self._starts(at, tokens)]
         return max(found, key=lambda start: start[1], default=None)
 

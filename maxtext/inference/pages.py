@@ -1,4 +1,4 @@
-"""The host's account of the cache's pages: who holds each, and which tokens it has."""
+"""The allocator of the cache's pages, on the host, with reference counts and a prefix cache."""
 
 import collections
 from collections.abc import Iterable, Iterator, Sequence
@@ -61,7 +61,7 @@ class Pages:
                 self._empty.append(page)
 
     def unheld(self, pages: Iterable[int]) -> int:
-        """Returns how many of the pages count as available, and would not once they are shared."""
+        """Returns how many of the pages have no holder. Sharing those lowers `available`."""
         return sum(page in self._kept for page in pages)
 
     def find(self, tokens: Sequence[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""What the engine is asked, and what it answers: token ids, with no text."""
+"""The requests that an engine takes and the answers that it gives, as token ids without text."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ FinishReason = Literal["stop_token", "stop_string", "stop_in_thread", "length", 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A prompt of at least one token, to be continued `answers` times.
+    """A prompt of at least one token, for which `answers` continuations are to be generated.
 
-    With `final_tokens`, other requests will continue an answer unless it ends with one of those.
-    That changes no answer, and lets the engine keep what they need.
+    `final_tokens` is a hint that changes no answer. If it is given, a later request will continue
+    each answer that does not end with one of those tokens, so the engine saves that answer's state.
     """
 
     prompt: Sequence[int]
@@ -41,7 +41,7 @@ class Answer:
       logprobs: of each token under the model itself, before the temperature, top-k and top-p; but
         see `Sampler.tempers_logprobs`. A forced token has 0.
       finish_reason: None until it has ended.
-      branch: tells its draws from those of the threads beside it.
+      branch: the number of its thread in a block, which gives each thread its own random key.
       blocks: for each block that forked, the range of `tokens` that each thread has, with its tags.
       forced: the indices of the tokens that were not drawn, such as a thread's header.
       unwritten: the indices of the stop tokens that ended threads, which its text leaves out.
@@ -60,9 +60,10 @@ class Answer:
 
     @property
     def critical_path(self) -> int:
-        """The tokens that come one after another: all but those in each block's shorter threads.
+        """The number of tokens that had to be generated in sequence.
 
-        The tags around a thread always count, as in ThreadWeaver.
+        Of each block of parallel threads, only the longest thread counts. The tags around every
+        thread count too, as in ThreadWeaver.
         """
         inner = [[max(0, stop - start - 2) for start, stop in block] for block in self.blocks]
         return len(self.tokens) - sum(sum(lengths) - max(lengths) for lengths in inner)

@@ -1,7 +1,9 @@
-"""Picks each row's next token from its logits, on the device, without sorting the vocabulary.
+"""Samples each row's next token from its logits, on the device, without sorting the vocabulary.
 
-A draw is the largest of the log-odds plus Gumbel noise. Unlike a walk along the cumulative odds,
-that almost never changes when rounding moves the logits, as another batch or mesh may.
+It uses the Gumbel-max trick: the token is the argmax of the log-probabilities plus Gumbel noise.
+Unlike a search of the cumulative distribution, that almost never gives another token when rounding
+moves the logits slightly, as another batch or mesh may. "Odds" here are probabilities that are not
+normalised.
 """
 
 import dataclasses
@@ -14,11 +16,12 @@ from maxtext.models import hash_rng
 
 # The vocabulary is searched in two levels: first a block of so many tokens, then a token in it.
 _BLOCK = 128
-_BRANCHES = 2**32 - 1  # Stands where the key of a draw has its position.
+# Folded into a thread's key. A token's position is folded in at the same place, and is never this.
+_BRANCHES = 2**32 - 1
 
 
 def answer_key(seed: int, step: int, request: int, answer: int, branch: int = 0) -> int:
-    """Returns the key of one answer's draws. Its place in a batch has no part in it."""
+    """Returns the random key of one answer. It does not depend on the answer's row in a batch."""
     key = hash_rng.fold_in(np.zeros(1, np.uint32), seed, step, request, answer)
     return int((hash_rng.fold_in(key, _BRANCHES, branch) if branch else key)[0])
 

@@ -1,4 +1,4 @@
-"""The text of answers as their tokens come, and the tokens and strings that end them."""
+"""Turns answers into text as their tokens arrive, and finds their stop tokens and stop strings."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -101,7 +101,10 @@ def rounds(
     stop_strings: Sequence[str],
     seconds: float | None,
 ) -> Iterator[list[tuple[Answer, str]]]:
-    """Is `run`, with one list for each call of the engine, which takes about so many seconds."""
+    """Like `run`, but yields one list for each call of the engine.
+
+    With `seconds`, each call is sized to take about that long, for streaming.
+    """
     most = _STEPS_BETWEEN_SEARCHES if stop_strings else MAX_STEPS
     texts: dict[Answer, AnswerText] = {}
 

@@ -1,8 +1,10 @@
-"""Runs a model that writes <Parallel> blocks: forks at its outlines, and joins its threads.
+"""Parallel reasoning: generates the threads of a model's <Parallel> blocks side by side.
 
-Each thread continues the text so far, and sees no sibling. The text after the block sees them all,
-one after another, so all but the first are prefilled again. Every decision follows from an answer's
-own tokens, so the answer does not depend on what else the engine holds.
+When the model has written a list of <Outlines>, its answer forks into one thread for each outline.
+Each thread continues the text so far, and does not see the other threads. When all have ended, they
+are joined, one after another, into the answer. The text after the block must see them all, so all
+but the first are prefilled again. Every decision follows from an answer's own tokens, so the answer
+does not depend on what else the engine holds.
 """
 
 import dataclasses
@@ -61,7 +63,7 @@ class _Thread:
 
 @dataclasses.dataclass(eq=False)
 class _Rollout:
-    """An answer, and the engine's own answers that it is waiting for.
+    """An answer in progress, with the unfinished pieces of it that the inner engine is generating.
 
     Attributes:
       answer: the joined text.
@@ -85,9 +87,10 @@ class _Rollout:
 
 
 class ThreadedEngine:
-    """An `Engine` whose answers fork. An answer has the joined text, which max_new_tokens limits.
+    """Wraps an `Engine`, with the same methods, so that answers can fork into parallel threads.
 
-    It grows by a whole block at a time. Make one with `with_threads`.
+    An answer holds the joined text, which max_new_tokens limits. A block's threads are added to it
+    only when all of them have ended. Make one with `with_threads`.
     """
 
     def __init__(self, engine: Engine, syntax: Syntax, stop_tokens: Sequence[int]) -> None:
@@ -221,7 +224,11 @@ class ThreadedEngine:
     def _request(
         self, rollout: _Rollout, thread: _Thread | None, prompt: list[int], most: int, branch: int
     ) -> None:
-        """Queues a piece. A first thread lies on the text's own path, and so has its draws."""
+        """Queues a thread, or the text between blocks, in the inner engine.
+
+        Branch 0 has the answer's own random key, so a block's first thread is sampled just as it
+        would be without forking.
+        """
         answer = rollout.answer
         final = (*self._stop_tokens, self._close) if branch else self._stop_tokens
         request = Request(prompt, most, answers=answer.number + 1, final_tokens=final)

@@ -23,7 +23,7 @@ _MATRICES = Role.MATRIX, Role.HEAD, Role.ADAPTER, Role.SCALE
 
 
 class Weights(NamedTuple):
-    """A pytree of arrays."""
+    """A model's weights as decoding reads them. It is a pytree of arrays."""
 
     params: Tree  # Each kernel, adapter and embedding is a `StoredMatrix` or `StoredExperts`.
     head: StoredMatrix
@@ -78,7 +78,7 @@ def prepare(model: Model, params: Tree, int8: bool, donate: bool) -> Weights:
 def _of_experts(
     array: jax.Array, weight: Weight, dtype: str, int8: bool, donate: bool
 ) -> StoredExperts:
-    """Each expert's matrix lies in one piece already, so only its dtype may change."""
+    """Returns the experts' weights. Each matrix is contiguous, so only its dtype may change."""
     values, scales = array, None
     if weight.role is Role.EXPERTS and int8:
         values, scales = _to_int8(array, (array.ndim - 2,))
@@ -91,6 +91,7 @@ def _of_experts(
 
 
 def _as_it_lies(array: jax.Array, weight: Weight) -> StoredMatrix:
+    """Wraps an array as a `StoredMatrix` in the layout that training gave it, with no copy."""
     if weight.role not in _MATRICES:
         return StoredMatrix(array, None, None, weight.shape[1:], weight.shape[:1], Order.TABLE)
     inputs, outputs = weight.shape[: weight.inputs], weight.shape[weight.inputs :]

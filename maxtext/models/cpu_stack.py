@@ -1,8 +1,9 @@
-"""Scans the stack on a single CPU, where moving the weights about would cost a tenth of a step.
+"""Scans over the blocks on a single CPU device, without copying their weights.
 
-A scan runs over the first axis, and stacked weights have their layers at the second. So XLA copies
-all of the weights before the scan, each layer's again in both passes, and all of the gradients
-after it. In this loop a matmul reads its layer where it lies, and the gradient is put in its place.
+A scan runs over the first axis, but stacked weights have their layers on the second. So with a
+plain scan, XLA copies all of the weights before it, each layer's again in both passes, and all of
+the gradients after it, which costs a tenth of a step. In this loop, a matmul reads its layer
+directly from the stacked array, and the layer's gradient is written directly into the stacked one.
 """
 
 import dataclasses
@@ -49,7 +50,10 @@ def run_segment(
 
 
 def _is_read_in_place(weight: Weight, config: ModelConfig) -> bool:
-    """A kernel with several input axes has no one stride between its rows."""
+    """Returns whether a matmul can read this weight directly from its stacked array.
+
+    It cannot read a kernel with several input axes so, as its rows are not evenly spaced.
+    """
     if weight.dtype:  # It is quantised, and is cut from its stack where it is widened.
         return True
     is_of_dense_layer = weight.role in (Role.MATRIX, Role.ADAPTER)

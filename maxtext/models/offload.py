@@ -1,7 +1,7 @@
-"""Makes an unscanned block send its offloaded tensors to the host before the next block starts.
+"""Makes an unscanned block finish offloading its activations before the next block starts.
 
-Under a scan, the end of each turn does that. Without one nothing does, and XLA's GPU scheduler puts
-the copies off until the backward pass, so that they free no memory.
+Under a scan, the end of each iteration does that. Without a scan, XLA's GPU scheduler delays the
+copies to the host until the backward pass, and then they free no memory.
 """
 
 import dataclasses

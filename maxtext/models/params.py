@@ -105,7 +105,9 @@ def adapter_of(path: str, leaves: Leaves) -> tuple[Any, Any] | None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stack:
-    """The blocks at one place in a group's cycle, whose weights a scan stacks.
+    """The blocks at one position of a group's cycle: one for each repeat of the cycle.
+
+    They have the same config, so a scanned model stacks their weights along a layer axis.
 
     Attributes:
       block: the config of each of them.
@@ -135,7 +137,7 @@ class Stack:
 
 
 class Location(NamedTuple):
-    """A block's weight, as a path names it.
+    """The parsed path of a block's weight: which blocks it belongs to, and its name inside them.
 
     Attributes:
       prefix: what comes before the model's own path, such as "opt_state/0/mu/params/".

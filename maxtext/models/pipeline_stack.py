@@ -1,4 +1,4 @@
-"""Runs a segment of the stack as a pipeline, around either API's blocks."""
+"""Runs a segment of the stack with pipeline parallelism, with either NNX's or Linen's blocks."""
 
 import dataclasses
 import functools
@@ -24,7 +24,8 @@ def run_segment(
 ) -> tuple[jax.Array, Sequence[Aux]]:
     """Returns a scanned segment's output for x, and each block's `Aux`.
 
-    `run` is an API's. `context` is the batch's, before any mixer has prepared it.
+    `run` is the `run_segment` of `nnx_stack` or `linen_stack`. `context` is the batch's, before any
+    mixer has prepared it. Cycles that the pipeline does not take run after it, as a plain scan.
     """
     assert config.pipeline
     schedule, count = config.pipeline.schedule.for_rows(len(x)), config.pipeline.all_cycles
@@ -64,7 +65,7 @@ def _run_stage(
     repeat: jax.Array,
     is_at_work: jax.Array,
 ) -> tuple[jax.Array, Any, Sequence[Aux]]:
-    """Is a `pipeline.RunStage`, once it has the first three arguments."""
+    """Runs one stage's blocks on a microbatch. With three arguments bound, it is a `RunStage`."""
     assert config.pipeline
     cycles, stages = config.pipeline.cycles, config.pipeline.schedule.stages
     context = dataclasses.replace(context, is_real=context.is_real & is_at_work)

@@ -1,4 +1,8 @@
-"""The one walk through a model's blocks. NNX, Linen and decoding each say how to run a segment."""
+"""Runs a model's blocks in order, and gathers their auxiliary losses, features and loads.
+
+It divides the blocks into segments. The caller gives the function that runs a segment, so NNX and
+Linen share this code.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence

@@ -90,6 +90,6 @@ def _usual(every: Mapping[Target, Matrix]) -> set[Target]:
 
 
 def _spellings(target: Target, matrix: Matrix) -> Iterator[str]:
-    """A pattern chooses the same matrices whether or not the model is scanned."""
+    """Yields a matrix's path in each form that a pattern may match, both scanned and unscanned."""
     numbered = "/".join(matrix.block_paths[0].rsplit("_", 1))  # MaxText also has decoder/layers/3.
     return (f"{block}/{target.module}" for block in (*matrix.block_paths, numbered))

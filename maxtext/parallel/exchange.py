@@ -1,8 +1,9 @@
-"""Sends tokens to the devices that hold their experts, and brings the results back.
+"""Expert parallelism: sends tokens to the devices with their experts, and brings the results back.
 
-This runs under shard_map. A token is sent once to each device that has any of its experts. Buffers
-for the worst case would be as many times the even load as there are devices. So they have room for
-a little more than the even load, and tokens that do not fit go in further rounds: none is dropped.
+This runs under shard_map. A token is sent once to each device that has any of its experts. In the
+worst case all tokens go to one device, and buffers for that would be as many times larger than a
+balanced load as there are devices. So the buffers have room for a little more than a balanced load,
+and tokens that do not fit go in further rounds of all-to-all. None is dropped.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ class Tokens(NamedTuple):
 
     Attributes:
       x: [..., E].
-      choices: int32 [..., k], distinct experts for each token. Their number stands for none.
+      choices: int32 [..., k], distinct experts for each token. The number of experts means none.
       weights: float32 [..., k], of those experts' outputs.
     """
 
@@ -132,7 +133,11 @@ def _all_to_all(tree: Any) -> Any:
 def _add_later_rounds(
     rounds: _Rounds, choices: jax.Array, waiting: jax.Array, inputs: Any, sums: jax.Array
 ) -> jax.Array:
-    """Their number is not known beforehand, so nothing is kept: the backward pass repeats them."""
+    """Adds to `sums` the results of as many more rounds as the waiting tokens need.
+
+    Their number is not known when tracing, so no activations are kept: the backward pass runs the
+    rounds again.
+    """
     return rounds.repeat(waiting, lambda sent, y: y + rounds.send(choices, sent, *inputs), sums)
 
 

@@ -1,8 +1,9 @@
-"""Sends microbatches round a ring of stages, each of which has its own layers (circular GPipe).
+"""Pipeline parallelism: sends microbatches round a ring of stages (circular GPipe).
 
-It is one scan over ticks, of a function that is mapped over the stages. At tick t, with k = t - s,
-stage s runs microbatch k mod M for the (k div M)th time, and then every output moves one stage on.
-That move is all that crosses between the stages in the loop. Its gradient is the backward pass.
+Each stage has its own layers. The loop is one scan over ticks, of a function that is vmapped over
+the stages. At tick t, with k = t - s, stage s runs microbatch k mod M for the (k div M)th time, and
+then every output moves to the next stage. That is the only communication between stages in the
+loop. The backward pass is JAX's gradient of this scan, and has no schedule of its own.
 
 Shapes: S stages, R repeats, M microbatches, and C layers that a stage runs in a tick.
 """
@@ -29,7 +30,10 @@ RunStage = Callable[[Any, Any, jax.Array, Any, jax.Array, jax.Array], tuple[jax.
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The counts of a pipeline. `microbatches` is a multiple of `stages`."""
+    """The numbers of a pipeline's stages, of passes round the ring, and of microbatches.
+
+    `microbatches` is a multiple of `stages`.
+    """
 
     stages: int
     repeats: int
@@ -46,9 +50,9 @@ class Schedule:
         return (self.stages - 1) / self.ticks
 
     def for_rows(self, rows: int) -> "Schedule":
-        """Returns the schedule with as many of its microbatches as so many rows divide into.
+        """Returns the schedule for so many rows, with fewer microbatches if they do not divide.
 
-        Those of a training step divide into all of them. An evaluation may have fewer.
+        A training batch always divides into all of them, but an evaluation's may not.
         """
         return dataclasses.replace(
             self, microbatches=math.gcd(self.microbatches, rows // _row_shards())
@@ -61,11 +65,11 @@ def stage() -> jax.Array:
 
 
 def deal(stack: jax.Array, names: axes.Axes, schedule: Schedule) -> jax.Array:
-    """Returns the layers of `stack`, [R x S x C, ...], at their stages: [S, R x C, ...].
+    """Distributes a stacked weight's layers, [R x S x C, ...], to their stages: [S, R x C, ...].
 
-    `names` are its logical axes. If the first is "layers", each stage has a run of R x C layers,
-    which with one repeat are its own. Otherwise each has a share of every layer, as under fsdp,
-    and this is one all-to-all.
+    `names` are its logical axes. If the first is "layers", each stage stores R x C consecutive
+    layers; with one repeat, those are the ones that it runs, and nothing moves. Otherwise each
+    stage stores a shard of every layer, as under fsdp, and this is one all-to-all.
     """
     stages, repeats, shape = schedule.stages, schedule.repeats, stack.shape[1:]
     if names[0] != "layers":

@@ -1,7 +1,7 @@
-"""A recurrence along the rows, on each device's own rows and heads.
+"""Runs a recurrent layer under shard_map, with each device taking its own rows and heads.
 
-A state runs along all of a row, so the devices that share a row under `context` trade their parts
-of it for parts of its heads, as attention does.
+A recurrence needs a whole row. So under context parallelism, an all-to-all gives each device all of
+the tokens for some of the heads, as it does for attention.
 """
 
 from collections.abc import Callable

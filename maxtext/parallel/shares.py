@@ -1,4 +1,4 @@
-"""Splits an array among the devices that would otherwise each hold a copy of it."""
+"""Reads partition specs, and extends them to shard an array over axes that would replicate it."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Moves one device's tokens into rows that are sorted by where they go, and back.
+"""Permutes one device's tokens into rows that are sorted by expert or by device, and back.
 
 Both directions are gathers, and each is the other's gradient. JAX's own gradient of a gather is a
 scatter-add, which is slow, and on a GPU adds in no fixed order.
@@ -31,8 +31,8 @@ class Sorted(NamedTuple):
     """A row for each choice of an expert, in the order of the experts. Spare rows come last.
 
     Attributes:
-      of_tokens: places what a token has once.
-      of_choices: places what it has for each choice, flattened to [T * k, 1].
+      of_tokens: the placement for arrays with an entry for each token.
+      of_choices: the placement for arrays with an entry for each choice, flattened to [T * k, 1].
       experts: int32 [R], that of each row.
       sizes: int32 [N], the rows of each expert.
     """
@@ -44,9 +44,10 @@ class Sorted(NamedTuple):
 
 
 def by_expert(choices: jax.Array, experts: int, rows: int) -> Sorted:
-    """Sorts choices [T, k], in which `experts` stands for none. At most `rows` may be others.
+    """Sorts the choices [T, k] by expert, into `rows` rows. The value `experts` means no choice.
 
-    It counts, as XLA's sort takes dozens of kernels on a GPU, and each is compiled anew.
+    There must be at most `rows` real choices. It is a counting sort, because XLA's sort takes
+    dozens of kernels on a GPU, and each is compiled anew.
     """
     so_far = (choices[..., None] == jnp.arange(experts)).any(1).cumsum(0, dtype=jnp.int32)
     sizes, ends = so_far[-1], so_far[-1].cumsum()

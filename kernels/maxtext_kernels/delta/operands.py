@@ -52,7 +52,11 @@ class Forest(NamedTuple):
 
 
 def _parents(ends: jax.Array) -> jax.Array:
-    """A first child follows its parent. Any other shares that of the last token at its depth."""
+    """Returns the index of each token's parent in one row, and -1 for a root.
+
+    A first child comes right after its parent. Any other child has the same parent as the previous
+    token of its depth.
+    """
     index = jnp.arange(len(ends), dtype=jnp.int32)
     depths = index - jnp.cumsum(jnp.bincount(ends, length=len(ends) + 1))[:-1]
     by_depth = jnp.argsort(depths, stable=True)

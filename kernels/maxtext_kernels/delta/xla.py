@@ -1,11 +1,14 @@
 """The gated delta rule on forests, in plain JAX, for any device.
 
-`chunks.py` leaves one thing to do in sequence: to visit each entry of each chunk. In depth-first
-order, a later token can descend only from the path to a chunk's last token. That path has one
-entry, whose state is kept as the chunk's *base*. The state at any fork is made again from the base
-and the updates of its chunk. So both passes keep one state for each chunk, however forks nest.
+`chunks.py` solves all chunks in parallel, each as if it started from a zero state. This file does
+the sequential part: it visits each entry (see `chunks.py`) of each chunk in order, and adds the
+effect of that entry's state.
 
-As in the C++, only the inputs are kept between the passes, whatever the remat policy.
+In depth-first order, tokens after a chunk can descend only from the path to the chunk's last token.
+That path has one entry, whose state is kept as the chunk's *base*. The state at any fork is
+recomputed from the base and the updates of its chunk. So both passes keep one state for each chunk,
+however forks nest. As in the C++, only the inputs are kept between the passes, whatever the remat
+policy.
 """
 
 import functools

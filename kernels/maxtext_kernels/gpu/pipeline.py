@@ -1,8 +1,9 @@
-"""The pipeline of all the kernels: two warpgroups compute, and a third feeds them through TMA.
+"""The software pipeline of the Hopper kernels: two warpgroups compute, and a third loads by TMA.
 
-A block owns TILE tokens of one head, half for each computing warpgroup, and keeps them in shared
-memory. Past them it streams the tiles of the other side that are not empty: first the full ones,
-then the partial ones, in two loops, so that the first holds no masking and no branch.
+A thread block owns TILE tokens (queries or keys) of one head, half for each computing warpgroup,
+and keeps them in shared memory. It streams in the tiles of the other operand (keys or queries) that
+the mask does not hide: first the full ones, then the partial ones. Those are two loops, so that the
+first has no masking and no branch.
 """
 
 import dataclasses

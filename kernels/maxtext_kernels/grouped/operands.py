@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 
 class Layer(NamedTuple):
-    """The matrices stack[:, number], one for each group, which are read where they lie."""
+    """One layer's matrices, stack[:, number], which a backend reads without copying them out."""
 
     stack: jax.Array  # [groups, layers, K, N]
     number: ArrayLike

@@ -1,8 +1,9 @@
-"""The grid and the loop of all the Triton kernels.
+"""The grid and the inner loop that all of the Triton attention kernels share.
 
-A block owns one tile of one head. Past it, it streams the tiles of the other side that are not
-empty: first the full ones, then the partial ones, in two loops, so that the first holds no masking
-and no branch. Triton pipelines each loop's loads through shared memory.
+A thread block owns one tile (of queries or keys) of one head. It streams in the tiles of the other
+operand (keys or queries) that the mask does not hide: first the full ones, then the partial ones.
+Those are two loops, so that the first has no masking and no branch. Triton pipelines each loop's
+loads through shared memory.
 """
 
 import dataclasses

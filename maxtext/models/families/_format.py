@@ -1,7 +1,8 @@
-"""The settings and tensors that most of transformers' decoders share, for formats to combine.
+"""Helpers for the families' `HuggingFaceFormat`s: the usual config.json settings and tensor names.
 
-A function that reads settings raises KeyError for one that is missing, and ValueError, which names
-it, for one that we cannot compute. One that writes them raises UserError, which names the key.
+"Settings" are the entries of transformers' config.json, and "keys" are our architecture keys. A
+function that reads settings raises KeyError for one that is missing, and ValueError, which names
+it, for one that we do not support. One that writes them raises UserError, which names the key.
 """
 
 from collections.abc import Iterator, Mapping
@@ -107,7 +108,10 @@ def mixture_tensors(ours: str) -> TensorMap:
 
 
 def either(*layouts: TensorMap) -> TensorMap:
-    """Returns the tensors of several layouts, for the files to decide. Exports take the first."""
+    """Merges alternative layouts of tensors. Loading takes whichever the files have.
+
+    An export takes the first.
+    """
     choices: dict[str, tuple[str | Stored, ...]] = {}
     for layout in layouts:
         for name, own in layout.items():
@@ -241,7 +245,10 @@ def export_final_norm(
 
 
 def refuse_export(a: Architecture, **is_unsupported: Any) -> None:
-    """Raises UserError for the first of these keys that is marked as one that has no setting."""
+    """Raises UserError for the first keyword that is true. Each names an architecture key.
+
+    A true value says that transformers' class cannot express the value which that key has.
+    """
     for key, is_marked in is_unsupported.items():
         if is_marked:
             raise UserError(

@@ -136,7 +136,7 @@ class GemmaFormat(HuggingFaceFormat):
         }
 
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
-        """Takes out of a weight whatever MaxText keeps in it."""
+        """Undoes the scales and offsets that MaxText, unlike transformers, folds into weights."""
         a = architecture
         if name == params.EMBEDDING:
             return x if a.scale_embedding else x * a.width**-0.5

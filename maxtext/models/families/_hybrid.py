@@ -1,6 +1,7 @@
-"""What Qwen3-Next and Qwen3.5 share: delta nets among gated attention, and their files.
+"""The layers and the Hugging Face format that Qwen3-Next and Qwen3.5 share.
 
-Their norms multiply by 1 + scale, but for the one inside a delta net.
+These hybrids mix gated delta nets with layers of gated attention. Their norms multiply by 1 +
+scale, except for the one inside a delta net.
 """
 
 import dataclasses
@@ -158,7 +159,10 @@ def tensors(*projections: str) -> TensorMap:
 
 
 class HybridFormat(HuggingFaceFormat):
-    """The settings of the mixers. An export is the text model alone."""
+    """The config.json settings of a hybrid's delta nets and attention.
+
+    An export has the text model alone, without any vision tower.
+    """
 
     defaults: Settings = {
         "num_attention_heads": 16,
@@ -227,7 +231,7 @@ class HybridFormat(HuggingFaceFormat):
 
 
 class HybridMixtureFormat(HybridFormat):
-    """The settings of the mixers and of the experts."""
+    """Adds the settings of the experts to `HybridFormat`."""
 
     defaults: Settings = {
         **HybridFormat.defaults,
@@ -287,7 +291,7 @@ def _read_layer_types(settings: Settings) -> dict[str, Any]:
 
 
 def _read_rope(settings: Settings) -> dict[str, Any]:
-    """For text, the mrope_* settings of a model that also takes images change nothing."""
+    """Returns the rotary keys. It ignores the mrope_* settings, which have no effect on text."""
     require_sizes(settings, "max_position_embeddings")
     rope = {"partial_rotary_factor": 0.25} | _rope.parameters(settings)
     require_between(rope, "partial_rotary_factor", 1e-4, 1)

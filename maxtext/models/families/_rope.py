@@ -1,4 +1,4 @@
-"""The rotary embedding, from the rope_* keys to its layer, and to and from a config.json.
+"""Builds the rotary embedding from the rope_* keys, and converts those to and from config.json.
 
 transformers 4 has the settings rope_theta and rope_scaling. Version 5 has both in rope_parameters,
 which a model with several kinds of layer divides by layer type.
@@ -18,7 +18,8 @@ from maxtext.models.layers.rope import (
     yarn_magnitude,
 )
 
-# Their defaults. A folder gives every one, so that no model file's value acts beside its weights.
+# The defaults of these keys. Reading a config.json sets all of them, so that a value from a model's
+# YAML file cannot apply to weights that were trained without it.
 _PLAIN_KEYS = {
     "rope_type": "default",
     "rope_scaling": "",

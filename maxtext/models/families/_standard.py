@@ -25,7 +25,7 @@ MIXTURE_KEYS = (
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """What a family fixes about its attention, beside the keys."""
+    """The properties of a family's attention that no architecture key sets."""
 
     rotary: bool = True
     folds_query_scale: bool = False  # The default of fold_query_scale.

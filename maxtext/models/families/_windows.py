@@ -18,7 +18,10 @@ _LONGEST_CYCLE = 16
 
 @dataclasses.dataclass(frozen=True)
 class LocalAttentionConfig(AttentionConfig):
-    """A windowed layer among global ones. Only for these does MaxText count fewer FLOPs."""
+    """A layer with a sliding window, in a model that also has global layers.
+
+    MaxText discounts the FLOPs of the tokens outside a window only in such models, and so do we.
+    """
 
     def multiply_adds(self, width: int, length: int) -> float:
         unseen = max(0, length - self.window) ** 2 / length

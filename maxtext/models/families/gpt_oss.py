@@ -1,4 +1,4 @@
-"""gpt-oss: experts with biases and a clamped unit, sinks, and a window on every other layer."""
+"""gpt-oss: experts with biases and a clamped SwiGLU, attention sinks, and alternating windows."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -76,7 +76,7 @@ def _gate_and_up(ours: str, theirs: str) -> dict[str, Stored]:
 
 
 class GptOssFormat(HuggingFaceFormat):
-    """transformers' gpt-oss. It has its unit whatever the setting hidden_act says."""
+    """transformers' gpt-oss, which uses its clamped SwiGLU whatever the setting hidden_act says."""
 
     model_type = "gpt_oss"
     class_name = "GptOssForCausalLM"

@@ -34,7 +34,7 @@ def expert_width(a: Architecture) -> int:
 
 
 def closest_family(a: Architecture) -> str:
-    """Returns the family whose class in transformers computes this mixture, as Llama's does."""
+    """Returns the family as which this mixture is exported. See `llama2.closest_family`."""
     return "qwen3_moe" if a.use_qk_norm else "mixtral"
 
 

@@ -12,7 +12,10 @@ from maxtext_kernels import cpu, cpu_decode
 
 
 def can_run(group: int, head_size: int, backend: str) -> bool:
-    """Returns whether the kernel takes heads of this size, so many to each key-value head, here."""
+    """Returns whether the C++ kernel can decode a layer on the current mesh.
+
+    `group` is the number of query heads for each key-value head.
+    """
     fits = group <= cpu_decode.MAX_GROUP and head_size <= cpu.MAX_HEAD_SIZE
     return fits and backend in ("auto", "cpu") and matmul.on_single_cpu()
 

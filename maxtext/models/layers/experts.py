@@ -154,7 +154,7 @@ def _run(
     tokens: Tokens,
     most_choices: int,
 ) -> jax.Array:
-    """Runs one device's experts. See `exchange.RunExperts`."""
+    """Runs one device's experts. With three arguments bound, it is an `exchange.RunExperts`."""
     order = sorting.by_expert(tokens.choices, share.experts, most_choices)
 
     def project(name: str, rows: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Attention whose output passes a gate, as the hybrids with delta nets have it."""
+"""Attention with a sigmoid gate on each head's output, as in Qwen3-Next and Qwen3.5."""
 
 import dataclasses
 from typing import Any
@@ -14,9 +14,9 @@ from maxtext.models.layers.dense import Dense
 
 @dataclasses.dataclass(frozen=True)
 class GatedAttentionConfig(AttentionConfig):
-    """Each query is followed by as many gates, whose sigmoid multiplies its head's output.
+    """An attention layer whose query projection also makes a gate for each element of a head.
 
-    As in MaxText, the FLOPs leave the gates out.
+    The sigmoid of the gates multiplies the head's output. As in MaxText, the FLOPs leave them out.
     """
 
     def build(self, width: int, options: LayerOptions) -> Any:
@@ -24,7 +24,7 @@ class GatedAttentionConfig(AttentionConfig):
 
 
 class GatedAttention(Attention):
-    """Its `query` makes the gates too. Its `out` takes the heads side by side, as in MaxText."""
+    """Attention with gates. As in MaxText, `out` takes the heads flattened into one axis."""
 
     def __init__(self, config: AttentionConfig, width: int, options: LayerOptions) -> None:
         super().__init__(config, width, options)

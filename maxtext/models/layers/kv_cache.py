@@ -18,7 +18,7 @@ _POOL_AXES = None, None, None, "heads", None
 
 
 class Rule(NamedTuple):
-    """How a layer attends."""
+    """The settings of a layer's attention that a cache needs in order to compute it."""
 
     options: Options
     backend: str

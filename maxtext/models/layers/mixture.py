@@ -98,7 +98,7 @@ class SharedMixture(nnx.Module):
 
 @dataclasses.dataclass(frozen=True)
 class GatedMixtureConfig(SharedMixtureConfig):
-    """A mixture, beside an MLP that every token takes as far as a gate of its own says."""
+    """A mixture, beside a shared MLP whose output is scaled by a learned gate for each token."""
 
     shared: MlpConfig
 

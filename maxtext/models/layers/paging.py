@@ -19,7 +19,7 @@ PAGE = 64
 
 
 class CacheSize(NamedTuple):
-    """What the one cache of several equal layers must hold."""
+    """The size of a cache. Layers with the same config share one, which has an axis of layers."""
 
     layers: int
     pages: int  # The scrap page included.

@@ -79,9 +79,10 @@ class Quantized:
         return product(x, self, others)
 
     def _after(self, x: jax.Array) -> "Quantized":
-        """Returns the same matrix, which cannot be widened before x is there.
+        """Returns the same matrix with a data dependency on x, to delay widening it.
 
-        Else XLA widens all layers of an unscanned model at once, and keeps them for both passes.
+        Otherwise XLA widens all layers of an unscanned model at once, and keeps them for both
+        passes.
         """
         values, scales = _of_layer(self.values), _of_layer(self.scales)
         if on_single_cpu():  # It drops barriers before it schedules. This adds 0 unless x is NaN.
@@ -90,7 +91,10 @@ class Quantized:
         return Quantized(values, scales, self.axis)
 
     def for_shards(self, shards: int) -> "Quantized":
-        """Returns the matrix with tiles that lie whole in each of so many parts of its inputs."""
+        """Returns the matrix, prepared for its input axis to be split into `shards` parts.
+
+        Scales are repeated as needed, so that no scale's tile of inputs spans two shards.
+        """
         if jax.sharding.get_abstract_mesh().size == 1:
             return self
         values, scales = _of_layer(self.values), _of_layer(self.scales)

@@ -1,4 +1,4 @@
-"""A delta net's cache. It has the same size for each row, however long that is."""
+"""A delta net's cache for decoding: a state of fixed size for each row, however long the row."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -95,7 +95,10 @@ def _earlier_in_step(kept: jax.Array, x: jax.Array, step: Any) -> tuple[list[jax
 def _earlier_in_chunk(
     kept: jax.Array, x: jax.Array, chunk: Any
 ) -> tuple[list[jax.Array], jax.Array]:
-    """Returns the same for a chunk. Those from before a row's position 0 are another row's."""
+    """Returns what `_earlier_in_step` does, for a chunk.
+
+    Inputs from before a row's position 0 belong to another row, and the caller must mask them.
+    """
     rows, count = kept.shape[:2]
     joined = jnp.concatenate([kept[chunk.rows[0]], x])
     ends = jnp.where(chunk.rows == jnp.arange(rows)[:, None], jnp.arange(len(x)) + 1, 0).max(1)

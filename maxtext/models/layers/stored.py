@@ -1,4 +1,8 @@
-"""A matrix as decoding holds it: where it lies in a stack of layers, and in its stored dtype."""
+"""Matrices as decoding holds them, and the products with them.
+
+A stored matrix refers to one layer of a stacked array, which may be int8 or be rearranged for the
+C++. A product reads that layer in place, as a copy would cost as much as the product itself.
+"""
 
 import enum
 import math
@@ -14,7 +18,7 @@ from maxtext_kernels import cpu_decode, grouped
 
 
 class Order(enum.Enum):
-    """How the values of a `StoredMatrix` lie."""
+    """The memory layout of a `StoredMatrix`'s values."""
 
     SINGLE = enum.auto()  # One layer's kernel.
     SCANNED = enum.auto()  # Kernels that are stacked at LAYER_AXIS, as training has them.
@@ -25,7 +29,7 @@ class Order(enum.Enum):
 
 @struct.dataclass
 class StoredMatrix:
-    """Stands in an `nnx.Param` in place of an array, so that no layer is copied out of its stack.
+    """One layer's matrix within a stacked array. It takes an array's place in an `nnx.Param`.
 
     Attributes:
       values: float32, bfloat16 or int8.
@@ -77,7 +81,7 @@ class StoredMatrix:
             values = values.reshape(math.prod(self.inputs), 1, -1)
         elif self.order is Order.TABLE:
             values, layout = values[None], cpu_decode.Layout.TABLE
-        elif self.order is not Order.SCANNED:
+        elif self.order is not Order.SCANNED:  # The C++ cannot read LAYERS_FIRST.
             layout = {Order.PANELS: cpu_decode.Layout.PANELS}[self.order]
         return cpu_decode.Stack(values, layout, math.prod(self.outputs))
 
