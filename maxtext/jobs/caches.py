@@ -9,6 +9,7 @@ import numpy as np
 
 from maxtext.data.cache import about, catalog, prepare, token_cache, tokenizer_cache, usage
 from maxtext.data.cache import index as indices
+from maxtext.data.cache.recipe import Recipe
 from maxtext.data.cache.token_cache import TokenCache
 from maxtext.data.datasets import example_index
 from maxtext.data.datasets.examples import ExampleRecipe
@@ -36,7 +37,7 @@ class Opened:
 
 
 def open_cache(
-    recipe: prepare.Recipe,
+    recipe: Recipe,
     source: Source,
     root: str,
     place: Place,
@@ -57,7 +58,7 @@ def open_cache(
     return Opened(cache, index, hold)
 
 
-def described(recipe: prepare.Recipe, source: Source) -> about.About:
+def described(recipe: Recipe, source: Source) -> about.About:
     """Returns what `maxtext cache` is to show of the recipe's cache."""
     config = recipe.tokenizer and recipe.tokenizer.config
     tokenizer = _tokenizer_name(config.kind, config.path) if config else "none"

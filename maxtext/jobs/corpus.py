@@ -17,6 +17,7 @@ from maxtext.configs.data_keys import Split
 from maxtext.data import sources, trees
 from maxtext.data.batch import Batch, pack_chains
 from maxtext.data.cache import prepare
+from maxtext.data.cache.recipe import Recipe
 from maxtext.data.dataset import Dataset
 from maxtext.data.datasets import example_summary, examples, notes
 from maxtext.data.datasets.concatenation import Concatenation
@@ -68,7 +69,7 @@ class Corpus(abc.ABC, Generic[Rows]):
         self._has_trained_tokenizer = False
 
     @abc.abstractmethod
-    def recipe(self, source: Source) -> prepare.Recipe:
+    def recipe(self, source: Source) -> Recipe:
         """Returns how one source's files become a token cache."""
 
     @abc.abstractmethod
@@ -205,7 +206,7 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     def _open_cache(
         self,
-        recipe: prepare.Recipe,
+        recipe: Recipe,
         source: Source,
         timeout_seconds: float,
         needs_index: bool = False,
@@ -236,8 +237,8 @@ class Documents(Corpus[TokenStream]):
             return Synthetic(batch_size, c.max_target_length, c.vocab_size, c.data_shuffle_seed)
         return files
 
-    def recipe(self, source: Source) -> prepare.Recipe:
-        return prepare.Recipe(*self._recipe_arguments(source))
+    def recipe(self, source: Source) -> Recipe:
+        return Recipe(*self._recipe_arguments(source))
 
     def open_rows(self, source: Source, opened: caches.Opened, epochs: int) -> TokenStream:
         c, cache = self.config, opened.cache

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from maxtext.configs.rules import trained_tokenizer as rules
 from maxtext.configs.schema import Config
 from maxtext.data.cache import about, tokenizer_cache
-from maxtext.data.cache.prepare import Recipe
+from maxtext.data.cache.recipe import Recipe
 from maxtext.data.cache.team import Team
 from maxtext.data.sources import Source
 from maxtext.data.text import bpe

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from maxtext.data.cache import part, prepare, token_cache
+from maxtext.data.cache.recipe import Recipe
 from maxtext.data.readers.documents import Reading
 from maxtext.errors import UserError
 from maxtext.io import storage
@@ -27,7 +28,7 @@ SECOND = "00000-00001"
 def recipe(tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "PART_SIZE", 5000)
     source = corpora.write(tmp_path / "ids.jsonl", DOCUMENTS)
-    return prepare.Recipe(storage.find(str(source)), Reading(), None)
+    return Recipe(storage.find(str(source)), Reading(), None)
 
 
 @pytest.fixture(params=["new", "token_cache_v1", "token_cache_v2"])

@@ -15,6 +15,7 @@ import jax
 import pytest
 
 from maxtext.data.cache import prepare, token_cache
+from maxtext.data.cache.recipe import Recipe
 from maxtext.data.cache.team import Team
 from maxtext.data.readers.documents import Reading
 from maxtext.data.text.tokenizers import Tokenizer, TokenizerConfig
@@ -36,7 +37,7 @@ def recipe(tmp_path, monkeypatch):
     for index in range(4):
         corpora.write(tmp_path / f"data/{index}.jsonl", TEXTS[30 * index :][:30])
     tokenizer = Tokenizer(TokenizerConfig("bytes", add_bos=False, add_eos=False))
-    return prepare.Recipe(storage.find(f"{tmp_path}/data"), Reading(), tokenizer)
+    return Recipe(storage.find(f"{tmp_path}/data"), Reading(), tokenizer)
 
 
 def content(tokens):
@@ -61,7 +62,7 @@ def together(recipe, root, places, timeout_seconds=float("inf")):
 
 @pytest.mark.parametrize("unit_bytes", [1, 10**9], ids=["a unit for each file", "one unit"])
 def test_hosts_that_start_together_share_the_work(unit_bytes, recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "UNIT_BYTES", unit_bytes)
+    monkeypatch.setattr("maxtext.data.cache.recipe.UNIT_BYTES", unit_bytes)
     made, write_part = [], prepare.write_part
     monkeypatch.setattr(prepare, "write_part", lambda *a: made.append(a[1].name) or write_part(*a))
     results = together(recipe, f"{tmp_path}/cache", [Place(index, 2) for index in range(2)])

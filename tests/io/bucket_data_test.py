@@ -14,6 +14,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from maxtext.data.cache import prepare, team, token_cache, usage
+from maxtext.data.cache.recipe import Recipe
 from maxtext.data.datasets import token_stream
 from maxtext.data.datasets.layout import RowLayout
 from maxtext.data.datasets.teacher_rows import TeacherRows
@@ -55,7 +56,7 @@ def names(requests, method="GET"):
 def recipe(tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "PART_SIZE", 5000)
     source = corpora.write(tmp_path / "ids.jsonl", DOCUMENTS)
-    return prepare.Recipe(storage.find(str(source)), Reading(), None)
+    return Recipe(storage.find(str(source)), Reading(), None)
 
 
 def opened(recipe, root, place=Place()):  # noqa: B008
@@ -246,11 +247,11 @@ def test_hosts_that_prepare_together_write_each_name_once(
     files, indices, strict_bucket, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(prepare, "PART_SIZE", 700)
-    monkeypatch.setattr(prepare, "UNIT_BYTES", 1)
+    monkeypatch.setattr("maxtext.data.cache.recipe.UNIT_BYTES", 1)
     monkeypatch.setattr(team, "ARRIVAL_SECONDS", 60 if len(indices) == 4 else 1)
     for index in range(files):
         corpora.write(tmp_path / f"data/{index}.jsonl", DOCUMENTS[index::files])
-    recipe = prepare.Recipe(storage.find(f"{tmp_path}/data"), Reading(), None)
+    recipe = Recipe(storage.find(f"{tmp_path}/data"), Reading(), None)
     places = [Place(index, 4) for index in indices]
     caches = on_threads(lambda place: opened(recipe, strict_bucket.root, place), places)
     assert written_once(strict_bucket) == strict_bucket.names()

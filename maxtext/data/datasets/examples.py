@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from maxtext.data import trees
-from maxtext.data.cache import prepare
 from maxtext.data.cache.part import Part
+from maxtext.data.cache.recipe import Encoded, Recipe
 from maxtext.data.conversations import layouts
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.conversations.conversation import Conversation
@@ -69,7 +69,7 @@ class _Record:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ExampleRecipe(prepare.Recipe):
+class ExampleRecipe(Recipe):
     """A recipe for a token cache whose documents are fine-tuning examples."""
 
     config: ExampleConfig
@@ -96,7 +96,7 @@ class ExampleRecipe(prepare.Recipe):
         for place, fields in records.read(stream, self.reading, columns):
             yield _Record(f"{stream.path}, {stream.unit} {place}", fields)
 
-    def encode(self, items: Sequence[_Record], counts: collections.Counter) -> prepare.Encoded:
+    def encode(self, items: Sequence[_Record], counts: collections.Counter) -> Encoded:
         """Returns the stored form of each usable record, and counts what is skipped or changed."""
         kept, entries, length = [], [], self.config.length
         with ThreadPoolExecutor(CORES) as workers:
@@ -115,7 +115,7 @@ class ExampleRecipe(prepare.Recipe):
             if excess > 0:
                 counts.update({CUT: 1, CUT_TOKENS: excess})
             kept.append(to_document(item))
-        return prepare.Encoded(kept, [number for entry in entries for number in entry])
+        return Encoded(kept, [number for entry in entries for number in entry])
 
     def index_of(self, items: Sequence[Any], stored: Part) -> None:
         """Returns None: the index has the lengths of examples before they were cut."""

@@ -12,8 +12,8 @@ import numpy as np
 
 from maxtext.data import trees
 from maxtext.data.batch import Batch
-from maxtext.data.cache import prepare
 from maxtext.data.cache.part import Part
+from maxtext.data.cache.recipe import Encoded, Recipe
 from maxtext.data.cache.token_cache import TokenCache
 from maxtext.data.conversations import cells, layouts
 from maxtext.data.conversations.chat import Chat
@@ -70,7 +70,7 @@ class Stored(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ItemRecipe(prepare.Recipe, abc.ABC):
+class ItemRecipe(Recipe, abc.ABC):
     """A recipe for a token cache with a document for each record that can be used."""
 
     columns: Sequence[str]
@@ -96,13 +96,13 @@ class ItemRecipe(prepare.Recipe, abc.ABC):
         for number, fields in records.read(stream, self.reading, self.header_names()):
             yield Record(stream.path, stream.unit, number, fields, stream.suffix in ("csv", "tsv"))
 
-    def encode(self, items: Sequence[Record], counts: collections.Counter) -> prepare.Encoded:
+    def encode(self, items: Sequence[Record], counts: collections.Counter) -> Encoded:
         with ThreadPoolExecutor(self.threads) as workers:
             results = list(workers.map(self._checked, items))
         for record, (_, noted) in zip(items, results, strict=True):
             notes.add(counts, noted, record.place)
         kept = [stored for stored, _ in results if stored]
-        return prepare.Encoded([own.document for own in kept], [own.hash for own in kept])
+        return Encoded([own.document for own in kept], [own.hash for own in kept])
 
     def index_of(self, items: Sequence[Any], stored: Part) -> None:
         """Returns None: only tokenising tells which records are kept."""

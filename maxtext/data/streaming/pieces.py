@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from maxtext.data.cache.prepare import Recipe
+from maxtext.data.cache.recipe import Recipe
 from maxtext.data.streaming import order
 from maxtext.data.streaming.order import Lane
 from maxtext.data.streaming.piece_cache import Piece, PieceCache

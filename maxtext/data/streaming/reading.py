@@ -6,7 +6,7 @@ import threading
 from collections.abc import Generator, Sequence, Sized
 from typing import NamedTuple
 
-from maxtext.data.cache.prepare import DOCUMENT_COST, Recipe
+from maxtext.data.cache.recipe import Recipe, item_size
 from maxtext.data.readers.stream import open_stream
 from maxtext.data.streaming import order
 from maxtext.errors import UserError
@@ -115,5 +115,5 @@ class UnitReader:
                             raise Closed
                         documents, files, size = [], [file], 0
                     documents.append(document)
-                    size += DOCUMENT_COST + (0 if document is None else len(document))
+                    size += item_size(document)
         yield Text(documents, files, is_last=True)
