@@ -8,7 +8,9 @@ from maxtext.checkpoints.record import MARKER, METADATA, Damaged, Record, read_r
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
 from maxtext.io import orbax_s3, storage
 
-CHECKPOINTS, BEST = "checkpoints", "best"  # In a run's folder. Each is a `CheckpointDirectory`.
+# Folders in a run's folder. Each is a `CheckpointDirectory`.
+CHECKPOINTS, BEST = "checkpoints", "best"
+BASE_COPY = "base_weights"  # A LoRA run's own copy of its frozen weights, as step 0.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,14 +6,15 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from maxtext.checkpoints import record
-from maxtext.checkpoints.directory import Saved
+from maxtext.checkpoints.directory import BASE_COPY, Saved
 from maxtext.checkpoints.huggingface import folder, settings
 from maxtext.checkpoints.naming import find_items
+from maxtext.checkpoints.record import Base, Record, require_arrays, step_folder
 from maxtext.checkpoints.tokenizer_copy import TokenizerCopy
+from maxtext.errors import UserError
 
 if TYPE_CHECKING:  # The config's loader opens a source too, and should not load JAX for it.
     from maxtext.checkpoints.huggingface.contents import Contents
@@ -162,11 +163,9 @@ class OrbaxSource(WeightSource):
     @functools.cached_property
     def base(self) -> WeightSource | None:
         """The frozen weights, verified, if the checkpoint leaves them out. All must ask."""
-        from maxtext.checkpoints.base_weights import open_base
-
         if not (self.record and self.record.base):
             return None
-        return open_base(self.name, self.record, self._hub_token, self._base_moved_to)
+        return _open_base(self.name, self.record, self._hub_token, self._base_moved_to)
 
     @property
     def is_verifiable(self) -> bool:
@@ -184,7 +183,7 @@ class OrbaxSource(WeightSource):
         }
 
     def require_present(self) -> None:
-        record.require_arrays(self.name, "load_parameters_path")
+        require_arrays(self.name, "load_parameters_path")
 
     def vocab_size(self, default: int) -> int:
         if self.record and self.record.base:  # The embedding may be in the base.
@@ -277,3 +276,54 @@ class HuggingFaceSource(WeightSource):
         from maxtext.checkpoints.huggingface.contents import list_contents
 
         return list_contents(self._folder, self._model)
+
+
+def _open_base(items: str, record: Record, hub_token: str, moved_to: str) -> WeightSource:
+    """Returns the base of the checkpoint in `items`. Every process must call it.
+
+    `moved_to` is another place to look.
+
+    Raises:
+      UserError: if it is gone, or is not what the run trained on.
+    """
+    base, has_changed = record.base, False
+    assert base
+    for source in _base_candidates(items, base, hub_token, moved_to):
+        if source.fingerprint == base["fingerprint"]:
+            return source
+        has_changed = True
+    cause = "holds other weights now" if has_changed else "cannot be read"
+    raise UserError(
+        f"{items} holds only a LoRA run's adapter, and its base, {base['path']}, {cause}. Restore "
+        "that. If it has moved, give its new place as load_parameters_path: with the same other "
+        f"keys and run_name={record.config['run_name']} to resume the run, or else with "
+        f"lora.lora_restore_path={step_folder(items)}"
+    )
+
+
+def _base_candidates(
+    items: str, base: Base, hub_token: str, moved_to: str
+) -> Iterator[WeightSource]:
+    run = step_folder(step_folder(step_folder(items)))
+    places = [
+        (f"{run}/{BASE_COPY}/0/items" if base["is_copy"] else "", None),
+        (base["path"], base["revision"]),
+        (base["path"], None),  # A mirror of the hub may serve only the newest commit.
+        (moved_to, None),
+    ]
+    for path, revision in dict.fromkeys(places):
+        if path and (source := _try_open(path, revision, hub_token)):
+            yield source
+
+
+def _try_open(path: str, revision: str | None, hub_token: str) -> WeightSource | None:
+    """Returns the weights at a path, or at a commit of the hub; None if there are none."""
+    try:
+        if revision:
+            pinned = folder.Folder(path, True, hub_token, revision=revision)
+            return HuggingFaceSource(pinned)
+        source = open_weights(path, hub_token)
+        source.require_present()
+    except (UserError, FileNotFoundError):
+        return None
+    return source

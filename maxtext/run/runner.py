@@ -12,8 +12,8 @@ from typing import Any
 
 import jax
 
-from maxtext.checkpoints import base_weights
 from maxtext.checkpoints.checksum import checksum
+from maxtext.checkpoints.directory import BASE_COPY
 from maxtext.checkpoints.record import Record, Results
 from maxtext.data.batch import Batch
 from maxtext.data.loader import Loader
@@ -147,7 +147,7 @@ def _frozen_base(job: Job, config: RunConfig, start: resume.Start) -> FrozenBase
         return None
     # Only weights that were loaded just now are known to be those of their source.
     base = saving.base if start.params else dataclasses.replace(saving.base, source=None)
-    copy = dataclasses.replace(saving.storage, folder=f"{config.folder}/{base_weights.COPY}")
+    copy = dataclasses.replace(saving.storage, folder=f"{config.folder}/{BASE_COPY}")
     return FrozenBase(base, job.model.weights, start.base, copy)
 
 

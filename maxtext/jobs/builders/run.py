@@ -6,9 +6,8 @@ import math
 import os
 from typing import Any
 
-from maxtext.checkpoints import base_weights
 from maxtext.checkpoints.config import SaveConfig
-from maxtext.checkpoints.directory import BEST
+from maxtext.checkpoints.directory import BASE_COPY, BEST
 from maxtext.checkpoints.tokenizer_copy import PATH_KEYS
 from maxtext.configs import data_keys, loader, saved_config, schema
 from maxtext.configs.run_folder import output_folder, run_folder, run_name
@@ -33,7 +32,7 @@ from maxtext.run.job import Job
 from maxtext.runtime import compiler_options, step_file
 
 _RESERVED_NAMES = "checkpoints", "set_aside"
-_FOLDERS_OF_A_RUN = *_RESERVED_NAMES, "tensorboard", BEST, base_weights.COPY
+_FOLDERS_OF_A_RUN = *_RESERVED_NAMES, "tensorboard", BEST, BASE_COPY
 log = logging.getLogger(__name__)
 
 
