@@ -4,7 +4,7 @@ import functools
 import logging
 
 from maxtext.checkpoints.directory import BEST, CHECKPOINTS, CheckpointDirectory
-from maxtext.checkpoints.record import Damaged, items_folder
+from maxtext.checkpoints.record import Damaged, holds_arrays, items_folder
 from maxtext.errors import UserError
 from maxtext.io import storage
 
@@ -23,7 +23,7 @@ def find_items(path: str) -> str:
       UserError: if the path is a run's, and that has no such checkpoint.
     """
     folder = items_folder(path)
-    if storage.exists(f"{folder}/_METADATA"):
+    if holds_arrays(folder):
         return folder
     parent, _, name = folder.rpartition("/")
     if _is_run(folder):

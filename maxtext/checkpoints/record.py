@@ -76,6 +76,11 @@ class Record:
         return theirs | {_KEY: ours}
 
 
+def holds_arrays(folder: str) -> bool:
+    """Returns whether a folder is an Orbax PyTree checkpoint, as a step's `items` is."""
+    return storage.exists(f"{folder}/_METADATA")
+
+
 def items_folder(path: str) -> str:
     """Returns the folder of the arrays, given that or the step's own folder.
 
@@ -83,12 +88,12 @@ def items_folder(path: str) -> str:
     """
     path = storage.absolute(path)
     inside = (f"{path}/{name}" for name in ("items", "model_params"))
-    return next((folder for folder in inside if storage.exists(f"{folder}/_METADATA")), path)
+    return next((folder for folder in inside if holds_arrays(folder)), path)
 
 
 def require_arrays(items: str, named_by: str) -> None:
     """Raises Damaged unless a folder holds Orbax's arrays. `named_by` is a key, for the message."""
-    if not storage.exists(f"{items}/_METADATA"):
+    if not holds_arrays(items):
         raise Damaged(
             f"{named_by}: there is no Orbax checkpoint at {items}; "
             "give a run's folder, one such as .../checkpoints/STEP/items, or one with a config.json"

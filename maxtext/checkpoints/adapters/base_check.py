@@ -19,7 +19,7 @@ from maxtext.models.weights import Role
 from maxtext.runtime import cluster
 
 _TENSORS_COMPARED = 256
-_ROUNDING = {"rtol": 2**-7, "atol": 1e-7}  # A copy in 16 bits is the same model.
+_RTOL, _ATOL = 2**-7, 1e-7  # A copy in 16 bits is the same model.
 _ANYWAY = "; or, to apply it anyway, take it in PEFT's format, without base_model_name_or_path"
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,6 @@ def _have_same_rows(one: str, other: str) -> bool | None:
     ]
     for name in names[:: len(names) // _TENSORS_COMPARED + 1]:
         rows = [own[name].read(slice(0, 1)).astype(np.float32) for own in (ours, theirs)]
-        if not np.allclose(rows[0], rows[1], _ROUNDING["rtol"], _ROUNDING["atol"]):
+        if not np.allclose(rows[0], rows[1], _RTOL, _ATOL):
             return False
     return True if names else None

@@ -10,6 +10,7 @@ from maxtext.checkpoints import quantize
 from maxtext.checkpoints.adapters.stored import KEY, PEFT_SETTINGS, Base, StoredAdapter
 from maxtext.checkpoints.huggingface import folder
 from maxtext.checkpoints.naming import find_items
+from maxtext.checkpoints.record import holds_arrays
 from maxtext.checkpoints.source import Keys, OrbaxSource, WeightSource
 from maxtext.errors import UserError
 from maxtext.io import storage
@@ -36,7 +37,7 @@ class RunAdapter(StoredAdapter):
                 f"{KEY}: {self.name} was trained without LoRA, so it holds no adapter; name it "
                 "with load_parameters_path"
             )
-        if storage.exists(f"{self.name}/_METADATA"):
+        if holds_arrays(self.name):
             raise UserError(
                 f"{KEY}: {self.name} is a checkpoint of MaxText's, and its adapters are not read. "
                 "Convert it to PEFT's format with MaxText's to_huggingface, and name that folder"
@@ -72,7 +73,7 @@ class RunAdapter(StoredAdapter):
         while len(runs) < _MAX_RUNS:
             path = runs[-1].origin.get("start", {}).get("path", "")
             is_folder = path.startswith("/") or storage.is_remote(path)
-            if not (is_folder and storage.exists(f"{path}/_METADATA")):
+            if not (is_folder and holds_arrays(path)):
                 break
             if not (earlier := OrbaxSource(path)).keys.get("lora.enable_lora"):
                 break

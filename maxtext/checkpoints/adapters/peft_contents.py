@@ -17,7 +17,6 @@ from maxtext.checkpoints.huggingface.folder import Folder
 from maxtext.checkpoints.huggingface.ranges import StoredTensor
 from maxtext.checkpoints.huggingface.tensors import Tensor
 from maxtext.errors import UserError, shorten
-from maxtext.io import storage
 from maxtext.models import targets
 from maxtext.models.config import Target
 from maxtext.models.family import HuggingFaceFormat
@@ -46,12 +45,8 @@ class PeftFile:
                 f"{KEY}: {folder.name} has no {PEFT_WEIGHTS}. Only safetensors are read, as "
                 "loading adapter_model.bin can run code; save it again with PEFT"
             )
-        try:
+        with ranges.reporting_damage(path):
             stored, metadata = ranges.read_header(path), ranges.read_metadata(path)
-        except (ValueError, OSError) as error:
-            if isinstance(error, OSError) and storage.is_remote(path):
-                raise  # That is the bucket's failure, and not the file's.
-            raise UserError(f"{path} is damaged ({error}); download it again") from None
         for name, x in stored.items():
             if x.dtype not in ranges.FLOATS:
                 raise UserError(f"{path}: {shorten(name, 200)} is {shorten(x.dtype)}, not floats")

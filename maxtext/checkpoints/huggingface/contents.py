@@ -102,9 +102,5 @@ def _header(folder: Folder, file: str) -> dict[str, StoredTensor]:
             f"load_parameters_path: {folder.name} has no {shorten(file)}. Only safetensors are "
             "read, as loading pytorch_model.bin can run code"
         )
-    try:
+    with ranges.reporting_damage(path):
         return ranges.read_header(path)
-    except (ValueError, OSError) as error:
-        if isinstance(error, OSError) and storage.is_remote(path):
-            raise  # That is the bucket's failure, and not the file's.
-        raise UserError(f"{path} is damaged ({error}); download it again") from None

@@ -4,21 +4,25 @@ The library would need all of a bucket's file on this disk, and cannot give NumP
 file is the length of a JSON header, that header, and the tensors' elements in row-major order.
 """
 
+import contextlib
 import dataclasses
 import json
 import math
+from collections.abc import Iterator
 from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
 
 from maxtext.checkpoints.huggingface.folder import MAX_JSON_BYTES
+from maxtext.errors import UserError
 from maxtext.io import storage
 
 FLOATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 # The 8-bit types are read as their bits, which `quantized.py` decodes.
 _DTYPES = {name: jnp.dtype(dtype) for name, dtype in FLOATS.items()}
 _DTYPES |= dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], jnp.dtype("uint8"))
+_ROWS_TO_COMPARE = 2048  # At a time.
 
 
 class Readable(Protocol):
@@ -63,6 +67,17 @@ class StoredTensor:
         return self.offset + row * math.prod(self.shape[1:]) * _DTYPES[self.dtype].itemsize
 
 
+@contextlib.contextmanager
+def reporting_damage(path: str) -> Iterator[None]:
+    """Turns a failure to read a file's header into a UserError that calls the file damaged."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and storage.is_remote(path):
+            raise  # That is the bucket's failure, and not the file's.
+        raise UserError(f"{path} is damaged ({error}); download it again") from None
+
+
 def read_header(path: str) -> dict[str, StoredTensor]:
     """Returns a file's tensors by name. Raises ValueError unless they fill it exactly."""
     length = int.from_bytes(storage.read(path, 0, 8), "little")
@@ -95,9 +110,9 @@ def read_metadata(path: str) -> dict[str, str]:
     return {name: str(x) for name, x in notes.items()} if isinstance(notes, dict) else {}
 
 
-def are_equal(one: Readable, other: Readable, rows_at_a_time: int = 2048) -> bool:
+def are_equal(one: Readable, other: Readable) -> bool:
     """Returns whether two tensors of floats have one shape and the same values."""
-    pieces = (slice(i, i + rows_at_a_time) for i in range(0, one.shape[0], rows_at_a_time))
+    pieces = (slice(i, i + _ROWS_TO_COMPARE) for i in range(0, one.shape[0], _ROWS_TO_COMPARE))
     return one.shape == other.shape and all(
         np.array_equal(one.read(piece).astype(np.float32), other.read(piece).astype(np.float32))
         for piece in pieces

@@ -246,9 +246,8 @@ class TokenCache:
         if reader.has_checksums:
             bounds = (part.lengths_at + LENGTH.itemsize * at for at in (start, stop))
             return np.frombuffer(reader.read(*bounds), LENGTH)
-        return self._sum_lengths(index, reader.read_unchecked(part.lengths_at, part.size))[
-            start:stop
-        ]
+        content = reader.read_unchecked(part.lengths_at, part.size)
+        return self._sum_lengths(index, content)[start:stop]
 
     def _sum_lengths(self, index: int, content: bytes) -> np.ndarray:
         """Returns all of a part's lengths from their bytes, checked only by their sum.

@@ -55,6 +55,13 @@ class Row:
         self._read.add(self._find(column))
         return self.peek(column)
 
+    def lacks(self, columns: str) -> ValueError:
+        """Returns the error for missing columns. `columns` is their names, joined for a message."""
+        return ValueError(
+            f"there is no column {columns}, only {shorten(self.names, 300)}; name the right ones "
+            "in train_data_columns, and for evaluation in eval_data_columns"
+        )
+
     def drop_nulls(self, columns: Sequence[str]) -> None:
         """Removes the null fields from the objects in these columns."""
         found = {self._find(name): cells.decoded(self.peek(name)) for name in columns}
@@ -101,11 +108,7 @@ def choose(row: Row, wanted: Sequence[str], is_usable_text: Callable[[str], bool
     """
     present = [names for names in candidates(wanted) if all(map(row.has, names))]
     if not present:
-        raise ValueError(
-            f"there is no column {' and '.join(map(repr, wanted))}, only "
-            f"{shorten(row.names, 300)}; name the right ones in train_data_columns, and for "
-            "evaluation in eval_data_columns"
-        )
+        raise row.lacks(" and ".join(map(repr, wanted)))
     filled = [names for names in present if not cells.is_missing(row.peek(names[-1]))]
     if filled[:1] == [["tokens"]] and not is_ids(cells.decoded(row.peek("tokens"))):
         filled = filled[1:]

@@ -100,7 +100,7 @@ def _read(value: Any, notes: collections.Counter) -> Message:
     spelling = _spelling(fields)
     role = _ROLES.get(spelling, fields.pop("role" if "role" in fields else "from", None))
     content = fields.pop("content" if "content" in fields else "value", None)
-    if content is None and role == "assistant" and _has_a_message_s_fields(value):
+    if content is None and role == "assistant" and _has_no_content(value):
         content = fields.pop("refusal", "")
     if not spelling or content is None:
         raise ValueError(f'a message needs a "role" and a "content", both text: {shorten(value)}')
@@ -120,7 +120,7 @@ def _read(value: Any, notes: collections.Counter) -> Message:
     return Message(role, text, tool_calls, reasoning, weight, fields)
 
 
-def _has_a_message_s_fields(value: dict[str, Any]) -> bool:
+def _has_no_content(value: dict[str, Any]) -> bool:
     """Returns whether an assistant's content is null or left out, and not under another name."""
     known = {"content", "value", "tool_calls", "function_call", "refusal", *REASONING_FIELDS}
     return bool(value.keys() & known) or value.keys() <= {"role", "from", *_WEIGHT_FIELDS}

@@ -51,11 +51,7 @@ def read(row: Row, columns: Sequence[str], notes: collections.Counter) -> Prefer
     `columns` are [prompt, chosen, rejected]; or the last two, beside which any "prompt" is read.
     """
     if missing := [name for name in columns if not row.has(name)]:
-        raise ValueError(
-            f"there is no column {' or '.join(map(repr, missing))}, only "
-            f"{shorten(row.names, 300)}; name the right ones in train_data_columns, and for "
-            "evaluation in eval_data_columns"
-        )
+        raise row.lacks(" or ".join(map(repr, missing)))
     names, prompt = columns[-2:], columns[0] if len(columns) == 3 else "prompt"
     if any(cells.is_missing(row.peek(name)) for name in names):
         return None

@@ -16,12 +16,11 @@ from maxtext.data.conversations import layouts
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.conversations.conversation import Conversation
 from maxtext.data.datasets import example_index, notes, token_rows
-from maxtext.data.readers import records
+from maxtext.data.datasets.record import Record, read_records
 from maxtext.data.readers.stream import Stream
 from maxtext.data.text import parallel_traces
 from maxtext.data.text.tokenizers import CORES
 from maxtext.data.trees import Forest, TokenPath
-from maxtext.errors import UserError
 
 FORMAT_VERSION = 2
 # The labels, in a cache's counts, of the examples that are lost in whole or in part.
@@ -59,15 +58,6 @@ class ExampleConfig:
     positions: int = 0  # The model's learned ones, if a row is longer. If 0, it is not in the name.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Record:
-    place: str  # The file and the line or record, for messages.
-    fields: Any
-
-    def __len__(self) -> int:
-        return len(str(self.fields))
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExampleRecipe(Recipe):
     """A recipe for a token cache whose documents are fine-tuning examples."""
@@ -90,13 +80,12 @@ class ExampleRecipe(Recipe):
         config = dataclasses.astuple(self.config)[: None if self.config.positions else -1]
         return [*super().inputs(), FORMAT_VERSION, config, template]
 
-    def read(self, stream: Stream) -> Iterator[_Record]:
+    def read(self, stream: Stream) -> Iterator[Record]:
         """Yields the records of one file, each with its place in that file."""
         columns = [names[0] for names in layouts.candidates(self.config.columns)]
-        for place, fields in records.read(stream, self.reading, columns):
-            yield _Record(f"{stream.path}, {stream.unit} {place}", fields)
+        return read_records(stream, self.reading, columns)
 
-    def encode(self, items: Sequence[_Record], counts: collections.Counter) -> Encoded:
+    def encode(self, items: Sequence[Record], counts: collections.Counter) -> Encoded:
         """Returns the stored form of each usable record, and counts what is skipped or changed."""
         kept, entries, length = [], [], self.config.length
         with ThreadPoolExecutor(CORES) as workers:
@@ -120,7 +109,7 @@ class ExampleRecipe(Recipe):
     def index_of(self, items: Sequence[Any], stored: Part) -> None:
         """Returns None: the index has the lengths of examples before they were cut."""
 
-    def is_text(self, item: _Record) -> bool:
+    def is_text(self, item: Record) -> bool:
         """Returns whether a record is valid, and is not token ids."""
         try:
             row = layouts.Row(item.fields)
@@ -137,20 +126,16 @@ class ExampleRecipe(Recipe):
         return Chat(self.tokenizer, self.config.completion_only)
 
     def _checked_forest(
-        self, record: _Record
+        self, record: Record
     ) -> tuple[Forest, example_index.Entry, collections.Counter]:
         """Returns a record's forest, entry and notes, or raises a UserError that names it."""
         noted = collections.Counter[str]()
-        try:
+        with record.naming_errors():
             item, entry = self._forest(layouts.Row(record.fields), noted)
             if (greatest := item.tokens.max(initial=0)) >= self.config.vocab_size:
                 raise ValueError(f"token {greatest} is outside vocab_size={self.config.vocab_size}")
             self._require_positions(item)
             return item, entry, noted
-        except ValueError as error:
-            raise UserError(f"{record.place}: {error}") from None
-        except RecursionError:
-            raise UserError(f"{record.place}: it is nested too deeply") from None
 
     def _require_positions(self, item: Forest) -> None:
         c = self.config

@@ -15,51 +15,15 @@ from maxtext.data.batch import Batch
 from maxtext.data.cache.part import Part
 from maxtext.data.cache.recipe import Encoded, Recipe
 from maxtext.data.cache.token_cache import TokenCache
-from maxtext.data.conversations import cells, layouts
 from maxtext.data.conversations.chat import Chat
 from maxtext.data.datasets import notes
 from maxtext.data.datasets.layout import RowLayout
+from maxtext.data.datasets.record import Record, read_records
 from maxtext.data.datasets.split import Side
-from maxtext.data.readers import records
 from maxtext.data.readers.stream import Stream
 from maxtext.data.text.tokenizers import CORES
-from maxtext.errors import UserError
 
 _LENGTHS_AT_A_TIME = 2**18
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """A record's columns, and where it is: its file, and its line or row there.
-
-    Attributes:
-      has_only_text: its file is a CSV or the like, which must spell a list as text.
-    """
-
-    path: str
-    unit: str
-    number: int
-    fields: Any
-    has_only_text: bool = False
-
-    def row(self, columns: Sequence[str], noted: collections.Counter) -> layouts.Row:
-        """Returns its columns. If these all spell token ids, and could not hold them, they do."""
-        row = layouts.Row(self.fields)
-        if not self.has_only_text:
-            return row
-        spelled = {name: cells.decoded(row.peek(name)) for name in columns if row.peek(name)}
-        if not (spelled and all(layouts.is_ids(x) or x == [] for x in spelled.values())):
-            return row
-        noted["rows whose cells spell lists of numbers, which are read as token ids"] += 1
-        return layouts.Row(self.fields | spelled)
-
-    @property
-    def place(self) -> str:
-        """The file and the line, for messages."""
-        return f"{self.path}, {self.unit} {self.number}"
-
-    def __len__(self) -> int:
-        return len(str(self.fields))
 
 
 class Stored(NamedTuple):
@@ -93,8 +57,7 @@ class ItemRecipe(Recipe, abc.ABC):
         return [*super().inputs(), list(self.columns), self.vocab_size, template]
 
     def read(self, stream: Stream) -> Iterator[Record]:
-        for number, fields in records.read(stream, self.reading, self.header_names()):
-            yield Record(stream.path, stream.unit, number, fields, stream.suffix in ("csv", "tsv"))
+        return read_records(stream, self.reading, self.header_names())
 
     def encode(self, items: Sequence[Record], counts: collections.Counter) -> Encoded:
         with ThreadPoolExecutor(self.threads) as workers:
@@ -128,12 +91,8 @@ class ItemRecipe(Recipe, abc.ABC):
 
     def _checked(self, record: Record) -> tuple[Stored | None, collections.Counter]:
         noted = collections.Counter[str]()
-        try:
+        with record.naming_errors():
             return self.store(record, noted), noted
-        except ValueError as error:
-            raise UserError(f"{record.place}: {error}") from None
-        except RecursionError:
-            raise UserError(f"{record.place}: it is nested too deeply") from None
 
 
 class Items:

@@ -9,10 +9,11 @@ import numpy as np
 from maxtext.data import answers, trees
 from maxtext.data.cache import index
 from maxtext.data.conversations import preferences
-from maxtext.data.datasets.items import ItemRecipe, Record, Stored
+from maxtext.data.datasets.items import ItemRecipe, Stored
+from maxtext.data.datasets.record import Record
 
 FORMAT_VERSION = 1
-_IDENTICAL = "pairs whose answers are identical, which are skipped"
+_NO_ANSWER = "pairs that lack an answer, which are skipped"
 
 
 class Pair(NamedTuple):
@@ -80,7 +81,7 @@ class PairRecipe(ItemRecipe):
     def store(self, record: Record, noted: collections.Counter) -> Stored | None:
         read = self._read(record, noted)
         if read is None:
-            noted["pairs that lack an answer, which are skipped"] += 1
+            noted[_NO_ANSWER] += 1
             return None
         whole = self._tokenised(read, noted)
         pair = self._cut(whole, noted)
@@ -134,8 +135,10 @@ class PairRecipe(ItemRecipe):
         row = f"max_target_length={self.length}"
         limit = f"dpo.max_prompt_length={self.prompt_length}"
         reasons = {
-            _IDENTICAL: np.array_equal(whole.chosen, whole.rejected),
-            "pairs that lack an answer, which are skipped": not all(map(len, whole[1:3])),
+            "pairs whose answers are identical, which are skipped": np.array_equal(
+                whole.chosen, whole.rejected
+            ),
+            _NO_ANSWER: not all(map(len, whole[1:3])),
             "pairs with no token before their answers, which are skipped": not len(prompt),
             f"pairs over {row} or {limit}, which are skipped": any(lost) and not self.truncate,
             f"pairs that lose their answers at {row}, which are skipped": not room,

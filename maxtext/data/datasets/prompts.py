@@ -13,7 +13,8 @@ from maxtext.data import trees
 from maxtext.data.cache import index
 from maxtext.data.conversations import cells, layouts, questions
 from maxtext.data.conversations.conversation import Conversation
-from maxtext.data.datasets.items import ItemRecipe, Record, Stored
+from maxtext.data.datasets.items import ItemRecipe, Stored
+from maxtext.data.datasets.record import Record
 from maxtext.errors import shorten
 from maxtext.io.storage import File
 

@@ -21,9 +21,8 @@ _LENGTHS_AT_A_TIME = 2**18
 # A bucket's lengths stay in memory up to this number. Beyond it, a row has so few blocks that one
 # more request for each does not matter.
 _LENGTHS_KEPT = 2**22
-_GAP_TOKENS = (
-    2**16
-)  # So many of the other side's tokens are worth a second read, to leave them out.
+# A gap of more tokens, which belong to the other side of a split, is skipped by a second read.
+_GAP_TOKENS = 2**16
 
 
 class TokenStream:

@@ -34,7 +34,7 @@ class Stream:
         self.records_done: float | None = None  # Set by readers that do not read front to back.
         self._raw = cleanup.enter_context(storage.open_binary(file))
         self._magic = self._raw.read(4)
-        self.head: bytes = self._decompressed().read(_HEAD_SIZE)
+        self.head: bytes = self.binary().read(_HEAD_SIZE)
         # As json.loads does: by the byte-order mark, else by where the zero bytes are.
         self.encoding = json.detect_encoding(self.head)
 
@@ -55,9 +55,14 @@ class Stream:
         """Returns a UserError that names the file and the line or record."""
         return UserError(f"{self.path}, {self.unit} {place}: {cause}")
 
-    def binary(self) -> IO[bytes]:
+    def binary(self) -> Any:
         """Returns the decompressed bytes as a file, from the start."""
-        return self._decompressed()
+        self._raw.seek(0)
+        if self._codec == "zstd":
+            import pyarrow
+
+            return io.BufferedReader(pyarrow.CompressedInputStream(_Unowned(self._raw), "zstd"))
+        return gzip.GzipFile(fileobj=self._raw) if self._codec else self._raw
 
     def text(self) -> IO[str]:
         """Returns the decoded text as a file, from the start, with universal newlines.
@@ -66,7 +71,7 @@ class Stream:
         """
         self.unit = "line"
         return self._cleanup.enter_context(
-            io.TextIOWrapper(self._decompressed(), self.encoding, errors="surrogateescape")
+            io.TextIOWrapper(self.binary(), self.encoding, errors="surrogateescape")
         )
 
     def lines(self) -> Iterator[str]:
@@ -124,17 +129,9 @@ class Stream:
             return "gzip"
         return "zstd" if self._magic == b"\x28\xb5\x2f\xfd" else ""
 
-    def _decompressed(self) -> Any:
-        self._raw.seek(0)
-        if self._codec == "zstd":
-            import pyarrow
-
-            return io.BufferedReader(pyarrow.CompressedInputStream(_Unowned(self._raw), "zstd"))
-        return gzip.GzipFile(fileobj=self._raw) if self._codec else self._raw
-
     def _spooled(self) -> IO[bytes]:
         copy = self._cleanup.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(self._decompressed(), copy)
+        shutil.copyfileobj(self.binary(), copy)
         copy.flush()
         return copy
 
