@@ -1,4 +1,8 @@
-"""Fits stored weights to a model that has more: LoRA's adapters, new or stored, or new tokens."""
+"""Loads stored weights into a model that has more than they do.
+
+The additions are LoRA's adapters, freshly initialised or restored, and rows of the embedding and
+the head for new tokens.
+"""
 
 import dataclasses
 import logging
@@ -32,7 +36,7 @@ class Additions:
       adapters: LoRA's matrices, if the model has any, are not read from the source.
       tokens_of: the embedding and the head get rows for the tokens that this tokenizer adds.
       seed: of new adapters.
-      restored: the adapters come from this, and not from the seed; beside it, the model's keys.
+      restored: a stored adapter to load in place of new ones, with the model's architecture keys.
     """
 
     adapters: bool = False

@@ -1,4 +1,4 @@
-"""Finds weights that are NaN or infinite, which would otherwise pass through a command unseen."""
+"""Checks loaded weights for NaN and infinity, which would otherwise go unnoticed."""
 
 from typing import Any
 

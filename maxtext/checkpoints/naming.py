@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a user's path means. It may name a run, and not a step of it."""
+"""Resolves a user's path to one checkpoint. The path may name a step, a run, or a run's best."""
 
 import functools
 import logging

@@ -1,4 +1,7 @@
-"""Reads a model's weights from a source, and the base that it refers to. QLoRA's are quantised."""
+"""Reads a model's weights from a source, and quantises them on the way if the model uses QLoRA.
+
+If the source is a LoRA checkpoint that leaves out its frozen base, that base is read too.
+"""
 
 import dataclasses
 from collections.abc import Collection

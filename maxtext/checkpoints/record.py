@@ -1,4 +1,4 @@
-"""What a checkpoint of ours says about its run.
+"""The record in each of our checkpoints: its run's config, data position, results and checksums.
 
 It lies in Orbax's custom metadata, beside the `items` tree, so the tree itself is MaxText's.
 """

@@ -23,7 +23,7 @@ from maxtext.io import orbax_s3, storage
 from maxtext.models.params import leaves_by_path
 from maxtext.runtime import hardware
 
-_LARGE_BYTES = 250_000_000  # Of a state that a CPU takes care not to hold twice.
+_LARGE_BYTES = 250_000_000  # On a CPU, a larger state is saved without making a second copy.
 _REMOVALS, _SECONDS_BETWEEN_REMOVALS = 10, 0.5
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ class Saver:
     def __init__(self, config: SaveConfig, step: int, state: Any) -> None:
         """`step` is the first that will be saved, and `state` is like those that will be."""
         leaves = jax.tree.leaves(state)
-        # A CPU's state lies in the memory that Orbax encodes it in. And while a save in the
-        # background reads it there, the next step must copy it, and shares its cores too.
+        # On a CPU, the state and Orbax's buffers share one memory. During a background save the
+        # next step cannot reuse the state's buffers, so it copies them, and competes for cores too.
         spares_memory = is_on_cpus(leaves[0]) and sum(x.nbytes for x in leaves) > _LARGE_BYTES
         self._spares_memory = spares_memory
         waits = spares_memory and not storage.is_remote(config.folder)

@@ -1,4 +1,7 @@
-"""Where weights come from. `open_weights` is the one place that tells the formats apart."""
+"""Opens stored weights, in an Orbax checkpoint or a Hugging Face model, behind one interface.
+
+`open_weights` is the one place that tells the formats apart.
+"""
 
 import abc
 import functools
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class WeightSource(abc.ABC):
-    """Stored weights, and all that they say about themselves. Only `read` touches the arrays."""
+    """Stored weights, with their config keys and other metadata. Only `read` loads the arrays."""
 
     name: str  # For messages.
     reads_only_finite = False  # Whether `read` refuses NaN and infinity itself.
@@ -124,7 +127,7 @@ class OrbaxSource(WeightSource):
     """A checkpoint, ours or MaxText's."""
 
     def __init__(self, path: str, hub_token: str = "", base_moved_to: str = "") -> None:
-        """The last two serve to find the base, if the checkpoint leaves that out."""
+        """`hub_token` and `base_moved_to` help to find the base, if the checkpoint omits it."""
         self._hub_token, self._base_moved_to = hub_token, base_moved_to
         self.name = find_items(path)
         self._saved = Saved.at(self.name)
@@ -162,7 +165,10 @@ class OrbaxSource(WeightSource):
 
     @functools.cached_property
     def base(self) -> WeightSource | None:
-        """The frozen weights, verified, if the checkpoint leaves them out. All must ask."""
+        """The frozen weights that a LoRA checkpoint leaves out; None if it holds the whole model.
+
+        They are verified against the recorded fingerprint, so every process must ask for them.
+        """
         if not (self.record and self.record.base):
             return None
         return _open_base(self.name, self.record, self._hub_token, self._base_moved_to)

@@ -15,7 +15,7 @@ _PURPOSE = 3  # Tells this use of the seed from the others.
 
 @dataclasses.dataclass(frozen=True)
 class PromptOrder:
-    """A data set of a range of another's prompts: in epochs, and each batch several times.
+    """A data set that takes a range of prompts, and repeats it for epochs and for iterations.
 
     Attributes:
       prompts: one epoch of all of them.
@@ -78,7 +78,10 @@ class Prompts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptLoader(AnswerLoader):
-    """Yields `Prompts`, on the host. The batches that its layout describes are their rollouts'."""
+    """Yields each step's `Prompts`, on the host.
+
+    Its layout describes the batch that the rollouts of those prompts will make.
+    """
 
     iterations: int = 1
 

@@ -1,4 +1,4 @@
-"""Lets code that makes many small requests to a bucket have them open together.
+"""Runs many small requests to a bucket concurrently, under one shared limit.
 
 The code only says which requests are independent. How many may be open is up to whoever started
 its thread, so that one limit holds over all the readers of all the sources of a batch.

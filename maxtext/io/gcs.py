@@ -1,4 +1,4 @@
-"""What we need of Google Cloud Storage, beyond gcsfs as it comes."""
+"""Adjusts gcsfs, the client for Google Cloud Storage, and adds a faster read of many ranges."""
 
 import asyncio
 import contextlib

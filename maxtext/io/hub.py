@@ -1,4 +1,7 @@
-"""The Hugging Face hub. The access token goes to its client and nowhere else."""
+"""Downloads models and lists data sets from the Hugging Face hub.
+
+The access token goes to the hub's client and nowhere else, not even into an error message.
+"""
 
 import contextlib
 import dataclasses
@@ -16,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Unavailable(UserError):
-    """The hub did not give something. The message allows that its name is wrong.
+    """A file or data set could not be got from the hub. The message suggests checking its name.
 
     Attributes:
-      cause: the cause and the fix, for a message about a name that we chose, and that is right.
+      cause: the cause and the fix without that suggestion, for a caller that chose the name itself.
     """
 
     def __init__(self, message: str, cause: str) -> None:

@@ -1,4 +1,4 @@
-"""Standard output and error that outlive their reader.
+"""Protects standard output and error, so that a run goes on when their reader goes away.
 
 A pipe into `head` closes, and a terminal hangs up with its ssh session. Python would then raise
 from every later `print`, and a run would end unsaved for want of its log.

@@ -1,1 +1,1 @@
-"""LoRA's adapters as they are stored apart from their base: PEFT's folders, and our runs."""
+"""Reads and writes LoRA adapters apart from their base: as PEFT folders, or in our checkpoints."""

@@ -1,4 +1,4 @@
-"""The adapter in a checkpoint of ours."""
+"""Reads a LoRA adapter from one of our own checkpoints."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from maxtext.models.params import Leaves
 from maxtext.models.weights import Role
 
 _SIZES = "decoder_block", "head_dim", "num_experts"  # Beside those that start with "base_".
-_MAX_RUNS = 64  # That are followed back, each to the one that it started from.
+_MAX_RUNS = 64  # The longest chain of runs, each started from the one before, that is followed.
 
 
 class RunAdapter(StoredAdapter):

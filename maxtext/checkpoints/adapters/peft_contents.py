@@ -1,4 +1,7 @@
-"""Finds what each tensor of PEFT's file adapts in our model. Every tensor is used, or refused."""
+"""Matches each tensor of a PEFT file to the weight of our model that it adapts.
+
+A tensor that matches nothing is an error, so that no part of an adapter is lost in silence.
+"""
 
 import dataclasses
 import fnmatch
@@ -70,14 +73,17 @@ class Pair(NamedTuple):
 
 
 class Table(NamedTuple):
-    """What an adapter has for the embedding or the head: a tensor that replaces it, and a pair."""
+    """The names of an adapter's tensors for the embedding or the head.
+
+    `saved` replaces the table whole, and `adapter` is a low-rank change to it. Either may be None.
+    """
 
     saved: str | None
     adapter: Pair | None
 
 
 class Contents:
-    """PEFT's tensors, by what they are to a model.
+    """The tensors of a PEFT file, grouped by the weight of the model that they adapt or replace.
 
     Attributes:
       layout: the model's format.
@@ -116,14 +122,14 @@ class Contents:
 
     @property
     def stays_tied(self) -> bool:
-        """Whether the head that it gives is the embedding that it gives."""
+        """Whether the adapter's head and embedding are equal, so that they can stay tied."""
         table, head = self.tables[EMBEDDING], self.tables[HEAD]
         if table.adapter or head.adapter or not (table.saved and head.saved):
             return False
         return ranges.are_equal(self._file.tensors[table.saved], self._file.tensors[head.saved])
 
     def _pairs(self, tensor: Tensor) -> dict[int, Pair]:
-        """Returns the adapters of a matrix that lies in this way, if the file has any."""
+        """Returns the file's adapters for a matrix in this layout, by their first expert."""
         sizes, pairs = peft_layout.sizes(tensor), {}
         for expert, name in enumerate(tensor.names):
             # PEFT's patterns are matched against a parameter's name, where that is the target.
@@ -138,7 +144,7 @@ class Contents:
         return self._settings.lists("target_parameters", parameter)
 
     def _stem(self, parameter: str) -> str:
-        """Returns the start of the names that a parameter of experts would have its adapter by."""
+        """Returns the prefix of the names of the adapter's tensors for a parameter of experts."""
         module = module_of(parameter)
         if module + INNER + A in self._file.tensors:
             return module + INNER if parameter.endswith(GATE_UP) else module

@@ -25,7 +25,7 @@ OWN_RANKS, CHECKSUM, CHECKSUM_DTYPE = "parts_have_own_ranks", "base_checksum", "
 
 
 class Sizes(NamedTuple):
-    """Those of a matrix in transformers, with all of the parts that share it."""
+    """The sizes of a matrix in transformers, which may hold several of ours side by side."""
 
     inputs: int
     outputs: int

@@ -16,7 +16,7 @@ _READ = (
     *("base_model_name_or_path", "revision", "modules_to_save", "ensure_weight_tying"),
     "target_parameters",
 )
-# The tensors show which modules are adapted, and the model's format how their matrices lie.
+# These need not be read: the tensors show what is adapted, and the model's format gives the layout.
 _IMPLIED = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     "fan_in_fan_out",
@@ -64,7 +64,7 @@ class PeftSettings:
         return alpha / (math.sqrt(rank) if self.written.get("use_rslora") else rank)
 
     def lists(self, setting: str, name: str) -> bool:
-        """Returns whether a list of names has this one, or its last parts."""
+        """Returns whether a setting's list has this module's name, or a dotted suffix of it."""
         return any(f".{name}".endswith(f".{own}") for own in self.written.get(setting, []))
 
     def _of(self, module: str, patterns: str, usual: str) -> Any:

@@ -43,7 +43,7 @@ class PeftExporter:
     prefixes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def settings(self, base: str | None) -> Settings:
-        """Returns adapter_config.json, with no setting that an older PEFT need not be told."""
+        """Returns adapter_config.json. It omits unused settings, so an older PEFT can read it."""
         model, plan = self.exporter.model, self._plan()
         rank, scale = model.config.options.lora_rank, model.config.options.lora_scale
         alpha = float(f"{scale * rank:.15g}")

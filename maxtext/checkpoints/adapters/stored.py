@@ -1,4 +1,4 @@
-"""What lora.lora_restore_path names, in any format."""
+"""The interface of a stored LoRA adapter, which lora.lora_restore_path names in any format."""
 
 import abc
 import dataclasses
@@ -36,7 +36,7 @@ class Base:
 
 
 class StoredAdapter(abc.ABC):
-    """An adapter, and all that it says about itself."""
+    """A stored LoRA adapter: its matrices, the config keys that it brings, and its base model."""
 
     name: str  # For messages.
     tokenizer_copy: TokenizerCopy | None = None
@@ -49,7 +49,7 @@ class StoredAdapter(abc.ABC):
     @property
     @abc.abstractmethod
     def base(self) -> Base:
-        """What it was trained on."""
+        """The weights that the adapter was trained on."""
 
     @abc.abstractmethod
     def default_weights(self) -> str:

@@ -1,4 +1,4 @@
-"""What llama.cpp's architectures share: sizes, tensor names, and the checks of what they compute.
+"""The base class of llama.cpp's architectures: their sizes, tensor names and limits.
 
 llama.cpp has one fixed graph for each architecture, and reads only the settings that the graph
 uses. A setting that it would ignore is therefore folded into the weights, or refused here.

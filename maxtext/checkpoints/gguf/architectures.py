@@ -1,4 +1,4 @@
-"""Which of llama.cpp's architectures computes a model."""
+"""Chooses the llama.cpp architecture that computes the same function as one of our models."""
 
 from collections.abc import Callable
 

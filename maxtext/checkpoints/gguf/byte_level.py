@@ -1,4 +1,4 @@
-"""Byte-level BPE, as in GPT-2, Llama 3, Qwen and tiktoken.
+"""Converts byte-level BPE tokenizers, as in GPT-2, Llama 3, Qwen and tiktoken, for GGUF.
 
 llama.cpp reads no pattern from the file. It has its own list, from which the file picks one by
 name. So the name is found by splitting some texts with the tokenizer, and with each of that list.

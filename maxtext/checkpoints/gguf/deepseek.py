@@ -36,7 +36,7 @@ class Deepseek(GgufArchitecture):
 
     @functools.cached_property
     def rotary(self) -> rope.Rotary:
-        """That of the rotated part of a head.
+        """The rotary embedding, which covers only a part of each head.
 
         Given a weight for the logarithm in YaRN's gain, llama.cpp puts that gain on the scores and
         not on the rotation. It divides the stored weight by 0.1.

@@ -85,7 +85,7 @@ class Gemma3(Gemma):
 
     @functools.cached_property
     def rotary(self) -> rope.Rotary:
-        """That of the layers without a window."""
+        """The rotary embedding of the layers without a sliding window."""
         plain = RopeConfig(1, self.keys.rope_max_timescale)
         config = next((mixer.rope for mixer in self.mixers if not mixer.window), plain)
         return rope.convert(config, self.keys.head_dim, self.takes_frequencies)

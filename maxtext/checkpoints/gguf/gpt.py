@@ -29,7 +29,7 @@ class Gpt2(GgufArchitecture):
 
     @functools.cached_property
     def rotary(self) -> rope.Rotary:
-        """It has none."""
+        """An empty rotary embedding, as GPT-2 learns its positions."""
         return rope.Rotary({})
 
     def attention_metadata(self) -> Metadata:

@@ -1,4 +1,4 @@
-"""Qwen3-Next and Qwen3.5, whose delta nets llama.cpp describes in the words of state spaces."""
+"""Qwen3-Next and Qwen3.5. llama.cpp names their delta nets as state-space layers (ssm)."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ from maxtext.models.layers.delta_net import DeltaNetConfig
 
 
 class Hybrid(GgufArchitecture):
-    """What the three architectures share."""
+    """The base class of the architectures that mix delta nets with attention."""
 
     names = NAMES | {
         "post_attention_layernorm": "post_attention_norm",

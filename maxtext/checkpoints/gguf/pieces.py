@@ -1,4 +1,7 @@
-"""SentencePiece, from its own model or from a tokenizer.json, as in Llama 2, Mistral and Gemma."""
+"""Converts SentencePiece tokenizers, as in Llama 2, Mistral and Gemma, for GGUF.
+
+The source is either a SentencePiece model or a tokenizer.json that was made from one.
+"""
 
 import itertools
 import logging

@@ -63,7 +63,7 @@ def convert(config: RopeConfig, size: int, takes_frequencies: bool) -> Rotary:
 
 
 def _as_in_llama_cpp(scaling: YarnScaling) -> YarnScaling:
-    """It reads none of these three from the file."""
+    """Returns the scaling with the three settings that llama.cpp fixes, whatever the file says."""
     return dataclasses.replace(scaling, beta_fast=32, beta_slow=1, truncate=True)
 
 

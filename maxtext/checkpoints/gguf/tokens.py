@@ -1,4 +1,4 @@
-"""What every kind of tokenizer gives a GGUF file, and the texts on which it is tried."""
+"""The types that the converters of tokenizers share, and the texts that test a conversion."""
 
 import dataclasses
 from typing import Any

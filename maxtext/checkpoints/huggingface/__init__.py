@@ -1,1 +1,1 @@
-"""Hugging Face model folders, read and written. No code of theirs is ever run."""
+"""Reads and writes Hugging Face model folders. Code in such a folder is never run."""

@@ -1,4 +1,4 @@
-"""What a model's safetensors files hold, from their headers alone."""
+"""Lists the tensors in a model's safetensors files, by reading only their headers."""
 
 import dataclasses
 import fnmatch

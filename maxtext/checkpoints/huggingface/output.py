@@ -1,4 +1,7 @@
-"""The folder that an export writes: whole, or as it was before, or marked as unfinished."""
+"""Guards the folder of an export, so that a partial export is never taken for a whole one.
+
+The folder is locked against other exports, and is marked as unfinished while files are written.
+"""
 
 import contextlib
 import json

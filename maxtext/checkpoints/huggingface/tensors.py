@@ -1,4 +1,4 @@
-"""Where each of our weights lies among transformers' tensors."""
+"""Maps each of our weights to the name, shape and slice of the tensor that transformers stores."""
 
 import dataclasses
 import functools

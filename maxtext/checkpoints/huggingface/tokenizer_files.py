@@ -1,4 +1,4 @@
-"""Any of our tokenizers as the files that transformers loads."""
+"""Converts any of our tokenizers to the files that transformers loads."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""Writes a model's weights as transformers computes with them, one file in memory at a time."""
+"""Exports a model's weights as safetensors for transformers, with one file in memory at a time."""
 
 import dataclasses
 import json

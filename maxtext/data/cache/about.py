@@ -1,4 +1,7 @@
-"""Says what a cache was made from, for `maxtext cache` to show. No run depends on it."""
+"""A cache's about.json, which names its source and tokenizer for `maxtext cache` to show.
+
+No run depends on that file.
+"""
 
 import contextlib
 import dataclasses
@@ -20,7 +23,7 @@ class About:
 
 
 def write(folder: str, about: About) -> None:
-    """Stores it, unless the cache has one or may only be read."""
+    """Writes about.json, unless the cache already has one or is read-only."""
     with contextlib.suppress(OSError):
         if not read(folder):
             fields = {"format_version": FORMAT_VERSION} | dataclasses.asdict(about)
@@ -28,7 +31,7 @@ def write(folder: str, about: About) -> None:
 
 
 def read(folder: str) -> About | None:
-    """Returns a cache's; None if that is damaged or missing, as from an earlier release."""
+    """Returns a cache's about.json; None if it is damaged or missing, as in an older cache."""
     try:
         fields = sealed.unseal(json.loads(storage.read(f"{folder}/{FILE}")), is_required=True)
         return About(*(str(fields[field.name]) for field in dataclasses.fields(About)))

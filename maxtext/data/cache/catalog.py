@@ -12,12 +12,13 @@ from maxtext.io import storage
 _NAME = r"[0-9a-f]{24}"
 _PART = r"\d{5,}-\d{5,}\.(tokens|crc|json|piece)"
 _MARKS = rf"{re.escape(usage.LOCK_FILE)}|{leases.FOLDER}/\w+_at_\d+"
-# Files that only we would put into a folder with such a name.
+# Names of files that only we write, so they show that a folder is one of our caches.
 _TELLING = re.compile(
     rf"(({index.FOLDER}/)?{_PART}|summaries/v\d+_.*\.npz"
     rf"|{tokenizer_cache.FOLDER}(/tokenizer(_config)?)?\.json"
     rf"|(preparing|mending/\d+)/\d+_of_\d+_stage_\d_at_\d+|{_MARKS})(\.[0-9a-f]{{32}}\.partial)?"
 )
+# Names of files that we write, but that other programs may use too.
 _COMMON = re.compile(
     rf"(({index.FOLDER}/)?manifest|about|\d{{5,}})\.json(\.[0-9a-f]{{32}}\.partial)?"
 )
@@ -102,6 +103,7 @@ def _stored(folder: str) -> list[str]:
 
 
 def _turn(path: str) -> int:
+    """Returns in which round of `remove` a file is deleted, from 0 to 3."""
     if path == about.FILE:
         return 3
     if os.path.basename(path) in ("manifest.json", tokenizer_cache.LISTING):

@@ -218,6 +218,8 @@ class _Finished(NamedTuple):
 
 @dataclasses.dataclass
 class _Preparation:
+    """One process's share of writing a cache's missing parts, with its progress and timeout."""
+
     recipe: Recipe
     folder: str
     place: Place

@@ -29,7 +29,7 @@ class _Stage(enum.IntEnum):
 
 
 class Team:
-    """A context in which this process is known to the others of its job that use the folder."""
+    """A context manager that announces this process to the others of its job in one folder."""
 
     def __init__(self, folder: str, place: Place) -> None:
         self._folder, self._place = folder, place

@@ -106,7 +106,7 @@ class TokenCache:
         self._mending, self._making = [threading.Lock() for _ in parts], threading.Lock()
         limit = _OPEN_REMOTE_PARTS if self._is_remote else _OPEN_PARTS
         self._reader = functools.lru_cache(limit)(self._open)
-        self._times_mended = collections.Counter[int]()  # By part. It retires that part's reader.
+        self._times_mended = collections.Counter[int]()  # By part. A change opens a new reader.
         # By part, those that were fetched ahead or were not written. None: the part has none.
         self._crc_files: dict[int, bytes | None] = {}
         self._summed_lengths: dict[int, int] = {}  # See `_sum_lengths`.

@@ -1,4 +1,4 @@
-"""Keeps a cache from being removed while any process uses it, and from being used meanwhile.
+"""Locks a cache, so that it is not removed while it is in use, nor used while being removed.
 
 On a disk, users share a lock and a remover needs it alone. The operating system lets go of it when
 a process ends, however it ends. A bucket has no locks, so there `leases.py` stands in.

@@ -30,7 +30,7 @@ class Chat:
     """Tokenises conversations. Its methods raise ValueError for a row that cannot be used.
 
     With `completion_only`, only the assistant's tokens have weight. A method that takes `notes`
-    counts there whatever of the row does not reach the model as it is.
+    counts there each way in which the row was changed, or a part of it was left out.
     """
 
     tokenizer: Tokenizer

@@ -1,4 +1,4 @@
-"""The one form that every layout of a conversation is brought to."""
+"""The types for a conversation, to which every layout in a data file is converted."""
 
 import dataclasses
 import re

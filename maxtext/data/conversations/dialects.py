@@ -48,7 +48,7 @@ class _CallStyle(NamedTuple):
 
 
 class Dialect:
-    """A chat template, and the spelling of messages and tools that it takes."""
+    """Formats messages, tool calls and tools in the way that one chat template expects."""
 
     def __init__(self, template: Template) -> None:
         self.template = template

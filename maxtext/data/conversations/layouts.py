@@ -1,4 +1,7 @@
-"""Finds a row's layout by its columns, and reads it by that layout's own definition."""
+"""Detects a row's layout from its columns, and reads the row's content.
+
+The layouts are messages, ShareGPT, prompt and completion, Alpaca, rendered text, and token ids.
+"""
 
 import collections
 import dataclasses

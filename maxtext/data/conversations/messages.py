@@ -121,7 +121,7 @@ def _read(value: Any, notes: collections.Counter) -> Message:
 
 
 def _has_no_content(value: dict[str, Any]) -> bool:
-    """Returns whether an assistant's content is null or left out, and not under another name."""
+    """Returns whether an assistant's content is really absent, and not under an unknown name."""
     known = {"content", "value", "tool_calls", "function_call", "refusal", *REASONING_FIELDS}
     return bool(value.keys() & known) or value.keys() <= {"role", "from", *_WEIGHT_FIELDS}
 

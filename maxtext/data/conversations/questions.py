@@ -24,7 +24,7 @@ DEFAULT_FIELDS = {
 
 
 class Template(NamedTuple):
-    """The user's turn that asks a question: the texts between the places where it stands."""
+    """A template for the user's turn. `pieces` is its text, split at each {question}."""
 
     pieces: tuple[str, ...]
 

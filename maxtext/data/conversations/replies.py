@@ -25,7 +25,7 @@ _EMPTY_REASONING = f"{THINK}\n\n{END_THINK}\n\n"
 
 
 class Frame(NamedTuple):
-    """What a template writes around an answer, seen in a conversation of one turn."""
+    """The texts that a chat template writes around an answer, found by rendering one turn."""
 
     start: str  # Before the question.
     opening: str  # What asks for an answer, as far as it stays once the answer is there.

@@ -1,4 +1,7 @@
-"""What a cache's index keeps of each record of fine-tuning data, also of those that are skipped."""
+"""The index of a fine-tuning cache: the hash, layout and lengths of each record.
+
+Skipped records have an entry too, so that the log can say what was left out.
+"""
 
 import json
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What was understood of some fine-tuning data, in a few numbers."""
+"""Statistics of fine-tuning data for the log: its layouts, its sizes, and what was left out."""
 
 import collections
 import dataclasses

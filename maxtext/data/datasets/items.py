@@ -1,4 +1,8 @@
-"""Data whose records are taken one at a time, and never packed ahead: pairs, and RL's prompts."""
+"""The recipe and the data set that preference pairs and RL's prompts share.
+
+Each row of the data set is one item: a pair, or a prompt. Unlike fine-tuning examples, items are
+not packed in advance; the loader packs those of each step together.
+"""
 
 import abc
 import collections

@@ -1,4 +1,6 @@
-"""Notes on what of the rows does not reach the model as it is, kept among a token cache's counts.
+"""Counts the ways in which rows are changed or dropped on their way to the model, for the log.
+
+Each kind, such as "blank answers", is a note. Notes are stored among a token cache's counts.
 
 A note's count is stored under its label, a line break, and the place of the first row that it is
 about. A cache adds its parts' counts up in order, so the first place of all stays the first.

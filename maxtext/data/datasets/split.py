@@ -18,7 +18,7 @@ _PURPOSE = 2  # Tells this use of the seed from the shuffles'.
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """One side of a split: the items that are held out, or the rest."""
+    """One side of a split into training and evaluation data: the held-out items, or the rest."""
 
     fraction: float
     seed: int

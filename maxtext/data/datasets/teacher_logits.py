@@ -1,4 +1,7 @@
-"""The files of a teacher's top-k logits: MaxText's layout, with more features and a manifest."""
+"""Writes and decodes the files of a teacher's top-k logits, for offline distillation.
+
+They have MaxText's layout, with some more features in each record, and a manifest.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,8 @@
-"""What a streamed source's rows depend on. Its files stand for its tokens, which are unknown."""
+"""Fingerprints the files of a streamed source, so that a resumed run notices changed data.
+
+A token cache has a digest of its tokens for that. A stream's tokens are not known in advance, so
+the names, sizes and versions of its files are used instead.
+"""
 
 import base64
 import hashlib
@@ -20,7 +24,7 @@ CONTENT = "tokens", "files"
 
 
 class Listing:
-    """The files as process 0 has them. Their folder does not count, so that it can be moved."""
+    """The checksums of a source's files on process 0. They omit the folder, so that it can move."""
 
     def __init__(self, name: str, recipe: StreamRecipe) -> None:
         """Every process must call it. Raises UserError if another has other files."""

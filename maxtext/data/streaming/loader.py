@@ -1,4 +1,4 @@
-"""The loader of streamed rows. It has the hosts agree that a step's rows can be read."""
+"""Loads streamed rows. Before a step, the hosts check together that all can read its rows."""
 
 import dataclasses
 import math

@@ -1,8 +1,9 @@
 """The order in which a streamed source is read. All of it is part of the stored format.
 
 The files are grouped into units by their sizes, and each epoch shuffles the units. Several are read
-at once, each from front to back, as most formats allow nothing else. A window is the next piece of
-each of those. When a unit ends, the next one takes its lane.
+at once, one in each lane, and each from front to back, as most formats allow nothing else. A unit
+is read in pieces of about 1 MB, and a window is the next piece of every lane. When a unit ends, the
+next one takes its lane.
 """
 
 import dataclasses

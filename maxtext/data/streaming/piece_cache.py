@@ -48,7 +48,7 @@ class Piece(NamedTuple):
 
 
 class PieceCache:
-    """One process's use of the folder. Each of those that share it keeps its own part small.
+    """One process's access to the folder. Each process evicts only its own share of the pieces.
 
     Attributes:
       rank: of this process among them.

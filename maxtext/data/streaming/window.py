@@ -1,4 +1,4 @@
-"""The rows of one window: its documents shuffled, laid end to end and cut."""
+"""Builds the rows of one window: its documents are shuffled, concatenated and cut to length."""
 
 from collections.abc import Sequence
 

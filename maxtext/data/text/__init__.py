@@ -1,1 +1,1 @@
-"""From text to tokens: tokenizers, chat templates, conversations and traces."""
+"""From text to tokens: tokenizers, chat templates and parallel reasoning traces."""

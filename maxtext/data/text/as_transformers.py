@@ -1,4 +1,4 @@
-"""A tokenizer under the names of transformers' methods, for a user's function that expects one."""
+"""Wraps our tokenizer in transformers' interface, for a user's function that expects that."""
 
 from collections.abc import Sequence
 from typing import Any
