@@ -23,8 +23,10 @@ py_library(
         "//kernels/maxtext_kernels",
         "//maxtext/cli",
         "//maxtext/data",
+        "//maxtext/parallel",
         "//third_party:accelerator",
         "@pypi//:jax",
+        "@pypi//:numpy",
     ],
 )
 

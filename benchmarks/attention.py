@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 import itertools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -122,8 +121,7 @@ def on_accelerator(options: argparse.Namespace) -> None:
                 row[name] += f", {seconds['cuDNN'] / taken:.2f}x cuDNN"
         rows.append(row | ({"Target": f"{TARGETS[kind]}x cuDNN"} if "cuDNN" in ops else {}))
     measure.print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    measure.write_json(options.json, results)
 
 
 def on_cpu(options: argparse.Namespace) -> None:
@@ -149,8 +147,7 @@ def on_cpu(options: argparse.Namespace) -> None:
         extra = {"Extra MB": f"{extra_bytes / 1e6:.1f}"}
         rows.append({"Case": str(case)} | measure.cells(seconds, case.flops()) | extra)
     measure.print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    measure.write_json(options.json, results)
 
 
 def main() -> None:

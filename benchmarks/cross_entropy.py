@@ -8,7 +8,6 @@ import numpy as np
 
 from benchmarks import measure
 from maxtext.models.model import Output
-from maxtext.parallel.mesh import AXES
 from maxtext.training.losses.cross_entropy import summed_loss
 
 TOKENS, VOCAB = 8192, 151_936
@@ -44,12 +43,10 @@ def main() -> None:
         results[name] = run(*arrays)
         return results[name]
 
-    with jax.set_mesh(jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * len(AXES)), AXES)):
+    with jax.set_mesh(measure.one_device()):
         for loss in tiled, whole:
-            name, run = (
-                loss.__name__,
-                jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile(),
-            )
+            name = loss.__name__
+            run = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile()
             timers[name] = measure.timer(functools.partial(keep, name, run))
             extra[name] = measure.extra_bytes(run)
         seconds = measure.race(timers, options.rounds)

@@ -23,7 +23,6 @@ from maxtext.data.loader import Loader
 from maxtext.data.text.tokenizers import CORES
 from maxtext.jobs.corpus import Documents
 from maxtext.jobs.setup import Setup
-from maxtext.parallel.mesh import AXES
 
 ROWS, LENGTH, BATCHES = 32, 2048, 300
 _SAMPLE_DOCUMENTS = 4000
@@ -95,10 +94,7 @@ def bare_speed(model: str) -> float:
 
 def load(keys: list[str]) -> dict[str, float]:
     """Reads batches from far into the data, and returns how fast they come."""
-    mesh, started = (
-        jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * len(AXES)), AXES),
-        time.perf_counter(),
-    )
+    mesh, started = measure.one_device(), time.perf_counter()
     ((_, rows),) = Documents(Setup(loader.load(keys).config), "train").open(float("inf"))
     # As after a resume at step 1,000,000.
     batches = Loader(rows, ROWS, LENGTH, mesh).batches(1_000_000 * ROWS, BATCHES + 1)

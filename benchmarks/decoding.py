@@ -129,13 +129,7 @@ class Transformers:
     def __init__(self, python: str, arguments: Sequence[str]) -> None:
         self.version = ""
         if shutil.which(python):
-            self._process: Any = subprocess.Popen(
-                [python, measure.HERE / "decoding_peer.py", *arguments],
-                env=measure.torch_environment(),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
+            self._process: Any = measure.start_peer(python, "decoding_peer.py", arguments)
             self.version = self._reply().strip()
         print(f"transformers: {self.version or f'not installed for {python} (see --torch)'}")
 
@@ -242,7 +236,7 @@ def rows_of_text(setup: Setup, file: Path | None, count: int, length: int) -> np
 def main() -> None:
     """Prints a table for each case, and then the perplexities."""
     parser = measure.parser(__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama")
+    parser.add_argument("--model", default=measure.DEFAULT_MODEL, help="a Llama")
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--text", type=Path, help="plain text, for the prompts and the perplexity")
     parser.set_defaults(rounds=3)
@@ -285,8 +279,7 @@ def main() -> None:
             for name in "ours", "ours, int8":
                 own = ours[name]
                 print(f"{name}: {own.perplexity(rows):.3f}, with {own.weight_bytes / 1e6:.0f} MB")
-    if options.json:
-        options.json.write_text(json.dumps(seconds, indent=2))
+    measure.write_json(options.json, seconds)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import multiprocessing
 import re
 from pathlib import Path
@@ -19,7 +18,6 @@ from maxtext.models.layers.base import Context, LayerOptions
 from maxtext.models.layers.delta_net import DeltaNetConfig
 from maxtext.models.layers.dropout import Dropout
 from maxtext.models.layers.norm import NormConfig
-from maxtext.parallel.mesh import AXES
 from maxtext_kernels import delta, masks
 
 LENGTH, HEADS, SIZE, WIDTH = 4096, 16, 128, 2048
@@ -87,11 +85,6 @@ def _layer(params: Any, mask: jax.Array, x: jax.Array, d_y: jax.Array) -> Any:
     return y, backward(d_y)
 
 
-def one_device() -> jax.sharding.Mesh:
-    """Returns the mesh on which the trainer takes its C++ matmul."""
-    return jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * len(AXES)), AXES)
-
-
 def beside_transformers(options: argparse.Namespace) -> dict[str, Any]:
     """Prints and returns the seconds of the rule and of the layer."""
     chain, rows, results = masks.causal(1, LENGTH), [], {}
@@ -134,7 +127,7 @@ def _resident_bytes(field: str) -> int:
 def _long_row(length: int, rounds: int) -> dict[str, float]:
     """Runs in a process of its own, as a peak of memory cannot be measured twice in one."""
     process.keep_freed_memory()
-    with jax.set_mesh(one_device()):
+    with jax.set_mesh(measure.one_device()):
         layer_timer(masks.causal(1, 64))()  # The runtime, the compiler and the weights.
         before, chain = _resident_bytes("VmRSS"), masks.causal(1, length)
         (timer := layer_timer(chain))()
@@ -162,10 +155,9 @@ def main() -> None:
     options = measure.parser(__doc__).parse_args()
     measure.describe_machine()
     cases = {"transformers": beside_transformers, "trees": on_trees, "lengths": on_long_rows}
-    with jax.set_mesh(one_device()):
+    with jax.set_mesh(measure.one_device()):
         results = {name: run(options) for name, run in cases.items() if options.only in name}
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    measure.write_json(options.json, results)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ The bytes are all that the loopback device has carried, so nothing else may be u
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -36,7 +35,7 @@ def train(keys: list[str]) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "maxtext", "launch", "--processes", "2", "train"]
         command += ["demo.yml", *SHARED, *keys, f"base_output_directory={folder}"]
-        variables, before = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, loopback_bytes()
+        variables, before = measure.own_environment(), loopback_bytes()
         done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
         sent, last = loopback_bytes() - before, dict[str, float]()

@@ -60,7 +60,7 @@ def compare(
 
 def main() -> None:
     parser = measure.parser(__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=measure.DEFAULT_MODEL)
     parser.add_argument("--compile", action="store_true", help="give the peer torch.compile")
     parser.add_argument("--no-memory", action="store_true", help="leave out the whole commands")
     options, peak, rows, results = parser.parse_args(), measure.describe_machine(), [], {}
@@ -70,8 +70,7 @@ def main() -> None:
                 results[name], row = compare(options, rank, dtype, peak)
                 rows.append({f"{ROWS} x {LENGTH}": name} | row)
     measure.print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    measure.write_json(options.json, results)
 
 
 if __name__ == "__main__":

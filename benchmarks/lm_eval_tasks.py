@@ -12,7 +12,6 @@ PYTHON needs torch, transformers, accelerate and lm_eval. Ours needs the `eval` 
 import itertools
 import json
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -72,21 +71,17 @@ def write_task(folder: Path, examples: str, choices: str, questions: int) -> str
 
 def run(command: list[Any], output: Path, environment: dict[str, str] | None) -> dict[str, Any]:
     """Runs a command. Returns what it wrote to `output`, with its "wall" and "cpu" seconds."""
-
-    def cpu() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    started, used = time.perf_counter(), cpu()
+    started, used = time.perf_counter(), measure.children_cpu_seconds()
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr[-3000:])
-    seconds = {"wall": time.perf_counter() - started, "cpu": cpu() - used}
+    seconds = {"wall": time.perf_counter() - started, "cpu": measure.children_cpu_seconds() - used}
     return json.loads(output.read_text()) | seconds
 
 
 def main() -> None:
     parser = measure.parser(__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=measure.DEFAULT_MODEL)
     parser.add_argument("--questions", type=int, default=24, help="of letters; a third of phrases")
     parser.add_argument("--batch-sizes", default="1,4,8", help="the peer takes the fastest")
     options = parser.parse_args()
@@ -118,8 +113,7 @@ def main() -> None:
             rows[-1] |= compare(task, ours, peer(task, sizes[0]), sizes[0])
     print(f"Each cell has ours, then the peer's at batch size {sizes[0]}")
     measure.print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(rows))
+    measure.write_json(options.json, rows)
 
 
 def compare(task: str, ours: dict[str, Any], theirs: dict[str, Any], size: str) -> dict[str, str]:

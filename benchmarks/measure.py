@@ -5,21 +5,26 @@ import json
 import os
 import platform
 import re
+import resource
 import shutil
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from maxtext.cli import process
 from maxtext.data.text.tokenizers import CORES
+from maxtext.parallel.mesh import AXES
 from maxtext_kernels import cpu
 
 HERE = Path(__file__).absolute().parent
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _SHORT_SECONDS = 2
 # Our command makes glibc keep freed memory. This does so for a peer, and gives it huge pages too.
 _MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff:glibc.malloc.hugetlb=1"
@@ -42,6 +47,17 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     result.add_argument("--only", default="", help="run the cases whose name contains this")
     result.add_argument("--json", type=Path, help="also write the seconds to this file")
     return result
+
+
+def write_json(path: Path | None, results: Any) -> None:
+    """Writes the results to the file that --json names, if it was given."""
+    if path:
+        path.write_text(json.dumps(results, indent=1))
+
+
+def one_device() -> jax.sharding.Mesh:
+    """Returns a mesh of the first device alone. On such a mesh the trainer uses its C++ matmul."""
+    return jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * len(AXES)), AXES)
 
 
 def timer(work: Callable[[], Any]) -> Timer:
@@ -101,6 +117,11 @@ def cells(seconds: Mapping[str, float], flops: float) -> dict[str, str]:
     return row
 
 
+def own_environment() -> dict[str, str]:
+    """Returns the variables with which a child process imports the same packages as this one."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 def peer_environment() -> dict[str, str]:
     """Returns our variables, without those that would put our packages ahead of a peer's."""
     return {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
@@ -110,6 +131,25 @@ def torch_environment() -> dict[str, str]:
     """Returns a peer's variables, with PyTorch's best malloc, and AVX2 if that is all we use."""
     held = AS_AVX2 if cpu.INSTRUCTION_SETS[0] == "avx2" else {}
     return peer_environment() | {"GLIBC_TUNABLES": _MALLOC} | held
+
+
+def start_peer(
+    python: str, script: str, arguments: Sequence[str], **variables: str
+) -> subprocess.Popen[str]:
+    """Starts one of this folder's scripts in PyTorch's interpreter, with pipes to and from it."""
+    return subprocess.Popen(
+        [python, HERE / script, *arguments],
+        env=torch_environment() | variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def children_cpu_seconds() -> float:
+    """Returns the processor time of all the child processes that have ended so far."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def peak_bytes(process: subprocess.Popen[str]) -> int:
@@ -129,13 +169,7 @@ class TorchPeer:
         self.version = ""  # Stays empty if the interpreter lacks what the case needs.
         self.peak_bytes = 0  # Known once it has ended.
         if shutil.which(python):
-            self._process = subprocess.Popen(
-                [python, HERE / "torch_peer.py", case],
-                env=torch_environment() | variables,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
+            self._process = start_peer(python, "torch_peer.py", [case], **variables)
             self.version = self._reply()
         print(f"PyTorch: {self.version or f'not installed for {python} (see --torch)'}")
 

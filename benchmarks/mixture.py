@@ -4,7 +4,6 @@ The dense model has the mixture's active size: its MLP is as wide as the chosen 
 """
 
 import contextlib
-import json
 
 from benchmarks import measure, train_step
 
@@ -38,8 +37,7 @@ def main() -> None:
         seconds = measure.race(timers | peak, options.rounds)
     measure.print_table([{"Experts": f"{CHOSEN} of {EXPERTS}"} | measure.cells(seconds, flops)])
     print(f"The mixture takes {seconds['ours'] / seconds['Dense']:.2f} times the dense step.")
-    if options.json:
-        options.json.write_text(json.dumps(seconds, indent=1))
+    measure.write_json(options.json, seconds)
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ def threads(options: argparse.Namespace) -> dict[str, dict[str, float]]:
 def main() -> None:
     parser = measure.parser(__doc__)
     parser.set_defaults(rounds=3)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=measure.DEFAULT_MODEL)
     options = parser.parse_args()
     measure.describe_machine()
     results = {name: compare(options, case) for name, case in CASES.items() if options.only in name}
@@ -164,8 +164,7 @@ def main() -> None:
             {"Case": name, "Ours": f"{own:.2f} s", peer: f"{theirs:.2f} s ({theirs / own:.2f}x)"}
         )
     measure.print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    measure.write_json(options.json, results)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import resource
 import statistics
 import sys
 import tempfile
@@ -37,7 +36,7 @@ def run(options: argparse.Namespace, keys: list[str], folder: str) -> dict[str, 
         *(f"train_files={options.train_files}", f"eval_files={options.eval_files}"),
         *(f"metrics_file={metrics}", f"data_cache_dir={folder}/cache"),
     ]
-    before = _cpu_seconds()
+    before = measure.children_cpu_seconds()
     launched = train_step.launch(sys.executable, arguments)
     records = map(json.loads, metrics.read_text().splitlines())
     wholes = (x for x in records if "eval/step_time_seconds" not in x)  # Not of single batches.
@@ -46,7 +45,7 @@ def run(options: argparse.Namespace, keys: list[str], folder: str) -> dict[str, 
         "Weights": f"{_weight_bytes(arguments) / 1e6:.0f} MB",
         "Peak memory": f"{launched.peak_bytes / 1e9:.2f} GB",
         "Step": f"{statistics.median(seconds for _, seconds in launched.steps[1:]):.2f} s",
-        "CPU time of the run": f"{_cpu_seconds() - before:.0f} s",
+        "CPU time of the run": f"{measure.children_cpu_seconds() - before:.0f} s",
         "Held-out loss before": f"{losses[0]:.3f}",
         "After": f"{losses[-1]:.3f}",
     }
@@ -59,16 +58,11 @@ def _weight_bytes(arguments: list[str]) -> int:
     return sum(x.size * x.dtype.itemsize for x in leaves)
 
 
-def _cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def main() -> None:
     parser = measure.parser(__doc__)
     parser.add_argument("--train-files", default="docs/[d-k]*.md", help="documents to train on")
     parser.add_argument("--eval-files", default="docs/training.md", help="held-out documents")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=measure.DEFAULT_MODEL)
     parser.add_argument("--steps", type=int, default=12)
     options = parser.parse_args()
     measure.describe_machine()
@@ -79,8 +73,7 @@ def main() -> None:
             if options.only in name
         ]
     measure.print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=1))
+    measure.write_json(options.json, rows)
 
 
 if __name__ == "__main__":

@@ -86,10 +86,8 @@ def main() -> None:
     steps = max(killed)[0] + 1
     start(folder, "unbroken", options.processes, steps, 0).wait()
     unbroken = dict(losses(folder / "unbroken.jsonl"))
-    absent, wrong = (
-        unbroken.keys() - dict(killed).keys(),
-        [s for s, x in killed if x != unbroken[s]],
-    )
+    absent = unbroken.keys() - dict(killed).keys()
+    wrong = [step for step, loss in killed if loss != unbroken[step]]
     print(
         f"{options.kills} kills, {early} of them before a first step; {steps} steps, and "
         f"{len(killed) - steps} made again; {len(absent)} missing, {len(wrong)} with another loss"

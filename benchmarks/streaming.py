@@ -1,7 +1,6 @@
 """stream_data=True on generated corpora: time to the first step, memory, and tokens a second."""
 
 import itertools
-import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from benchmarks import data, measure
@@ -18,7 +16,6 @@ from maxtext.data.cache import usage
 from maxtext.data.text.tokenizers import CORES
 from maxtext.jobs.pretrain import Pretraining
 from maxtext.jobs.setup import Setup
-from maxtext.parallel.mesh import AXES
 
 FILE_MEGABYTES, BATCHES = 20, 300
 MODEL = "model_name=demo", "per_device_batch_size=1", "max_target_length=256", "steps=30"
@@ -38,7 +35,7 @@ def first_step(keys: list[str]) -> tuple[float, int]:
         places = f"base_output_directory={folder}", f"data_cache_dir={folder}/cache"
         command = [sys.executable, "-m", "maxtext", "train", *MODEL, *keys, *places]
         command += ["run_name=run", "jax_cache_dir=", "enable_checkpointing=False"]
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        variables = measure.own_environment()
         started, seconds, peak = time.perf_counter(), 0.0, 0
         with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as run:
             for line in run.stderr or ():
@@ -51,7 +48,7 @@ def first_step(keys: list[str]) -> tuple[float, int]:
 
 def streamed_speed(keys: list[str]) -> float:
     """Returns the tokens a second of batches that are read, tokenised, cached and packed."""
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:1], [1] * len(AXES)), AXES)
+    mesh = measure.one_device()
     shape = f"per_device_batch_size={data.ROWS}", f"max_target_length={data.LENGTH}"
     with tempfile.TemporaryDirectory() as folder, usage.scope():
         setup = Setup(loader.load([*keys, *shape, f"data_cache_dir={folder}"]).config)

@@ -1,6 +1,5 @@
 """A whole training step beside PyTorch's and MaxText's, then the time from launch to first step."""
 
-import json
 import os
 import re
 import statistics
@@ -160,8 +159,7 @@ def main() -> None:
         rows.append({"Rows x length": name} | measure.cells(seconds, flops))
         results[name] = seconds
     measure.print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    measure.write_json(options.json, results)
     if options.only in "start-up":
         start_up(options.maxtext, min(3, options.rounds))
 
