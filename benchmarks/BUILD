@@ -71,6 +71,7 @@ py_binary(
 [py_binary(
     name = name,
     srcs = [name + ".py"],
+    visibility = ["//tests:__subpackages__"],
     deps = ["//maxtext:main"],
 ) for name in [
     "checks",

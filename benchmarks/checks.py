@@ -2,7 +2,7 @@
 
 import collections
 import functools
-import importlib
+import pkgutil
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +17,7 @@ CHECKS = {
     "checks on loading": [
         "checkpoints.restore:checksums",
         "checkpoints.tokenizer_copy:TokenizerCopy.check",
-        "checkpoints.adapt:require_finite",
+        "checkpoints.quantize:require_finite",
         "checkpoints.huggingface.read:_is_finite",
         "jobs.start:checksum",
     ],
@@ -48,8 +48,7 @@ def main() -> None:
         for name in names:
             module, _, path = f"maxtext.{name}".partition(":")
             owner_name, _, attribute = path.rpartition(".")
-            owner = importlib.import_module(module)
-            owner = getattr(owner, owner_name) if owner_name else owner
+            owner = pkgutil.resolve_name(f"{module}:{owner_name}")
             setattr(owner, attribute, timed(getattr(owner, attribute), label, totals))
     try:
         run()

@@ -6,9 +6,13 @@ pytest_test(
         "check_test.py",
         "commands_test.py",
         "help_test.py",
+        "timed_checks_test.py",
     ],
     data = ["//maxtext:BUILD"],
-    deps = ["//tests:helpers"],
+    deps = [
+        "//benchmarks:checks",
+        "//tests:helpers",
+    ],
 )
 
 # Four of the examples download a model by name.
