@@ -24,11 +24,11 @@ class Footprint:
     weights: int
     optimizer: int
     activations: int  # At their peak, with the gradients and the gathered weights.
-    host: int
+    host: int  # The optimizer state that is offloaded to the host.
     limit: int | None
     refused: bool  # By the compiler, for lack of memory.
     collectives: Mapping[str, list[int]]  # The size of each one's result.
-    host_activations: int = 0  # What the remat policy offloads. `host` is the optimizer's.
+    host_activations: int  # The activations that the remat policy offloads to the host.
 
     @property
     def total(self) -> int:
@@ -74,9 +74,15 @@ def measure(
     collectives = collections.defaultdict(list)
     for results, name in _COLLECTIVE.findall(text):
         collectives[name].append(max(map(_bytes, _ARRAY.findall(results)), default=0))
-    activations = max(0, peak - state)
     return Footprint(
-        held(weights), held(optimizer), activations, host, limit, not text, collectives, offloaded
+        weights=held(weights),
+        optimizer=held(optimizer),
+        activations=max(0, peak - state),
+        host=host,
+        limit=limit,
+        refused=not text,
+        collectives=collectives,
+        host_activations=offloaded,
     )
 
 

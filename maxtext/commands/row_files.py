@@ -27,8 +27,10 @@ def find_input(c: Config) -> storage.File:
 def checked_output(c: Config) -> str:
     """Returns the path of output_file. Call it first, so that no work is lost to a bad one."""
     output = storage.absolute(c.output_file)
-    inputs = [file.path for file in storage.find(c.input_file)] if c.input_file else []
-    inputs += [storage.absolute(c.input_file)] if c.input_file else []
+    inputs = []
+    if c.input_file:
+        inputs = [file.path for file in storage.find(c.input_file)]
+        inputs.append(storage.absolute(c.input_file))
     if storage.is_folder(output) or any(_is_same_file(output, own) for own in inputs):
         raise UserError(f"output_file={output} is a folder, or the input; name another file")
     if os.path.exists(output) and not os.path.isfile(output):  # Writing would replace it.

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxtext.io import storage
+from maxtext.reporting import losses
 from maxtext.reporting.trackers import Tracker, json_line
 
 FOLDER = "metrics"  # In the run's folder.
 _NAME = re.compile(r"metrics_step_(\d{6,})_to_step_(\d{6,})\.txt(\.\w+\.partial)?")
-_OF_A_STEP, _OF_AN_EVALUATION = "learning/loss", "eval/avg_loss"
 
 
 @dataclasses.dataclass
@@ -41,7 +41,7 @@ class MetricFiles(Tracker):
 
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """Adds the record of a step or of an evaluation. MaxText's files hold no other kind."""
-        if not values.keys() & {_OF_A_STEP, _OF_AN_EVALUATION}:
+        if not values.keys() & {losses.TRAINING, losses.EVALUATION}:
             return
         place = max(0, step)  # An evaluation before training has step -1.
         if not self._files or self._files[-1].first // self._period != place // self._period:
@@ -91,6 +91,6 @@ class MetricFiles(Tracker):
 def _step_of(line: str) -> float:
     """Returns the step of a training step's record, and -1 for any other line."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        if _OF_A_STEP in (record := json.loads(line)):
+        if losses.TRAINING in (record := json.loads(line)):
             return float(record["step"])
     return -1

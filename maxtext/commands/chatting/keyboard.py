@@ -49,12 +49,13 @@ class Keyboard:
         """
         lines = [self._line(_PROMPT).removeprefix("\ufeff")]
         if opening := _OPENS_QUOTES.match(lines[0]):
-            last = lines[0][opening.end() :]
-            while QUOTES not in last if len(lines) == 1 else not last.rstrip().endswith(QUOTES):
+            is_closed = QUOTES in lines[0][opening.end() :]
+            while not is_closed:
                 try:
-                    lines.append(last := self._line(_PROMPT_IN_QUOTES))
+                    lines.append(self._line(_PROMPT_IN_QUOTES))
                 except EOFError:
                     raise UserError(f"the input ended before the closing {QUOTES}") from None
+                is_closed = lines[-1].rstrip().endswith(QUOTES)
         entry = "\n".join(lines)
         if re.search(_NOT_TEXT, entry):
             raise UserError("this line is not valid text, and was not sent; give it as UTF-8")

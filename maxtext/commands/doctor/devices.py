@@ -71,8 +71,7 @@ def matmul(doing: Doing) -> Iterator[Finding]:
         return (product.sum(1) == (a * b.sum(1)).sum(1)).all()[None]
 
     with jax.set_mesh(mesh):
-        seeds = jax.device_put(np.arange(mesh.size, dtype=np.int32), measure.by_device(mesh))
-        a, b = measure.on_each_device(operands, mesh)(seeds)
+        a, b = measure.on_each_device(operands, mesh)(measure.device_numbers(mesh))
         call = functools.partial(measure.on_each_device(multiply, mesh), a, b)
         right = np.asarray(measure.on_each_device(is_right, mesh)(a, b, call()))
         seconds = measure.seconds(call)

@@ -50,8 +50,7 @@ def probe(doing: Doing) -> Iterator[Finding]:
         return jnp.array([(got == wanted.astype(got.dtype)).all() for got, wanted in pairs])[None]
 
     with jax.set_mesh(mesh):
-        seeds = jax.device_put(np.arange(mesh.size, dtype=np.int32), measure.by_device(mesh))
-        arrays = measure.on_each_device(operands, mesh)(seeds)
+        arrays = measure.on_each_device(operands, mesh)(measure.device_numbers(mesh))
         call = functools.partial(measure.on_each_device(ours, mesh), *arrays)
         right = np.asarray(measure.on_each_device(is_right, mesh)(arrays, call())).all(1)
         seconds = measure.seconds(call)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 Doing = Callable[[str], None]  # Is told what comes next, so that a hang or a crash can be placed.
@@ -19,6 +20,11 @@ def local_mesh() -> Mesh:
 def by_device(mesh: Mesh) -> NamedSharding:
     """Returns the sharding that gives each device of such a mesh its part of the first axis."""
     return NamedSharding(mesh, jax.P("device"))
+
+
+def device_numbers(mesh: Mesh) -> jax.Array:
+    """Returns an array of which each device holds its own number, to use as a random seed."""
+    return jax.device_put(np.arange(mesh.size, dtype=np.int32), by_device(mesh))
 
 
 def on_each_device(function: Callable[..., Any], mesh: Mesh) -> jax.stages.Wrapped:

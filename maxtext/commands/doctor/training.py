@@ -109,7 +109,7 @@ def _run_folder(children: Children, given: str) -> Iterator[tuple[str, bool]]:
     """
     peers, name = children.peers, f"maxtext_doctor_{uuid.uuid4().hex[:8]}"
     parents = [given] if given else [tempfile.gettempdir(), os.getcwd()]
-    folders = peers.combine([f"{parent}/{name}" for parent in parents], lambda all: all[0])
+    folders = peers.combine([f"{parent}/{name}" for parent in parents], lambda each: each[0])
     try:
         for folder in folders:
             if peers.index == 0:

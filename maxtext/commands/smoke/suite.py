@@ -172,8 +172,7 @@ def _facts(suite: SuiteConfig, devices: Mapping[str, Any]) -> dict[str, str]:
     names["orbax-checkpoint"] = "Orbax"
     facts |= {names.get(name, name): version for name, version in environment.versions().items()}
     facts |= {f"{results.API_NAMES[api]} flags": " ".join(cases.APIS[api]) for api in suite.apis}
-    return (
-        facts
-        | {"Output": suite.folder}
-        | ({"Compared with": suite.previous} if suite.previous else {})
-    )
+    facts["Output"] = suite.folder
+    if suite.previous:
+        facts["Compared with"] = suite.previous
+    return facts
