@@ -124,7 +124,7 @@ class Ours:
 
 
 class Transformers:
-    """decoding_peer.py, in a process of its own: it is never a dependency of ours."""
+    """Runs decoding_peer.py in another interpreter, so that we need not install transformers."""
 
     def __init__(self, python: str, arguments: Sequence[str]) -> None:
         self.version = ""
@@ -143,7 +143,10 @@ class Transformers:
         return self._process.stdout.readline()
 
     def contenders(self, case: Case, prompts: list[list[int]]) -> dict[str, Contender]:
-        """Returns transformers at its best. It shares no prompt, so sits out the long ones."""
+        """Returns transformers at its fastest settings.
+
+        It is left out of the cases with long prompts, as it cannot share a prompt between answers.
+        """
 
         def run(count: int, dtype: str, cache: str) -> Seconds:
             return Seconds(*self.generate(prompts, count, dtype, cache)["seconds"])
@@ -193,7 +196,7 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, Seconds]
 
 
 def bandwidth(size: int) -> dict[str, Contender]:
-    """Returns a probe of the seconds for reading a byte. It is absent outside Bazel."""
+    """Returns a probe of the seconds to read a byte of memory. It is absent outside Bazel."""
     command = [str(measure.HERE / "memory_bandwidth"), str(size), str(CORES)]
     probe = {"byte": lambda: Seconds(0, 1e-9 / float(subprocess.check_output(command)))}
     return probe if Path(command[0]).exists() else {}

@@ -17,7 +17,7 @@ _STEPS = 6
 
 
 def keys(model: str, rank: int, dtype: str) -> list[str]:
-    """Returns the keys of the run. None of them is for speed, but the dtype that is compared."""
+    """Returns the keys of the run. Apart from the dtype, all performance settings are defaults."""
     lora = ["lora.enable_lora=True", f"lora.lora_rank={rank}"] if rank else []
     shape = f"per_device_batch_size={ROWS}", f"max_target_length={LENGTH}"
     return [f"load_parameters_path={model}", *shape, *lora, f"dtype={dtype}", "run_name=benchmark"]

@@ -79,7 +79,10 @@ def extra_bytes(program: jax.stages.Compiled) -> int:
 
 
 def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
-    """Returns each timer's median. They take turns, so a machine that drifts is fair to all."""
+    """Runs the timers in turns, and returns each one's median seconds.
+
+    Taking turns keeps the comparison fair on a machine whose speed drifts.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds + 1):  # The first round compiles and warms up.
         for name, run in timers.items():
@@ -91,9 +94,10 @@ def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
 
 
 def describe_machine(instruction_set: str = cpu.INSTRUCTION_SETS[0]) -> dict[str, Timer]:
-    """Prints the machine, and returns its FMA peak as one more contender, in seconds a GFLOP.
+    """Prints a line about the machine, and returns a timer of its peak FMA rate, as "peak".
 
-    On a shared machine the peak drifts too. It is absent outside Bazel, which builds the probe.
+    That timer gives the seconds for one GFLOP. It joins each race, because on a shared machine the
+    peak drifts too. Outside Bazel, which builds its program, the result is empty.
     """
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -163,7 +167,7 @@ def peak_bytes(process: subprocess.Popen[str]) -> int:
 
 
 class TorchPeer:
-    """PyTorch in a process of its own: it is never a dependency of ours."""
+    """Runs one case of torch_peer.py in another interpreter, as PyTorch is not a dependency."""
 
     def __init__(self, python: str, case: str, **variables: str) -> None:
         self.version = ""  # Stays empty if the interpreter lacks what the case needs.

@@ -70,7 +70,7 @@ def pace(ends: list[float]) -> float:
 
 
 def ours(case: Case, model: str, rows: Path) -> float:
-    """Runs the whole command, and returns its pace. No key is for speed."""
+    """Runs our command with default performance settings, and returns its seconds for a step."""
     keys = [
         *(f"load_parameters_path={model}", f"train_files={rows}", "run_name=benchmark"),
         *(f"data_cache_dir={rows.parent}/cache", "enable_checkpointing=False", "dtype=float32"),

@@ -1,7 +1,7 @@
-"""usage: build_wheel FOLDER PATH_IN_PROJECT=FILE ...
+"""Builds the wheel for wheel.bzl. Usage: build_wheel FOLDER PATH_IN_PROJECT=FILE ...
 
-setuptools packs the files, so the metadata has one source. auditwheel then says which Linux
-systems can load the kernel.
+setuptools packs the files, so the metadata has one source. auditwheel then says which Linux systems
+can load the kernel, and the wheel is tagged for those.
 """
 
 import json

@@ -1,8 +1,8 @@
-"""`generate`'s output_file, which grows in order and goes on where an earlier command stopped.
+"""Writes the output_file of `maxtext generate` in order, and resumes one that is unfinished.
 
-The file itself says how far it is. A record beside it says what made its answers: see
-docs/formats.md. A file without a record, such as a copy, is trusted only as far as its answers come
-out the same when they are made again.
+The lines in the file say how far the earlier command got. A hidden record beside the file says
+which input, keys and weights made those answers (see docs/formats.md). If there is no record, as
+for a copied file, the answers are generated again, and are kept only if they come out the same.
 """
 
 import json
@@ -38,13 +38,14 @@ def record_path(output: str) -> str:
 
 
 class AnswerFile:
-    """The file, in the one process that writes it. Call `require` with all facts, then `add`.
+    """The output file, as the one process that writes it sees it.
 
-    Whatever is refused with an error here is replaced if `may_replace` is set, but not before the
-    first new answer is ready.
+    Call `require` with everything that decides the answers, and then `add` with the answers. A file
+    that holds something else is refused with a UserError. If `may_replace` is set, it is replaced
+    instead, but only once the first new answer is ready.
 
     Attributes:
-      done: the answers, from the first on, that need not be made.
+      done: how many answers, from the first on, need not be generated.
     """
 
     def __init__(self, path: str, rows: AnswerRows, may_replace: bool) -> None:
@@ -61,13 +62,13 @@ class AnswerFile:
             raise
 
     def require(self, facts: Mapping[str, Any]) -> None:
-        """Adds to what decides the answers, and refuses a file that was made otherwise."""
+        """Records settings that decide the answers, and refuses a file made with other ones."""
         self._facts |= facts
         for name, value in facts.items():
             if (earlier := self._recorded.get(name, value)) != value:
                 key = f"{name}={shorten(earlier)}, and not {shorten(value)}"
                 self._refuse(f"holds answers that were made with {_DIFFERENCES.get(name, key)}")
-        if self._mismatch:  # After the facts, which say it better.
+        if self._mismatch:  # Checked last, as a differing setting is the clearer message.
             self._refuse(self._mismatch)
 
     def add(self, lines: Sequence[Row]) -> None:
@@ -107,7 +108,7 @@ class AnswerFile:
             )
 
     def close(self) -> None:
-        """Stores what is left."""
+        """Writes out any answers that are still buffered, and closes the file."""
         self._file.close()
 
     def _read(self) -> None:

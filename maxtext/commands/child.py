@@ -27,7 +27,7 @@ _ERROR_LINES = (
 
 @contextlib.contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """Yields a list that gets each signal to stop, in place of its usual effect."""
+    """Catches SIGTERM, SIGINT and SIGHUP, and yields the list to which each one is appended."""
     received: list[int] = []
     with contextlib.ExitStack() as cleanup:
         for number in _STOP_SIGNALS:

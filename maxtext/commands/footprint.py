@@ -1,4 +1,4 @@
-"""What a compiled step takes of each device."""
+"""Measures a compiled step's memory on each device, and lists its collectives."""
 
 import collections
 import dataclasses

@@ -1,4 +1,4 @@
-"""The keys input_file and output_file, of the commands that answer each row of a file."""
+"""Finds input_file, and checks and writes output_file, for `score`, `generate` and `eval`."""
 
 import json
 import logging
@@ -53,7 +53,10 @@ def guarded_output(c: Config, is_own: Callable[[Any], bool]) -> str:
 
 
 def occupied(output: str, cause: str) -> UserError:
-    """Returns the error for an output_file that is not replaced unasked. `cause` is a predicate."""
+    """Returns the error for an output_file that needs overwrite_output=True to be replaced.
+
+    `cause` completes a sentence whose subject is the file, as "is damaged" does.
+    """
     return UserError(
         f"output_file={output} {cause}; name another file, or replace it with overwrite_output=True"
     )

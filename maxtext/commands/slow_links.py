@@ -1,4 +1,4 @@
-"""What `maxtext plan` says of a pipeline and of DiLoCo: what crosses the slow links, and when."""
+"""Describes, for `maxtext plan`, what a pipeline or DiLoCo sends between devices, and when."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from maxtext.training.state import State, model_params
 
 
 def describe(job: Job, state: State, measured: Footprint) -> Iterator[str]:
-    """Yields the lines, of which there are none on other meshes. `state` is abstract."""
+    """Yields the lines to print; none if the job uses neither. `state` is abstract."""
     if job.model.config.pipeline:
         yield from _of_pipeline(job, state, measured)
     if isinstance(job, DilocoJob):

@@ -1,7 +1,8 @@
 """`maxtext teacher-logits`: stores a teacher's top k logits for the rows of a job.
 
-The rows are cut into parts of one file each. Every process puts rows of its own parts into its own
-places in each batch, so no logits cross between hosts, and any number of hosts can do the rest.
+The rows are cut into parts of one file each, and the parts are dealt out to the processes. A
+process fills its own share of each batch with rows from its own parts, so no logits cross between
+hosts. An interrupted command can be finished on any number of hosts.
 """
 
 import dataclasses
@@ -132,9 +133,9 @@ def _begin(
 
 
 class _RowsByOwner:
-    """A data set whose order brings each process the rows of its own parts.
+    """Reorders a data set, so that each process loads the rows of the parts that it will write.
 
-    `places` are each process's rows of a batch, and `shares` the parts that it is to write.
+    For each process, `places` has the indices of its rows in a batch, and `shares` has its parts.
     """
 
     def __init__(

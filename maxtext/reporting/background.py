@@ -1,4 +1,4 @@
-"""Keeps a tracker from stalling or failing a run."""
+"""Runs a tracker on its own thread, so that a slow or failing one cannot stall or end a run."""
 
 import logging
 import queue
@@ -32,9 +32,10 @@ class Background:
         self._enqueue(lambda tracker: tracker.write(step, values))
 
     def flush(self) -> None:
-        """Queues a flush, and does not wait for it. One that a later flush follows is skipped.
+        """Queues a flush, and does not wait for it. It is skipped if a later one is already queued.
 
-        A bucket takes one upload a second, so a run that flushes faster would fall ever behind.
+        A bucket takes one upload a second, so a run that flushes faster would fall ever further
+        behind.
         """
         self._last_flush = own = object()
         self._enqueue(lambda tracker: tracker.flush() if self._last_flush is own else None)

@@ -42,7 +42,10 @@ def _shortened(text: str) -> str:
 
 
 def read(folder: str) -> list[Sample]:
-    """Returns a run's samples in order, without steps that were made again, or damaged lines."""
+    """Returns a run's samples in order.
+
+    Damaged lines are skipped. Where a restart repeated steps, only their latest samples are kept.
+    """
     samples: list[Sample] = []
     for file in storage.pieces(f"{folder}/{FILE}"):
         with storage.open_binary(file) as content:

@@ -1,4 +1,4 @@
-"""Says in the log when the devices stand idle for want of data."""
+"""Warns when training is slowed by waiting for data."""
 
 import logging
 

@@ -30,7 +30,7 @@ class RecentLoad(NamedTuple):
 
 
 class LoadFile(Tracker):
-    """Keeps a run's file at the load of its latest steps."""
+    """Rewrites expert_load.json at each flush, with each expert's tokens in the latest steps."""
 
     def __init__(self, folder: str, layers: list[int]) -> None:
         self._path, self._layers = f"{folder}/{FILE}", layers

@@ -1,4 +1,9 @@
-"""The journal of a run: each start's config, its checkpoints, and where its time went."""
+"""The journal of a run: its starts, its checkpoints, and where its time went.
+
+A run is started again at each resume. Every start appends events to journal.jsonl: "start" with its
+config, then "time" and "checkpoint" as it trains, and "end" unless it is killed. The goodput and
+the HTML report are computed from them.
+"""
 
 import collections
 import contextlib
@@ -34,7 +39,8 @@ class Attempt:
     facts: dict[str, Any]  # Its "start" event. Empty if a later format version wrote that.
     first_step: int
     seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)  # By activity.
-    saved: dict[int, float] = dataclasses.field(default_factory=dict)  # Step time as saves began.
+    # By the step of each checkpoint: the seconds spent in steps when its save began.
+    saved: dict[int, float] = dataclasses.field(default_factory=dict)
     outcome: str = ""  # Empty if it is running, or was killed.
     time: float = 0  # The Unix time of its latest event.
 
@@ -59,7 +65,7 @@ def read(folder: str) -> list[Attempt]:
 
 
 def kept_checkpoints(starts: Sequence[Attempt], index: int) -> dict[int, float]:
-    """Returns the entries of `saved` of one start, without steps that a later start made again."""
+    """Returns `saved` of the start at `index`, without the steps that a later start repeated."""
     back_to = min((start.first_step for start in starts[index + 1 :]), default=float("inf"))
     return {step: seconds for step, seconds in starts[index].saved.items() if step < back_to}
 
@@ -133,7 +139,10 @@ class Journal:
             self.write("time")
 
     def write(self, event: str, **fields: Any) -> None:
-        """Writes an event with the times so far. For a "checkpoint" it briefly waits for that."""
+        """Writes an event, with the seconds of each activity so far.
+
+        For a "checkpoint" event, it waits briefly until the event is stored.
+        """
         entry = {"event": event, "time": time.time(), "seconds": self._so_far(), **fields}
         self._written_at = time.monotonic()
         for writer in self._writers:

@@ -1,4 +1,4 @@
-"""What a run's losses are, so that a report compares only those of the same kind."""
+"""Describes each loss that a run reports, so that a report compares only losses of one kind."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -30,8 +30,9 @@ class _File:
 class MetricFiles(Tracker):
     """Keeps each step's records in exactly one file, whose name gives its first and last step.
 
-    A period that is not over is written under a shorter name, which goes once it has grown. Scripts
-    read all files of the folder, so a start first drops the steps that it will make again.
+    An unfinished period is written too, under the name of its steps so far. That file is removed
+    once a longer one replaces it. Scripts read all files of the folder, so a resumed run first
+    drops the records of the steps that it will repeat.
     """
 
     def __init__(self, folder: str, run_name: str, period: int, first_step: int) -> None:
@@ -68,7 +69,7 @@ class MetricFiles(Tracker):
         return f"{self._folder}/metrics_step_{first:06}_to_step_{last:06}.txt"
 
     def _go_back_to(self, step: int) -> None:
-        """Drops the records from `step` on, and takes up the file that leads to it."""
+        """Drops the records from `step` on, and reopens the file that has the step before it."""
         spans = []
         for name in filter(None, map(_NAME.fullmatch, storage.children(self._folder))):
             if name[3]:  # A kill cut its writing short.

@@ -1,4 +1,4 @@
-"""Prints text that a model wrote, so that it cannot steer a terminal."""
+"""Prints a model's text, without control characters that a terminal would act on."""
 
 import re
 import sys

@@ -1,7 +1,7 @@
-"""The GPUs and TPUs of this machine, as its files show them.
+"""Finds this machine's GPUs and TPUs from /dev, /proc and /sys.
 
-Nothing here opens a device or starts JAX's backend, so it can be asked before either, and it also
-sees hardware that JAX has failed to use.
+Nothing here opens a device or starts JAX's backend. So it can be called before JAX starts, and it
+also sees hardware that JAX has failed to use.
 """
 
 import dataclasses

@@ -1,11 +1,12 @@
-"""Compiles a step into a file, and gives it to a run whose own step is the same.
+"""Compiles a step ahead of time into compiled_trainstep_file, and loads it in a later run.
 
-JAX's compilation cache does the serialising and the loading: for one program, the file takes its
-place. A run still traces and lowers its step, and takes the stored program only if that text, the
-options, the versions and the devices are all as they were. So it cannot run another by mistake.
+JAX's compilation cache does the serialising and the loading: for this one program, the file stands
+in for the cache. A run still traces and lowers its step. It takes the stored program only if the
+lowered text, the options, the versions and the devices all match, so it cannot run the wrong one.
 
-JAX's own key must match too, unless the devices were absent. That key holds the client's version
-string and its view of the topology, and a client that only compiles need not have a run's.
+JAX's own cache key must match too, unless the step was compiled for devices that were absent (see
+compile_topology). That key includes the client's version string and its view of the topology, and
+those of a compile-only client may differ from a real one's.
 """
 
 import contextlib
@@ -130,7 +131,7 @@ def _load(file: StepFile, step: Step) -> jax.stages.Compiled:
 
 @dataclasses.dataclass
 class _Entry:
-    """A compilation cache of one program. Without a key, it answers to any."""
+    """A compilation cache that holds one program. If `key` is empty, it matches any key."""
 
     key: str = ""
     program: bytes = b""
@@ -163,7 +164,11 @@ def _as_the_cache(entry: _Entry) -> Iterator[None]:
 
 
 def _lower_without_source_lines(step: Step) -> jax.stages.Lowered:
-    """A kernel would hold the paths of its sources, which may lie elsewhere where it is planned."""
+    """Lowers the step without source locations.
+
+    A kernel would otherwise hold the paths of its source files, which may differ between the
+    machine that compiles the step and the one that runs it.
+    """
     with _settings(jax_traceback_in_locations_limit=0):
         return step.lower()
 
@@ -213,7 +218,10 @@ def _place(device: jax.Device) -> list[int]:
 
 
 def _flags(variable: str) -> str:
-    """Returns the variable's flags by name. Of a repeated one, the last stays last, and counts."""
+    """Returns the variable's flags, sorted by name.
+
+    The sort is stable, because the last value of a repeated flag is the one that counts.
+    """
     flags = [flag for flag in os.environ.get(variable, "").split() if flag != _ADDED_BY_JAX]
     return " ".join(sorted(flags, key=lambda flag: flag.partition("=")[0]))
 

@@ -1,6 +1,7 @@
-"""Compiles one all-gather for absent devices. `xla_flags` runs it, to see if its flags are taken.
+"""A small program that `xla_flags` runs in a child process, to see if XLA accepts some flags.
 
-Both jaxlib and the accelerator's plugin read the flags on the way, each with its own copy of XLA.
+It compiles one all-gather for compile-only devices. That makes both jaxlib and the accelerator's
+plugin parse the flags, as each has its own copy of XLA.
 """
 
 import os

@@ -60,7 +60,7 @@ def compare_views(peers: Peers) -> bool | None:
 
 
 def _has_its_own(found: accelerators.Accelerators, tasks: int) -> bool:
-    """Returns whether the launcher shows each task only GPUs that no other task sees."""
+    """Returns whether the launcher has already given each task its own GPUs, and hides the rest."""
     is_partitioned = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
     if 0 < found.gpus_on_bus < found.gpus * tasks and not is_partitioned:
         return False  # The machine has too few for that.

@@ -1,4 +1,4 @@
-"""Accelerators' published figures, and compile-only devices for hardware that is not here."""
+"""The speed and memory of accelerators and hosts, and compile-only devices for absent hardware."""
 
 import contextlib
 import ctypes

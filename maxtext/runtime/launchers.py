@@ -39,7 +39,7 @@ class HalfOfAJob(UserError):
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A process's index, the number of processes, and the name of what launched them."""
+    """A process's rank, the number of processes in its job, and the name of their launcher."""
 
     index: int = 0
     count: int = 1
@@ -94,7 +94,10 @@ def require_single_node(cause: str) -> None:
 
 
 def coordinator(here: Place) -> str:
-    """Returns process 0's HOST:PORT as far as the variables give it: maybe no port, or nothing."""
+    """Returns process 0's HOST:PORT, as the variables give it.
+
+    The port may be missing, and the result is empty if they name no host.
+    """
     address = next(filter(None, map(_get, _COORDINATORS)), "")
     if not address and here.launcher == "tpu":
         address = (_get("MEGASCALE_COORDINATOR_ADDRESS") or _tpu_hosts()[0]).partition(":")[0]

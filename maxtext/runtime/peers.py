@@ -10,7 +10,7 @@ from maxtext.runtime.launchers import Place
 
 
 class Peers:
-    """This process's ties to the others.
+    """This process's connections to the other processes of its job.
 
     Attributes:
       index: of this process.
@@ -27,10 +27,10 @@ class Peers:
         self._connections, self._seconds = connections, seconds
 
     def combine(self, own: Any, function: Callable[[list[Any]], Any]) -> Any:
-        """Returns what process 0 makes of every process's value. All must call it.
+        """Gathers each process's value in process 0, applies `function`, and broadcasts the result.
 
-        The values and the result are JSON data of under 64 KB. Raises RunError if a process has
-        gone, or does not answer.
+        All processes must call it. The values and the result are JSON data of under 64 KB. Raises
+        RunError if a process has gone, or does not answer.
         """
         if self.index:
             self._connections[0].send(value=own)

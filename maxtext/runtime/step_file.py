@@ -1,6 +1,7 @@
-"""The file that compiled_trainstep_file names: a line that says what it is, JSON, and a program.
+"""Reads and writes the file that compiled_trainstep_file names.
 
-The program is an entry of JAX's compilation cache. Nothing in the file is ever unpickled.
+The file has a fixed first line, a line of JSON, and then the program, which is an entry of JAX's
+compilation cache. Nothing in the file is ever unpickled.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""What a name such as v6e-256 says about hardware. It does not load JAX."""
+"""Parses a compile_topology, such as v6e-256, into the shape of a slice, without loading JAX."""
 
 import dataclasses
 import math

@@ -29,7 +29,7 @@ def say(words: str) -> None:
 
 
 class Keyboard:
-    """Reads standard input plainly.
+    """Reads messages from standard input, without line editing or a history.
 
     Attributes:
       is_interactive: somebody is typing.
@@ -41,7 +41,7 @@ class Keyboard:
             sys.stdin.reconfigure(errors="surrogateescape")
 
     def read(self) -> str:
-        """Returns the next entry: a line, or those from one pair of QUOTES to the next, with both.
+        """Returns the next entry: one line, or all the lines between two QUOTES, with the QUOTES.
 
         Raises:
           EOFError: at the end of the input.
@@ -70,11 +70,11 @@ class Keyboard:
         return line.removesuffix("\n").removesuffix("\r")
 
     def _remember(self, entry: str) -> None:
-        """Keeps nothing."""
+        """Adds an entry to the history. The plain reader has none, so it does nothing."""
 
 
 class EditingKeyboard(Keyboard):
-    """Reads a terminal through readline, whose history is kept in a file between sittings."""
+    """Reads a terminal through readline, and keeps the history in a file for later chats."""
 
     def __init__(self) -> None:
         import readline  # Importing it is what gives `input` its line editing.
@@ -112,7 +112,10 @@ class EditingKeyboard(Keyboard):
 
 
 def open_keyboard() -> Keyboard:
-    """Returns the best reader of standard input. readline draws on standard output."""
+    """Returns a reader with line editing if there is a terminal, and else the plain one.
+
+    Standard output must be a terminal too, because readline draws the line there.
+    """
     if sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
         try:
             return EditingKeyboard()

@@ -34,7 +34,10 @@ _SECONDS_OF_A_DOUBLE_PRESS = 2
 
 
 class Session:
-    """One sitting. An entry that fails or is interrupted leaves the conversation as it was."""
+    """One chat, from its first message to its end.
+
+    An entry that fails or is interrupted leaves the conversation as it was.
+    """
 
     def __init__(self, speaker: Speaker, keyboard: Keyboard, system_prompt: str) -> None:
         self._speaker, self._keyboard = speaker, keyboard
@@ -115,7 +118,10 @@ class Session:
             self._end_at_a_double_press()
 
     def _end_at_a_double_press(self) -> None:
-        """Gives a way out of a long pipe, where there is no prompt at which to press Ctrl-D."""
+        """Ends the chat if Ctrl-C was pressed twice in quick succession.
+
+        With piped input there is no prompt at which to press Ctrl-D, so this is the way out.
+        """
         if time.monotonic() - self._interrupted_at < _SECONDS_OF_A_DOUBLE_PRESS:
             raise KeyboardInterrupt
         self._interrupted_at = time.monotonic()

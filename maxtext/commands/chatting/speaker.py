@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """The most tokens of a conversation, and a sentence about getting more."""
+    """The most tokens that a conversation may have, and advice for a user who needs more."""
 
     tokens: int
     advice: str
@@ -58,12 +58,12 @@ class Reply:
 
 
 class Speaker:
-    """Answers conversations, each with the cache that the last one left.
+    """Generates the answers of a chat, and reuses the KV cache from one turn to the next.
 
     Attributes:
       is_greedy: a conversation has only one answer.
       was_interrupted: Ctrl-C was pressed during the last answer.
-      notes: counts what of a conversation did not reach the model as it is, or should be doubted.
+      notes: counts warnings for the user, such as about content that the template left out.
     """
 
     def __init__(
@@ -142,7 +142,11 @@ class Speaker:
 
     @contextlib.contextmanager
     def _noting_ctrl_c(self) -> Iterator[None]:
-        """Makes Ctrl-C set a flag. An exception could lose the cache, which each call replaces."""
+        """Makes Ctrl-C set `was_interrupted`, and not raise KeyboardInterrupt.
+
+        Each call of the engine consumes the cache and returns a new one. An exception between the
+        two would lose it.
+        """
         self.was_interrupted = False
         with contextlib.ExitStack() as cleanup:
             if threading.current_thread() is threading.main_thread():

@@ -1,4 +1,4 @@
-"""The probe of one attention backend: its results against the reference's, and its speed.
+"""Checks one attention backend against the reference, and measures its speed.
 
 Every device of the process gets a row of its own, so that one faulty device is found.
 """
@@ -44,7 +44,7 @@ class _Check(NamedTuple):
 
 
 def usable_backends() -> dict[str, str]:
-    """Returns each backend for this kind of device, with why it cannot run here, or with ""."""
+    """Maps each backend for this kind of device to why it cannot run here, or to "" if it can."""
     backends = [*selection.PREFERRED[current_target().platform], "xla"]
     return {name: _obstacle(name, "bfloat16", _checked_case(64)) for name in backends}
 
@@ -110,7 +110,10 @@ def _check(name: str, backend: str, doing: Doing, checks: Sequence[_Check]) -> F
 
 
 def _errors(ours: jax.Array, expected: jax.Array) -> np.ndarray:
-    """Returns each row's relative error: that of the whole, or of its worst element if greater."""
+    """Returns the relative error of each row of the batch.
+
+    It is the greater of the errors in the L2 norm and in the maximum norm.
+    """
     found, right = (np.asarray(x, np.float32).reshape(len(x), -1) for x in (ours, expected))
     norms = (functools.partial(np.linalg.norm, ord=order, axis=1) for order in (2, np.inf))
     return np.max([norm(found - right) / norm(right) for norm in norms], axis=0)

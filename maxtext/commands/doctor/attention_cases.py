@@ -1,4 +1,4 @@
-"""The attention problems that `doctor` and the benchmarks time, and the peer that they run."""
+"""The attention problems that `doctor` and the benchmarks time, and the baseline for them."""
 
 import dataclasses
 from typing import Any
@@ -15,7 +15,10 @@ KINDS = "causal", "packed", "tree"
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """The shapes of a problem, its kind of mask, and its layer's settings. 0 turns one off."""
+    """One attention problem: its kind of mask, its shapes, and its layer's settings.
+
+    A `soft_cap` or a `window` of 0 means that there is none.
+    """
 
     kind: str
     batch: int
@@ -56,7 +59,11 @@ class Case:
         return {"soft_cap": self.soft_cap, "window": self.window, "depths": depths}
 
     def mask(self) -> np.ndarray:
-        """Returns the mask of documents of 150 to 900 tokens. A tree's share its first fifth."""
+        """Returns the mask of the batch.
+
+        A causal row is one document. A packed row has documents of 150 to 900 tokens. In a tree,
+        the first fifth of the row is a shared prefix, and branches of those lengths follow it.
+        """
         parents, rng = np.arange(self.length) - 1, np.random.default_rng(0)
         start = self.length // 5 if self.kind == "tree" else 0
         if self.kind != "causal":

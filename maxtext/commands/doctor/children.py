@@ -1,7 +1,8 @@
 """Runs each check in a child process with a time limit, so that a crash or a hang is a finding.
 
-Under a launcher, every process of `doctor` starts the same child at the same time, and those make
-one job. `doctor` itself never opens a device, which only one process can hold.
+Under a launcher, every process of `doctor` starts the same child at the same time, and those
+children form one JAX job. `doctor` itself never opens a device, because only one process can hold
+it, and the children need it.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass
 class Children:
-    """Starts children, together with the peers.
+    """Runs the child processes of `doctor`, in step with the other hosts.
 
     Attributes:
       peers: the other processes of `doctor`.

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-Doing = Callable[[str], None]  # Is told what comes next, so that a hang or a crash can be placed.
+# A probe calls this with what it is about to do, so that a hang or a crash can be attributed.
+Doing = Callable[[str], None]
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 3, 0.2, 50
 
 
@@ -38,8 +39,9 @@ def on_each_device(function: Callable[..., Any], mesh: Mesh) -> jax.stages.Wrapp
 def seconds(call: Callable[[], Any], calls: int | None = None) -> float:
     """Returns the time of one call: the best of three rounds, after one call that is not counted.
 
-    A round makes several calls before it waits, so that launching them is hidden. A program that
-    spans processes needs their number, `calls`, as all must make the same.
+    A round makes several calls before it waits, which hides the cost of launching them. Their
+    number follows from the first call's time, unless `calls` is given. A program that spans
+    processes must give it, because all of them must make the same number of calls.
     """
 
     def timed(count: int) -> float:

@@ -1,7 +1,7 @@
 """A child process of `doctor`: starts JAX as a run would, and runs some probes on the devices.
 
-It appends a line of JSON to a file for each finding, and for each thing that it is about to do. So
-what it has found outlives a crash or a hang, and that can be placed.
+It appends a line of JSON to a file for each finding, and for each thing that it is about to do. If
+it then crashes or hangs, the parent still has the findings so far, and knows what it was doing.
 
 Its arguments are that file, its time limit in seconds, the probes, and keys for the config.
 """

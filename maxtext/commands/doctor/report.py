@@ -36,7 +36,7 @@ def public(value: Any) -> Any:
 
 
 def with_peers(findings: Sequence[Finding]) -> list[Finding]:
-    """Returns the findings, with each speed of our attention also as a multiple of its peers'."""
+    """Returns the findings, with each attention kernel's speed compared to cuDNN's and XLA's."""
     timed = {(x.figures["backend"], x.figures["mask"]): x for x in findings if "mask" in x.figures}
 
     def compared(finding: Finding) -> Finding:

@@ -109,7 +109,10 @@ class Answerer:
         return [self._text(answers[index], how.until) for index in range(len(prompts))]
 
     def _text(self, answer: Answer, until: Sequence[str]) -> str:
-        """As for lm-eval's `hf` model, it is decoded without its prompt and its special tokens."""
+        """Returns an answer's text, up to its first stop string.
+
+        As in lm-eval's `hf` model, it is decoded without its prompt and without special tokens.
+        """
         tokenizer, vocabulary = self.tokenizer, self.tokenizer.vocabulary
         hidden = {token.id for token in tokenizer.added_tokens.values() if token.special}
         hidden |= {vocabulary.bos, vocabulary.eos}

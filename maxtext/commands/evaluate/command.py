@@ -100,7 +100,10 @@ def _print(text: str) -> None:
 
 
 def _as_json(results: Mapping[str, Any]) -> str:
-    """A task's settings may hold functions, and its scores NaN, which becomes null."""
+    """Returns the results as strict JSON.
+
+    A task's settings may hold functions, which become text, and its scores NaN, which becomes null.
+    """
 
     def plain(value: Any) -> Any:
         return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)

@@ -1,6 +1,6 @@
-"""Our model, as lm-evaluation-harness asks for one.
+"""Adapts our model to the `LM` interface of lm-evaluation-harness.
 
-Text becomes tokens, and is cut to the context, just as for its `hf` model, so the scores are equal.
+Text is tokenised, and cut to the context, just as in lm-eval's `hf` model, so the scores are equal.
 """
 
 import collections
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def run(self: "Harnessed", requests: Sequence[Instance]) -> Any:
-        _ = self._params
+        _ = self._params  # Loads the weights, which is not part of the time.
         started = time.perf_counter()
         results = method(self, requests)
         self.seconds += time.perf_counter() - started

@@ -1,4 +1,9 @@
-"""Works out how held-out data is read: as the run that made the weights would, and by its rows."""
+"""Chooses the keys with which `maxtext eval` reads held-out data.
+
+Keys that the user gave come first. The rest are taken from the run that made the weights, if it was
+one of ours. The first row of the data decides whether it is read as documents, as by `maxtext
+train`, or as examples, as by `maxtext sft`.
+"""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -22,7 +27,8 @@ _NAMING_DATA = (
     *("eval_dataset_name", "train_split", "eval_split", "grain_train_files", "grain_eval_files"),
     *("hf_path", "hf_name", "hf_data_dir", "hf_train_files", "hf_eval_files", "hf_eval_split"),
 )
-# The keys of a run that change the loss of any data, and of only the kind that it trained on.
+# Keys that change the loss, and so are taken from the run: the first for any data, and the second
+# only for data of the kind that the run trained on (documents, or examples).
 _OF_ANY_RUN = "packing", "text_documents", "data_shuffle_seed"
 _OF_A_LIKE_RUN = "use_truncation", "sft_train_on_completion_only", "train_on_joined_threads"
 # Beside token ids, these say which of them count, or how they branch.
@@ -146,7 +152,10 @@ def _length_for_examples(setup: Setup) -> int:
 
 
 def _columns(layout: _Layout) -> dict[str, list[str]]:
-    """Under its usual value, `sft` finds each row's layout for itself."""
+    """Returns the keys that name the data's columns.
+
+    Examples in a usual layout get ["messages"], with which `sft` detects each row's layout itself.
+    """
     is_usual = layout.has_examples and layout.columns in layouts.USUAL_COLUMNS
     columns = ["messages"] if is_usual else layout.columns
     return {"train_data_columns": columns, "eval_data_columns": columns}

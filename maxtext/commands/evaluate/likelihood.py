@@ -1,4 +1,7 @@
-"""The log-likelihoods of many continuations, with all that they share computed once."""
+"""Computes the log-likelihoods of many continuations.
+
+They are merged into prefix trees, so a prompt that several of them share is computed once.
+"""
 
 import dataclasses
 import functools
@@ -118,7 +121,10 @@ class _Targets:
 
 
 def _pack(group: Sequence[Row], length: int, wanted: range) -> Batch:
-    """Every real token has weight, or one that stands alone would be taken for padding."""
+    """Returns the wanted rows of the group as a batch.
+
+    Every real token gets a weight, because a tree of one token would otherwise look like padding.
+    """
     forests = [[group[row].forest] if row < len(group) else [] for row in wanted]
     used = [[sum(len(item.tokens) for item in row)] for row in forests]
     weights = (np.arange(length) < used).astype(np.float32)

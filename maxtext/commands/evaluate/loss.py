@@ -31,7 +31,7 @@ NAMES = "loss", "perplexity", "accuracy", "tokens"
 _MULTIPLE = 128  # Of the length of a row that is shortened.
 # Up to so many rows are read ahead, to find the longest.
 _FEW_ROWS, _FEW_ROWS_IN_A_BUCKET = 4096, 64
-_LARGEST_EXPONENT = 700
+_LARGEST_EXPONENT = 700  # math.exp overflows a little above this.
 
 
 def measure(setup: Setup, given: Collection[str], mesh: Mesh) -> dict[str, float]:
@@ -61,7 +61,7 @@ def _sums(objective: NextToken, params: Tree, batch: Batch) -> LossSums:
 
 
 def _without_padding(setup: Setup, loader: Loader, given: Collection[str]) -> Loader:
-    """Returns a loader of the same rows, whose batches are no larger than those need."""
+    """Returns a loader of the same rows, with batches shrunk so that little padding is computed."""
     c, count, shards = setup.config, int(loader.rows.count), axes.size(*axes.ROWS)
     size, length = loader.batch_size, loader.length
     is_chosen = c.eval_steps > 0 or any(key.endswith("per_device_batch_size") for key in given)

@@ -123,6 +123,7 @@ def _settings(
 
 
 def _is_at_hand(name: str, manager: TaskManager) -> bool:
+    """Returns whether the manager can find this task, or every member of this group."""
     return all(settings is not None for settings in _settings(name, manager))
 
 

@@ -36,7 +36,11 @@ log = logging.getLogger(__name__)
 
 
 class Tasks:
-    """The tasks that the keys name. Making it loads and checks them, so do that before weights."""
+    """The lm-eval tasks that the keys name.
+
+    The constructor loads and checks them. Call it before loading weights, so that a mistake in a
+    task is reported early.
+    """
 
     def __init__(self, setup: Setup, given: Collection[str]) -> None:
         """`given` are the keys that the user has set."""
@@ -104,7 +108,10 @@ def _context(setup: Setup, given: Collection[str]) -> int:
 
 
 def _refuse_drawing_keys(c: Config) -> None:
-    """A run's own config may have them, for its sample."""
+    """Raises UserError for a key of `generate` that tasks would ignore.
+
+    A training config may set such keys for sample_after_training, and then they are let through.
+    """
     changed = [] if c.sample_after_training else loader.changed_names(c, schema.Generating)
     for key in (key for key in changed if key not in _KEYS_THAT_ACT):
         raise UserError(
@@ -118,7 +125,11 @@ def _kinds(tasks: Mapping[str, Any]) -> set[str]:
 
 
 def _note_unused_keys(c: Config, kinds: set[str]) -> None:
-    """Else the scores of the whole model could be taken for those of decode_weight_dtype=int8."""
+    """Logs the keys that act only on generation, if some task does not generate.
+
+    Otherwise the scores of unquantised weights could be taken for those of
+    decode_weight_dtype=int8.
+    """
     unused = [key for key in loader.changed_names(c, schema.Generating) if key in _KEYS_OF_ANSWERS]
     if unused and kinds != {_GENERATING}:
         log.info(f"Unused in tasks that do not generate: {', '.join(unused)}")
@@ -135,14 +146,17 @@ def _set_examples(name: str, task: Any, wanted: int | None) -> None:
 
 
 def _brief(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a question's responses and scores. Its prompts would be most of the file."""
+    """Returns a question's responses and scores, without its prompts, which would fill the file."""
     kept = "doc_id", "target", "filter", "resps", "filtered_resps", *sample["metrics"]
     return {name: sample[name] for name in kept}
 
 
 @contextlib.contextmanager
 def _blaming_tasks(tasks: Mapping[str, Any]) -> Iterator[None]:
-    """Turns a failure of a task's prompts or metrics into a UserError. The model's pass through."""
+    """Turns an exception from a task's prompts or metrics into a UserError that names the task.
+
+    An exception from inside our model is raised as it is.
+    """
     try:
         yield
     except EXPECTED:

@@ -1,4 +1,4 @@
-"""What a format gives the command to write, and the parts that formats share."""
+"""The `Contents` that each export format returns, and helpers that the formats share."""
 
 import dataclasses
 import logging

@@ -80,12 +80,13 @@ def load(setup: Setup, exporter: Exporter, mesh: Mesh, usual: str) -> tuple[Tree
 def load_with_start(
     setup: Setup, exporter: Exporter, mesh: Mesh, tensors: Callable[[Tree], Tensors]
 ) -> tuple[Tree, Samples, str]:
-    """Returns the parameters, samples of their `tensors` before training, and a clause.
+    """Loads the parameters, and samples the weights that their training started from.
 
-    The clause says why a tensor's update may not be known.
+    Returns the parameters, the samples of the starting `tensors`, and a reason. The reason is for a
+    warning about tensors whose update is not known: it completes "cannot be measured, as ...".
     """
     model = exporter.model
-    before, unknown = _before_training(setup, model, mesh, tensors)  # First: one fits at a time.
+    before, unknown = _before_training(setup, model, mesh, tensors)  # Never both in memory.
     values = setup.load_parameters(model, mesh)
     if model.config.options.lora_rank and not before:
         adapters = params.with_role(model.weights, Role.ADAPTER)
@@ -94,7 +95,7 @@ def load_with_start(
 
 
 def report(dtype: str, rounding: Rounding, unknown: str) -> None:
-    """Says what a dtype that the format decides does to the update, and warns if that is much."""
+    """Logs how much of the update survives a dtype that the format has chosen, or warns of it."""
     if rounding.error:  # The update is known. That the format rounds all else too is no news.
         rounding = dataclasses.replace(rounding, changes_others=False)
     if _keeps_the_update(rounding):
@@ -106,7 +107,7 @@ def report(dtype: str, rounding: Rounding, unknown: str) -> None:
 def _before_training(
     setup: Setup, model: Model, mesh: Mesh, tensors: Callable[[Tree], Tensors]
 ) -> tuple[Samples, str]:
-    """Returns samples of the weights that the run started from; or none, and a clause on why."""
+    """Returns samples of the starting weights, if any, and the reason of `load_with_start`."""
     c = setup.config
     trains_tables = c.parallel_threads or getattr(c, "lora.train_embeddings")
     if setup.weights.keys.get("lora.enable_lora") and not trains_tables:

@@ -48,7 +48,7 @@ class Rounding:
 
 
 def samples(tensors: Tensors) -> Samples:
-    """Returns evenly spaced elements of each tensor, which spare holding a second model."""
+    """Returns evenly spaced elements of each tensor, so that no second model is held in memory."""
     return {name: _sample(x) for name, x in tensors}
 
 

@@ -1,4 +1,4 @@
-"""Each case's command, and what its run must leave behind."""
+"""The smoke cases: the arguments of each, and the checks of its metrics and checkpoints."""
 
 import dataclasses
 import json
@@ -65,7 +65,7 @@ def matching(words: str) -> list[Case]:
 def with_defaults(
     given: Sequence[str], variables: Mapping[str, str], devices: int, on_cpu: bool
 ) -> list[str]:
-    """Returns the user's keys, after built-in data and a small model where they name none."""
+    """Returns the user's keys, with built-in data and a small model added if they name none."""
     c = loader.load(["steps=1", *given], variables).config
     named, keys = {key.partition("=")[0] for key in given}, []
     if c.dataset_type == "files" or not named & {"dataset_type", "dataset_path"}:

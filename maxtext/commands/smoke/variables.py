@@ -1,4 +1,4 @@
-"""The environment variables that bear on a case, and the command that repeats it with them."""
+"""Builds the environment of a smoke case, and a shell command that reproduces the case."""
 
 import os
 import shlex
@@ -10,7 +10,10 @@ from maxtext.reporting import environment
 
 
 def _key_variables() -> dict[str, str]:
-    """Returns the M_<KEY> variables. One with the token stays a variable, out of any command."""
+    """Returns the M_<KEY> variables, which set keys.
+
+    The Hugging Face token is left out, so that it never appears on a command line.
+    """
     found = {name: value for name, value in os.environ.items() if name.startswith("M_")}
     return {name: value for name, value in found.items() if "HF_ACCESS_TOKEN" not in name.upper()}
 

@@ -22,7 +22,7 @@ _REQUESTS = 16  # At a time, to a bucket.
 
 
 class Stretch(NamedTuple):
-    """The steps from `first` up to `stop`, which one start made and no later one made again."""
+    """The steps from `first` up to `stop`, which one start made and no later start repeated."""
 
     start: Attempt
     first: int

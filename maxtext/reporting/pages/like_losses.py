@@ -24,7 +24,7 @@ class _Kind:
     keys: dict[str, str]  # The values of the keys that the loss names.
     tokenizer_keys: dict[str, str]
     vocabulary: str  # A journal of version 1 has none.
-    only_in: str  # The name of its run, if its objective does not say what it is.
+    only_in: str  # For a loss that no objective declares, its run's name: it is never shared.
     rank: int  # Its place among its objective's losses. It only orders the charts.
 
     def is_like(self, other: "_Kind") -> bool:
@@ -113,7 +113,10 @@ def _measured(run: RunHistory, stretch: Stretch) -> Iterator[tuple[_Kind, str, S
 
 
 def _are_equal(first: Series, second: Series) -> bool:
-    """Signs do not count, as a held-out reward is evaluated as a loss of minus that."""
+    """Returns whether two series have the same steps and values, apart from their signs.
+
+    Signs are ignored because RL reports minus its held-out reward as the evaluation loss.
+    """
     is_aligned = np.array_equal(first.steps, second.steps)
     return is_aligned and np.allclose(abs(first.values), abs(second.values))
 

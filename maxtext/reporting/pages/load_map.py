@@ -14,7 +14,7 @@ _MAX_CELLS = 2**16  # Twice those of the largest published model.
 
 @dataclasses.dataclass(frozen=True)
 class LoadMap:
-    """One run's map. `fault` says why there is nothing else."""
+    """One run's heat map. If it cannot be drawn, `fault` says why."""
 
     fault: str = ""
     load: expert_load.RecentLoad | None = None

@@ -123,7 +123,7 @@ def _other_charts(runs: Sequence[RunHistory]) -> list[_Chart]:
 
 
 def _figures(run: RunHistory) -> dict[str, Any]:
-    """Returns those that the run has of: its median speeds, its goodput and what it trained on."""
+    """Returns a run's median speed and MFU, its goodput, and how much it trained on, if known."""
     typical = {"speed": _SPEED, "mfu": _MFU}
     found: dict[str, Any] = {
         key: np.median(run.series[metric].values)

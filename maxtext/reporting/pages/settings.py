@@ -40,7 +40,7 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def of_start(start: Attempt) -> dict[str, str]:
-    """Returns all settings of a start but the run's name. A journal that is not known has none."""
+    """Returns a start's settings, without run_name; none if a later release wrote its journal."""
     if not start.facts:
         return {}
     found = {key: value for key, value in keys(start).items() if key != "run_name"}
@@ -53,7 +53,8 @@ def of_start(start: Attempt) -> dict[str, str]:
 def changes(before: Attempt, after: Attempt) -> list[Change]:
     """Returns the settings that differ between two starts of a run.
 
-    A key that only one of their releases has is no change. A new entry of a map is one.
+    A key that exists in only one of the two starts' releases does not count as a change. A new
+    entry in a key whose value is a map does count.
     """
     if not (before.facts and after.facts):
         return []
