@@ -17,7 +17,7 @@ CHECKS = {
     "checks on loading": [
         "checkpoints.restore:checksums",
         "checkpoints.tokenizer_copy:TokenizerCopy.check",
-        "checkpoints.quantize:require_finite",
+        "checkpoints.reading:require_finite",
         "checkpoints.huggingface.read:_is_finite",
         "jobs.start:checksum",
     ],

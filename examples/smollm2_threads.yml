@@ -1,4 +1,4 @@
-# Fine-tunes a small chat model on a CPU: see docs/fine_tuning.md.
+# Fine-tunes a small chat model on a CPU: see docs/threads.md.
 run_name: threads
 load_parameters_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_type: files

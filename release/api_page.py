@@ -69,6 +69,8 @@ _TYPES_HEAD = """\
 
 The module `maxtext.api_types` has these classes, for type annotations. You do not make them, except
 that a data set of your own must have the members of `Dataset`."""
+# A group of keys has its title in the help for a docstring.
+_ABOUT = {"Architecture": "The [architecture keys](keys.md) of a run, each as an attribute."}
 _PRIVATE_ARGUMENTS = "self", "feature_layers"
 
 
@@ -89,8 +91,8 @@ def _entry(name: str, value: Any, members: list[str]) -> str:
         return "\n\n".join([f"### {name}", _signature(name, value), _prose(value)])
     parts = [f"### {name}"]
     if "__init__" in members:
-        parts.append(_signature(name, value, members))
-    parts.append(_prose(value, members))
+        parts.append(_signature(name, vars(value)["__init__"], members))
+    parts.append(_ABOUT.get(name) or _prose(value, members))
     for member in members:
         found = inspect.getattr_static(value, member, None)
         if isinstance(found, property):
@@ -104,19 +106,18 @@ def _is_field(owner: type, name: str) -> bool:
     return dataclasses.is_dataclass(owner) and name in {x.name for x in dataclasses.fields(owner)}
 
 
-def _signature(name: str, value: Any, public: list[str] | None = None) -> str:
+def _signature(name: str, function: Any, public: list[str] | None = None) -> str:
     """Returns a block of code with the public arguments of a function or a class."""
-    signature = inspect.signature(value)
-    kept = [
-        own
-        for own in signature.parameters.values()
-        if own.name not in _PRIVATE_ARGUMENTS and (public is None or own.name in public)
-    ]
-    words = [re.sub(r"<factory>|<function .*>", "...", _short(str(own))) for own in kept]
-    first_named = next((i for i, own in enumerate(kept) if own.kind is own.KEYWORD_ONLY), None)
-    if first_named is not None:
-        words.insert(first_named, "*")
-    result = "" if isinstance(value, type) else _short(str(signature.replace(parameters=[]))[2:])
+    signature, words, is_positional = inspect.signature(function), list[str](), True
+    has_skipped = False
+    for own in signature.parameters.values():
+        if own.name in _PRIVATE_ARGUMENTS or not (public is None or own.name in public):
+            has_skipped |= own.name != "self"
+            continue
+        if is_positional and (has_skipped or own.kind is own.KEYWORD_ONLY):
+            words, is_positional = [*words, "*"], False
+        words.append(re.sub(r"<factory>|<function .*>", "...", _short(str(own))))
+    result = "" if public else _short(str(signature.replace(parameters=[]))[2:])
     line = f"{name}({', '.join(words)}){result}"
     if len(line) > 100:
         line = "\n".join([f"{name}(", *(f"    {word}," for word in words), f"){result}"])

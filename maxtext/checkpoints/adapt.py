@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from maxtext.checkpoints import quantize
+from maxtext.checkpoints import reading
 from maxtext.checkpoints.adapters.base_check import check_base
 from maxtext.checkpoints.adapters.stored import StoredAdapter
 from maxtext.checkpoints.source import WeightSource
@@ -63,7 +63,7 @@ def load_parameters(source: WeightSource, model: Model, mesh: Mesh, additions: A
         made = init.initialize(new, model.stacking, additions.seed, config.weight_dtype, mesh)
         leaves = params.flatten(made)
     rest = weights.keys() - leaves.keys()
-    leaves |= quantize.read(source, stored_model, mesh, rest, has_adapters=not additions.adapters)
+    leaves |= reading.read(source, stored_model, mesh, rest, has_adapters=not additions.adapters)
     log.info("Loaded the weights of %s", source.name)
     if additions.restored:
         check_base(additions.restored[0], source, model, leaves)
@@ -87,8 +87,8 @@ def _read_adapter(
     adapter: StoredAdapter, keys: Architecture, base: WeightSource, model: Model, mesh: Mesh
 ) -> Leaves:
     def base_table(path: str) -> Leaves:
-        own = quantize.with_tables_of(base, model)
-        return quantize.read(base, own, mesh, [EMBEDDING if own.config.head.tied else path])
+        own = reading.with_tables_of(base, model)
+        return reading.read(base, own, mesh, [EMBEDDING if own.config.head.tied else path])
 
     return adapter.read(model, keys, mesh, base_table)
 

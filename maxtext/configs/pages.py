@@ -12,7 +12,7 @@ _KEYS_HEAD = """\
 # Keys
 
 Every key that acts, with its default in `base.yml`.
-The other jobs [change a few](training.md#where-a-value-comes-from).
+The other jobs [change a few](configuring.md#where-a-value-comes-from).
 [MaxText's other keys](maxtext_keys.md) are unused or refused.
 This page is made from the schema: `python -m maxtext.configs.pages docs`."""
 _MAXTEXT_HEAD = """\

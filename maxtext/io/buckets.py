@@ -197,14 +197,6 @@ class ObjectStore:
         return found
 
     @contextlib.contextmanager
-    def local_copy(self, path: str) -> Iterator[str]:
-        """Downloads an object, and yields the path of the temporary copy."""
-        with tempfile.NamedTemporaryFile() as copy:
-            with _transferring(path):
-                self.client.get_file(path, copy.name)
-            yield copy.name
-
-    @contextlib.contextmanager
     def writing(self, path: str) -> Iterator[str]:
         """Yields a temporary local path, then uploads that file to `path`."""
         with tempfile.NamedTemporaryFile() as copy:

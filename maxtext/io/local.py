@@ -70,11 +70,6 @@ class LocalDisk:
             return file.read(-1 if stop is None else stop - (start or 0))
 
     @contextlib.contextmanager
-    def local_copy(self, path: str) -> Iterator[str]:
-        """Yields the path itself."""
-        yield path
-
-    @contextlib.contextmanager
     def writing(self, path: str) -> Iterator[str]:
         """Yields a temporary path beside `path`, then syncs that file and renames it to `path`."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)

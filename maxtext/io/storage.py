@@ -117,11 +117,6 @@ def remove_folder(folder: str) -> None:
     _store(folder).remove_folder(folder)
 
 
-def open_binary(file: File) -> IO[bytes]:
-    """Opens a file for reading. It is buffered and seekable."""
-    return file.open()
-
-
 def read(path: str, start: int | None = None, stop: int | None = None) -> bytes:
     """Returns a file's bytes from `start` up to `stop`; fewer if the file ends before that."""
     return _store(path).read(path, start, stop)
@@ -134,14 +129,6 @@ def read_ranges(ranges: Sequence[tuple[str, int, int]]) -> list[bytes | OSError]
     open at once, from one thread.
     """
     return _bucket_store(ranges[0][0]).read_ranges(ranges) if ranges else []
-
-
-def local_copy(path: str) -> AbstractContextManager[str]:
-    """Yields a local path with the file's content, for libraries that read only local files.
-
-    A local file is its own copy. A download is deleted when the context ends.
-    """
-    return _store(path).local_copy(path)
 
 
 def writing(path: str) -> AbstractContextManager[str]:

@@ -48,7 +48,7 @@ def read(folder: str) -> list[Sample]:
     """
     samples: list[Sample] = []
     for file in storage.pieces(f"{folder}/{FILE}"):
-        with storage.open_binary(file) as content:
+        with file.open() as content:
             while line := content.readline(_MAX_LINE_BYTES):
                 with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
                     sample = _parse(json.loads(line))

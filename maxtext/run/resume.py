@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from maxtext.checkpoints import base_weights, quantize
+from maxtext.checkpoints import base_weights, reading
 from maxtext.checkpoints.directory import BEST, CheckpointDirectory
 from maxtext.checkpoints.naming import find_items
 from maxtext.checkpoints.record import MARKER, Base, Damaged, Record, read_record, step_folder
@@ -144,7 +144,7 @@ def _restore(
     source = OrbaxSource(items, config.start.hub_token, config.start.base_path)
     rest = params.flatten(job.model.weights).keys() - own
     try:
-        frozen = quantize.read(source, job.model, job.mesh, rest, has_adapters=True)
+        frozen = reading.read(source, job.model, job.mesh, rest, has_adapters=True)
     except Damaged as damage:  # That is no reason to set this checkpoint aside.
         raise UserError(f"the base of {items} is damaged: {damage}") from None
     whole = params.unflatten(params.flatten(model_params(state)) | frozen)

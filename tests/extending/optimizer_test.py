@@ -39,9 +39,8 @@ def muon(model):
 class WithOptimizer(Pretraining):
     make_optimizer: object
 
-    def make_job(self, setup, mesh):
-        job = super().make_job(setup, mesh)
-        return dataclasses.replace(job, optimizer=self.make_optimizer(job.model))
+    def optimizer(self, setup, model, learning_rate):
+        return self.make_optimizer(model)
 
 
 def train(run, make_optimizer, *keys):

@@ -62,11 +62,8 @@ def test_reads_and_writes(place):
     assert (place.names(), place.get("a b/c::d.bin")) == (["a b/c::d.bin"], b"0123456789")
     for start, stop in (None, None), (2, 5), (7, None), (None, 3), (8, 99), (4, 4):
         assert storage.read(path, start, stop) == b"0123456789"[start:stop]
-    with storage.open_binary(*storage.find(path)) as file:
+    with storage.find(path)[0].open() as file:
         assert (file.read(2), file.seek(8), file.read()) == (b"01", 8, b"89")
-    with storage.local_copy(path) as copy:
-        assert Path(copy).read_bytes() == b"0123456789"
-    assert os.path.exists(copy) != storage.is_remote(path)
     with pytest.raises(FileNotFoundError):
         storage.read(f"{place.root}/absent")
 
@@ -81,7 +78,7 @@ def test_many_ranges_are_read_at_once(bucket):
 def test_an_empty_file(place):
     storage.write(path := f"{place.root}/empty", b"")
     assert storage.read(path) == storage.read(path, 0, 100) == b""
-    with storage.open_binary(*storage.find(path)) as file:
+    with storage.find(path)[0].open() as file:
         assert file.read(4) == b""
 
 

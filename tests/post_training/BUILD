@@ -7,6 +7,7 @@ py_library(
         "cases.py",
         "threads.py",
     ],
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "//tests:helpers",
         "//tests:huggingface",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from jax.sharding import Mesh
 
-from maxtext.checkpoints import quantize
+from maxtext.checkpoints import reading
 from maxtext.checkpoints.adapters.stored import KEY, PEFT_SETTINGS, Base, StoredAdapter
 from maxtext.checkpoints.huggingface import folder
 from maxtext.checkpoints.naming import find_items
@@ -115,6 +115,6 @@ class RunAdapter(StoredAdapter):
         stored = Model(dataclasses.replace(model.config, options=options))
         roles = [Role.ADAPTER, *[Role.EMBEDDING, Role.HEAD] * self.has_tables]
         if self.has_tables:
-            stored = quantize.with_tables_of(self._source, stored)
+            stored = reading.with_tables_of(self._source, stored)
         paths = params.with_role(stored.weights, *roles)
-        return quantize.read(self._source, stored, mesh, paths, has_adapters=True)
+        return reading.read(self._source, stored, mesh, paths, has_adapters=True)

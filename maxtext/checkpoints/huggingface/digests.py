@@ -32,5 +32,5 @@ def _digest(folder: Folder, name: str) -> bytes:
     """Returns zeros for a file that is missing, as every process must reach the exchange."""
     if "/" in name or not (path := folder.find(name)):
         return bytes(4 * _WORDS)
-    with storage.open_binary(storage.find(path)[0]) as content:
+    with storage.find(path)[0].open() as content:
         return hashlib.file_digest(content, "sha256").digest()  # type: ignore[call-overload]

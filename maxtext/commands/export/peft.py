@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 from jax.sharding import Mesh
 
-from maxtext.checkpoints import quantize
+from maxtext.checkpoints import reading
 from maxtext.checkpoints.adapters import peft_layout
 from maxtext.checkpoints.adapters.ours import RunAdapter
 from maxtext.checkpoints.adapters.peft_write import PeftExporter
@@ -107,7 +107,7 @@ def _trained_part(setup: Setup, model: Model, mesh: Mesh, has_tables: bool) -> T
         return setup.load_parameters(model, mesh)
     roles = [Role.ADAPTER, *[Role.EMBEDDING, Role.HEAD] * has_tables]
     paths = params.with_role(model.weights, *roles)
-    return params.unflatten(quantize.read(setup.weights, model, mesh, paths, has_adapters=True))
+    return params.unflatten(reading.read(setup.weights, model, mesh, paths, has_adapters=True))
 
 
 def _compare_with_base(

@@ -32,7 +32,7 @@ class Stream:
         self.path, self._size, self._cleanup = file.path, file.size, cleanup
         self.file, self.unit = file, "record"
         self.records_done: float | None = None  # Set by readers that do not read front to back.
-        self._raw = cleanup.enter_context(storage.open_binary(file))
+        self._raw = cleanup.enter_context(file.open())
         self._magic = self._raw.read(4)
         self.head: bytes = self.binary().read(_HEAD_SIZE)
         # As json.loads does: by the byte-order mark, else by where the zero bytes are.

@@ -141,7 +141,7 @@ class Tokenizer:
         return _digest(f"{self.fingerprint} {self._changes}".encode())
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """Returns the ids of each document between `prefix` and `suffix`: int32 [tokens]."""
+        """Returns each text's int32 ids, with the beginning and end tokens that training adds."""
         bare = [self.without_eos(self.without_bos(text)) for text in texts]
         return [
             np.concatenate([self.prefix, *pieces, self.suffix], dtype=np.int32, casting="unsafe")

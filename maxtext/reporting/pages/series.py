@@ -30,7 +30,7 @@ def read(path: str, names: Sequence[str]) -> dict[str, Series]:
     schema = pa.schema([(name, pa.float64()) for name in ("step", *names)])
     tables = [schema.empty_table()]
     for file in storage.pieces(path):
-        with storage.open_binary(file) as content:
+        with file.open() as content:
             tables += [_parse(lines, schema) for lines in _whole_lines(content)]
     table, found = pa.concat_tables(tables), {}
     steps = table["step"].to_numpy()
