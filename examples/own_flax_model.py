@@ -4,10 +4,10 @@ Run it with: python examples/own_flax_model.py
 """
 
 import jax
+import maxtext.api  # Before NNX, which needs its help to load under JAX 0.12.2.
 import optax
 from flax import nnx
 
-import maxtext
 from maxtext_kernels import attention
 
 VOCABULARY, WIDTH, HEADS = 256, 64, 4

@@ -8,9 +8,9 @@ From the shell:    maxtext train demo.yml custom_job=examples/squared_relu_layer
 import dataclasses
 
 import jax
+import maxtext.api  # Before NNX, which needs its help to load under JAX 0.12.2.
 from flax import nnx
 
-import maxtext
 from maxtext.api_types import Architecture, BlockConfig, Context, LayerOptions
 
 

@@ -2,7 +2,8 @@
 
 import ast
 import re
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import nbclient
@@ -18,18 +19,16 @@ ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
 
 
-def output_of(example, tmp_path, monkeypatch, capsys):
+def output_of(example, folder):
     path = ROOT / "examples" / example
     assert len(path.read_text().splitlines()) < 60
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("M_PER_DEVICE_BATCH_SIZE", "1")  # The tests have 8 devices.
-    monkeypatch.setenv("M_MAX_TARGET_LENGTH", "32")
-    runpy.run_path(str(path), run_name="__main__")
-    return capsys.readouterr().out
+    variables = {"JAX_NUM_CPU_DEVICES": 1, "M_PER_DEVICE_BATCH_SIZE": 2, "M_MAX_TARGET_LENGTH": 32}
+    options = {"env": helpers.environment(**variables), "cwd": folder, "errors": "replace"}
+    return subprocess.check_output([sys.executable, path], **options)
 
 
-def test_the_new_loss_learns(tmp_path, monkeypatch, capsys):
-    out = output_of("focal_loss.py", tmp_path, monkeypatch, capsys)
+def test_the_new_loss_learns(tmp_path):
+    out = output_of("focal_loss.py", tmp_path)
     first, last = map(float, re.findall(r"cross entropy ([\d.]+)", out))
     assert last < first - 2
 
@@ -40,14 +39,14 @@ def test_the_new_loss_without_its_focus_is_the_packaged_one(tmp_path):
     np.testing.assert_allclose(own.values(), packaged.values(), rtol=1e-5)
 
 
-def test_the_new_layer_learns(tmp_path, monkeypatch, capsys):
-    out = output_of("squared_relu_layer.py", tmp_path, monkeypatch, capsys)
+def test_the_new_layer_learns(tmp_path):
+    out = output_of("squared_relu_layer.py", tmp_path)
     first, last = map(float, re.search(r"loss ([\d.]+) -> ([\d.]+)", out).groups())
     assert last < first - 2
 
 
-def test_the_plain_flax_model_shares_its_answers_evenly(tmp_path, monkeypatch, capsys):
-    out = output_of("own_flax_model.py", tmp_path, monkeypatch, capsys)
+def test_the_plain_flax_model_shares_its_answers_evenly(tmp_path):
+    out = output_of("own_flax_model.py", tmp_path)
     logprobs = np.float32(re.search(r"\[(.*)\]", out)[1].split())
     np.testing.assert_allclose(np.exp(logprobs), [1 / 3] * 3, atol=0.05)
 

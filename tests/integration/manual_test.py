@@ -42,6 +42,14 @@ def test_links_between_pages_lead_somewhere():
             assert not anchor or anchor in anchors, (path, file, anchor)
 
 
+def test_the_path_through_the_code_names_files_that_exist():
+    rows = re.findall(r"^\| \d \|.*", PAGES[ROOT / "docs/architecture.md"], re.MULTILINE)
+    names = re.findall(r"`([\w/]+\.py)`", "".join(rows))
+    assert len(names) > 30
+    for name in names:
+        assert (ROOT / ("maxtext" if "/" in name else "kernels/maxtext_kernels") / name).exists()
+
+
 def test_the_pages_of_keys_are_up_to_date():
     for name, text in pages().items():
         assert PAGES[ROOT / "docs" / name] == text, "run: python -m maxtext.configs.pages docs"
