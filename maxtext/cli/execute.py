@@ -57,6 +57,8 @@ def invoked(
             process.keep_freed_memory()
         packaged = pkgutil.resolve_name(verdict.job.definition)
         job = custom.laid_over(packaged, config.custom_options) if custom else packaged()
+        if custom:
+            custom.log_use(config, trains=command.stage >= Stage.STEP)
         with cluster.supervised(alone), usage.scope():
             yield Invocation(config, job, command_line, began, verdict.given, owns_process)
 

@@ -48,7 +48,11 @@ class Batch:
 
     @property
     def row_weights(self) -> Any:
-        """The sum of each row's absolute weights, [rows]. A mean over tokens divides by these."""
+        """The sum of each row's absolute weights, [rows]. A mean over tokens divides by these.
+
+        With signed weights, divide by `sequence_lengths`, as opposite weights of a shared token
+        have cancelled here.
+        """
         return abs(self.weights).sum(1)
 
     @property

@@ -1,13 +1,12 @@
 """Code that a user has named in a key, such as reward functions or a custom job.
 
-On the command line the key holds the path of a Python file, which is run. From Python it holds
-IN_PYTHON, and the caller has passed the objects themselves.
+On the command line the key holds the path of a Python file, which is run. From Python the caller
+passes the objects themselves, and the key holds a stand-in for a path, with their checksum.
 """
 
 import contextlib
 import contextvars
 import dataclasses
-import inspect
 import os
 import sys
 import traceback
@@ -20,9 +19,9 @@ from maxtext.errors import UserError
 from maxtext.io import storage
 
 FAILURES = Exception, SystemExit  # What such code may raise, to be reported as its own fault.
-IN_PYTHON = "<python>"
-MODULE = "maxtext_user_code"  # The name of a file that has been run starts with this.
+_STAND_IN, _MODULE = "<python-", "maxtext_user_code"
 _passed = contextvars.ContextVar[Mapping[str, "UserCode"]]("passed")
+_cleanup = contextvars.ContextVar[contextlib.ExitStack]("cleanup")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +30,7 @@ class UserCode:
 
     Attributes:
       key: The one that named the code, for messages.
-      path: Of its file, or IN_PYTHON.
+      path: Of its file, or the stand-in for one.
       names: All that it defines or imports.
       own_names: Those of the functions and classes that it defines itself.
       checksum: Of its source. A run records it, so that a change is noticed when it resumes.
@@ -42,6 +41,11 @@ class UserCode:
     names: Mapping[str, Any]
     own_names: list[str]
     checksum: int
+
+    @classmethod
+    def of_objects(cls, key: str, named: Mapping[str, Any], checksum: int) -> "UserCode":
+        """Returns the code for functions or classes that were passed from Python."""
+        return cls(key, f"{_STAND_IN}{checksum:08x}>", named, list(named), checksum)
 
     def function(self, name: str) -> Callable[..., Any]:
         """Returns one of its functions, or raises UserError."""
@@ -55,18 +59,20 @@ class UserCode:
 
 def load(key: str, path: str) -> UserCode:
     """Returns the code that a key names. A file is run, and can import the modules beside it."""
-    if path == IN_PYTHON:
+    if path.startswith(_STAND_IN):
         if key not in _passed.get({}):
             raise UserError(f"{key}: that code was passed from Python; name a file that holds it")
         return _passed.get()[key]
     path = storage.absolute(path)
     if not storage.exists(path) or storage.is_folder(path):
         raise UserError(f"{key}: there is no file {path}")
-    source, module = storage.read(path), types.ModuleType(f"{MODULE}_{key}")
+    source, module = storage.read(path), types.ModuleType(f"{_MODULE}_{key}")
     module.__file__ = path
     sys.modules[module.__name__] = module  # Dataclasses and pickle look for it there.
     if not storage.is_remote(path) and (folder := os.path.dirname(path)) not in sys.path:
         sys.path.append(folder)
+        if cleanup := _cleanup.get(None):
+            cleanup.callback(_forget_imports, folder)
     try:
         exec(compile(source, path, "exec"), vars(module))
     except FAILURES as error:
@@ -80,33 +86,26 @@ def load(key: str, path: str) -> UserCode:
 
 
 @contextlib.contextmanager
-def passed(objects: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
-    """Makes `load` find functions and classes, given by key and then by name, at IN_PYTHON."""
-    token = _passed.set(
-        {
-            key: UserCode(key, IN_PYTHON, named, list(named), source_checksum(named.values()))
-            for key, named in objects.items()
-        }
-    )
-    try:
-        yield
-    finally:
-        _passed.reset(token)
+def passed(code: Iterable[UserCode]) -> Iterator[None]:
+    """Wraps a call from Python. Inside, `load` finds this code at its stand-in for a path.
 
-
-def source_checksum(objects: Iterable[Any]) -> int:
-    """Returns a checksum of the source of functions, and of the methods of classes.
-
-    It does not follow what they call. It goes method by method because Python cannot find the
-    source of a whole class in a notebook.
+    At the end, the modules beside any file that was run are forgotten, so that a later call's file
+    gets its own.
     """
-    sources = []
-    for own in objects:
-        members = vars(own).values() if isinstance(own, type) else [own]
-        for function in filter(inspect.isfunction, members):
-            with contextlib.suppress(OSError):  # Such as the methods that a dataclass generates.
-                sources.append(inspect.getsource(function))
-    return zlib.crc32("".join(sources).encode(errors="replace"))
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_passed.reset, _passed.set({own.key: own for own in code}))
+        cleanup.callback(_cleanup.reset, _cleanup.set(cleanup))
+        yield
+
+
+def _forget_imports(folder: str) -> None:
+    with contextlib.suppress(ValueError):
+        sys.path.remove(folder)
+    for name, module in list(sys.modules.items()):
+        start = os.path.join(folder, name.partition(".")[0])
+        file = getattr(module, "__dict__", {}).get("__file__") or ""
+        if file == f"{start}.py" or file.startswith(start + os.sep):
+            del sys.modules[name]
 
 
 def describe(error: BaseException) -> str:
@@ -114,6 +113,6 @@ def describe(error: BaseException) -> str:
     frames = [
         f" ({frame.f_code.co_filename}, line {line})"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").startswith(MODULE)
+        if frame.f_globals.get("__name__", "").startswith(_MODULE)
     ]
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{''.join(frames[-1:])}"

@@ -11,6 +11,7 @@ from typing import Any
 import pydantic
 
 from maxtext.configs import values
+from maxtext.configs.schema import Config
 from maxtext.errors import UserError, shorten
 from maxtext.io import user_code
 from maxtext.jobs.custom_checks import CheckedJob
@@ -19,6 +20,7 @@ from maxtext.models import families
 from maxtext.models.family import Family
 
 KEY = "custom_job"
+_OF_TRL = {"compute_loss": "objective", "create_optimizer": "optimizer", "callbacks": "hooks"}
 log = logging.getLogger(__name__)
 
 
@@ -61,8 +63,22 @@ class CustomJob:
                 f"{KEY}: {name} is made without arguments. Give its settings as annotated class "
                 "attributes, which custom_options can set"
             ) from None
-        log.info(f"{name} supplies: {', '.join(self.parts)}")
         return combined()
+
+    def log_use(self, config: Config, trains: bool) -> None:
+        """Says which parts of the class act. A command that does not train needs only a family."""
+        name, own = self.definition.__name__, self.definition.families
+        used = [part for part in self.parts if trains or part == "families"]
+        if used:
+            log.info(f"{name} supplies: {', '.join(used)}")
+        if unused := [part for part in self.parts if part not in used]:
+            log.warning(f"Unused, as this command does not train: {', '.join(unused)} of {name}")
+        chosen = {config.decoder_block, config.teacher_overrides.get("decoder_block")}
+        if own and not chosen & own.keys():
+            log.warning(
+                f"The model is a {config.decoder_block}. For a family of {name}, set "
+                f"decoder_block={next(iter(own))}"
+            )
 
     @property
     def _members(self) -> dict[str, Any]:
@@ -71,16 +87,28 @@ class CustomJob:
         members = {name: x for base in reversed(own) for name, x in vars(base).items()}
         return {name: x for name, x in members.items() if not name.startswith("_")}
 
+    @property
+    def _option_types(self) -> dict[str, Any]:
+        """The type of each attribute that custom_options may set."""
+        try:
+            hints = typing.get_type_hints(self.definition)
+        except NameError as error:
+            raise UserError(
+                f"{KEY}: the type of an attribute of {self.definition.__name__} cannot be found "
+                f"({error}); import it when the program runs, or remove the annotation"
+            ) from None
+        return {key: x for key, x in hints.items() if key not in PUBLIC_PARTS and key[0] != "_"}
+
     def _check_names(self) -> None:
         """Refuses a member that would silently do nothing, or would replace a private method."""
         name, unused = self.definition.__name__, set(PUBLIC_PARTS) - set(self.parts)
-        for member in self._members.keys() - set(PUBLIC_PARTS):
+        for member in {*self._members, *self._option_types} - set(PUBLIC_PARTS):
             if hasattr(JobDefinition, member):
                 raise UserError(
                     f"{KEY}: {name}.{member} would replace a private method of JobDefinition; "
                     f"rename it. A job may override {', '.join(PUBLIC_PARTS)}"
                 )
-            if meant := difflib.get_close_matches(member, unused, 1, cutoff=0.85):
+            if meant := difflib.get_close_matches(_OF_TRL.get(member, member), unused, 1, 0.85):
                 raise UserError(
                     f"{KEY}: nothing reads {name}.{member}; name it {meant[0]}, or _{member} if it "
                     "is only a helper"
@@ -97,8 +125,7 @@ class CustomJob:
 
     def _typed(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the values of custom_options, each as the type of the attribute that it sets."""
-        name, hints = self.definition.__name__, typing.get_type_hints(self.definition)
-        types = {key: x for key, x in hints.items() if key not in PUBLIC_PARTS and key[0] != "_"}
+        name, types = self.definition.__name__, self._option_types
         if unknown := options.keys() - types.keys():
             raise UserError(
                 f"custom_options.{min(unknown)}: {name} has no such annotated attribute, only "

@@ -30,12 +30,17 @@ from maxtext.run.job import Job
 from maxtext.training.loop import CompletedStep, Hook
 from maxtext.training.objectives.base import LossSums, Objective, StepContext
 from maxtext.training.objectives.frozen import REFERENCE, Frozen
+from maxtext.training.optimizers.random_keys import storing_key_data
 
 # The keys that only a packaged part reads, by the name of that part.
 _KEYS_OF_PARTS = {
     "objective": ("z_loss_multiplier", "distill_", "dpo.dpo_", "dpo.orpo_", "rl.loss_", "rl.grpo_"),
     "optimizer": ("opt_type", "adam", "muon_", "mu_dtype"),
     "dataset": (*schema.Data.model_fields,),
+}
+_METRICS_OF_A_STEP = {
+    *("loss", "weight", "total_weights", "current_learning_rate"),
+    *("raw_grad_norm", "grad_norm", "param_norm"),
 }
 log = logging.getLogger(__name__)
 
@@ -45,13 +50,10 @@ class CheckedJob(JobDefinition):
 
     _code: user_code.UserCode
     _own_parts: Sequence[str]
-    _objective_checksum = 0
 
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
         objective = super().objective(setup, model, frozen)  # type: ignore[safe-super]
         self._require(isinstance(objective, Objective), "objective", "an Objective", objective)
-        if not type(objective).__module__.startswith(("maxtext.", user_code.MODULE)):
-            self._objective_checksum = user_code.source_checksum([type(objective)])
         c = setup.config
         if c.reference_parameters_path and not (REFERENCE in frozen or c.use_dpo or c.use_grpo):
             raise UserError(
@@ -64,9 +66,11 @@ class CheckedJob(JobDefinition):
         self, setup: Setup, model: Model, learning_rate: optax.Schedule
     ) -> optax.GradientTransformation:
         optimizer = super().optimizer(setup, model, learning_rate)
+        if isinstance(optimizer, optax.MultiSteps):
+            optimizer = optimizer.gradient_transformation()
         is_optax = isinstance(optimizer, optax.GradientTransformation)
         self._require(is_optax, "optimizer", "an Optax transformation", optimizer)
-        return optimizer
+        return storing_key_data(optimizer) if "optimizer" in self._own_parts else optimizer
 
     def dataset(self, setup: Setup, split: Split, batch_size: int) -> Dataset:
         c = setup.config
@@ -100,7 +104,7 @@ class CheckedJob(JobDefinition):
 
     def prepare_run(self, setup: Setup, job: Job, run: RunConfig) -> RunConfig:
         """Records a checksum of the code, so that a run which resumes with other code says so."""
-        keys = {**run.keys, "custom_job_checksum": self._code.checksum ^ self._objective_checksum}
+        keys = {**run.keys, "custom_job_checksum": self._code.checksum}
         run = super().prepare_run(setup, job, dataclasses.replace(run, keys=keys))
         if not (run.evaluation and "objective" in self._own_parts):
             return run
@@ -178,8 +182,7 @@ def _check_objective(job: Job, name: str) -> None:
 def _require_scalars(sums: Any, name: str) -> None:
     if not isinstance(sums, LossSums):
         raise UserError(f"{name} must return LossSums(loss, weight), not {type(sums).__name__}")
-    reported = {"loss", "weight", "total_weights", "raw_grad_norm", "grad_norm", "param_norm"}
-    if taken := sums.metrics.keys() & reported:
+    if taken := {name.removeprefix("learning/") for name in sums.metrics} & _METRICS_OF_A_STEP:
         raise UserError(f"{name} has a metric {min(taken)!r}, as the trainer has; rename it")
     for field, value in [("loss", sums.loss), ("weight", sums.weight), *sums.metrics.items()]:
         if jnp.shape(value):

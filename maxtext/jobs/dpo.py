@@ -15,6 +15,7 @@ from maxtext.data.answers import AnswerLayout
 from maxtext.data.batch import Batch
 from maxtext.data.datasets import pairs
 from maxtext.data.sources import Source
+from maxtext.errors import UserError
 from maxtext.jobs import briefing, reference_cache
 from maxtext.jobs.builders import answer_rows, batches, data
 from maxtext.jobs.corpus import Corpus
@@ -38,6 +39,11 @@ class PreferenceTuning(JobDefinition):
         return not (loss.is_orpo or loss.has_cached_reference)
 
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
+        if REFERENCE not in frozen and PreferenceTuning.needs_reference(self, setup):
+            raise UserError(
+                "DPO's loss needs a reference model, and needs_reference returns False. Override "
+                "objective too, or save that memory with dpo.precompute_reference=True"
+            )
         return Preference(loss_config(setup.config), model, frozen.get(REFERENCE))
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:

@@ -13,6 +13,7 @@ from maxtext.configs.schema import Config
 from maxtext.data.answers import AnswerLayout
 from maxtext.data.loader import Loader
 from maxtext.data.prompt_loader import PromptLoader, PromptOrder
+from maxtext.errors import UserError
 from maxtext.jobs import briefing
 from maxtext.jobs.builders import answer_rows, batches, data, rollouts
 from maxtext.jobs.corpus import Corpus
@@ -47,7 +48,13 @@ class ReinforcementLearning(JobDefinition):
         return section(setup.config, GrpoSection).grpo_beta > 0
 
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
-        return policy.PolicyGradient(loss_config(setup.config), model, frozen.get(REFERENCE))
+        loss = loss_config(setup.config)
+        if loss.beta and REFERENCE not in frozen:
+            raise UserError(
+                f"rl.grpo_beta={loss.beta:g} needs a reference model, and needs_reference returns "
+                "False. Override objective too, or set rl.grpo_beta=0"
+            )
+        return policy.PolicyGradient(loss, model, frozen.get(REFERENCE))
 
     def make_job(self, setup: Setup, mesh: Mesh) -> Job:
         job = super().make_job(setup, mesh)

@@ -1,6 +1,7 @@
 """Turns Python's keyword arguments into a command line, so that both have one meaning."""
 
 import dataclasses
+import functools
 import json
 import numbers
 import os
@@ -11,8 +12,9 @@ import numpy as np
 
 from maxtext.configs.values import MAX_DEPTH
 from maxtext.errors import UserError, shorten
-from maxtext.io.user_code import IN_PYTHON
+from maxtext.io.user_code import UserCode
 from maxtext.jobs.definition import JobDefinition
+from maxtext.python_api.fingerprint import fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,15 +22,16 @@ class Arguments:
     """The words of a command line, and the code that was passed in place of a file's path."""
 
     words: list[str]
-    code: dict[str, dict[str, Any]]  # As `user_code.passed` takes it.
+    code: list[UserCode]
 
     @classmethod
     def of(cls, keys: Mapping[str, Any], config_file: Any = None) -> "Arguments":
         """Returns the arguments for an optional YAML file and some keys."""
-        keys, code = dict(keys), dict[str, dict[str, Any]]()
+        keys, code = dict(keys), list[UserCode]()
         if not _is_text(job := keys.get("custom_job")):
             name = _name_of_job(job)
-            code["custom_job"], keys["custom_job"] = {name: job}, f"{IN_PYTHON}:{name}"
+            code.append(UserCode.of_objects("custom_job", {name: job}, fingerprint([job])))
+            keys["custom_job"] = f"{code[-1].path}:{name}"
         if not _is_text(rewards := keys.get("reward_functions")):
             keys |= _reward_keys(rewards, keys, code)
         if not _is_text(config_file):
@@ -59,10 +62,8 @@ def _name_of_job(job: Any) -> str:
     return job.__name__
 
 
-def _reward_keys(
-    rewards: Any, keys: Mapping[str, Any], code: dict[str, dict[str, Any]]
-) -> dict[str, str]:
-    """Returns the keys for a function, a list of them, or a list of names in a file."""
+def _reward_keys(rewards: Any, keys: Mapping[str, Any], code: list[UserCode]) -> dict[str, str]:
+    """Returns the keys for a function, a list of them, or names in a file. Adds to `code`."""
     rewards = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
     if all(isinstance(own, str) for own in rewards):
         return {"reward_functions": ",".join(rewards)}
@@ -71,11 +72,13 @@ def _reward_keys(
             "reward_functions must be functions, or else names beside reward_functions_path, not "
             + shorten(rewards)
         )
-    named = code.setdefault("reward_functions_path", {})
+    named: dict[str, Any] = {}
     for number, function in enumerate(rewards):
-        name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        inner = function.func if isinstance(function, functools.partial) else function
+        name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         named[f"{name}_{number}" if name in named else name] = function
-    return {"reward_functions": ",".join(named), "reward_functions_path": IN_PYTHON}
+    code.append(UserCode.of_objects("reward_functions_path", named, fingerprint(rewards)))
+    return {"reward_functions": ",".join(named), "reward_functions_path": code[-1].path}
 
 
 def _pairs(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -83,8 +86,10 @@ def _pairs(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str
     if prefix.count(".") > MAX_DEPTH:
         raise UserError(f"{prefix[:40]}...: keys may nest {MAX_DEPTH} deep")
     for name, value in keys.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and value:
             yield from _pairs(value, f"{prefix}{name}.")
+        elif isinstance(value, Mapping):
+            yield f"{prefix}{name}", "{}"
         else:
             yield f"{prefix}{name}", _as_text(f"{prefix}{name}", value)
 
@@ -103,6 +108,6 @@ def _as_text(key: str, value: Any) -> str:
         except (AttributeError, TypeError, ValueError, RecursionError):
             pass
     raise UserError(
-        f"{key} must be text, a path, a number, a boolean, None or a list of those, not "
-        + type(value).__name__
+        f"{key} must be text, a path, a number, a boolean, None, or a list of texts or numbers; it "
+        f"is a {type(value).__name__}"
     )

@@ -4,16 +4,14 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from maxtext import errors
 from maxtext.cli import execute
 from maxtext.cli.commands import Command
-from maxtext.errors import Stopped, UserError
+from maxtext.errors import Stopped
 from maxtext.io import user_code
 from maxtext.jobs.definition import Invocation
 from maxtext.reporting import console
@@ -34,8 +32,6 @@ def call() -> Iterator[None]:
     with _TURN, console.logging_restored(), _jax_settings_restored(), _orbax_without_tensorflow():
         try:
             yield
-        except PermissionError as error:
-            raise UserError(errors.describe(error)) from error
         except Stopped as stopped:
             if stopped.status == 128 + signal.SIGINT:  # `except Exception` must not swallow it.
                 raise KeyboardInterrupt(f"the run was {stopped}") from None
@@ -44,7 +40,7 @@ def call() -> Iterator[None]:
 
 @contextlib.contextmanager
 def invoked(
-    command: Command, arguments: Sequence[str], code: Mapping[str, Mapping[str, Any]]
+    command: Command, arguments: Sequence[str], code: Sequence[user_code.UserCode]
 ) -> Iterator[Invocation]:
     """Yields a command's invocation, inside a `call`. `code` is as for `user_code.passed`."""
     with user_code.passed(code), execute.invoked(command, arguments, False) as invocation:

@@ -26,7 +26,7 @@ from maxtext.models import families
 from maxtext.parallel import matmul
 from maxtext.python_api import calls
 from maxtext.python_api.arguments import Arguments
-from maxtext.python_api.records import InMemory
+from maxtext.python_api.records import InMemory, as_table
 from maxtext.reporting import console
 from maxtext.runtime import cluster
 
@@ -37,6 +37,8 @@ _KEYS_OF_A_CALL = [
     *(key for key in schema.Generating.model_fields if key not in (*_REPLACED, *_FIXED_AT_LOADING)),
     "init_weights_seed",
 ]
+_STRATEGY = "decode_sampling_strategy"  # A call that gives another forgets the old one's keys.
+_OF_A_STRATEGY = [f"decode_sampling_{name}" for name in ("temperature", "top_k", "nucleus_p")]
 log = logging.getLogger(__name__)
 
 
@@ -98,8 +100,9 @@ class LanguageModel:
             `init_weights_seed` and the prompt's place in the list, so change the seed for others.
 
         Returns:
-          A dict for each answer, in the order of the prompts. It has the prompt's own fields, the
-          text in `"completion"`, and `"completion_tokens"`, `"logprobs"` and `"finish_reason"`.
+          A dict for each answer, in the order of the prompts. It has the text in `"completion"`,
+          with `"completion_tokens"`, `"logprobs"` and `"finish_reason"`. It also has the prompt's
+          own fields. One that has such a name gets the prefix `input_`.
         """
         if not (rows := [_as_row(own, "prompt") for own in _listed("prompts", prompts)]):
             return []
@@ -132,6 +135,8 @@ class LanguageModel:
         Returns:
           The folder's absolute path.
         """
+        if replaced := [key for key in _REPLACED if key in keys]:
+            raise UserError(f"export takes no {replaced[0]}; it writes the model that was loaded")
         loaded = {key: x for key, x in self._keys.items() if key not in _KEYS_OF_A_CALL}
         # A run's folder may have a newer checkpoint by now.
         places = {"load_parameters_path": self._setup.weights.name, "output_dir": output_dir}
@@ -158,6 +163,8 @@ class LanguageModel:
                 f"generate takes no {others[0]}; give that to LanguageModel. A call takes "
                 + ", ".join(_KEYS_OF_A_CALL)
             )
+        if changes.get(_STRATEGY) not in (None, getattr(setup.config, _STRATEGY)):
+            changes = {key: getattr(loader.defaults(), key) for key in _OF_A_STRATEGY} | changes
         before = {key: getattr(setup.config, key) for key in changes}
         setup.config = setup.config.model_copy(update=changes)
         for key, reason in rules.idle_keys(setup.config).items():
@@ -180,7 +187,10 @@ class LanguageModel:
 def _listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
         raise UserError(f"{name} must be a list, even of one item, not {shorten(values)}")
-    return list(values)
+    is_table = hasattr(values, "columns")  # A DataFrame would yield the names of its columns.
+    table = as_table(name, values) if is_table else None
+    values = values if table is None else table
+    return values.to_pylist() if hasattr(values, "to_pylist") else list(values)
 
 
 def _as_row(value: Any, text_column: str) -> Any:

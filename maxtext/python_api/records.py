@@ -28,9 +28,9 @@ def store(name: str, data: Any, output_folder: str) -> str:
     """
     _require_records(name, data)
     with tempfile.TemporaryFile() as temporary:
-        if (batches := _arrow_batches(data)) is not None:
+        if (parts := _arrow_parts(name, data)) is not None:
             suffix = "arrow"
-            _write_arrow(batches, temporary)
+            _write_arrow(parts, temporary)
         else:
             suffix = "jsonl"
             temporary.writelines(_json_lines(name, data))
@@ -77,20 +77,35 @@ def _require_records(name: str, data: Any) -> None:
         raise UserError(f"{name} has no records")
 
 
-def _arrow_batches(data: Any) -> Iterable[pa.Table | pa.RecordBatch] | None:
+def as_table(name: str, data: Any) -> pa.Table | None:
+    """Returns anything that Arrow can read, such as a DataFrame, as a table; else None."""
+    if not hasattr(data, "__arrow_c_stream__"):
+        return None
+    try:
+        return pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, ValueError) as error:
+        raise UserError(
+            f"{name} is no table of named columns, each of one type: {str(error)[:300]}. Pass only "
+            "the columns that are needed, or a list of dicts"
+        ) from None
+
+
+def _arrow_parts(name: str, data: Any) -> Iterable[pa.Table] | None:
     """Returns the parts of a table, or None for data that must be read record by record."""
     if hasattr(data, "with_format"):  # A datasets.Dataset, which may be shuffled or filtered.
         if data.format["type"] == "custom":  # Arrow's format would drop its transform.
             return None
         return data.with_format("arrow", data.format["columns"]).iter(_ROWS_AT_A_TIME)
-    return pa.RecordBatchReader.from_stream(data) if hasattr(data, "__arrow_c_stream__") else None
+    if (table := as_table(name, data)) is None:
+        return None
+    return (table.slice(start, _ROWS_AT_A_TIME) for start in range(0, len(table), _ROWS_AT_A_TIME))
 
 
-def _write_arrow(batches: Iterable[pa.Table | pa.RecordBatch], file: IO[bytes]) -> None:
+def _write_arrow(parts: Iterable[pa.Table], file: IO[bytes]) -> None:
     writer = None
-    for batch in batches:
-        writer = writer or pa.ipc.new_stream(file, batch.schema.remove_metadata())
-        writer.write(batch)
+    for part in parts:
+        writer = writer or pa.ipc.new_stream(file, part.schema.remove_metadata())
+        writer.write(part.combine_chunks())  # So the file does not depend on how it lay in memory.
     if writer:
         writer.close()
 

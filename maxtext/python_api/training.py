@@ -80,7 +80,7 @@ def train(
         given = Arguments.of(keys, config).words
         for name, key, own in ("data", "train_files", data), ("eval_data", "eval_files", eval_data):
             if own is not None:
-                keys[key] = _as_files(name, own, key in keys, given)
+                keys[key] = _as_files(name, own, keys.get(key) is not None, given)
         arguments = Arguments.of(keys, config)
         with calls.invoked(trainers[command], arguments.words, arguments.code) as invocation:
             train_job.train(invocation)

@@ -46,12 +46,14 @@ def set_leader(is_leader: bool) -> None:
 @contextlib.contextmanager
 def logging_restored() -> Iterator[None]:
     """Undoes `start_logging` at its end. Inside it, the user's level for "maxtext" holds."""
-    loggers = list(map(logging.getLogger, [*_OUR_LOGGERS, "absl", "datasets", "gguf"]))
+    loggers = list(map(logging.getLogger, [*_OUR_LOGGERS, "absl", "datasets", "gguf", ""]))
     before = [(own.handlers.copy(), own.propagate, own.level) for own in loggers]
     verbosity, token = (
         absl_logging.get_verbosity(),
         _leaders_level.set(loggers[0].level or logging.INFO),
     )
+    # absl would give a root logger without a handler its own, which would show all lines again.
+    logging.root.handlers = logging.root.handlers or list(filter(None, [logging.lastResort]))
     try:
         yield
     finally:

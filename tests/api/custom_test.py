@@ -1,6 +1,7 @@
 """A user's own parts of a job. Written with the public names, they equal the packaged ones."""
 
 import dataclasses
+import functools
 import math
 import shutil
 
@@ -12,6 +13,7 @@ import pytest
 from flax import nnx
 
 import maxtext
+from maxtext.python_api.fingerprint import fingerprint
 from tests import helpers
 from tests.post_training import cases
 from tests.post_training.cases import assert_close
@@ -143,7 +145,7 @@ def test_an_optimizer_and_a_hook_that_ends_the_run_which_then_resumes_exactly(tm
         last_step: int = 9
 
         def optimizer(self, setup, model, learning_rate):
-            return optax.lion(learning_rate)
+            return optax.chain(optax.add_noise(1e-6, 0.5, key=0), optax.lion(learning_rate))
 
         def hooks(self, setup):
             def watch(done):
@@ -261,6 +263,52 @@ def test_the_command_line_runs_a_file_only_where_it_is_named(tmp_path):
     assert "ZeroDivisionError" in run.attempt(*keys).refusal()
 
 
+def test_each_file_imports_the_modules_beside_itself(tmp_path):
+    for name in "ab":
+        (folder := tmp_path / name).mkdir()
+        (folder / "beside_a_job.py").write_text(f"NAME = {name!r}")
+        (folder / "job.py").write_text("import beside_a_job\nraise ValueError(beside_a_job.NAME)")
+        with pytest.raises(maxtext.UserError, match=f"ValueError: {name} "):
+            train(tmp_path, folder / "job.py")
+
+
+SCALE = 1.0
+
+
+def test_the_checksum_of_passed_code_follows_its_constants_and_not_its_state(monkeypatch):
+    def made(factor, default=2.0):
+        calls = []
+
+        def reward(completions, offset=0):
+            calls.append(completions)
+            return factor * SCALE + offset
+
+        return job_with(hooks=reward, option=default), reward
+
+    job, reward = made(1)
+    first = fingerprint([job])
+    reward("a call")
+    assert fingerprint([job]) == fingerprint([made(1)[0]]) == first
+    others = [made(2)[0], made(1, default=3.0)[0], type("Child", (made(3)[0],), {})]
+    others += [functools.partial(reward, offset=n) for n in (1, 2)]
+    others += [family_with(layer=layer) for layer in (Gated, Pooling)]
+    checksums = {first, *(fingerprint([own]) for own in others)}
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    assert len(checksums | {fingerprint([job])}) == len(others) + 2
+
+
+@pytest.mark.parametrize("packaged", [cases.Dpo, cases.Rl])
+def test_a_packaged_loss_keeps_its_reference_model(packaged, tmp_path):
+    run, job = packaged(tmp_path), job_with(needs_reference=lambda self, setup: False)
+    with pytest.raises(maxtext.UserError, match="needs a reference model"):
+        maxtext.train(run.job, custom_job=job, **as_keys(run.arguments()))
+
+
+def test_a_tensor_name_must_tell_the_layers_apart():
+    with pytest.raises(maxtext.UserError, match=r"with \{layer\} in it"):
+        family_with(model_type="mine", tensors={"mlp/gate": "model.gate"})
+
+
 def loss_of(function):
     class Loss(maxtext.Objective):
         def __init__(self, model):
@@ -297,6 +345,9 @@ MINE = {"decoder_block": "mine"}
     [
         (job_with(), {}, "overrides none of"),
         (job_with(optimiser=print), {}, "name it optimizer"),
+        (job_with(compute_loss=print, hooks=print), {}, "name it objective"),
+        (job_with(hooks=print, __annotations__={"steps": int}), {}, "private method"),
+        (job_with(hooks=print, __annotations__={"size": "Unknown"}), {}, "cannot be found"),
         (job_with(steps=3, hooks=print), {}, "Mine.steps would replace a private method"),
         (job_with(hooks=print, __init__=lambda self, x: None), {}, "made without arguments"),
         (job_with(hooks=lambda *_: [print]), {}, "must return a list of maxtext.Hook"),

@@ -109,6 +109,11 @@ def test_token_logprobs_works_on_a_users_mesh(kind):
         assert_same(with_gradient(tiled, hidden, head, targets, signs), expected)
 
 
+def test_a_target_that_is_no_token_gets_nan():
+    logprobs = maxtext.token_logprobs((np.ones((1, 3, 2)), np.ones((2, 4))), [[-100, 3, 4]])
+    np.testing.assert_allclose(logprobs, [[np.nan, np.log(1 / 4), np.nan]], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

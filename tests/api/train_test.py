@@ -91,7 +91,7 @@ def test_a_step_that_is_made_again_is_in_the_history_once(typed, tmp_path):
 
 
 def state_of_the_process():
-    loggers = map(logging.getLogger, ["maxtext", "maxtext_kernels", "absl"])
+    loggers = map(logging.getLogger, ["", "maxtext", "maxtext_kernels", "absl"])
     return (
         *(dict(os.environ), dict(jax.config.values), gc.get_threshold(), os.getcwd()),
         [(own.level, own.propagate, list(own.handlers)) for own in loggers],
@@ -136,11 +136,16 @@ from maxtext import *
 import maxtext.api_types
 assert state() == before
 jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once it has started.
+before = state()
+LanguageModel(sys.argv[1])
+assert state() == before
 """
 
 
-def test_importing_changes_nothing_and_starts_no_device():
-    subprocess.run([sys.executable, "-c", IMPORT], env=helpers.environment(), check=True)
+def test_importing_starts_no_device_and_neither_it_nor_a_first_call_changes_a_setting(typed):
+    subprocess.run(
+        [sys.executable, "-c", IMPORT, typed.folder], env=helpers.environment(), check=True
+    )
 
 
 def test_every_name_is_exported_and_in_the_reference():
@@ -162,6 +167,8 @@ def test_every_name_is_exported_and_in_the_reference():
         ({"data": RECORDS, "train_files": "a.txt"}, "give only one"),
         ({"data": RECORDS, "config": {"steps": 1}}, "path of a YAML file"),
         ({"data": RECORDS, "command": "export"}, "must be one of train, sft"),
+        ({"data": RECORDS, "lorra": {}}, "lorra"),
+        ({"data": pa.chunked_array([["a text"]])}, "no table of named columns"),
         ({"data": []}, "no records"),
         ({"data": iter(RECORDS)}, "make a list"),
         ({"data": {"train": RECORDS}}, "pass one split"),
@@ -202,6 +209,8 @@ def test_a_model_scores_and_generates_as_the_commands_do(typed, model):
     assert model.generate(["2 times", [7], rows[2]], **keys) == expected
     (greedy,) = model.generate(["2 times"])  # That call's keys are forgotten.
     assert len(greedy["completion_tokens"]) == 5
+    frame = pa.table({"prompt": ["2 times"]})
+    assert model.generate(frame.to_pandas()) == model.generate(frame["prompt"]) == [greedy]
     assert model.generate([]) == model.score([]) == []
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from maxtext.configs.schema import Config, Routing
+from maxtext.models import families
 
 
 def obstacles_to_a_step(c: Config) -> Iterator[str]:
@@ -33,4 +34,5 @@ def idle_keys(c: Config) -> dict[str, str]:
 
 
 def _has_balancing_bias(c: Config) -> bool:
-    return c.routed_bias and c.decoder_block == "deepseek"
+    """Asks the family, as a user's own may derive from DeepSeek, whose router has these keys."""
+    return c.routed_bias and "n_routing_groups" in families.get(c.decoder_block).keys

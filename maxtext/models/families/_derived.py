@@ -49,6 +49,12 @@ def derive_family(
     usual = families.get(base)
     if tensors and not model_type:
         raise UserError("derive_family: tensors belong to a Hugging Face format; add model_type")
+    names = list((tensors or {}).values())
+    if wrong := [name for name in names if "{layer}" not in str(name) or names.count(name) > 1]:
+        raise UserError(
+            f"derive_family: each weight needs a tensor name of its own with {{layer}} in it, for "
+            f"the number of its block, unlike {shorten(wrong[0])}"
+        )
     layout = _DerivedFormat(base, model_type, tensors or {}) if model_type else None
     return Family(functools.partial(_decoder, base, change_block), layout, keys=usual.keys)
 
@@ -128,6 +134,8 @@ class _DerivedFormat(HuggingFaceFormat):
         self.tensors = {**usual.tensors, **tensors}
         self.defaults, self.nullable = usual.defaults, usual.nullable
         self.positions_setting, self.fixed_keys = usual.positions_setting, usual.fixed_keys
+        self.skipped, self.skips_later_layers = usual.skipped, usual.skips_later_layers
+        self.other_prefixes = usual.other_prefixes
 
     def read_settings(self, settings: Settings) -> dict[str, Any]:
         return self._usual.read_settings(settings | {"model_type": self._usual.model_type})

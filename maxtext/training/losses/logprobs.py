@@ -33,7 +33,8 @@ def token_logprobs(
         output layer, [width, vocabulary]. The logits are `hidden @ head`.
       targets: Token ids, [rows, length].
       wanted: Booleans, [rows, length]. The other tokens get 0, and their logits are not computed.
-        Use it for padding, and for any target that is not a token id, such as -100.
+        Use it for padding, and for any target that is not a token id, such as -100, which
+        would otherwise get NaN.
       temperature: Divides the logits.
 
     Returns:
@@ -47,9 +48,10 @@ def token_logprobs(
         hidden = (output.hidden.astype(jnp.float32) / temperature).astype(output.hidden.dtype)
         output = dataclasses.replace(output, hidden=hidden, cap=output.cap / temperature)
     mesh = jax.sharding.get_abstract_mesh()
-    if not (axes.is_our_mesh() or mesh.empty or mesh.are_all_axes_manual):
-        return _split_by_rows(output, targets, wanted)
-    return _tiled_logprobs(output, targets, wanted)
+    is_users_mesh = not (axes.is_our_mesh() or mesh.empty or mesh.are_all_axes_manual)
+    logprobs = (_split_by_rows if is_users_mesh else _tiled_logprobs)(output, targets, wanted)
+    is_no_token = (targets < 0) | (targets >= output.kernel.shape[0 if output.tied else 1])
+    return jnp.where(is_no_token if wanted is None else is_no_token & wanted, jnp.nan, logprobs)
 
 
 def _axes_for_rows(rows: int) -> tuple[str, ...]:
