@@ -1,4 +1,4 @@
-"""Describes the keys that act, for `--help` and for the manual."""
+"""Describes the config keys, for `--help` and for the manual."""
 
 import json
 import textwrap
@@ -15,14 +15,13 @@ def default(key: str, defaults: Config) -> str:
 
 
 def meaning(key: str) -> str:
-    """Returns what a key means, with its choices if it has a few."""
+    """Returns a key's description on one line, followed by its choices if it has a fixed set."""
     field = Config.model_fields[key]
     choices = families.names() if key == "decoder_block" else []
     if typing.get_origin(field.annotation) is typing.Literal:
         choices = [choice for choice in typing.get_args(field.annotation) if choice]
-    return (
-        f"{field.description} One of: {', '.join(choices)}." if choices else field.description or ""
-    )
+    text = " ".join((field.description or "").split())
+    return f"{text} One of: {', '.join(choices)}." if choices else text
 
 
 def describe_key(key: str, defaults: Config) -> str:
@@ -32,7 +31,7 @@ def describe_key(key: str, defaults: Config) -> str:
 
 
 def describe_keys(keys: Collection[str], defaults: Config) -> str:
-    """Returns the same for several keys, under the titles of their groups."""
+    """Returns `describe_key` for several keys, under the titles of their groups."""
     lines = []
     for group in Config.__bases__:
         if shown := [describe_key(key, defaults) for key in group.model_fields if key in keys]:

@@ -11,24 +11,29 @@ from maxtext.configs.schema import Config
 _KEYS_HEAD = """\
 # Keys
 
-Every key that acts, with its default in `base.yml`.
-The other jobs [change a few](configuring.md#where-a-value-comes-from).
-[MaxText's other keys](maxtext_keys.md) are unused or refused.
-This page is made from the schema: `python -m maxtext.configs.pages docs`."""
+This page lists every config option, or [key](glossary.md#key). Set one in a YAML file, or as
+`key=value` on the command line. A [row](glossary.md#row) is one sequence of a batch.
+
+The defaults below are those of `maxtext train`, from `base.yml`. The other commands
+[change a few](configuring.md#where-a-value-comes-from), and `maxtext COMMAND --help=all` shows
+theirs. A key of MaxText's that is not listed here is [ignored or refused](maxtext_keys.md).
+
+This page is generated from the schema, by `python -m maxtext.configs.pages docs`."""
 _MAXTEXT_HEAD = """\
 # MaxText's keys
 
-Each key of MaxText 0.2.4 is of one of three kinds. `maxtext --help=KEY` says which.
-This page is made from `maxtext/configs/maxtext_keys.yml`: `python -m maxtext.configs.pages docs`.
+This page says what happens here to each config key of MaxText 0.2.4. To look up one key, run
+`maxtext --help=KEY`. The page is generated from `maxtext/configs/maxtext_keys.yml`, by
+`python -m maxtext.configs.pages docs`.
 
 | Kind | Keys | What happens |
 |---|---|---|
-| [Acts](#acts) | {acts} | It has MaxText's meaning, but for [these differences]({differences}) |
-| [Unused](#unused) | {unused} | It cannot change results or lose data here. It is accepted at any \
-value, and named once in the log |
-| [Refused](#refused) | {refused} | It would change a run's results, its safety or the memory that \
-it needs, and we lack it. It is refused by name, unless it has the default of MaxText's training \
-jobs |"""
+| [Acts](#acts) | {acts} | It works as in MaxText, except for [these differences]({differences}) |
+| [Unused](#unused) | {unused} | It is ignored, because here it could not change results or lose \
+data. Any value is accepted, and the log names the key once |
+| [Refused](#refused) | {refused} | This trainer lacks the feature, and ignoring the key would \
+change a run's results, safety or memory. The command stops with an error that names the key, \
+unless it has the default value of MaxText's training jobs |"""
 _ESCAPES = str.maketrans({character: "\\" + character for character in "*<|~"})
 
 

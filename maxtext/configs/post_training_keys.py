@@ -14,134 +14,151 @@ class Reference(Keys):
     """For `maxtext dpo` and `maxtext rl`"""
 
     reference_parameters_path: str
-    """The reference model's weights, of the same architecture. Empty: load_parameters_path's."""
+    """The weights of the reference model, which must have the same architecture. Empty means those
+    of load_parameters_path."""
 
 
 class Preferring(Keys):
     """For `maxtext dpo`"""
 
     use_dpo: bool
-    """The job is preference tuning. `dpo` sets it."""
+    """Read the data as preference pairs. `dpo` sets it."""
 
 
 class DpoSection(Keys):
     """For `maxtext dpo`: the loss and the pairs"""
 
     algo: Literal["dpo", "ipo", "orpo", "robust"]
-    """The loss. orpo needs no reference model, and robust corrects for labels that are flipped."""
+    """The loss. orpo needs no reference model. robust is DPO corrected for wrong labels."""
     dpo_beta: Positive
-    """Scales the log-ratios to the reference model. A larger one keeps the model nearer to it."""
+    """DPO's beta. A larger value keeps the model closer to the reference model."""
     dpo_label_smoothing: Annotated[float, Field(ge=0, lt=0.5)]
-    """The share of the pairs whose preference is taken to be the wrong way round."""
+    """The fraction of the pairs whose labels are assumed to be the wrong way round."""
     orpo_lambda: Amount
-    """For orpo: the weight of the odds-ratio term, beside the chosen text's cross entropy."""
+    """For orpo: the weight of the odds-ratio term, which is added to the chosen text's cross
+    entropy."""
     orpo_nll_mean: Literal["token", "pair"]
-    """For orpo: average that cross entropy over a step's tokens (TRL), or by pair (MaxText)."""
+    """For orpo: average the cross entropy over all tokens of a step, as TRL does, or first within
+    each pair, as MaxText does."""
     max_prompt_length: Length | None
-    """A longer prompt keeps its end. null: half of max_target_length."""
+    """The limit of a prompt, in tokens. A longer one loses its start. null means half of
+    max_target_length."""
     precompute_reference: bool
-    """Compute the reference's log-probabilities first and cache them, so it needs no memory."""
+    """Compute and cache the reference model's log-probabilities before training, so that it takes
+    no memory while training."""
 
 
 class Reinforcing(Keys):
     """For `maxtext rl`: prompts and evaluation"""
 
     use_grpo: bool
-    """The job is reinforcement learning. `rl` sets it."""
+    """Read the data as prompts for reinforcement learning. `rl` sets it."""
     batch_size: Annotated[int, Field(gt=0, le=MAX_ROWS)]
-    """Prompts in a step, over all devices."""
+    """The number of prompts per step, over all devices."""
     num_batches: SizeOrAuto
-    """Batches of prompts in an epoch; -1 for all that the data has."""
+    """The number of batches of prompts in an epoch; -1 for all of the data."""
     train_fraction: Annotated[float, Field(gt=0, le=1)]
-    """Train on only this share of those batches."""
+    """Train on only this fraction of num_batches."""
     train_micro_batch_size: SizeOrAuto
-    """Prompts in a microbatch, over all devices; -1 for all. The update does not depend on it."""
+    """Prompts per microbatch, over all devices; -1 for the whole batch. It does not change the
+    update."""
     rollout_micro_batch_size: SizeOrAuto
-    """Prompts whose completions are decoded at once; -1 follows max_num_seqs."""
+    """The number of prompts whose completions are generated at once; -1 leaves it to
+    max_num_seqs."""
     hf_subset: str
-    """The configuration of dataset_name, on the hub."""
+    """The configuration (the subset) of dataset_name on the Hugging Face hub."""
     data_template_path: str
-    """JSON with SYSTEM_PROMPT and TEMPLATE, which turn a question into a prompt. Empty: ours."""
+    """A JSON file with SYSTEM_PROMPT and TEMPLATE, which turn a question into a prompt. Empty means
+    the built-in template."""
     dataset_processor_path: str
     """A Python file whose `process_data` turns a row into "prompts", "question" and "answer"."""
     num_test_batches: Annotated[int, Field(ge=-1, lt=2**31)]
     """Batches of held-out prompts in an evaluation; 0 for no evaluation, and -1 for all."""
     eval_batch_size: SizeOrAuto
-    """Prompts in one of those batches; -1 takes batch_size."""
+    """The number of prompts in an evaluation batch; -1 means batch_size."""
     test_batch_start_index: Count
-    """Leave out the first so many of those prompts."""
+    """Skip this many prompts at the start of the evaluation data."""
     eval_sampling_strategy: Literal["greedy", "standard", "liberal"]
-    """standard has temperature 0.7, top-k 50 and top-p 0.95; liberal has 0.85 and top-k 2000."""
+    """How to sample in evaluation. standard has temperature 0.7, top-k 50 and top-p 0.95. liberal
+    has temperature 0.85 and top-k 2000."""
     num_eval_passes: Annotated[int, Field(gt=0, le=2**12)]
-    """Completions of each held-out prompt."""
+    """The number of completions for each prompt in evaluation."""
     eval_mode: Literal["pass", "maj", "pass_at_1"]
-    """A prompt is solved by any of those, by their commonest answer, or by their share."""
+    """When a prompt counts as solved. pass: any completion is right. maj: the most common answer is
+    right. pass_at_1: it counts by the fraction that is right."""
 
 
 class GrpoSection(Keys):
     """For `maxtext rl`: the loss"""
 
     num_generations: Annotated[int, Field(gt=1, le=2**12)]
-    """Completions of each prompt, which are compared with each other."""
+    """The number of completions for each prompt. They form a group, and are compared within it."""
     num_iterations: Annotated[int, Field(gt=0, le=2**10)]
-    """Steps on each batch of completions."""
+    """The number of training steps on each batch of completions."""
     grpo_beta: Amount
-    """The weight of the KL from the reference model. With 0 there is no reference model."""
+    """The weight of the KL penalty against the reference model. With 0, none is loaded."""
     grpo_epsilon: Fraction
-    """A probability ratio is clipped this far below 1."""
+    """The probability ratio is clipped below at 1 minus this."""
     epsilon_high: Amount | None
-    """A probability ratio is clipped this far above 1. null takes rl.grpo_epsilon."""
+    """The probability ratio is clipped above at 1 plus this. null means rl.grpo_epsilon."""
     loss_algo: Literal["grpo", "gspo-token"]
-    """grpo has a ratio for each token, and gspo-token one for each completion."""
+    """grpo has one probability ratio for each token, and gspo-token has one for each completion."""
     loss_agg_mode: Literal["sequence-mean-token-mean", "token-mean", "sequence-mean-token-scale"]
-    """Divide by each completion's length (GRPO), a step's tokens (DAPO) or the limit (Dr. GRPO)."""
+    """How the loss is averaged. sequence-mean-token-mean divides each completion's by its length
+    (GRPO), and sequence-mean-token-scale by the length limit (Dr. GRPO). token-mean averages over
+    all tokens of the step (DAPO)."""
     scale_rewards: Literal["group", "batch", "none"]
-    """Divide an advantage by the deviation of its group's rewards, of the step's, or by nothing."""
+    """Divide each advantage by the standard deviation of the rewards in its group, or in the whole
+    batch, or not at all."""
     advantage_epsilon: Positive
-    """Added to that deviation. TRL has 1e-4."""
+    """Added to the standard deviation of rl.scale_rewards. TRL uses 1e-4."""
     kl_bias_correction: bool
     """Multiply each token's KL by its probability ratio, as TRL does."""
     mask_truncated_completions: bool
-    """Do not train on a completion that was cut at its limit."""
+    """Do not train on a completion that was cut off at the length limit."""
     overlong_buffer: Count
-    """DAPO's penalty, which falls to -1 over so many last tokens before the limit; 0 for none."""
+    """DAPO's penalty for length: it goes from 0 to -1 over this many tokens before the length
+    limit. 0 for no penalty."""
     latency_reward: Amount
-    """With threads: a reward of 1 or more gains this times the share of tokens run in parallel."""
+    """With parallel_threads: a bonus for a completion whose reward is 1 or more. It is this times
+    the fraction of its tokens that running threads in parallel takes off the critical path."""
     latency_reward_cap: Fraction
-    """The most of that share that counts."""
+    """The greatest fraction that counts for rl.latency_reward."""
 
 
 class Rewarding(Keys):
     """For `maxtext rl`: rewards"""
 
     reward_functions_path: str
-    """A Python file of reward functions, which is run. Empty takes the built-in ones."""
+    """A Python file to run, which defines your reward functions. Empty means the built-in ones."""
     reward_functions: str
-    """The names of the functions in it, with commas between. Their rewards are summed."""
+    """The names of the reward functions in that file, separated by commas. Their sum is used."""
     reward_weights: list[float]
-    """A factor for each of those; empty for all 1."""
+    """A weight for each of reward_functions; empty means 1 for all."""
     reward_exact_answer: float
-    """Built in: for the right answer."""
+    """The built-in reward for the right answer."""
     reward_white_space_format_match: float
-    """Built in: for an answer that is right but for white space around the expected one."""
+    """The built-in reward for an answer that is right except for white space around the expected
+    one."""
     penalty_incorrect_answer: float
-    """Built in: for a completion in which no answer is found."""
+    """The built-in reward, usually negative, for a completion in which no answer is found."""
     reward_exact_format_match: float
-    """Built in: for both pairs of tags, in their order."""
+    """The built-in reward for having the reasoning tags and then the answer tags, in order."""
     reward_partial_format_match: float
-    """Built in: for each of the four tags that comes just once."""
+    """The built-in reward for each of the four tags that appears exactly once."""
     penalty_incorrect_format: float
-    """Built in: for each tag that does not, and for a wrong answer."""
+    """The built-in reward, usually negative, for each tag that is missing or repeated, and for a
+    wrong answer."""
     reasoning_start_token: Name
     """The tag that opens the reasoning."""
     reasoning_end_token: Name
-    """The tag that closes it."""
+    """The tag that closes the reasoning."""
     reasoning_start_token_in_prompt: bool
-    """The chat template writes the opening tag, so a completion need not."""
+    """Set this if the chat template writes reasoning_start_token, so that a completion need not."""
     solution_start_token: Name
     """The tag that opens the answer."""
     solution_end_token: Name
-    """The tag that closes it."""
+    """The tag that closes the answer."""
 
 
 _PREFIXES: dict[type[Keys], str] = {DpoSection: "dpo.", GrpoSection: "rl."}

@@ -1,4 +1,8 @@
-"""Every key that acts: its type and its meaning. The defaults are in base.yml."""
+"""The type and the meaning of every config key. The defaults are in base.yml.
+
+Each key's docstring is its text in `--help` and in docs/keys.md, so write it for users. After a
+change, run `python -m maxtext.configs.pages docs`.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -35,46 +39,51 @@ class Run(Keys):
     """The run"""
 
     run_name: str
-    """The run's folder, which it resumes. `{data}` is the data's name. `sft` can make one up."""
+    """The name of the run's folder. If that has a checkpoint, the run resumes. `{data}` stands for
+    the name of the data. `sft`, `dpo` and `rl` can choose a name themselves."""
     base_output_directory: str
-    """Holds the runs' folders, locally or in a bucket. Empty means ./maxtext_output."""
+    """The folder or bucket in which each run gets its folder. Empty means ./maxtext_output."""
     steps: SizeOrAuto
-    """Train until so many updates are made. -1: learning_rate_schedule_steps, else num_epoch."""
+    """The total number of training steps. -1 means learning_rate_schedule_steps, or num_epoch
+    passes over the data if that is -1 too. In `rl`, -1 always follows the data."""
     per_device_batch_size: Annotated[float, Field(gt=0, le=MAX_ROWS)]
-    """Rows, or pairs, for each device in a microbatch. Below 1 needs context or tensor shards."""
+    """Rows (for `dpo`, pairs) per device in one microbatch. A value below 1 needs context or tensor
+    parallelism."""
     gradient_accumulation_steps: Annotated[int, Field(gt=0, le=MAX_ROWS)]
-    """Microbatches in a step. Their sum is divided once, by all of their tokens."""
+    """Microbatches per step. The loss is averaged over all the tokens of the step."""
     global_batch_size: Annotated[int, Field(ge=0, le=16 * MAX_ROWS)]
-    """Rows in a step, over all devices; the accumulation then follows from it. 0 for none."""
+    """Rows per step over all devices. If it is not 0, it decides gradient_accumulation_steps."""
     use_tunix_gradient_accumulation: bool
-    """Never needed: accumulated gradients are always those of the whole batch."""
+    """Has no effect: accumulated gradients always equal those of the whole batch."""
     max_target_length: Length
-    """Tokens in a row. For `dpo` and `rl`: in a prompt and one answer."""
+    """The sequence length, in tokens. For `dpo` and `rl`, the limit for a prompt plus one
+    answer."""
     init_weights_seed: Count
-    """Seeds the initial weights, dropout and stochastic rounding."""
+    """The random seed for the initial weights, dropout, stochastic rounding and sampling."""
     model_name: str
-    """A packaged model file, such as llama2-7b. Your own file and arguments win over it."""
+    """A built-in model config, such as llama2-7b. Your own file and arguments override its keys."""
     override_model_config: bool
-    """Never needed: the keys of a model file can always be overridden."""
+    """Has no effect: the keys of model_name can always be overridden."""
 
 
 class Custom(Keys):
     """Code of your own"""
 
     custom_job: str
-    """A Python file that defines a subclass of JobDefinition, or FILE:CLASS. It is run."""
+    """A Python file to run, which defines a subclass of JobDefinition. FILE:CLASS picks one
+    class."""
     custom_options: dict[str, Any]
-    """Values for that class's annotated attributes, as in custom_options.gamma=2."""
+    """Values for the annotated attributes of custom_job's class, as in custom_options.gamma=2."""
 
 
-Lora = create_model(  # Its keys have dots, which a class cannot spell.
+Lora = create_model(  # These keys have dots, so they cannot be attributes of a class statement.
     "Lora",
     __base__=Keys,
     __doc__="LoRA (recorded in our checkpoints)",
     **{  # type: ignore[call-overload]
         "lora.enable_lora": (
             bool,
-            Field(description="Train only an adapter on each block's dense layers."),
+            Field(description="Freeze the model, and train LoRA adapters on its dense layers."),
         ),
         "lora.lora_rank": (
             Annotated[int, Field(ge=0, le=2**16)],
@@ -82,23 +91,32 @@ Lora = create_model(  # Its keys have dots, which a class cannot spell.
         ),
         "lora.lora_alpha": (
             Amount,
-            Field(description="Each adapter is scaled by alpha / rank. 0 takes the rank."),
+            Field(description="Each adapter is scaled by alpha / rank. 0 means alpha = rank."),
         ),
         "lora.train_embeddings": (
             bool,
-            Field(description="Train the embedding and the head too, as untrained tokens need."),
+            Field(
+                description="Also train the embedding and the output layer. Use it if the data "
+                "has special tokens that the model never learnt."
+            ),
         ),
         "lora.lora_module_path": (
             str,
-            Field(description="Adapt the matrices whose path matches this; empty for all."),
+            Field(
+                description="A regular expression. Only matrices whose whole path matches it get "
+                "an adapter; empty for all."
+            ),
         ),
         "lora.lora_weight_qtype": (
             Literal["int8", "nf4"] | None,
-            Field(description="QLoRA: keep the blocks' frozen matrices in this type."),
+            Field(description="For QLoRA: quantise the frozen matrices to int8 or nf4."),
         ),
         "lora.lora_tile_size": (
             Size | None,
-            Field(description="For QLoRA: the inputs that share a scale. null: all."),
+            Field(
+                description="For QLoRA: how many of a matrix's inputs share one quantisation "
+                "scale. null means all, so one scale per output."
+            ),
         ),
     },
 )
@@ -110,11 +128,17 @@ Adapters = create_model(
     **{  # type: ignore[call-overload]
         "lora.lora_restore_path": (
             str,
-            Field(description="An adapter, PEFT's or a run of ours. It brings its own LoRA keys."),
+            Field(
+                description="An adapter to load: a PEFT adapter, or a LoRA run's folder. Its "
+                "rank, alpha and targets come with it."
+            ),
         ),
         "lora.keep_base": (
             Literal["auto", "never", "always"],
-            Field(description="Save the frozen weights. auto: once, unless they are on the hub."),
+            Field(
+                description="Whether a LoRA run saves the frozen weights. always puts them in "
+                "every checkpoint. auto saves one copy, unless they are on the hub."
+            ),
         ),
     },
 )
@@ -135,17 +159,20 @@ class Computation(Keys):
         "tpu",
         "xla",
     ]
-    """The first four take the device's best kernel. dot_product is dense; the rest name ours."""
+    """The attention kernel. autoselected, flash and the two cudnn values all take the best kernel
+    for the device. dot_product is plain dense attention. The others each force one kernel."""
     dtype: Literal["auto", "float32", "bfloat16"]
-    """Of activations and matmuls. auto is float32 on a CPU, unless bfloat16 trains faster there."""
+    """The dtype of activations and matmuls. auto means bfloat16 on a GPU or TPU. On a CPU it means
+    float32, unless bfloat16 trains faster there."""
     weight_dtype: Dtype
     """The dtype of the stored weights. Updates to bfloat16 are rounded stochastically."""
     logits_dot_in_fp32: bool
-    """Apply the head in float32, whatever dtype is."""
+    """Compute the output layer in float32, whatever dtype is."""
     matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"]
     """JAX's precision for float32 matmuls on accelerators."""
     quantization: Literal["", "int8", "fp8"]
-    """Quantise the blocks' matmuls, forward and backward. Experts are rounded, but no faster."""
+    """Quantise the matmuls of the transformer blocks, in both the forward and the backward pass.
+    The experts of a mixture are rounded too, but run no faster."""
     remat_policy: Literal[
         "auto",
         "none",
@@ -162,49 +189,56 @@ class Computation(Keys):
         "qkv_proj_offloaded",
         "custom",
     ]
-    """What a block keeps for the backward pass, which computes the rest again: see memory.md."""
+    """Gradient checkpointing: which activations to keep for the backward pass. The others are
+    recomputed. none keeps all, full the fewest, and auto chooses by memory. See docs/memory.md."""
     scan_layers: bool
-    """Stack the blocks and compile one. Checkpoints load either way."""
+    """Run the layers in a scan, which compiles faster. Checkpoints load with either value."""
     use_iota_embed: bool
-    """Look embeddings up by a matmul with one-hot vectors."""
+    """Look up embeddings by a matmul with one-hot vectors, instead of by indexing."""
     enable_dropout: bool
     """False switches dropout off whatever dropout_rate is."""
     dropout_rate: BelowOne
-    """Share of activations dropped in training."""
+    """The fraction of activations that dropout sets to zero in training."""
     enable_nnx: bool
-    """Stack the blocks with NNX. False here or in either key below selects Linen."""
+    """Run the layers with Flax NNX. If this, pure_nnx or pure_nnx_decoder is False, Linen is
+    used."""
     pure_nnx: bool
     """False selects Linen, as enable_nnx=False does."""
     pure_nnx_decoder: bool
     """False selects Linen, as enable_nnx=False does."""
     jax_cache_dir: str
-    """Keeps compiled programs between runs; empty for none. A GPU job's hosts must share it."""
+    """The folder of JAX's compilation cache; empty for none. All hosts of a GPU job must share
+    it."""
     compile_xla_flags: str
-    """Options for the compiler of the step, as in '--xla_a=1 --xla_b=true'."""
+    """XLA options for compiling the training step, as in '--xla_a=1 --xla_b=true'."""
     compiled_trainstep_file: str
-    """`plan` keeps the compiled step under this name, and a run takes it from there."""
+    """A file for the training step, compiled ahead of time. `plan` writes it, and a run loads
+    it."""
     deterministic: bool
-    """Make a GPU's results the same in every run, at some cost in speed. Others' always are."""
+    """Make results on a GPU exactly repeatable, at some cost in speed. On CPUs and TPUs they always
+    are."""
 
 
 class Routing(Keys):
     """Training a mixture of experts"""
 
     load_balance_loss_weight: Amount
-    """Weight of the loss that evens out the experts' load. It is taken for each row and layer."""
+    """The weight of the auxiliary load-balancing loss, which is computed per row and layer."""
     routed_bias_update_rate: Amount
-    """For deepseek: the step by which a router's bias moves each expert towards the mean load."""
+    """For deepseek: how far each step moves a router's biases, to even out the experts' load."""
     sparse_matmul: bool
-    """No token is dropped. False lets capacity_factor act, and computes in the same way."""
+    """With True, the experts never drop a token. The only effect of False is to enable
+    capacity_factor."""
     capacity_factor: Annotated[float, Field(le=2**20)]
-    """With sparse_matmul=False, an expert takes only so many times its even share of a row."""
+    """With sparse_matmul=False: an expert takes at most this multiple of its even share of a row's
+    tokens, and drops the rest. 0 or less means no limit."""
 
 
 class CustomRemat(Keys):
-    """For remat_policy=custom: compute it again, keep it on the device, or keep it on the host"""
+    """For remat_policy=custom: recompute each activation, keep it on the device, or offload it"""
 
     decoder_layer_input: Place
-    """A block's input."""
+    """The input of a transformer block."""
     context: Place
     """The attention kernel's output and log-sum-exp."""
     query_proj: Place
@@ -214,17 +248,17 @@ class CustomRemat(Keys):
     value_proj: Place
     """The values."""
     qkv_proj: Place
-    """All three, with fused_qkv."""
+    """The queries, keys and values together, with fused_qkv."""
     out_proj: Place
     """The output of attention's last projection."""
     query_wa_proj: Place
-    """In latent attention, the queries' latent."""
+    """In latent attention (MLA): the compressed queries."""
     kv_wa_proj: Place
-    """The latent of the keys and values, with the keys' rotated part."""
+    """In latent attention: the compressed keys and values, with the rotary part of the keys."""
     mla_q: Place
-    """The queries' latent, after its norm."""
+    """In latent attention: the compressed queries, after their norm."""
     mla_kv: Place
-    """The other latent, after its norm."""
+    """In latent attention: the compressed keys and values, after their norm."""
     mlpwi: Place
     """The output of the MLP's input projection, where it has only one."""
     mlpwi_0: Place
@@ -249,44 +283,45 @@ class TpuTiles(Keys):
     sa_block_kv: Count
     """Keys in a tile of the forward pass."""
     sa_block_kv_compute: Count
-    """Keys of that tile in one matmul."""
+    """Keys per matmul, within a tile of sa_block_kv."""
     sa_block_q_dkv: Count
-    """Queries in a tile of the pass that makes the gradients of keys and values."""
+    """Queries in a tile of the backward pass for the keys and values."""
     sa_block_kv_dkv: Count
-    """Keys in a tile of that pass."""
+    """Keys in a tile of the backward pass for the keys and values."""
     sa_block_kv_dkv_compute: Count
-    """Keys of that tile in one matmul."""
+    """Keys per matmul, within a tile of sa_block_kv_dkv."""
     sa_block_q_dq: Count
-    """Queries in a tile of the pass that makes the gradient of the queries."""
+    """Queries in a tile of the backward pass for the queries."""
     sa_block_kv_dq: Count
-    """Keys in a tile of that pass."""
+    """Keys in a tile of the backward pass for the queries."""
 
 
 class Optimizer(Keys):
     """Optimizer"""
 
     opt_type: Literal["adamw", "adam_pax", "muon", "sgd"]
-    """adam_pax makes AdamW's update, and stores its moments with the bias corrected."""
+    """The optimizer. adam_pax makes the same update as adamw, but stores bias-corrected moments."""
     learning_rate: Amount
-    """The peak learning rate, which a linear warm-up leads to."""
+    """The peak learning rate, which is reached after a linear warm-up."""
     lr_schedule_type: Literal["cosine", "wsd"]
-    """After the warm-up, cosine decays at once. wsd stays at the peak, and decays at the end."""
+    """The learning rate after the warm-up. cosine starts to decay at once. wsd (warm-up, stable,
+    decay) stays at the peak, and decays at the end."""
     wsd_decay_steps_fraction: Fraction
-    """For wsd: share of the schedule spent decaying."""
+    """For wsd: the fraction of the schedule that is spent decaying."""
     wsd_decay_style: Literal["linear", "cosine"]
     """For wsd: the shape of the decay."""
     learning_rate_schedule_steps: SizeOrAuto
-    """Length of the schedule, after which the rate is 0. -1 takes steps."""
+    """The length of the schedule, after which the learning rate is 0. -1 means the whole run."""
     warmup_steps_fraction: Fraction
-    """Share of the schedule spent warming up."""
+    """The fraction of the schedule that is spent warming up."""
     learning_rate_final_fraction: Fraction
-    """Where the decay ends, as a share of the peak."""
+    """The learning rate at the end of the decay, as a fraction of learning_rate."""
     gradient_clipping_threshold: Amount
     """Clip the gradient to this global norm; 0 for no clipping."""
     adam_b1: BelowOne
-    """Decay of the first moment."""
+    """Adam's beta1: the decay rate of the first moment."""
     adam_b2: BelowOne
-    """Decay of the second moment."""
+    """Adam's beta2: the decay rate of the second moment."""
     adam_eps: Amount
     """Added to the square root of Adam's second moment."""
     adam_eps_root: Amount
@@ -294,125 +329,142 @@ class Optimizer(Keys):
     adam_weight_decay: Amount
     """Decoupled weight decay."""
     adamw_mask: Patterns
-    """Parameters whose path holds one of these patterns are not decayed, as in [bias, norm]."""
+    """Regular expressions, as in [bias, norm]. A parameter whose path contains a match gets no
+    weight decay."""
     mu_dtype: Literal["", Dtype]
     """The dtype of the stored first moment. Empty means weight_dtype."""
     muon_beta: BelowOne
-    """For muon: decay of the matrices' momentum. All other weights take the adam_* keys."""
+    """For muon: the momentum of the weight matrices. All other weights use the adam_* keys."""
     muon_weight_decay: Amount
     """For muon: decoupled weight decay of the matrices."""
     muon_consistent_rms: Positive | None
-    """For muon: give each matrix's update this RMS, such as 0.2. Empty scales by its shape."""
+    """For muon: scale each matrix's update to this RMS, such as 0.2. null scales it by sqrt(max(1,
+    outputs / inputs))."""
     skip_step_on_spikes: bool
-    """Skip an update whose loss or gradient norm is far above those of the last steps."""
+    """Skip an update whose loss or gradient norm is far above those of recent steps."""
     skip_step_interval: Annotated[int, Field(gt=1, le=2**20)]
-    """The steps that a spike is measured against."""
+    """For skip_step_on_spikes: the number of recent steps to compare with."""
     skip_step_scaling_factor: Amount
-    """A spike is so many standard deviations above their mean."""
+    """For skip_step_on_spikes: a spike is this many standard deviations above the recent mean."""
     trainable_parameters_mask: Patterns
-    """Train only the parameters whose path holds one of these patterns; empty for all."""
+    """Regular expressions. Only parameters whose path contains a match are trained; empty for
+    all."""
     grad_dtype: Dtype
     """The dtype that the gradients of float32 weights are rounded to."""
     z_loss_multiplier: Amount
     """Adds this times logsumexp(logits)^2 to each token's loss."""
     optimizer_memory_host_offload: bool
-    """Keep the moments in pinned host memory between steps."""
+    """Keep the optimizer's state in host memory between steps, to save memory on the devices."""
     shard_optimizer_over_data: bool
-    """Split the moments among the copies of the model too (ZeRO-1)."""
+    """Also shard the optimizer's state over the data-parallel replicas (ZeRO-1)."""
 
 
 class Data(Keys):
     """Data"""
 
     dataset_type: Literal["files", "synthetic", "tfds", "grain", "hf", "custom"]
-    """Which of the keys below name the data. With custom, custom_job has a data set of its own."""
+    """Where the data comes from. files reads train_files; tfds, grain and hf read their own keys;
+    synthetic is random tokens; custom is the data set of custom_job."""
     train_files: str
-    """For files: a file, a folder or a glob; or a mixture, as in 'a*,0.3;b*,0.7'."""
+    """The training data: a file, a folder or a glob; or a weighted mixture, as in
+    'a*,0.3;b*,0.7'."""
     eval_files: str
-    """For files: the held-out data."""
+    """The evaluation data, for dataset_type=files."""
     eval_fraction: BelowOne
-    """Hold out this share of the training data, by a hash of its content and data_shuffle_seed."""
+    """Hold out this fraction of the training data for evaluation. Each example is assigned by a
+    hash of its content and data_shuffle_seed."""
     text_documents: Literal["file", "paragraph", "line"]
-    """What one document is in plain text."""
+    """In a plain text file, what counts as one document."""
     dataset_path: str
-    """For tfds: the data folder."""
+    """For dataset_type=tfds: the data folder."""
     dataset_name: str
-    """For tfds: NAME/CONFIG:VERSION. For `rl`: a data set of questions on the hub."""
+    """For tfds: the data set, as NAME/CONFIG:VERSION. For `rl`: a data set of questions on the
+    Hugging Face hub."""
     eval_dataset_name: str
     """For tfds and `rl`: the data set to evaluate on."""
     train_split: str
-    """For tfds, hub and saved data sets: the split to train on."""
+    """The split to train on, of a tfds or Hugging Face data set."""
     eval_split: str
     """For tfds, and for eval_dataset_name in `rl`: the split to evaluate on."""
     grain_train_files: str
-    """For grain: as train_files."""
+    """For dataset_type=grain: the training data, written as for train_files."""
     grain_eval_files: str
-    """For grain: as eval_files."""
+    """For dataset_type=grain: the evaluation data."""
     grain_file_type: Literal["arrayrecord", "parquet", "tfrecord"]
-    """Never needed: each file's content says what format it has."""
+    """Has no effect: the format of each file is detected from its content."""
     hf_path: str
-    """For hf: parquet, json, arrow, csv or text, for files; else a data set on the hub."""
+    """For dataset_type=hf: a data set on the Hugging Face hub; or parquet, json, arrow, csv or
+    text, to read files of your own."""
     hf_name: str
-    """For hub data sets: the configuration."""
+    """For a data set on the hub: the name of its configuration (its subset)."""
     hf_data_dir: str
-    """For hf: the folder that holds the files."""
+    """For dataset_type=hf: the folder that holds the files."""
     hf_train_files: str
-    """For hf: as train_files."""
+    """For dataset_type=hf: the training data, written as for train_files."""
     hf_eval_files: str
-    """For hf: as eval_files."""
+    """For dataset_type=hf: the evaluation data."""
     hf_eval_split: str
-    """For hub and saved data sets: the split to evaluate on."""
+    """The split to evaluate on, of a Hugging Face data set."""
     hf_access_token: str
-    """For gated tokenizers and data sets; else HF_TOKEN. It is never logged or saved."""
+    """Your Hugging Face token, for gated models and data sets. Empty means the variable HF_TOKEN.
+    It is never logged or saved."""
     train_data_columns: Columns
     """The column that holds the data. `sft` and `dpo` may take two or three."""
     eval_data_columns: Columns
     """As train_data_columns, for evaluation."""
     tokenize_train_data: bool
-    """False requires the column to hold token ids. Ids are used as they are either way."""
+    """With False, the column must hold token ids. With True it may hold text or token ids."""
     tokenize_eval_data: bool
     """As tokenize_train_data, for evaluation."""
     train_tokenizer: bool
     """Train a BPE tokenizer of vocab_size tokens on the training text, for a new model."""
     max_documents: Count
-    """Take only the first so many documents of each source; 0 for all."""
+    """Read only this many documents from the start of each source of data; 0 for all."""
     data_cache_dir: str
     """Where tokenised data is kept, locally or in a bucket. Empty means ~/.cache/maxtext/data."""
     stream_data: bool
-    """Tokenise the training documents while training. Their order is then another: see data.md."""
+    """Tokenise the training documents while training, instead of beforehand. This changes their
+    order: see docs/data.md."""
     stream_window: Annotated[int, Field(gt=0, le=512)]
-    """Files that are streamed at once. About 1 MB of text from each is shuffled together."""
+    """For stream_data: how many files are read at once. About 1 MB of text from each is shuffled
+    together."""
     stream_changed_files: bool
-    """Resume at the same place in streamed files that were mended or copied, and not refuse."""
+    """For stream_data: resume at the same position even if the files have been repaired or copied.
+    Otherwise that is an error."""
     stream_cache_gb: Amount
-    """The most that is kept of the streamed tokens, for other hosts and for later epochs."""
+    """For stream_data: the limit in GB of the cache of tokens, which other hosts and later epochs
+    reuse."""
     num_epoch: Size
-    """Passes over the data. The run ends early if they run out."""
+    """The number of passes over the data. If they end before `steps`, so does the run."""
     enable_data_shuffling: bool
     """Shuffle the whole data set, anew in each epoch."""
     data_shuffle_seed: Count
     """Seeds the shuffle, the split of eval_fraction, and synthetic data."""
     packing: bool
-    """Fill rows with several documents, which do not see each other."""
+    """Pack several documents or examples into each row. They do not attend to each other."""
     use_truncation: bool
-    """Cut what is longer than a row. False splits a document, and skips an example of `sft`."""
+    """Truncate what is longer than max_target_length. With False, a long document is split over
+    several rows, and a long example of `sft` is skipped."""
     reuse_example_batch: bool
     """Train on the first batch at every step, to time the step without the data."""
     restart_data: bool
-    """If the data has changed since the checkpoint, start it afresh and not refuse."""
+    """If the data has changed since the checkpoint, resume from its first row. Otherwise that is an
+    error."""
     grain_worker_count: Annotated[int, Field(ge=-1, le=256)]
-    """Threads that make batches, for every dataset_type. Batches do not depend on it."""
+    """The number of threads that prepare batches, for any dataset_type. It does not change them."""
     grain_num_threads: Annotated[int, Field(ge=1, le=1024)]
-    """Requests that each of those threads keeps open to a cache in a bucket."""
+    """The number of concurrent reads by each of those threads, if the token cache is in a
+    bucket."""
 
 
 class Tokenizing(Keys):
     """Tokenizer (recorded in our checkpoints)"""
 
     tokenizer_type: Literal["bytes", "sentencepiece", "tiktoken", "huggingface"]
-    """bytes needs no file, and has 256 tokens."""
+    """The kind of tokenizer. bytes is built in: it has 256 tokens, and needs no file."""
     tokenizer_path: str
-    """The tokenizer's file or folder, or a hub name. Empty: the model's own, from the hub."""
+    """The tokenizer's file or folder, or its name on the Hugging Face hub. Empty means the model's
+    own."""
     add_bos: bool
     """Start each text with the tokenizer's beginning token, if it has one."""
     add_eos: bool
@@ -420,22 +472,26 @@ class Tokenizing(Keys):
     chat_template: str
     """A Jinja template for conversations, in place of the tokenizer's own."""
     chat_template_path: str
-    """A file with such a template: Jinja, or JSON with a "chat_template"."""
+    """A file with a chat template: Jinja, or JSON with a "chat_template"."""
     parallel_threads: bool
-    """Add the tags of <Parallel> traces. `sft` reads those as trees, and generating forks."""
+    """For parallel reasoning: add <Parallel> and its related tags to the tokenizer. `sft` then
+    trains on such traces as trees, and generation forks at the tags. See docs/threads.md."""
 
 
 class FineTuning(Keys):
     """For `maxtext sft`"""
 
     use_sft: bool
-    """The job is fine-tuning. `sft` sets it; `plan`, `prepare` and `inspect` follow it."""
+    """Read the data as examples for fine-tuning. `sft` sets it, and `plan`, `prepare` and `inspect`
+    obey it."""
     sft_train_on_completion_only: bool
     """Train only on the assistant's turns."""
     automatic_sizes: list[Literal["max_target_length", "per_device_batch_size"]]
-    """Choose these from the examples. With train_files and no dataset_type: those not given."""
+    """Which of max_target_length and per_device_batch_size to choose from the examples' lengths. If
+    you set train_files and no dataset_type, the default is each one that you do not set."""
     train_on_joined_threads: bool
-    """Also train on threads where they see their siblings, as ThreadWeaver does."""
+    """With parallel_threads: also train on each thread in the joined text, where it sees the
+    earlier threads, as ThreadWeaver does."""
 
 
 class Distilling(Keys):
@@ -444,31 +500,33 @@ class Distilling(Keys):
     student_overrides: dict[str, Any]
     """Keys for the student alone, as in student_overrides.base_emb_dim=256."""
     teacher_overrides: dict[str, Any]
-    """Keys for the teacher alone, above all teacher_overrides.load_parameters_path."""
+    """Keys for the teacher alone. teacher_overrides.load_parameters_path names its weights."""
     distill_alpha: Fraction
-    """The share of the loss that is the KL from the teacher; the rest is cross entropy."""
+    """The weight of the KL divergence from the teacher. The cross entropy gets 1 minus this."""
     distill_alpha_end: Fraction | None
-    """The value of distill_alpha once the last step is made, if it has a schedule."""
+    """The value of distill_alpha at the end of the run, if it has a schedule."""
     distill_alpha_schedule: Ramp
     """How distill_alpha moves to distill_alpha_end."""
     distill_temperature: Positive
-    """Divides both models' logits in the KL, which is then multiplied by its square."""
+    """The softmax temperature of both models in the KL term, which is multiplied by its square."""
     distill_temperature_end: Positive | None
-    """The value of distill_temperature once the last step is made, if it has a schedule."""
+    """The value of distill_temperature at the end of the run, if it has a schedule."""
     distill_temperature_schedule: Ramp
     """How distill_temperature moves to distill_temperature_end."""
     distill_beta: Amount
     """The weight of the feature loss, which compares the two models' attention outputs."""
     distill_beta_end: Amount | None
-    """The value of distill_beta once the last step is made, if it has a schedule."""
+    """The value of distill_beta at the end of the run, if it has a schedule."""
     distill_beta_schedule: Ramp
     """How distill_beta moves to distill_beta_end."""
     distill_layer_indices: list[Count] | None
     """The layers that the feature loss compares; empty for all."""
     distill_feature_loss_type: Literal["cosine", "l2"]
-    """1 - the cosine similarity, or the mean square of the difference."""
+    """The feature loss: cosine is 1 minus the cosine similarity, and l2 is the mean squared
+    error."""
     offline_data_dir: str
-    """What `teacher-logits` writes. `distill` then reads it, in place of data and teacher."""
+    """The folder of stored logits. `teacher-logits` writes it, and `distill` then reads it instead
+    of the training data and the teacher."""
     top_k: Size
     """For `teacher-logits`: how many logits of each token to keep."""
 
@@ -477,7 +535,7 @@ class Evaluation(Keys):
     """Evaluation"""
 
     eval_interval: Annotated[int, Field(ge=-1)]
-    """Evaluate after every so many steps; -1 or 0 for never."""
+    """The number of steps between evaluations; -1 or 0 for no periodic evaluation."""
     eval_start_step: Count
     """The first step to evaluate after."""
     eval_steps: SizeOrAuto
@@ -487,13 +545,14 @@ class Evaluation(Keys):
     target_eval_loss: Amount
     """End the run once an evaluation's loss is at or below this; 0 for never."""
     eval_at_ends: bool | None
-    """Evaluate before and after the run. null: in `sft`, `dpo`, `rl`, or with eval_fraction."""
+    """Evaluate before the first step and after the last. null means True for `sft`, `dpo` and `rl`,
+    or with eval_fraction."""
     early_stopping_patience: Count
-    """End the run once so many evaluations in a row have not improved the loss; 0 for never."""
+    """End the run after this many evaluations in a row without a better loss; 0 for never."""
     early_stopping_min_delta: Amount
     """For early stopping: an improvement must be larger than this."""
     keep_best_checkpoint: bool
-    """Keep the weights with the lowest evaluated loss, as `best` in the run's folder."""
+    """Keep the weights with the lowest evaluation loss, as `best` in the run's folder."""
 
 
 class Checkpoints(Keys):
@@ -502,25 +561,27 @@ class Checkpoints(Keys):
     enable_checkpointing: bool
     """Save checkpoints, and resume from the run's newest."""
     checkpoint_period: Size
-    """Save after each step that is a multiple of this."""
+    """Save a checkpoint after each step whose number is a multiple of this."""
     checkpoint_period_seconds: Amount
-    """Also save each time so many seconds have passed; 0 for never."""
+    """Also save each time that this many seconds have passed; 0 for never."""
     enable_autocheckpoint: bool
-    """Never needed: SIGTERM, SIGHUP and Ctrl-C always save the step in hand."""
+    """Has no effect: a checkpoint is always saved on SIGTERM, SIGHUP and Ctrl-C."""
     save_checkpoint_on_start: bool
     """Save after step 0 too."""
     save_checkpoint_on_completion: bool
     """Save after the last step."""
     async_checkpointing: bool
-    """Write checkpoints in the background. A CPU waits for large local ones, to spare memory."""
+    """Write checkpoints in the background. To save memory, a run on a CPU still waits for a large
+    local checkpoint."""
     max_num_checkpoints_to_keep: Size | None
-    """Delete all but the newest so many; empty keeps all."""
+    """Keep only this many of the newest checkpoints; null keeps all."""
     checkpoint_storage_use_ocdbt: bool
-    """Write a few large files, and not a folder for each array."""
+    """Write a checkpoint as a few large files (OCDBT), instead of a folder for each array."""
     checkpoint_storage_use_zarr3: bool
     """Write arrays as Zarr 3, and not Zarr 2."""
     load_parameters_path: str
-    """Weights: a run or its `best`; a .../items folder; a Hugging Face folder; or a hub name."""
+    """The weights to load: a name on the Hugging Face hub, a Hugging Face folder, a run's folder
+    (for its newest checkpoint), RUN/best, or a checkpoint's .../items folder."""
     load_full_state_path: str
     """A checkpoint to start from, with its weights, optimizer state and step."""
 
@@ -529,23 +590,25 @@ class Devices(Keys):
     """Devices"""
 
     hardware: Literal["", "cpu", "gpu", "gpu_multiprocess", "tpu"]
-    """Require this kind of device. Empty takes the best there is."""
+    """Fail unless the devices are of this kind. Empty takes the best that is present."""
     ici_data_parallelism: Shards
-    """Within a slice: copies of the model. One of the ici keys may be -1, for the rest."""
+    """Data-parallel replicas of the model within a slice, which is a TPU slice or a GPU host. One
+    of the ici keys may be -1, to take all the remaining devices."""
     ici_fsdp_parallelism: Shards
-    """Within a slice: shards of the rows and of the weights."""
+    """FSDP shards within a slice. They split both the batch and the weights."""
     ici_fsdp_transpose_parallelism: Shards
-    """Within a slice: as fsdp, but it splits the MLP's weights along their hidden axis."""
+    """Like ici_fsdp_parallelism, but it splits the MLP's weights along their hidden axis."""
     ici_context_parallelism: Shards
-    """Within a slice: shards of each row's tokens, and of the weights."""
+    """Context-parallel shards within a slice. They split each sequence, and the weights."""
     ici_tensor_parallelism: Shards
-    """Within a slice: shards of the heads, the MLP and the vocabulary."""
+    """Tensor-parallel shards within a slice. They split the heads, the MLP and the vocabulary."""
     ici_expert_parallelism: Shards
-    """Within a slice: shards of a mixture's experts. For all other weights it acts as fsdp."""
+    """Expert-parallel shards within a slice. They split the experts, and act as FSDP shards for all
+    other weights."""
     ici_pipeline_parallelism: Shards
-    """Within a slice: stages of a pipeline, each of which runs its own layers."""
+    """Pipeline stages within a slice. Each runs its own part of the layers."""
     ici_diloco_parallelism: Shards
-    """Within a slice: replicas that train apart. It needs enable_diloco."""
+    """DiLoCo replicas within a slice. It needs enable_diloco."""
     dcn_data_parallelism: Shards
     """As ici_data_parallelism, across slices."""
     dcn_fsdp_parallelism: Shards
@@ -563,9 +626,10 @@ class Devices(Keys):
     dcn_diloco_parallelism: Shards
     """As ici_diloco_parallelism, across slices."""
     num_slices: Shards
-    """The number of slices. -1 asks the devices: on GPUs, each host is one."""
+    """The number of slices. -1 detects it. On GPUs, each host counts as one slice."""
     sharding_tolerance: Amount
-    """Refuse a model if a device holds this much more than its even share of the parameters."""
+    """Refuse a model if a device would hold more than its even share of the parameters, by more
+    than this fraction."""
     shardy: bool
     """Partition with Shardy. False selects GSPMD where JAX still has it."""
     skip_jax_distributed_system: bool
@@ -573,11 +637,14 @@ class Devices(Keys):
     jax_distributed_initialization_timeout: Size
     """Seconds to wait for the other processes."""
     stall_timeout_seconds: Annotated[int, Field(ge=-1)]
-    """End the job if a step or a save takes longer. 0: never. -1: 1800, but never when alone."""
+    """End the job if a step or a save takes longer than this; 0 for never. -1 means 1800 with
+    several processes, and never with one."""
     compile_topology: str
-    """For `maxtext plan`: hardware such as v6e-256, v5p-128 or h100-8. Empty means this machine."""
+    """For `maxtext plan`: the hardware to compile for, such as v6e-256, v5p-128 or h100-8. Empty
+    means this machine."""
     compile_topology_num_slices: Shards
-    """The number of such slices, joined over the data centre's network. -1 means one."""
+    """The number of slices of compile_topology, joined by the data centre's network. -1 means
+    one."""
 
 
 class Reporting(Keys):
@@ -586,9 +653,9 @@ class Reporting(Keys):
     metrics_file: str
     """Append each step's metrics to this file too, as JSON Lines."""
     gcs_metrics: bool
-    """Write the metrics to the run's metrics folder too, a file for every log_period steps."""
+    """Also write the metrics to `metrics` in the run's folder, one file per log_period steps."""
     save_config_to_gcs: bool
-    """Write every key's value, but for the secret one, to config.yml in the run's folder."""
+    """Write all keys except hf_access_token to config.yml in the run's folder."""
     enable_tensorboard: bool
     """Write TensorBoard events into the run's folder."""
     enable_wandb: bool
@@ -598,13 +665,14 @@ class Reporting(Keys):
     wandb_run_name: str
     """The run's name on Weights & Biases. Empty takes run_name."""
     enable_goodput_recording: bool
-    """End the run by logging and tracking its goodput: the share of its time spent in steps."""
+    """Report goodput at the end of the run: the fraction of its time that was spent in steps."""
     monitor_goodput: bool
     """Also report goodput while the run goes on."""
     goodput_upload_interval_seconds: Amount
     """Seconds between the reports of monitor_goodput."""
     log_period: Size
-    """Steps between uploads of metrics to a bucket, and between lines under a progress bar."""
+    """Steps between uploads of metrics to a bucket, and between log lines while a progress bar is
+    shown."""
     log_config: bool
     """Log the keys that differ from their defaults."""
     debug_sharding: bool
@@ -612,33 +680,35 @@ class Reporting(Keys):
     profiler: Literal["", "xplane", "nsys"]
     """xplane writes a trace for XProf. nsys marks the steps for `nsys profile`, on a GPU."""
     skip_first_n_steps_for_profiler: Count
-    """Steps before the trace."""
+    """The number of steps to run before profiling starts."""
     profiler_steps: Count
-    """Steps in the trace."""
+    """The number of steps to profile."""
 
 
 class Scoring(Keys):
     """Files for `maxtext score`, `generate` and `eval`"""
 
     input_file: str
-    """JSON Lines of "tokens"; or of "text", to score; or "prompt" or "messages", to generate."""
+    """A JSON Lines file. For `score`, each row has "text" or "tokens". For `generate`, each has
+    "prompt", "messages" or "tokens"."""
     output_file: str
-    """Gets a line of JSON for each row of input_file, or for each of its answers, in order."""
+    """The file for the results. `score` writes a line of JSON for each row of input_file, and
+    `generate` one for each answer, in order."""
     overwrite_output: bool
-    """Replace an output_file that holds something else."""
+    """Replace output_file if it already holds something else."""
 
 
 class Tasks(Keys):
     """For `maxtext eval`, with lm-evaluation-harness"""
 
     tasks: list[str]
-    """Its tasks and groups by name, or the paths of their YAML files. Needs the `eval` extra."""
+    """The names of tasks or groups, or the paths of their YAML files. Needs the `eval` extra."""
     task_include_path: str
     """A folder with tasks of your own."""
     num_fewshot: Count | None
-    """Examples before each question. null takes the task's own number."""
+    """The number of few-shot examples before each question. null takes the task's own number."""
     task_limit: Count
-    """Take only the first so many questions of each task; 0 for all."""
+    """Evaluate only this many questions from the start of each task; 0 for all."""
 
 
 class Generating(Keys):
@@ -647,37 +717,43 @@ class Generating(Keys):
     prompt: str
     """The text to continue."""
     use_chat_template: bool
-    """Give the prompt as a user's turn, and generate the assistant's."""
+    """Format the prompt as a user's message with the chat template, and generate the reply."""
     system_prompt: str
     """A system message for conversations that have none."""
     max_new_tokens: Size
-    """Stop after so many, if no end token has come."""
+    """The greatest number of tokens to generate for one answer."""
     decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"]
-    """All but greedy draw, seeded by init_weights_seed. composite is topk, then nucleus."""
+    """How each token is chosen. weighted samples from all tokens, and composite applies topk and
+    then nucleus. The seed is init_weights_seed."""
     decode_sampling_temperature: Amount
-    """Divides the logits before a draw."""
+    """The sampling temperature, which divides the logits."""
     decode_sampling_top_k: Annotated[int, Field(ge=-1)]
-    """For topk: draw among so many of the likeliest tokens."""
+    """For topk and composite: sample from this many of the likeliest tokens."""
     decode_sampling_nucleus_p: float
-    """For nucleus: draw among the likeliest tokens that make up this probability."""
+    """For nucleus and composite: sample from the likeliest tokens that add up to this probability
+    (top-p)."""
     stop_strings: list[Annotated[str, Field(min_length=1, max_length=1000)]] | None
-    """End an answer before the first of these texts."""
+    """End an answer at the first of these strings, which is left out of it."""
     stop_tokens: list[Count] | None
     """The ids that end an answer. null: the model's and the chat template's end tokens."""
     num_return_sequences: Annotated[int, Field(gt=0, le=2**16)]
-    """Answers to each prompt, which share its prefill and its cache."""
+    """The number of answers to each prompt. The prompt is computed only once."""
     max_num_seqs: Annotated[int, Field(gt=0, le=2**16)] | None
-    """The most answers that are decoded at once. null: 32 on a CPU, and else 128."""
+    """The greatest number of answers that are decoded at once. null means 32 on a CPU, and 128 on a
+    GPU or TPU."""
     decode_weight_dtype: Literal["", "int8"]
-    """int8 rounds the dense layers and the head for decoding, with a scale for each output."""
+    """int8 quantises the dense layers and the output layer for generation, with one scale per
+    output channel."""
     fork_threads: bool
-    """With parallel_threads: decode a block's threads side by side. False: one after another."""
+    """With parallel_threads: generate the threads of a <Parallel> block at the same time. False
+    generates them one after another."""
     force_conclusion: bool
-    """With parallel_threads: open a <Conclusion> after the threads, and not just a new line."""
+    """With parallel_threads: insert <Conclusion> after the threads, instead of only a new line."""
     max_prefill_predict_length: int
-    """For `rl`: skip longer prompts. A completion may take the rest of max_target_length."""
+    """For `rl`: the limit of a prompt, in tokens; longer prompts are skipped. The limit of a
+    completion is max_target_length minus this."""
     sample_after_training: bool
-    """End a training run by generating once, with the keys above."""
+    """At the end of a training run, print one answer to `prompt`."""
 
 
 class Exporting(Keys):
@@ -688,16 +764,17 @@ class Exporting(Keys):
     export_format: Literal["huggingface", "peft", "gguf"]
     """A whole model for transformers, an adapter for PEFT, or a file for llama.cpp."""
     export_dtype: Literal["", Dtype, "float16", "f16", "q8_0"]
-    """Empty: the source's, unless that would undo the training. f16 and q8_0 are for gguf."""
+    """The dtype of the exported weights. Empty keeps that of the original model, unless rounding to
+    it would undo the fine-tuning. f16 and q8_0 are for gguf."""
     export_shard_bytes: Annotated[int, Field(gt=0)]
-    """The most in one safetensors file, unless a tensor alone is larger."""
+    """The greatest size of one safetensors file, unless a single tensor is larger."""
 
 
 # The values of `attention` that take the device's best kernel.
 AUTOMATIC_ATTENTION = "autoselected", "flash", "cudnn_flash_te", "cudnn_flash_jax"
 COMPILING_KEYS = "jax_cache_dir", "compile_xla_flags", "compiled_trainstep_file"  # One for a job.
 MODEL_KEYS = [*Architecture.model_fields, *Lora.model_fields]
-RECORDED_KEYS = [*MODEL_KEYS, *Tokenizing.model_fields]  # Weights bring these with them.
+RECORDED_KEYS = [*MODEL_KEYS, *Tokenizing.model_fields]  # Loaded weights supply these.
 
 
 class Config(
