@@ -14,7 +14,7 @@ from maxtext_kernels.operands import Gradients, Masking, Options, Results
 
 
 def _instruction_sets() -> list[str]:
-    """Returns those that this CPU runs, fastest first, up to the one that MAXTEXT_MAX_ISA names."""
+    """Returns the instruction sets that this CPU has, fastest first. MAXTEXT_MAX_ISA caps them."""
     known = _native.instruction_sets()
     most = os.environ.get("MAXTEXT_MAX_ISA", known[0])
     if most not in known:
@@ -67,7 +67,7 @@ def _backward(
     results: Results,
     cotangents: Results,
 ) -> Gradients:
-    """The C++ computes `tiled.softmax_mean` itself, as it loads each tile of queries."""
+    """Runs the C++ backward pass, which computes `tiled.softmax_mean` itself for each tile."""
     saved = results.out, results.logsumexp, cotangents.out, cotangents.logsumexp
     # XLA gives a custom call no scratch memory on a CPU, so the float32 sum of d_q is a result.
     scratch = q[:0] if q.dtype == jnp.float32 else q.astype(jnp.float32)
@@ -77,7 +77,7 @@ def _backward(
 
 
 def _arrays(masking: Masking) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns the ends, the offset and the depths. With no window, the last are not read."""
+    """Returns the mask's ends, offset and depths. Without a window, the depths are a dummy."""
     return masking.ends, masking.offset, masking.ends if masking.depths is None else masking.depths
 
 
@@ -88,9 +88,10 @@ def _handler(
     masking: Masking,
     options: Options,
 ) -> Callable[..., Sequence[jax.Array]]:
-    """Returns a handler of ffi_attention.cc, which takes the arrays in its order.
+    """Returns a function that calls a handler of ffi_attention.cc, with arrays in the same order.
 
-    Each result has the shape and dtype of its template, and under shard_map varies as that does.
+    Each result has the shape and dtype of its template. Under shard_map, it also varies over the
+    same mesh axes.
     """
     types = [jax.ShapeDtypeStruct.like(x) for x in templates]
     call = jax.ffi.ffi_call(f"maxtext_attention_{name}", types, vmap_method="broadcast_all")

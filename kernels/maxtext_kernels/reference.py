@@ -1,4 +1,7 @@
-"""The reference backend: dense attention. It defines the right answer, and takes T x S memory."""
+"""The reference backend: dense attention, which the other backends are tested against.
+
+It holds the scores of all T queries and S keys in memory at once.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -19,9 +19,10 @@ from maxtext_kernels.limits import Problem
 from maxtext_kernels.operands import Masking, Options
 from maxtext_kernels.target import Target, current_target
 
-# Each is a module beside this one.
+# Each backend is a module of that name in this package.
 BACKENDS = ("cpu", "gpu", "triton", "tpu", "cudnn", "xla", "reference")
-# cuDNN's backward pass does five matmuls a tile, where ours, which is deterministic, does seven.
+# cuDNN comes first, as its backward pass does five matmuls a tile. Ours, to be deterministic, does
+# seven.
 PREFERRED = {"cpu": ["cpu"], "gpu": ["cudnn", "gpu", "triton"], "tpu": ["tpu"]}
 _TRIAL_LENGTH = 1100
 _TRIAL_CAP = 1.5  # Low enough to matter: the scores have a spread of 1.
@@ -42,7 +43,7 @@ def load(backend: str) -> Backend:
 
 @functools.cache
 def choose(problem: Problem, target: Target) -> str:
-    """Returns the name of the first preferred backend that takes the problem and passes its trial.
+    """Returns the first preferred backend that supports the problem and passes `trial`.
 
     Falls back to "xla", with a warning that says why.
     """
@@ -68,9 +69,9 @@ def choose(problem: Problem, target: Target) -> str:
 
 
 def _is_expected_to_run(backend: str, target: Target) -> bool:
-    """Returns whether passing over the backend deserves a warning.
+    """Returns whether to warn if this backend does not support the problem.
 
-    Most rows are not for cuDNN, and most GPUs are not for the Hopper kernel.
+    That is normal for cuDNN, which takes no mask, and for the Hopper kernel on any other GPU.
     """
     return backend != "cudnn" and (backend != "gpu" or target.capability == limits.HOPPER)
 
@@ -84,13 +85,13 @@ def trial(
     has_cap: bool = False,
     has_depths: bool = False,
 ) -> str:
-    """Compares the backend with the reference on a small input, forward and backward.
+    """Tests the backend against the reference on a small input, forward and backward.
 
-    The other arguments are fields of `Problem`: those that make a kernel of its own. See
+    The other arguments are the fields of `Problem` for which a different kernel is compiled. See
     `trials.verdict` for the result.
     """
     length = _TRIAL_LENGTH
-    if backend == "tpu":  # Nearly three of the chip's largest tiles, which ask for the most VMEM.
+    if backend == "tpu":  # Use nearly three of the chip's largest tiles, which need the most VMEM.
         length = 3 * limits.tpu_max_tile(current_target()) - 60
     is_causal = backend == "cudnn"
     problem = Problem(

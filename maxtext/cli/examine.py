@@ -1,4 +1,7 @@
-"""Decides whether a command line is taken. A run and `maxtext check` both ask here."""
+"""Turns a command line into a `Config`, and finds every reason to refuse it.
+
+A real run and `maxtext check` both call `examine`, so they apply the same rules.
+"""
 
 import dataclasses
 import os
@@ -18,15 +21,16 @@ _WEIGHTS = "load_parameters_path", "load_full_state_path", "lora.lora_restore_pa
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """What the keys of a command line say, before any data or device is opened.
+    """The result of checking a command line, before any data or device is opened.
 
     Attributes:
-      config: without the keys that were refused.
-      job: the one that the command runs, or is about.
-      obstacles: every reason to refuse the command.
-      doubts: the further reasons that hold unless weights or code that were not read say otherwise.
-      unused: the keys that were given and cannot act, each with the reason.
-      given: the names of the keys that were given, even with their default values.
+      config: The config. A key whose value was refused has its default.
+      job: The training job that the command runs or works on.
+      obstacles: A message for each reason to refuse the command.
+      doubts: More such messages, which may be wrong because the weights or the custom_job file were
+        not read. Only `maxtext check` has any.
+      unused: The keys that were given and have no effect, each with the reason.
+      given: The names of the keys that the user set, even if to their default values.
     """
 
     config: Config
@@ -37,7 +41,7 @@ class Verdict:
     given: frozenset[str]
 
     def unused_lines(self) -> list[str]:
-        """Returns a line for each reason, with its keys."""
+        """Returns the log lines that name the unused keys, one line for each reason."""
         return [
             f"Unused, as {reason}: {', '.join(k for k, x in self.unused.items() if x == reason)}"
             for reason in dict.fromkeys(self.unused.values())
@@ -45,9 +49,9 @@ class Verdict:
 
 
 def examine(command: Command, arguments: Sequence[str], reads_stored: bool = True) -> Verdict:
-    """Returns the verdict on an optional job, an optional file, and `key=value`s.
+    """Checks a command's arguments: an optional job name, an optional file, and `key=value`s.
 
-    Without `reads_stored`, no file is read but the config.
+    With `reads_stored=False` it reads only the config file, and no weights or checkpoints.
     """
     trainers = commands.trainers()
     named = command if isinstance(command, Trainer) else trainers.get(command.job)
@@ -66,7 +70,7 @@ def examine(command: Command, arguments: Sequence[str], reads_stored: bool = Tru
     broken = rules.obstacles(config, command.stage, (named or job).name)
     broken = [message for message in broken if not _follows_from_a_refusal(message, screened)]
     doubts = [] if reads_stored else [x for x in broken if _depends_on_weights(x, screened)]
-    if config.custom_job and not reads_stored:  # Its file, which was not run, may add a family.
+    if config.custom_job and not reads_stored:  # Its file was not run, and may add a family.
         doubts += [x for x in loaded.obstacles if "decoder_block=" in x and "custom_job" in x]
     obstacles = [
         *(message for message in loaded.obstacles if message not in doubts),
@@ -83,7 +87,11 @@ def _keys_in(message: str) -> set[str]:
 
 
 def _follows_from_a_refusal(message: str, screened: screening.Screened) -> bool:
-    """Returns whether a message may be about a default that stands in for what was refused."""
+    """Returns whether a rule's message may be only a side effect of an earlier error.
+
+    A refused key falls back to its default, which may then break a rule that the user did not
+    break.
+    """
     lost = {key.removeprefix("student_overrides.") for key in screened.rejected}
     if any(key.endswith("model_name") for key in lost):
         lost |= Architecture.model_fields.keys()
@@ -91,7 +99,7 @@ def _follows_from_a_refusal(message: str, screened: screening.Screened) -> bool:
 
 
 def _depends_on_weights(message: str, screened: screening.Screened) -> bool:
-    """Returns whether a message names a key that the model's or the teacher's weights may bring."""
+    """Returns whether a message names a key that the student's or the teacher's weights may set."""
     students, teachers = screened.maps.values()
     unknown = _keys_left_to_weights(screened.given | students)
     if "teacher_overrides" in message:
@@ -100,6 +108,7 @@ def _depends_on_weights(message: str, screened: screening.Screened) -> bool:
 
 
 def _keys_left_to_weights(given: Settings) -> set[str]:
+    """Returns the architecture keys that the named weights will set, as the user has not."""
     names_weights = any(key in given and not is_null(given[key].value) for key in _WEIGHTS)
     if not names_weights or model_file(given):
         return set()
@@ -123,6 +132,7 @@ def _keys_of_others(command: Command, job: Trainer | None, loaded: loader.Loaded
 
 
 def _unused(command: Command, job: Trainer, loaded: loader.Loaded) -> dict[str, str]:
+    """Returns the keys that were set and have no effect in this command, each with the reason."""
     config = loaded.config
     reasons = {key: maxtext_keys.why_unused(key) or "" for key in loaded.unused}
     idle = rules.idle_keys(config)
@@ -130,7 +140,7 @@ def _unused(command: Command, job: Trainer, loaded: loader.Loaded) -> dict[str, 
     if not (generates or config.sample_after_training):
         reason = f"`maxtext {command.name}` does not generate"
         reason = maxtext_keys.FOR_INFERENCE if isinstance(command, Trainer) else reason
-        is_maxtexts = {"max_prefill_predict_length"}  # Its reason is the same in every command.
+        is_maxtexts = {"max_prefill_predict_length"}  # The rules already give its reason.
         idle |= dict.fromkeys(
             (x for x in schema.Generating.model_fields if x not in is_maxtexts), reason
         )

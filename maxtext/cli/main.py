@@ -1,4 +1,4 @@
-"""Finds the subcommand and runs it."""
+"""The entry point of the `maxtext` command: finds the subcommand in `commands.py`, and runs it."""
 
 import os
 import pkgutil
@@ -18,15 +18,15 @@ from maxtext.io import streams
 
 
 def run(*command: str) -> NoReturn:
-    """Runs the process's own arguments, after `command` if one is given, and exits."""
+    """Runs the command line in `sys.argv`, and exits. `command` is put before those arguments."""
     require_own_package()
-    # `bazel run` starts in its own tree, and users mean the folder that they typed in.
+    # `bazel run` starts in its own tree, but relative paths mean the user's working folder.
     os.chdir(os.environ.pop("BUILD_WORKING_DIRECTORY", "."))
     streams.protect()
     process.hide_echoes_of_failures()
     status = main([*command, *sys.argv[1:]])
     if status:
-        # The message stays the last line, whatever a library's threads say as they are torn down.
+        # Keep the error as the last line: libraries' threads may print while they shut down.
         streams.discard(sys.stderr.fileno())
     sys.exit(status)
 

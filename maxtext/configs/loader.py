@@ -1,8 +1,15 @@
-"""From a command line to a `Config`.
+"""Builds a `Config` from a command line.
 
-Weakest first: base.yml, the job's packaged file, what a checkpoint of ours records, the model file,
-a Hugging Face model's own settings, the tokenizer of the run that is resumed, the user's file
-after its `base_config` chain, then arguments and M_<KEY> variables.
+A key's value comes from the last of these that sets it:
+
+1. base.yml.
+2. The job's packaged file, such as post_train/sft.yml. The code calls it `beneath`.
+3. The keys that a checkpoint of ours records, if one is loaded.
+4. The file of model_name.
+5. The settings of a Hugging Face model, if one is loaded.
+6. The tokenizer keys of the run that is resumed.
+7. The user's file, which overrides its `base_config` chain.
+8. The arguments and the M_<KEY> variables.
 """
 
 import dataclasses
@@ -27,12 +34,12 @@ from maxtext.keys import Keys
 
 @dataclasses.dataclass(frozen=True)
 class Loaded:
-    """A config, and what it no longer shows of the command line."""
+    """A config, with the facts about the command line that the config itself does not show."""
 
     config: Config
     unused: list[str]  # Keys that were given, and that cannot change results here.
-    maps: list[str]  # Those of student_overrides and teacher_overrides that were given.
-    obstacles: list[str]  # Why the config is not all that was asked for.
+    maps: list[str]  # Which of student_overrides and teacher_overrides were given.
+    obstacles: list[str]  # An error message for each setting that was refused.
 
     def given(self, group: type[Keys]) -> list[str]:
         """Returns the keys of a group that were given a value other than their default."""
@@ -46,12 +53,16 @@ def load(
     beneath: str = "",
     resumes: bool = False,
 ) -> Loaded:
-    """Returns the config for an optional file and `key=value`s. `beneath` is the job's own file.
+    """Returns the config for an optional file and `key=value`s.
 
-    With `resumes`, the command trains, and the run's folder is searched for a checkpoint.
+    Args:
+      arguments: The command's arguments.
+      environment: Where the M_<KEY> variables are looked up.
+      beneath: The job's packaged file, whose keys override those of base.yml.
+      resumes: Whether the command trains, so that the run's own checkpoint may supply keys.
 
     Raises:
-      UserError: for a key that is unknown, unsupported or wrong. It says where that was given.
+      UserError: if a key is unknown, unsupported or invalid. The message says where it was set.
     """
     screened = screen(arguments, environment, beneath)
     refuse(screened.obstacles)
@@ -67,17 +78,17 @@ def resolve(
     resumes: bool,
     reads_stored: bool = True,
 ) -> Loaded:
-    """Returns the config of the keys that can be taken, as `load` does.
+    """Merges the user's valid keys with those of all other sources. `load` explains the arguments.
 
-    Without `reads_stored`, it opens no weights, checkpoint or stored logits, and so lacks the keys
-    that those would bring.
+    With `reads_stored=False` it opens no weights, checkpoints or stored logits, so the config lacks
+    the keys that they would supply.
     """
     given, (students, teachers) = screened.given, screened.maps.values()
     below, own = _packaged_keys(beneath), given | students
     if beneath != teacher.BASE_FILE and "load_parameters_path" in given:  # As when exporting.
         own["load_parameters_path"] = given["load_parameters_path"]
     is_nameless = resumes and is_null((below | own)["run_name"].value)
-    jobset = environment.get("JOBSET_NAME")  # A restart has the same one.
+    jobset = environment.get("JOBSET_NAME")  # It stays the same when Kubernetes restarts a job.
     if is_nameless and jobset:
         own["run_name"] = Setting(jobset, "JOBSET_NAME")
     own |= short_form.implied_keys(validate(below | own), own, beneath, is_nameless and not jobset)
@@ -88,10 +99,8 @@ def resolve(
         brought = model_file(own)
     else:
         brought = resumed_keys(validate(below | own), own) if resumes else model_keys(own)
-    config, obstacles = (
-        with_default_data(validate(below | overlaid(brought, own))),
-        screened.obstacles,
-    )
+    config = with_default_data(validate(below | overlaid(brought, own)))
+    obstacles = screened.obstacles
     if theirs:
         obstacles = [*obstacles, *teacher.conflicts(config, theirs, teachers)]
         config = teacher.with_overrides(config, theirs)
@@ -100,7 +109,7 @@ def resolve(
 
 
 def typed_keys(arguments: Sequence[str]) -> dict[str, Any]:
-    """Returns the values of some `key=value`s alone, or raises UserError as `load` does."""
+    """Returns the typed values of only the given `key=value`s. Raises UserError as `load` does."""
     screened = screen(arguments, {})
     refuse(screened.obstacles)
     config = validate(_packaged_keys("") | screened.given)
@@ -118,7 +127,7 @@ def _packaged_keys(beneath: str) -> Settings:
 
 
 def changed_keys(config: Config, among: Sequence[str] = ()) -> list[str]:
-    """Returns `key=value` for each key that differs from its default, but never the secret one."""
+    """Returns `key=value` for each key that differs from its default, except hf_access_token."""
     ours, base = config.public(), defaults().public()
     keys = [key for key in among or ours if key in ours and ours[key] != base[key]]
     return [f"{key}={ours[key]}" for key in keys]

@@ -1,4 +1,8 @@
-"""The one batch type. A row holds trees of tokens in depth-first order; a document is a chain."""
+"""`Batch`, the input of every model and objective.
+
+A row holds trees of tokens in depth-first order. A plain document is a tree without branches, which
+the code calls a chain. A slot is one position in a row.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +14,7 @@ import numpy as np
 
 from maxtext.errors import UserError
 
-# Names in `Batch.extras`, for rows of up to S sequences that each have up to C counted tokens.
+# Names in `Batch.extras`. A row has up to S sequences, each with up to C tokens in the loss.
 SLOTS = "slots"  # int32 [rows, S, C]: where each of those tokens lies in its row.
 LENGTHS = "lengths"  # int32 [rows, S]: how many a sequence has.
 
@@ -101,10 +105,10 @@ def padding(rows: int, length: int) -> Batch:
 def pack_chains(
     rows: Sequence[Sequence[np.ndarray]], length: int, is_causal: bool = False
 ) -> Batch:
-    """Returns a batch with each row's chains of tokens laid end to end.
+    """Returns a batch in which each row holds its sequences of tokens, one after another.
 
-    A chain of n + 1 tokens fills n slots, so no target lies in another chain. `is_causal` is for
-    a data set that never puts two chains in a row.
+    A sequence of n + 1 tokens fills n slots: its last token is only a target. So no token predicts
+    the start of the next sequence. Set `is_causal` only if no row ever has two sequences.
     """
     batch, count = padding(len(rows), length), np.arange(length, dtype=np.int32)
     for row, chains in enumerate(rows):

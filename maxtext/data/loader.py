@@ -1,4 +1,8 @@
-"""Turns a data set's rows into batches on devices, ahead of the step, on threads."""
+"""Reads a data set's rows on background threads, and puts them on the devices as batches.
+
+A position in the data is the number of rows before it. Each process reads only the rows that its
+own devices hold.
+"""
 
 import collections
 import dataclasses
@@ -22,7 +26,7 @@ def _sharding(mesh: Mesh) -> NamedSharding:
 
 
 def rows_by_process(size: int, mesh: Mesh) -> dict[int, list[int]]:
-    """Returns the row indices of a batch by process. A replicated row goes to its first holder."""
+    """Returns the indices of each process's rows in a batch. A replicated row is listed once."""
     places: Any = _sharding(mesh).devices_indices_map((size,)).items()
     owners: dict[range, int] = {}
     for device, index in sorted(places, key=lambda place: place[0].process_index):
@@ -62,28 +66,31 @@ def to_devices(read: Callable[[range], Batch], size: int, mesh: Mesh) -> Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Loader:
-    """Reads batches of [batch_size, length] from any position of a data set."""
+    """Reads batches of [batch_size, length] from any position of a data set.
+
+    Its subclasses, for streaming, `dpo` and `rl`, override the members that look trivial here.
+    """
 
     rows: Dataset
     batch_size: int  # Rows of one step, over all hosts.
     length: int
     mesh: Mesh
     workers: int = 1  # Batches that are prepared concurrently.
-    requests: int = 1  # Those that each worker keeps open to a bucket. 1 for local data.
+    requests: int = 1  # Concurrent reads from a bucket, per worker. 1 for local data.
 
     @property
     def batch_rows(self) -> int:
-        """The rows of a batch on the devices."""
+        """The rows of a batch on the devices. In `dpo` and `rl` this is not `batch_size`."""
         return self.batch_size
 
     @property
     def depth(self) -> int:
-        """The most tokens on one path of a row."""
+        """The length of the longest sequence that a row can hold, from a root to a leaf."""
         return self.length
 
     @property
     def has_one_shape(self) -> bool:
-        """Whether all batches have rows of `length`. Otherwise that is only the greatest."""
+        """Whether every batch has rows of `length`. Otherwise `length` is only the maximum."""
         return True
 
     def abstract_batch(self) -> Batch:
@@ -96,14 +103,14 @@ class Loader:
         return jax.tree.map(like, self._empty_batch())
 
     def bookmarks(self, position: int) -> list[dict[str, Any]]:
-        """Returns what else a run must store to go on from this row. Most data needs nothing."""
+        """Returns what a checkpoint needs to resume at this row. Only streamed data needs any."""
         return []
 
     def go_to(self, bookmarks: list[dict[str, Any]]) -> None:
-        """Takes what `bookmarks` has returned in an earlier start, before any row is read."""
+        """Restores the result of `bookmarks` in a resumed run. Call it before reading any row."""
 
     def changed_files(self, identity: Mapping[str, Any]) -> str:
-        """Names the files that differ from those of an earlier identity, where it can tell."""
+        """Describes the files that changed since `identity` was recorded, or returns ""."""
         return ""
 
     def batches_left(self, position: int) -> float:
@@ -124,7 +131,7 @@ class Loader:
         own = self._rows_to_read()
 
         def begin(first: int) -> Future[Batch]:
-            # A bucket's rows are asked for now, so its requests do not pause between batches.
+            # Start reading from a bucket at once, so that requests do not pause between batches.
             rows: dict[int, Callable[[], list[Any]]] = {}
             for row in own:
                 read = functools.partial(self._row, first + row)
@@ -133,7 +140,8 @@ class Loader:
 
         later = (begin(position + index * self.batch_size) for index in range(count))
         try:
-            pending = collections.deque(itertools.islice(later, 1))  # The first has no rival.
+            # Start the first batch alone, so that later ones do not slow it down.
+            pending = collections.deque(itertools.islice(later, 1))
             while pending:
                 batch = pending.popleft().result()
                 pending.extend(itertools.islice(later, self.workers + 1 - len(pending)))
@@ -151,11 +159,11 @@ class Loader:
         return self.rows.pack([], self.length)
 
     def _rows_to_read(self) -> Sequence[int]:
-        """Returns those of a step's rows that this process needs."""
+        """Returns the indices within a batch of the rows that this process reads."""
         return list(itertools.chain(*_own_rows(self.batch_size, self.mesh)))
 
     def _make_batch(self, position: int, read: Callable[[int], list[Any]]) -> Batch:
-        """Returns the batch at a position of the data. `read` returns one of those rows."""
+        """Returns the batch at a position of the data. `read(i)` returns the batch's row i."""
 
         def pack(wanted: range) -> Batch:
             return self.rows.pack(list(map(read, wanted)), self.length)

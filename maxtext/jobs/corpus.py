@@ -1,4 +1,8 @@
-"""The data that the data keys name, as a data set: documents, or examples for fine-tuning."""
+"""Turns the files that the config names into a `Dataset`.
+
+`Corpus` finds the files, and tokenises them into a cache unless that exists. Its subclasses make
+rows from the cache: `Documents` for pre-training, and `Examples` for fine-tuning.
+"""
 
 import abc
 import copy
@@ -34,16 +38,17 @@ from maxtext.jobs.setup import Setup
 from maxtext.reporting import console
 from maxtext.runtime import cluster
 
-PREPARE_TIMEOUT_SECONDS = 600  # A job does not hold its accelerators idle for longer than this.
+PREPARE_TIMEOUT_SECONDS = 600  # A run refuses to tokenise for longer, while its devices idle.
 log = logging.getLogger(__name__)
 
 Rows = TypeVar("Rows", TokenStream, PackedExamples, Items)
 
 
 def own_place() -> cluster.Place:
-    """Returns this process's place in its job, which the variables alone may not tell.
+    """Returns this process's index, and the number of processes.
 
-    A command that connects to no other process, such as `maxtext prepare`, has only those.
+    It asks JAX if the processes have connected. Otherwise, as in `maxtext prepare`, it reads the
+    launcher's environment variables.
     """
     if jax.distributed.is_initialized():
         return cluster.Place(jax.process_index(), jax.process_count())
@@ -51,9 +56,9 @@ def own_place() -> cluster.Place:
 
 
 class Corpus(abc.ABC, Generic[Rows]):
-    """One split's files as a `Dataset`. They are tokenised, or their cache read, on first use.
+    """The files of one split, as a `Dataset`. They are tokenised or read from cache on first use.
 
-    With eval_fraction both splits have the training files, and each takes its own side of them.
+    With eval_fraction, both splits read the training files, and each keeps only its own documents.
     """
 
     # The keys that `maxtext prepare` needs to make the same cache.
@@ -70,7 +75,7 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     @abc.abstractmethod
     def recipe(self, source: Source) -> Recipe:
-        """Returns how one source's files become a token cache."""
+        """Returns the settings that turn one source's files into a token cache."""
 
     @abc.abstractmethod
     def open_rows(self, source: Source, opened: caches.Opened, epochs: int) -> Rows:
@@ -81,9 +86,9 @@ class Corpus(abc.ABC, Generic[Rows]):
         """See `Dataset.pack`. It opens nothing."""
 
     def dataset(self, batch_size: int) -> Dataset:
-        """Returns what a job reads, in batches of so many rows."""
+        """Returns the data set that a job reads, and warns of data keys that it will not read."""
         unread = data_keys.unread_keys(self.config, self._files_split)
-        if not data_keys.evaluates(self.config):  # No other corpus will name these.
+        if not data_keys.evaluates(self.config):  # No eval corpus will warn of these.
             unread |= data_keys.unread_keys(self.config, "eval")
         if unread:
             kind = self.config.dataset_type
@@ -93,15 +98,15 @@ class Corpus(abc.ABC, Generic[Rows]):
         return self
 
     def choose_tokenizer(self) -> None:
-        """Opens the tokenizer: the keys', a trained one, or the model's default if it has text.
+        """Opens the tokenizer that the keys name, trains one, or takes the model's default.
 
-        That can change the setup's config, so a job does it before it builds its model.
+        This can change `setup.config`, so a job must call it before it builds its model.
         """
         setup, c = self.setup, self.setup.config
         if c.dataset_type == "synthetic":
             if not c.sample_after_training:
                 setup.forgo_download_of_tokenizer()
-            if c.enable_checkpointing:  # Checkpoints record its type, which opening it settles.
+            if c.enable_checkpointing:  # Opening it sets tokenizer_type, which checkpoints record.
                 _ = setup.tokenizer
         elif c.train_tokenizer and self.split == "train":
             if not self._has_trained_tokenizer:
@@ -124,7 +129,10 @@ class Corpus(abc.ABC, Generic[Rows]):
         return data.find_sources(self.config, self._files_split)
 
     def open(self, timeout_seconds: float) -> list[tuple[Source, Rows]]:
-        """Returns each source with its rows. Raises UserError if tokenising would take longer."""
+        """Tokenises each source if need be, logs its size, and returns it with its rows.
+
+        Raises UserError if tokenising is expected to take longer than `timeout_seconds`.
+        """
         self.choose_tokenizer()
         opened = []
         for source in self._sources:
@@ -158,15 +166,15 @@ class Corpus(abc.ABC, Generic[Rows]):
 
     @property
     def epochs(self) -> int:
-        """The passes over the data that its rows make."""
+        """The number of passes over the data."""
         return self.config.num_epoch if self.split == "train" else 1
 
     def warnings(self, rows: Rows) -> list[str]:
-        """Returns what else the user should know about how the data reaches the model."""
+        """Returns warnings to log about these rows."""
         return []
 
     def loses_data(self, rows: Rows) -> bool:
-        """Returns whether what these rows leave out deserves a warning."""
+        """Returns whether these rows leave out data, so that their summary is a warning."""
         return False
 
     @property
@@ -179,7 +187,7 @@ class Corpus(abc.ABC, Generic[Rows]):
         return self._rows.row(index)
 
     def identity(self) -> dict[str, Any]:
-        """Returns the tokenizer's fingerprint, and the identity of the rows."""
+        """Returns a fingerprint of the tokenizer and the rows, which a resumed run compares."""
         of_rows, tokenizer = self._rows.identity(), self.setup.tokenizer
         return {"tokenizer": tokenizer and tokenizer.fingerprint} | of_rows
 
@@ -229,7 +237,7 @@ class Corpus(abc.ABC, Generic[Rows]):
 
 
 class Documents(Corpus[TokenStream]):
-    """Text or token ids, laid end to end and cut into rows."""
+    """Pre-training data: documents that are concatenated and then cut into rows."""
 
     def dataset(self, batch_size: int) -> Dataset:
         c, files = self.config, super().dataset(batch_size)
@@ -272,7 +280,7 @@ class Documents(Corpus[TokenStream]):
 
 
 class Examples(Corpus[PackedExamples]):
-    """Whole conversations, traces or trees of tokens, packed into rows."""
+    """Fine-tuning data: conversations or trees of tokens, each packed whole into a row."""
 
     cache_keys = (
         *Corpus.cache_keys,
@@ -285,14 +293,15 @@ class Examples(Corpus[PackedExamples]):
         return examples.ExampleRecipe(*self._recipe_arguments(source), config=config)
 
     def summary(self) -> example_summary.ExampleSummary:
-        """Returns what was understood of the split's examples, over all sources. It opens them."""
+        """Returns statistics of the split's examples over all sources, which it opens."""
         return example_summary.total([rows.summary for _, rows in self._opened])
 
     def lengths(self, up_to: int) -> np.ndarray:
-        """Returns the uncut length of each example with something to learn, held out or not.
+        """Returns the length before truncation of each example that has a token to train on.
 
-        It tokenises the files for rows of `up_to`. If that is a power of two, the cache also serves
-        any shorter max_target_length that all the examples fit.
+        It includes examples that eval_fraction holds out. It tokenises the files as for
+        max_target_length=`up_to`. If that is a power of two, the cache is reused for any shorter
+        max_target_length that all the examples fit.
         """
         self.choose_tokenizer()
         longest, found = copy.copy(self), []
@@ -307,7 +316,7 @@ class Examples(Corpus[PackedExamples]):
         return np.concatenate(found, dtype=np.int64)
 
     def _cache(self, source: Source, timeout_seconds: float) -> caches.Opened:
-        """Returns the source's cache, or one for longer rows that has just the same examples."""
+        """Returns the source's cache. One made for longer rows serves if all its examples fit."""
         recipe, root = self.recipe(source), data.cache_folder(self.config)
         if longer := caches.stand_in(recipe, root):
             opened = self._open_cache(longer, source, timeout_seconds, needs_index=True)

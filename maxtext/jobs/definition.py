@@ -1,4 +1,8 @@
-"""What a job defines, and how its `Job` is put together from that and the shared keys."""
+"""`JobDefinition`, the base class of every training job.
+
+A subclass supplies the parts that differ between jobs, above all the objective and the data.
+`make_job` combines them with the model, the optimizer and the step's config into a `Job`.
+"""
 
 import abc
 import dataclasses
@@ -98,23 +102,26 @@ class JobDefinition(abc.ABC):
         return {REFERENCE: Reference(setup, mesh).frozen()} if self.needs_reference(setup) else {}
 
     def corpus(self, setup: Setup, split: Split) -> Corpus:
-        """Returns a split's files. `maxtext prepare` and `maxtext inspect` open just this."""
+        """Returns the data files of a split. `prepare` and `inspect` use this without a model."""
         return documents(setup, split)
 
     def nominal_batch_size(self, c: Config, split: Split, devices: int) -> int:
-        """Returns the rows of one step on so many devices, whether or not a mesh can take them."""
+        """Returns the global batch size on this many devices, even if no mesh could split it."""
         return batches.nominal_batch_size(c, split, devices)
 
     def smaller_microbatch(self, c: Config) -> str:
-        """Returns the keys that give the same step in smaller microbatches; empty if none do."""
+        """Returns `key=value`s that keep the batch size with smaller microbatches, or "".
+
+        Messages about a lack of memory suggest them.
+        """
         parts = batches.least_divisor(int(c.per_device_batch_size))
         return batches.split_microbatch(c, parts) if parts else ""
 
     def warn(self, config: Config) -> None:  # noqa: B027
-        """Logs what a user may not have meant, as training starts. Refusals are `configs.rules`."""
+        """Warns of settings that may be mistakes. Errors belong in `configs.rules`."""
 
     def choose_sizes(self, setup: Setup) -> None:  # noqa: B027
-        """Settles any keys that depend on the data. It comes before the job or a corpus is made."""
+        """Sets the keys that depend on the data. It is called before `make_job` and `corpus`."""
 
     def describe(self, setup: Setup, job: Job) -> None:  # noqa: B027
         """Logs what a run is about to do."""
@@ -124,7 +131,7 @@ class JobDefinition(abc.ABC):
         return run
 
     def steps(self, config: Config, loader: Loader) -> int:
-        """Returns the steps of the whole run."""
+        """Returns the total number of steps of the run."""
         return total_steps(config, loader)
 
     def loader(self, setup: Setup, split: Split, mesh: Mesh) -> Loader:
@@ -133,7 +140,7 @@ class JobDefinition(abc.ABC):
         return make_loader(setup.config, self.dataset(setup, split, size), size, mesh)
 
     def make_job(self, setup: Setup, mesh: Mesh) -> Job:
-        """Returns the job, on the current mesh. It opens the data only to count the steps."""
+        """Builds the job on the current mesh. It opens the data only if it must count the steps."""
         loader = self.loader(setup, "train", mesh)
         setup.config = automatic.with_dtype(setup.config, setup.resumed_keys)
         frozen = self.frozen(setup, mesh)
@@ -151,15 +158,15 @@ class JobDefinition(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Invocation:
-    """What a command's function is called with.
+    """The argument of every command's function: its config, and how it was started.
 
     Attributes:
-      config: the keys.
-      job: the job that the command runs, or is about.
-      command_line: as it was typed, for a shell, without the secret key.
-      began: the `time.monotonic()` at which the command started.
-      given: the names of the keys that the user gave, even with their default values.
-      owns_process: it is the command line's, and not a call from a user's program.
+      config: The value of every key.
+      job: The training job that the command runs or works on.
+      command_line: The command as a shell would take it, without hf_access_token.
+      began: The `time.monotonic()` at which the command started.
+      given: The names of the keys that the user set, even if to their default values.
+      owns_process: True on the command line, and False in a call from a user's Python program.
     """
 
     config: Config
@@ -179,7 +186,7 @@ def make_loader(c: Config, rows: Dataset, batch_size: int, mesh: Mesh) -> Loader
 
 
 def total_steps(c: Config, loader: Loader) -> int:
-    """Returns the steps of the whole run: those that the keys give, or all that the data has."""
+    """Returns the number of steps that the keys set, or else the number of batches in the data."""
     if (steps := training.given_steps(c)) > 0:
         return steps
     if loader.batches_left(0) >= 2**31:

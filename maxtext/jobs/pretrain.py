@@ -11,7 +11,7 @@ from maxtext.training.objectives.next_token import NextToken
 
 
 class Pretraining(JobDefinition):
-    """`maxtext train`."""
+    """The job of `maxtext train`. All its parts except the objective are the defaults."""
 
     def objective(self, setup: Setup, model: Model, frozen: Mapping[str, Frozen]) -> Objective:
         return NextToken(model, setup.config.z_loss_multiplier)

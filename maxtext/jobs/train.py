@@ -1,4 +1,4 @@
-"""The function of every command that trains."""
+"""The entry point of every command that trains: builds the job, and hands it to the runner."""
 
 import contextlib
 import logging
@@ -25,6 +25,7 @@ def train(invocation: Invocation) -> None:
     require_own_folder(config)
     with devices.on_mesh(config) as mesh:
         resumed = newest_checkpoint(config)
+        # From here on use `setup.config`: the weights, the data and the devices change some keys.
         setup = Setup(config, may_download=True, resumed=resumed)
         _require_weights(setup)
         if resumed:
@@ -37,9 +38,10 @@ def train(invocation: Invocation) -> None:
 
 
 def _require_weights(setup: Setup) -> None:
-    """Raises UserError if a new run's weights are missing, as its keys are then not their model's.
+    """Raises UserError if a new run cannot find the weights of load_parameters_path.
 
-    A run that has checkpoints does not need them.
+    This comes early, because without the weights the config lacks their architecture, and later
+    errors would mislead. A run that has checkpoints of its own does not need them.
     """
     c = setup.config
     own = CheckpointDirectory(f"{run_folder(c)}/{CHECKPOINTS}")
@@ -48,11 +50,11 @@ def _require_weights(setup: Setup) -> None:
 
 
 def _warn_of_newer_weights(path: str, resumed: Record) -> None:
-    """Warns if the path names a run that has gone on since the resumed run started from it."""
+    """Warns if load_parameters_path now means a newer checkpoint than this run started from."""
     started = resumed.origin.get("start", {}).get("path")
     if not (path and started and path == resumed.config.get("load_parameters_path")):
         return
-    with contextlib.suppress(UserError, OSError):  # A resumed run does not need that one.
+    with contextlib.suppress(UserError, OSError):  # A resumed run does not need those weights.
         now = find_items(path)
         # Only STEP/items is compared, as the folders may have moved.
         if now != items_folder(path) and now.split("/")[-2:] != started.split("/")[-2:]:

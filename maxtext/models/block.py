@@ -1,4 +1,4 @@
-"""One transformer block: two residual branches, each with its norms."""
+"""One transformer block: a mixer, such as attention, and then a feed-forward layer."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -19,11 +19,11 @@ from maxtext.parallel.axes import RULES, constrain
 
 
 class Aux(NamedTuple):
-    """What leaves a block beside its output. A scan stacks it along a new first axis."""
+    """What a block returns beside its output. A scan stacks it along a new first axis."""
 
     row_losses: RowLosses
     features: jax.Array | None  # The mixer's output, [B, T, E], if the block was asked for it.
-    load: Load | None  # If it has a mixture.
+    load: Load | None  # The use of its experts, if it has a mixture of experts.
 
 
 class Block(nnx.Module):
@@ -40,7 +40,7 @@ class Block(nnx.Module):
             setattr(self, names.layer, layer.build(width, options))
             for name in filter(None, [names.pre_norm, names.post_norm]):
                 setattr(self, name, Norm(width, config.norm))
-        if options.lora_modules is not None:  # A layer does not know its own path.
+        if options.lora_modules is not None:  # Only the block knows its layers' paths.
             for keys, module in list(nnx.iter_modules(self)):
                 if hasattr(module, "choose_adapters"):
                     module.choose_adapters("/".join(map(str, keys)), options)
@@ -48,7 +48,7 @@ class Block(nnx.Module):
     def __call__(self, x: jax.Array, context: Context, layer: jax.Array) -> tuple[jax.Array, Aux]:
         """Returns the block's output, [B, T, E] as x is. `layer` is its number in the model."""
         x = checkpoint_name(x, BLOCK_INPUT)
-        # Dropout's number 0 is for the sites outside the blocks.
+        # Add 1, because dropout outside the blocks folds in 0.
         context = dataclasses.replace(context, dropout=context.dropout.fold_in(layer + 1))
         names = self.config.mixer_names
         mixed, mixer_losses = self._run_layer(names, x, context)
@@ -103,7 +103,7 @@ class Block(nnx.Module):
 
 
 def declared_weights(module: nnx.Module) -> Tree:
-    """Returns the tree of `Weight`s of a module that has just been built.
+    """Returns the `Weight` declarations of a newly built module, as a tree.
 
     Raises:
       UserError: if a user's layer holds arrays, or names axes that cannot be sharded.

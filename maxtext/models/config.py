@@ -1,4 +1,7 @@
-"""What a model is made of, and how a run computes it. No layer sees the run's config."""
+"""The frozen dataclasses that describe a model: its blocks, its head, and how it is computed.
+
+Layers read only these, and never the run's `Config`.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -11,12 +14,12 @@ from maxtext.parallel.pipeline import Schedule
 
 @dataclasses.dataclass(frozen=True)
 class Names:
-    """The names, in the parameter tree, of one residual branch of a block.
+    """The names in the parameter tree of one residual branch of a block.
 
     Attributes:
-      layer: of the mixer or the feed-forward.
-      pre_norm: of the norm of its input; None for no norm.
-      post_norm: of the norm of its output, before the residual is added; None for no norm.
+      layer: The name of the mixer or the feed-forward layer.
+      pre_norm: The name of the norm before the layer; None for no norm.
+      post_norm: The name of the norm between the layer and the residual sum; None for no norm.
     """
 
     layer: str
@@ -51,17 +54,21 @@ class BlockConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """A cycle of blocks that is repeated. A scan compiles the cycle once.
+    """A sequence of blocks, the cycle, that is repeated. A scan compiles the cycle only once.
+
+    Llama has one group with a cycle of one block. A model that alternates local and global
+    attention has a longer cycle. `params.py` shows the paths that the names below make.
 
     Attributes:
-      name: in the parameter tree. `params.py` shows the paths that these attributes make.
-      cycle: the blocks.
-      repeats: of the cycle.
-      unscanned_name: replaces `name` in a model that is not scanned. Groups that share it number
-        their blocks in one sequence.
-      is_stacked: false for a single pass through the cycle, which is never scanned.
-      is_one_layer: the cycle's blocks lie side by side as one layer, so their names must differ.
-      block_name: if given, the cycle's block J lies under NAME_J, even if it is the only one.
+      name: The group's name in the parameter tree.
+      cycle: The blocks that are repeated.
+      repeats: How many times the cycle is run.
+      unscanned_name: Replaces `name` with scan_layers=False. Groups that share it number their
+        blocks in one sequence.
+      is_stacked: False for a cycle that runs once, and is never scanned.
+      is_one_layer: Whether the cycle's blocks share one node of the parameter tree, so that the
+        names of their layers must differ.
+      block_name: If set, block J of the cycle is stored under NAME_J, even if it is the only one.
     """
 
     name: str
@@ -80,14 +87,14 @@ class Group:
 
 @dataclasses.dataclass(frozen=True)
 class DecoderConfig:
-    """The layers that a family puts between the embedding and the head.
+    """The layers that a model family puts between the embedding and the output layer.
 
     Attributes:
-      groups: of blocks, in order.
-      final_norm: after the last block.
-      embedding_multiplier: of each token's embedding. A tied head does not have it.
-      logit_multiplier: of the logits, before any cap.
-      logit_cap: a logit y becomes cap * tanh(y / cap). 0 for no cap.
+      groups: The groups of blocks, in order.
+      final_norm: The norm after the last block.
+      embedding_multiplier: Scales each token's embedding, but not a tied output layer.
+      logit_multiplier: Scales the logits, before any cap.
+      logit_cap: A logit y becomes cap * tanh(y / cap). 0 for no cap.
     """
 
     groups: tuple[Group, ...]
@@ -105,22 +112,22 @@ class DecoderConfig:
 
 @dataclasses.dataclass(frozen=True)
 class HeadConfig:
-    """How hidden states become logits."""
+    """The head, or output layer, which turns hidden states into logits."""
 
-    tied: bool  # To the embedding.
+    tied: bool  # Whether it shares its weights with the embedding.
     normalize: bool  # Divide the logits by sqrt(E).
-    dtype: str  # Of the matmul.
+    dtype: str  # The dtype of its matmul.
     rounding: str  # The weights are first rounded to this dtype.
 
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """Which blocks run as a pipeline: the first cycles of one group.
+    """Which blocks run under pipeline parallelism: the first cycles of one group.
 
     Attributes:
-      schedule: of a training step.
-      group: its number in the decoder.
-      cycles: those that a stage runs before it sends its output on.
+      schedule: The numbers of stages, repeats and microbatches in a training step.
+      group: The index of that group in `DecoderConfig.groups`.
+      cycles: How many cycles a stage runs before it passes its output on.
     """
 
     schedule: Schedule
@@ -146,7 +153,7 @@ class ModelConfig:
 
     width: int
     vocab_size: int
-    learned_positions: int  # 0: none.
+    learned_positions: int  # The size of the table of position embeddings; 0 for none.
     decoder: DecoderConfig
     head: HeadConfig
     options: LayerOptions
@@ -163,7 +170,7 @@ class ModelConfig:
 
     @property
     def stores_layers_by_stage(self) -> bool:
-        """Whether the stages split the pipelined stack by layers, and not as fsdp would."""
+        """Whether each pipeline stage stores whole layers, and not a shard of every layer."""
         if not (self.pipeline and self.scan_layers):
             return False
         return self.pipeline.all_cycles == self.decoder.groups[self.pipeline.group].repeats

@@ -1,4 +1,8 @@
-"""A whole model as training sees it: one parameter tree, whichever API runs its stack."""
+"""The whole model, as functions of one parameter tree, whether NNX or Linen runs its blocks.
+
+Start at `Model.forward`. Shapes use B for rows, T for their length, E for the model's width and V
+for the vocabulary.
+"""
 
 import dataclasses
 import functools
@@ -41,7 +45,10 @@ from maxtext.parallel.axes import constrain
 
 @struct.dataclass
 class Output:
-    """What the logits are made of. A loss makes them in tiles, so the model never does."""
+    """The final hidden states and the output layer's kernel, whose product is the logits.
+
+    The model does not multiply them, as the logits would be large. A loss does, a tile at a time.
+    """
 
     hidden: Any  # [B, T, E]
     kernel: Any  # [E, V], or [V, E] if tied.
@@ -77,7 +84,7 @@ class Forward(NamedTuple):
 
 
 def real_tokens(batch: Batch) -> jax.Array:
-    """Returns bool [B, T], false for padding, which is a lone root that predicts nothing."""
+    """Returns bool [B, T], false for padding: a token with no parent, no child and no target."""
     slots, counts = jnp.arange(batch.mask.shape[1]), batch.weights != 0
     if batch.sources is not None:
         counts = jax.vmap(lambda own, at: jnp.zeros_like(own).at[at].max(own))(
@@ -113,7 +120,7 @@ class Model:
 
     @functools.cached_property
     def stacking(self) -> Stacking:
-        """Where the blocks lie in the parameter tree."""
+        """The map from the model's blocks to their paths in the parameter tree."""
         return Stacking(self.config.decoder.groups)
 
     @property
@@ -166,7 +173,7 @@ class Model:
         return unflatten(leaves)
 
     def quantize(self, path: str, matrix: jax.Array, mesh: Mesh) -> Leaves:
-        """Returns, by path, the values and the scales that stand for a float matrix in QLoRA."""
+        """Quantises a matrix for QLoRA, and returns its values and its scales by their paths."""
         options, paths = self.config.options, (path, path + quantized.SCALE)
         shardings = tuple(subtree(self.weights, own).abstract("", mesh).sharding for own in paths)
         arrays = jax.jit(quantized.quantize, static_argnums=(1, 2, 3), out_shardings=shardings)(
@@ -175,7 +182,7 @@ class Model:
             options.weight_qtype,
             options.weight_tile,
         )
-        # Else the next matrix could be read while this one still waits, and so on.
+        # Wait, or the float matrices would pile up in memory while they queue to be quantised.
         return dict(zip(paths, jax.block_until_ready(arrays), strict=True))
 
     def forward(
@@ -225,7 +232,7 @@ class Model:
         return constrain(x, "batch", "length", None)
 
     def finish(self, params: Tree, x: jax.Array, dropout: Dropout) -> jax.Array:
-        """Returns the head's input for the last block's output. Both are [B, T, E]."""
+        """Applies the final norm and dropout to the last block's output, [B, T, E]."""
         head, x = self.config.head, self._outer_layers(params).decoder["decoder_norm"](x)
         if (multiplier := self.config.decoder.logit_multiplier) != 1:
             x = x.astype(jnp.float32) * multiplier  # In bfloat16, the factor would be rounded.
@@ -236,7 +243,7 @@ class Model:
         """Returns the head's kernel in the dtype of its matmul: [E, V], or [V, E] if tied."""
         config = self.config.head
         kernel = subtree(params, EMBEDDING if config.tied else HEAD)
-        if config.rounding != config.dtype:  # XLA may drop a pair of casts, but never this.
+        if config.rounding != config.dtype:  # XLA may remove two casts, but not reduce_precision.
             bits = jnp.finfo(config.rounding)
             kernel = jax.lax.reduce_precision(kernel, bits.nexp, bits.nmant)
         return kernel.astype(config.dtype)
@@ -252,7 +259,7 @@ class Model:
         return 6.0 * length * (blocks + width * self.config.vocab_size)
 
     def _as_targeted(self, path: str, weight: Weight) -> Weight:
-        """Makes an adapter start at zero in the layers where it is no target. See `targets.py`."""
+        """Makes an adapter start at zero in the layers that LoRA leaves out. See `targets.py`."""
         targets = self.config.lora_targets
         if not (targets and weight.role is Role.ADAPTER and (at := self.stacking.locate(path))):
             return weight
@@ -265,6 +272,7 @@ class Model:
     def _run_segment(
         self, keep_features: bool, context: Context, segment: stack.Segment, x: jax.Array
     ) -> tuple[jax.Array, Sequence[Aux]]:
+        """Runs one segment of the blocks, with the implementation that suits the config."""
         config = self.config
         api = linen_stack if config.linen else nnx_stack
         if segment.is_pipelined:

@@ -1,4 +1,4 @@
-"""Runs a segment of the stack with `nnx.scan` and `nnx.remat`."""
+"""Runs one segment of the model's blocks (see `stack.py`) with `nnx.scan` and `nnx.remat`."""
 
 from collections.abc import Sequence
 

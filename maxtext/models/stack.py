@@ -1,7 +1,10 @@
-"""Runs a model's blocks in order, and gathers their auxiliary losses, features and loads.
+"""Runs a model's blocks in order, and collects what they return beside their outputs.
 
-It divides the blocks into segments. The caller gives the function that runs a segment, so NNX and
-Linen share this code.
+That is their auxiliary losses, their attention outputs for distillation (features), and the number
+of tokens that chose each expert (loads).
+
+`walk` divides the blocks into segments. Its caller passes the function that runs a segment, so that
+NNX and Linen share this code.
 """
 
 import dataclasses
@@ -16,17 +19,18 @@ from maxtext.models.layers.base import Context, Load, RowLosses
 from maxtext.models.params import Stacking
 from maxtext.models.weights import Tree
 
-# The experts' load, by the numbers of the layers that its first axis runs over. There is an entry
-# for each stack of mixtures, or for each mixture in a model that is not scanned.
+# The experts' load in each scanned stack of layers, or in each layer if the model is not scanned.
+# A key is the numbers of those layers, in the order of the first axis of its `Load`.
 Loads = dict[tuple[int, ...], Load]
 
 
 @dataclasses.dataclass(frozen=True)
 class Segment:
-    """Blocks that run as a unit: a group's cycle under a scan, or else a single block.
+    """Blocks that one call runs: a group's cycle under a scan, or else a single block.
 
-    Each field has an entry for each block. Under a scan, its parameters are stacked at LAYER_AXIS
-    and its `layers` are [repeats]; otherwise they are one layer's, and a scalar.
+    Each tuple has an entry for each block of the cycle. Under a scan, a block's parameters are
+    stacked at LAYER_AXIS and its `layers` are [repeats]. Otherwise the parameters are those of one
+    layer, and `layers` is a scalar.
     """
 
     blocks: tuple[BlockConfig, ...]
@@ -47,7 +51,10 @@ RunSegment = Callable[[Segment, jax.Array], tuple[jax.Array, Sequence[Aux]]]
 
 
 def prepare_contexts(stacking: Stacking, context: Context) -> list[Context]:
-    """Returns the context of each of `stacking.stacks`. Equal mixers share one."""
+    """Returns a context for each of `stacking.stacks`, with its window's mask and RoPE tables.
+
+    Those are computed here, outside the scan, and only once for mixers with equal configs.
+    """
     mixers = [stack.block.mixer for stack in stacking.stacks]
     prepared = {mixer: mixer.prepare(context) for mixer in dict.fromkeys(mixers)}
     return [prepared[mixer] for mixer in mixers]

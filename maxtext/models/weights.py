@@ -10,13 +10,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from maxtext.parallel import axes
 
-LAYER_AXIS = 1  # Of scanned weights, as in MaxText's checkpoints.
+LAYER_AXIS = 1  # The axis along which a scan stacks the layers, as in MaxText's checkpoints.
 
 Tree = dict[str, Any]  # Nested dicts, with an array or a `Weight` at each leaf.
 
 
 class Role(enum.Enum):
-    """What a weight is for. Shared code asks this, and does not search the name."""
+    """What a weight is for. Code such as LoRA and Muon selects weights by role, not by name."""
 
     MATRIX = enum.auto()  # The kernel of a dense layer inside a block.
     EXPERTS = enum.auto()  # A kernel for each expert of a mixture: [experts, inputs, outputs].
@@ -25,12 +25,12 @@ class Role(enum.Enum):
     EMBEDDING = enum.auto()  # The table of tokens, which is also the head if that is tied.
     POSITIONS = enum.auto()  # A learned table of positions.
     HEAD = enum.auto()  # The kernel that makes the logits.
-    FILTER = enum.auto()  # Of a convolution that keeps its channels apart: [taps, 1, channels].
+    FILTER = enum.auto()  # The kernel of a depthwise convolution: [taps, 1, channels].
     NORM = enum.auto()
     BIAS = enum.auto()
     ADAPTER = enum.auto()  # Either of LoRA's two matrices.
-    SCALE = enum.auto()  # Of a matrix that QLoRA keeps quantised.
-    OTHER = enum.auto()  # Of a user's layer. Nothing adapts or quantises it.
+    SCALE = enum.auto()  # The scales of a matrix that QLoRA keeps quantised.
+    OTHER = enum.auto()  # A weight of a user's layer. Nothing adapts or quantises it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Weight:
 
     @property
     def is_of_experts(self) -> bool:
-        """Whether it is [experts, inputs, outputs]: their kernels, scales or adapters."""
+        """Whether it is a kernel, scale or adapter of experts: [experts, inputs, outputs]."""
         return self.role in (Role.EXPERTS, Role.SCALE, Role.ADAPTER) and self.axes[0] == "expert"
 
     def stacked(self, layers: int, axis: str | None = None) -> "Weight":

@@ -1,6 +1,7 @@
-"""Attention on each device's own rows and heads, and across the devices that share a row.
+"""Runs the attention op on each device's own rows and heads, with context parallelism.
 
-Batches stay in their natural order: only attention moves data between the `context` shards.
+Context parallelism splits each row's tokens over the mesh's `context` axis. Batches are not
+reordered for that: only attention moves data between those shards.
 """
 
 import dataclasses
@@ -30,12 +31,12 @@ def sharded_attention(
     return_logsumexp: bool = False,
     sinks: jax.Array | None = None,
 ) -> Any:
-    """Runs the attention op under shard_map, with its arguments and results.
+    """Runs `dispatch.attend` under shard_map, and takes the same arguments.
 
-    Left to itself, XLA would gather the operands of a custom call onto every device. With an
-    offset, as in decoding, the queries are few and are not split over `context`.
+    Without shard_map, XLA would gather a custom kernel's operands onto every device. If `masking`
+    has an offset, as in decoding, there are few queries, and they are not split over `context`.
 
-    `sinks`, float32 [H], are one more score for each head, with no value.
+    `sinks`, float32 [H], are attention sinks: one more score for each head, with no value.
     """
     if sinks is not None:
         out, logsumexp = sharded_attention(q, k, v, masking, options, backend, True)
@@ -48,7 +49,7 @@ def sharded_attention(
     pieces = axes.size("context") if masking.offset is None else 1
     run: Attend = attend
     if pieces > 1:
-        masking = dataclasses.replace(masking, is_causal=False)  # Our kernels take split rows.
+        masking = dataclasses.replace(masking, is_causal=False)  # This rules out cuDNN.
         if q.shape[2] % (head_shards * pieces) == 0:
             head_shards *= pieces
             run = functools.partial(_by_heads, attend)
@@ -65,7 +66,7 @@ def sharded_attention(
 
 
 def _by_heads(attend: Attend, q: jax.Array, k: jax.Array, v: jax.Array, masking: Masking) -> Any:
-    """Gives each device the whole row for some of the heads, which balances any mask."""
+    """Gives each device whole rows for some of the heads (Ulysses), so all have equal work."""
     q, k, v = (jax.lax.all_to_all(x, "context", 2, 1, tiled=True) for x in (q, k, v))
     return jax.lax.all_to_all(attend(q, k, v, masking), "context", 1, 2, tiled=True)
 

@@ -1,4 +1,8 @@
-"""Layers name logical axes; this table puts them on the mesh that `jax.set_mesh` made current."""
+"""Decides how arrays are sharded, by mapping their logical axes to the axes of the mesh.
+
+A layer gives each dimension of an array a logical name, such as "embed" or "heads". `RULES` lists
+the mesh axes that may split each name. The mesh is the one that `jax.set_mesh` made current.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,9 +13,9 @@ from jax.sharding import PartitionSpec
 
 from maxtext.parallel.mesh import AXES
 
-# Outside a pipeline's loop, its stages share the work as more shards of fsdp.
+# The mesh axes that split a batch's rows. Outside the pipeline's loop, "pipeline" acts as fsdp.
 ROWS = ("diloco", "data", "fsdp", "fsdp_transpose", "expert", "pipeline")
-# Weights are split over these, and gathered for use.
+# The mesh axes over which weights are stored in shards, and gathered before use (FSDP).
 WEIGHTS = ("fsdp", "fsdp_transpose", "expert", "context", "pipeline")
 RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
@@ -24,18 +28,19 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "vocab": ("tensor",),
     # In this order, a gather over fsdp_transpose leaves each device its own part for `tensor`.
     "mlp": ("tensor", "fsdp_transpose"),
-    "expert": ("expert",),  # Any other weight is split over it as over fsdp.
+    "expert": ("expert",),  # For all other weights, this mesh axis acts as fsdp.
     "heads": ("tensor",),
     "head_size": ("tensor",),  # Only where the heads themselves do not divide.
 }
 
+# The order in which dimensions choose their mesh axes in `spec`. Any other name has 0.
 _TURNS: dict[str | None, int] = {"layers": -1, "embed": 1}
 
 Axes = Sequence[str | None]
 
 
 def is_our_mesh() -> bool:
-    """Returns whether the current mesh is a job's. A user's loop may have another, or none."""
+    """Returns whether the current mesh has this trainer's axes. A user's own loop may lack them."""
     return jax.sharding.get_abstract_mesh().axis_names == AXES
 
 
@@ -48,24 +53,24 @@ def size(*mesh_axes: str) -> int:
 
 
 def split(*mesh_axes: str) -> tuple[str, ...]:
-    """Returns those of the axes that an array can be split over here.
+    """Returns those of the mesh axes that an array can be split over here.
 
-    They have several devices, as a collective over the others would only copy. Inside `for_each`,
-    its axis is not among them.
+    It leaves out axes of size 1, and the axis that an enclosing `for_each` maps over.
     """
     return tuple(axis for axis in mesh_axes if size(axis) > 1 and not _is_mapped(axis))
 
 
 def for_each(mesh_axis: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the function mapped over a leading axis, with an entry for each index of a mesh axis.
+    """Returns `jax.vmap(function)`, with the mapped axis sharded over a mesh axis.
 
-    The devices at each index run it by themselves, and exchange nothing with the others.
+    The devices at each index of that axis run the function on their own, without communicating with
+    those at other indices.
     """
     return jax.vmap(function, axis_name=f"each_{mesh_axis}", spmd_axis_name=mesh_axis)
 
 
 def index(mesh_axis: str) -> jax.Array:
-    """Returns the entry that a function is called for, inside `for_each`."""
+    """Inside `for_each`, returns the index along the mesh axis that the function is run for."""
     return jax.lax.axis_index(f"each_{mesh_axis}")
 
 
@@ -80,9 +85,9 @@ def _is_mapped(mesh_axis: str) -> bool:
 def spec(shape: Sequence[int], axes: Axes) -> PartitionSpec:
     """Returns the partition spec of an array with these logical axes.
 
-    Each mesh axis goes to the first dimension that asks for it and that it divides. "layers" asks
-    first. "embed" asks last, which leaves fsdp_transpose to the hidden axis of an MLP, and `expert`
-    to the experts.
+    Each mesh axis goes to the first dimension whose rule lists it, and whose length it divides.
+    "layers" chooses first. "embed" chooses last, which leaves fsdp_transpose to the hidden axis of
+    an MLP, and `expert` to the experts.
     """
     used: list[str] = []
     parts: list[list[str]] = [[] for _ in shape]

@@ -1,4 +1,7 @@
-"""A job: a model, an objective, an optimizer and data. `runner` trains it; `plan` compiles it."""
+"""A `Job` is a model, an objective, an optimizer and data.
+
+`runner.run` trains one, and `maxtext plan` only compiles its step.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -17,21 +20,22 @@ from maxtext.training.objectives.frozen import Frozen
 from maxtext.training.state import State
 from maxtext.training.step import Metrics, StepConfig, make_step
 
-# (step, state, metrics) -> (state, metrics). It may consume the state.
+# (step, state, metrics) -> (state, metrics). It may donate the state's arrays.
 AfterStep = Callable[[int, State, Metrics], tuple[State, Metrics]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """All that decides a training step. It holds no arrays.
+    """Everything that defines a training step. It holds no arrays.
 
     Attributes:
-      model: the model that is trained.
-      objective: its loss.
-      optimizer: any Optax transformation. It is given gradients that are already clipped.
-      step: what the step does around those two.
-      loader: the training batches, and the mesh that they go to.
-      frozen: by name. The objective finds their parameters in `StepContext.frozen`.
+      model: The model that is trained.
+      objective: The loss function.
+      optimizer: Any Optax transformation. It is given gradients that are already clipped.
+      step: The settings of the step, such as clipping and gradient accumulation.
+      loader: The source of the training batches. It also holds the mesh.
+      frozen: The models that are run and not trained, by name. The objective finds their parameters
+        in `StepContext.frozen`.
     """
 
     model: Model
@@ -48,7 +52,7 @@ class Job:
 
     @property
     def tflops(self) -> float:
-        """The TFLOPs of one step, over all devices. A frozen model makes only the forward third."""
+        """The TFLOPs of one step over all devices. A frozen model adds only its forward pass."""
         loader, depth = self.loader, self.loader.depth
         frozen = sum(own.model.flops_per_row(depth) / 3 for own in self.frozen.values())
         paths = loader.batch_rows * (loader.length / depth)
@@ -70,21 +74,18 @@ class Job:
         return state.initial_state(abstract, params, self.optimizer, self.step.trained)
 
     def jitted_step(self, abstract: State) -> jax.stages.Wrapped:
-        """Returns `(state, batch, frozen) -> (state, metrics)`, which consumes the state."""
+        """Returns the step, `(state, batch, frozen) -> (state, metrics)`. It donates the state."""
         return make_step(self.step, self.objective, self.optimizer, abstract)
 
     def after_step(self, abstract: State) -> AfterStep:
-        """Returns what completes a step with programs of its own. Most jobs have none."""
+        """Returns a function to run after each jitted step. Only DiLoCo has work to do there."""
         return lambda step, state, metrics: (state, metrics)
 
     def trace(self, abstract: State, batch: Batch | None = None) -> jax.stages.Traced:
-        """Returns the traced step.
-
-        It is for batches of this one's shape, and by default for the largest.
-        """
+        """Traces the step for the shape of `batch`, or by default for the loader's largest."""
         step = self.jitted_step(abstract)
         return step.trace(abstract, batch or self.loader.abstract_batch(), self.abstract_frozen())
 
     def lower(self, abstract: State, batch: Batch | None = None) -> jax.stages.Lowered:
-        """Returns that step, ready to compile."""
+        """Returns the result of `trace`, lowered and ready to compile."""
         return self.trace(abstract, batch).lower()

@@ -1,4 +1,4 @@
-"""Trains a job, from wherever its run has got to."""
+"""Trains a job: resumes from its checkpoint if it has one, compiles the step, and runs the loop."""
 
 import dataclasses
 import itertools
@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job, config: RunConfig) -> None:
-    """Trains the job to its last step, with its mesh current. Every process must call it.
+    """Trains the job to its last step. Every process must call it, with the job's mesh current.
 
-    All that can be refused is refused before anything is compiled.
+    Errors in the input are raised before anything is compiled.
 
     Raises:
       Stopped: if a signal ended the run early.
@@ -54,7 +54,7 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
     frozen = {name: own.load() for name, own in job.frozen.items()}
     keys = dict(config.keys)
     for name, own in job.frozen.items():
-        # Other weights at a frozen model's path must not change a resumed run unseen.
+        # Record a checksum, so that a resumed run notices if a frozen model's weights changed.
         keys |= {**own.recorded, f"{name}_checksum": checksum(frozen[name])}
     start = resume.find_start(job, config, abstract, Record(keys, 0, loader.batch_size, data))
     target = Target(config.evaluation.target_loss if config.evaluation else 0)
@@ -80,7 +80,7 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
 
     save_seconds = config.checkpointing.period_seconds if config.checkpointing else 0
     signals = StopSignals(save_seconds, config.owns_process)
-    # The handlers outlast `cleanup`, so that a second signal cannot cut the last save short.
+    # The signal handlers outlast `cleanup`, so a second signal cannot cut the last save short.
     with ExitStack() as handlers, outputs.open_reporter(job, config, steps) as reporter:
         with ExitStack() as cleanup:
             context = RunContext(
@@ -98,18 +98,18 @@ def _train(job: Job, config: RunConfig, data: dict[str, Any]) -> None:
             )
             if config.rollouts:
                 context = dataclasses.replace(context, rollouts=config.rollouts(context))
-            # Streamed data tells only now where it ends.
+            # The end of streamed data is not known in advance, so check for it after each step.
             ending = loop.Hook(lambda done: is_out_of_data(done.step), is_out_of_data)
             attached = [ending, *hooks.make_hooks(config, context)]
             stepper = Stepper(config, abstract, context)
             batches = cleanup.enter_context(closing(_batches(loader, config, start, len(steps))))
             with reporter.journal.doing("compiling"), ThreadPoolExecutor(1) as compiler:
                 compiling = compiler.submit(stepper.compiler())
-                state = _first_state(job, config, start, abstract)  # Made meanwhile.
+                state = _first_state(job, config, start, abstract)  # While the step compiles.
             compiling.result()
             for hook in attached:
                 hook.before_first_step(state)
-            with reporter.journal.doing("data"):  # Later waits are part of their steps' times.
+            with reporter.journal.doing("data"):  # Later waits count in the steps' times.
                 first_batch = next(batches)
             handlers.enter_context(signals.installed())
             last, signal = loop.train(
@@ -140,19 +140,20 @@ def _scoreboard(config: RunConfig, start: resume.Start) -> Scoreboard:
 
 
 def _frozen_base(job: Job, config: RunConfig, start: resume.Start) -> FrozenBase | None:
+    """Returns what keeps LoRA's frozen weights out of checkpoints, or None to save everything."""
     saving = config.checkpointing
-    if not (saving and saving.base) or (
-        start.record and not start.base
-    ):  # It began with whole ones.
+    if not (saving and saving.base):
         return None
-    # Only weights that were loaded just now are known to be those of their source.
+    if start.record and not start.base:  # The run's earlier checkpoints hold all the weights.
+        return None
+    # Refer to the source only if the weights were just loaded from it, as it may have changed.
     base = saving.base if start.params else dataclasses.replace(saving.base, source=None)
     copy = dataclasses.replace(saving.storage, folder=f"{config.folder}/{BASE_COPY}")
     return FrozenBase(base, job.model.weights, start.base, copy)
 
 
 def _has_stopped_early(config: RunConfig, scoreboard: Scoreboard, start: resume.Start) -> bool:
-    """Returns whether early stopping has ended the run at its checkpoint, and says so."""
+    """Returns whether early stopping had already ended the run at its checkpoint, and logs that."""
     patience = config.evaluation.patience if config.evaluation else 0
     if not scoreboard.is_out_of_patience(patience):
         return False
@@ -174,7 +175,7 @@ def _batches(
 
 
 def _position_after(step: int, loader: Loader, config: RunConfig, start: resume.Start) -> int:
-    """Returns the rows that the run has consumed, each counted once."""
+    """Returns the position in the data after a step: the number of rows read so far."""
     if config.reuses_first_batch:
         rows = max(start.rows, loader.batch_size)
     else:
@@ -183,9 +184,10 @@ def _position_after(step: int, loader: Loader, config: RunConfig, start: resume.
 
 
 def _keeps_a_step_in_flight(job: Job, config: RunConfig) -> bool:
-    """A CPU gains nothing by it: the cores that would log are those that make the step.
+    """Returns whether the loop should launch each step before it reports the one before.
 
-    Rollouts, or compiling for another length, would hold up the report of the step before.
+    A CPU gains nothing by that, as the same cores do both. With rollouts, or rows of several
+    lengths, a launch can take long, and would delay the report.
     """
     is_launched_at_once = job.loader.has_one_shape and not config.rollouts
     return job.mesh.devices.flat[0].platform != "cpu" and is_launched_at_once
@@ -199,7 +201,7 @@ def _first_state(job: Job, config: RunConfig, start: resume.Start, abstract: Sta
 
 
 def _steps_left(job: Job, config: RunConfig, start: resume.Start) -> range:
-    """Returns the steps that this start will make, and says why if they fall short."""
+    """Returns the steps that remain, and logs why if there are none or the data ends first."""
     batches = math.inf if config.reuses_first_batch else job.loader.batches_left(start.rows)
     wanted = job.step.steps
     steps = range(start.step, int(min(wanted, start.step + batches)))
@@ -221,7 +223,7 @@ def _steps_left(job: Job, config: RunConfig, start: resume.Start) -> range:
 
 @contextmanager
 def _exclusive(folder: str) -> Iterator[None]:
-    """Keeps other jobs out of a local folder. If it was made for that and not used, it goes."""
+    """Locks a local run folder against other jobs. A new folder that stays empty is removed."""
     with ExitStack() as cleanup:
         if jax.process_index() == 0 and not storage.is_remote(folder):
             is_new = not storage.exists(folder)
@@ -230,7 +232,7 @@ def _exclusive(folder: str) -> Iterator[None]:
             cleanup.enter_context(storage.exclusive(folder))
             if is_new:
                 cleanup.callback(_remove_if_empty, folder)
-        cluster.barrier()  # No process looks at the checkpoints before then.
+        cluster.barrier()  # No process reads the checkpoints until process 0 has the lock.
         yield
 
 

@@ -1,9 +1,9 @@
-"""The training loop. Logging, evaluation, profiling and saving hang on it as hooks.
+"""The training loop. Logging, evaluation, profiling and saving are hooks that it calls.
 
-An accelerator would stand idle while the host logs a step and launches the next. So the loop keeps
-a step in flight: it launches the next before it reads this one's metrics. That consumes this step's
-state, so it is never done where the state may be needed. A save thus always follows the check of
-its own step, and no NaN reaches it.
+An accelerator would be idle while the host logs a step and launches the next. So the loop keeps a
+step in flight: it launches the next step before it reads this one's metrics. A launch donates the
+state's arrays, so the loop does not launch early if a hook or a signal may need the state. A step
+is thus always checked for NaN before it is saved.
 """
 
 import dataclasses
@@ -95,7 +95,10 @@ def train(
     heartbeat: Callable[[str], None],
     keep_in_flight: bool,
 ) -> tuple[int, int]:
-    """Makes the steps, and calls the hooks after each. `heartbeat` is told what is being done.
+    """Runs the steps, and calls the hooks after each.
+
+    `heartbeat` tells the watchdog what the loop is doing. `keep_in_flight` allows launching a step
+    before the one before it is reported.
 
     Returns:
       The last step that was made, and the signal that ended the run early, or 0.
@@ -135,7 +138,7 @@ def train(
 
 @dataclasses.dataclass(frozen=True)
 class _Launched:
-    """A step that the devices have been given. Times are those of `time.perf_counter`."""
+    """A step that has been sent to the devices. Times are from `time.perf_counter`."""
 
     state: State
     result: Future[tuple[dict[str, np.ndarray], float]]  # Its metrics, and when they came.
@@ -145,7 +148,7 @@ class _Launched:
 
 @dataclasses.dataclass
 class _Launcher:
-    """Launches steps, and times them. A thread notes when each ends, whatever the loop is at."""
+    """Launches steps and times them. A thread records when each ends, even if a hook is running."""
 
     train_step: TrainStep
     batches: Iterator[Batch]
@@ -154,7 +157,7 @@ class _Launcher:
     _last_ended_at: float = -math.inf
 
     def launch(self, step: int, state: State) -> _Launched:
-        """Takes the next batch and launches the step, which consumes the state."""
+        """Takes the next batch and launches the step, which donates the state."""
         self.heartbeat(f"reading the batch of step {step}")
         asked_at = time.perf_counter()
         batch = next(self.batches)
@@ -167,7 +170,7 @@ class _Launcher:
     def finish(self, launched: _Launched) -> tuple[dict[str, np.ndarray], float, float]:
         """Waits for the oldest step. Returns its metrics, its seconds and its wait for data."""
         metrics, ended_at = launched.result.result()
-        # While the step before was still running, nothing was lost by waiting.
+        # Do not count time during which the devices were still busy with the step before.
         began_at = max(launched.batch_asked_at, self._last_ended_at)
         self._last_ended_at = ended_at
         return metrics, ended_at - began_at, max(0.0, launched.batch_came_at - began_at)

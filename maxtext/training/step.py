@@ -1,4 +1,8 @@
-"""The training step: accumulate the gradients, divide once, clip, and update."""
+"""The training step: sums the gradients, divides by the total weight, clips, and updates.
+
+A replica is one data-parallel copy of the model: the devices at one index of the mesh's `data`
+axis.
+"""
 
 import dataclasses
 import functools
@@ -22,29 +26,30 @@ from maxtext.training.optimizers import spikes
 from maxtext.training.state import State, model_params, moment_sharding, trained_part
 from maxtext_kernels import cpu_rowwise
 
-Metrics = dict[str, jax.Array]  # Scalars, but for the table of the experts' load.
-# (state, batch, frozen, the number of the batch's first row among those of the step)
+Metrics = dict[str, jax.Array]  # All are scalars, except the table of the experts' load.
+# (state, batch, frozen, first_row). Under DiLoCo, `batch` is the step's rows from first_row on.
 TrainStep = Callable[[State, Batch, Mapping[str, Tree], Any], tuple[State, Metrics]]
-_ROUNDING_STREAM = 2**32 - 1  # Stands where a dropout key has the number of its row.
+# Takes the place of a row's number in the rounding key, so that it differs from all dropout keys.
+_ROUNDING_STREAM = 2**32 - 1
 
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
-    """What a step does around the objective and the optimizer.
+    """The settings of the training step, apart from the objective and the optimizer.
 
     Attributes:
-      steps: in the whole run, for `StepContext.progress`.
-      learning_rate: the optimizer's schedule, which the step only reports.
-      clip_norm: clips the gradient to this global norm; 0 for no clipping.
-      microbatches: into which a step's rows are split, to be run one after another.
-      offload_optimizer: keeps the optimizer's moments in host memory between steps.
-      dropout_seed: of the dropout keys, and of the rounding of bfloat16 weights.
-      trained: the paths of the parameters that are trained; None for all. The others have no
+      steps: The total number of steps of the run, for `StepContext.progress`.
+      learning_rate: The optimizer's schedule, which the step only reports.
+      clip_norm: The gradient is clipped to this global norm; 0 for no clipping.
+      microbatches: The number of gradient accumulation steps.
+      offload_optimizer: Whether the optimizer's moments stay in host memory between steps.
+      dropout_seed: The seed for dropout, and for the stochastic rounding of bfloat16 weights.
+      trained: The paths of the parameters that are trained; None for all. The others have no
         gradient and no optimizer state.
-      shard_optimizer: each copy of the model keeps a share of the moments, and updates that share
-        of the weights (ZeRO-1).
-      grad_dtype: the mean gradient is rounded to it, before it is clipped.
-      balancing: moves the routers' biases, which the optimizer does not.
+      shard_optimizer: Whether each replica keeps only a share of the moments, and updates that
+        share of the weights (ZeRO-1).
+      grad_dtype: The dtype to which the mean gradient is rounded, before it is clipped.
+      balancing: The rule that updates the routers' biases, in place of the optimizer.
     """
 
     steps: int
@@ -65,9 +70,10 @@ def make_step(
     optimizer: optax.GradientTransformation,
     abstract: State,
 ) -> jax.stages.Wrapped:
-    """Returns the jitted `(state, batch, frozen) -> (state, metrics)`, which consumes the state.
+    """Returns the jitted `(state, batch, frozen) -> (state, metrics)`, which donates the state.
 
-    `frozen` holds the parameters of the job's frozen models, by name.
+    `abstract` has the state's shapes and shardings. `frozen` holds the parameters of the job's
+    frozen models, by name.
     """
     step = step_function(config, objective, optimizer, abstract)
     out_shardings = jax.tree.map(lambda leaf: leaf.sharding, (abstract, abstract["step"]))
@@ -85,7 +91,7 @@ def step_function(
     specs = jax.tree.map(lambda x: x.sharding.spec, weights)
 
     def own_share(tree: Tree) -> Tree:
-        """Leaves each copy of the model only the part that it updates."""
+        """Under ZeRO-1, shards the tree so that each replica has only the part that it updates."""
         if not config.shard_optimizer:
             return tree
         shares = jax.tree.map(lambda x: moment_sharding(x, over_data=True).spec, weights)
@@ -102,7 +108,7 @@ def step_function(
         grads, raw_norm, clip = _clipped_mean(config, own_share(grads), scale)
 
         key = hash_rng.fold_in(jnp.uint32(config.dropout_seed), state["step"], _ROUNDING_STREAM)
-        # Not raw_norm * clip, whose last bit would vary among steps that are all clipped.
+        # Spike detection needs all clipped norms to be equal, which raw_norm * clip would not be.
         norm = jnp.minimum(raw_norm, config.clip_norm or jnp.inf)
         update = functools.partial(apply_update, optimizer, sums.loss * scale, key, grad_norm=norm)
         if config.offload_optimizer:
@@ -143,11 +149,11 @@ def accumulate_gradients(
     frozen: Mapping[str, Tree],
     first_row: Any = 0,
 ) -> tuple[LossSums, Tree]:
-    """Returns the objective's sums, each [microbatches], and the float32 gradient of all its loss.
+    """Returns the objective's sums for each microbatch, and the float32 gradient of the total loss.
 
-    Each replica of the model adds up the gradients of its own rows, and the replicas' totals are
-    added once, at the end. The `data` axis is the one that crosses the slow links between nodes.
-    `specs` has the partition spec of each parameter that is trained.
+    Each replica adds up the gradients of its own microbatches, and the replicas' totals are added
+    only once, at the end, because the `data` axis crosses the slow links between nodes. `specs` has
+    the partition spec of each parameter that is trained.
     """
     params, step = model_params(state), state["step"]
 
@@ -170,18 +176,18 @@ def accumulate_gradients(
         return jax.lax.with_sharding_constraint(grads, specs)
 
     def accumulate(rows: tuple[Batch, jax.Array]) -> tuple[Tree, LossSums]:
-        # Microbatch j is rows j, j + G, ..., so each device keeps the rows that it holds.
+        # Of G microbatches, number j is rows j, j + G, ..., so no row moves between devices.
         parts = jax.tree.map(lambda x: _split_rows(x, -1, config.microbatches).swapaxes(0, 1), rows)
         return jax.lax.scan(add, optax.tree.zeros_like(trained, jnp.float32), parts)
 
     trained = trained_part(params, config.trained)
     whole = batch, first_row + jnp.arange(len(batch.tokens))
-    # A pipeline's loop accumulates too, and would otherwise add the replicas' at every tick.
+    # A pipeline's loop also accumulates gradients, and must not sum over replicas at every tick.
     has_copies_of_a_pipeline = axes.size("pipeline") > 1 and axes.size("data") > 1
     if config.microbatches == 1 and not has_copies_of_a_pipeline:
         grads, sums = gradients(whole)
         sums = jax.tree.map(lambda x: x[None], sums)
-        if config.shard_optimizer:  # Or whole gradients, and not shards, would cross the nodes.
+        if config.shard_optimizer:  # Otherwise XLA sends unsharded gradients between nodes.
             grads = sharded_as_weights(grads)
     elif axes.size("data") == 1:
         grads, sums = accumulate(whole)
@@ -199,8 +205,8 @@ def _split_rows(x: jax.Array, outer: int, inner: int) -> jax.Array:
 def _clipped_mean(
     config: StepConfig, grads: Tree, scale: jax.Array
 ) -> tuple[Tree, jax.Array, jax.typing.ArrayLike]:
-    """Returns the gradient times `scale`, clipped; its norm before that; and the clip's factor."""
-    if config.grad_dtype != "float32":  # XLA may drop a pair of casts, but never this.
+    """Returns the scaled and clipped gradient, its norm before clipping, and the clip factor."""
+    if config.grad_dtype != "float32":  # XLA may remove two casts, but not reduce_precision.
         bits = jnp.finfo(config.grad_dtype)
         means = optax.tree.scale(scale, grads)
         grads = jax.tree.map(lambda x: jax.lax.reduce_precision(x, bits.nexp, bits.nmant), means)
@@ -221,9 +227,9 @@ def apply_update(
 ) -> tuple[Tree, Any]:
     """Returns the parameters and the optimizer's state after one update.
 
-    The mean loss is passed as `value`, and all that is `measured` by its name, for transformations
-    that ask for them. With bfloat16 weights the optimizer sees only float32, and its results are
-    rounded stochastically.
+    Transformations that take extra arguments get the mean loss as `value`, and the keywords in
+    `measured`. With bfloat16 weights the optimizer computes in float32, and its results are rounded
+    stochastically.
     """
 
     def updated(params: Any, opt_state: Any) -> tuple[Any, Any]:
@@ -239,12 +245,12 @@ def apply_update(
 
 
 def _floats(params: Tree) -> Tree:
-    """Leaves out QLoRA's quantised matrices and their scales."""
+    """Returns the parameters without QLoRA's quantised matrices and their scales."""
     leaves = flatten(params)
     return {k: x for k, x in leaves.items() if k + SCALE not in leaves and not k.endswith(SCALE)}
 
 
 def _norm(tree: Tree) -> jax.Array:
-    if matmul.on_single_cpu():  # XLA's own sums there take several times as long as reading does.
+    if matmul.on_single_cpu():  # XLA's reductions are several times slower there than this kernel.
         return jnp.sqrt(sum(map(cpu_rowwise.sum_of_squares, jax.tree.leaves(tree))))
     return optax.tree.norm(optax.tree.cast(tree, jnp.float32))

@@ -1,4 +1,10 @@
-"""Rows of documents, for pre-training."""
+"""The pre-training data set: finds the tokens of any row in a cache of tokenised documents.
+
+A slot is one position in a row. A document of n + 1 tokens fills n slots, since its last token is
+only a target. A block is a few neighbouring documents that are shuffled as one, and its span is the
+slots that it takes, with any padding. A side is the training or the held-out part of the documents,
+under eval_fraction.
+"""
 
 import functools
 import itertools
@@ -18,26 +24,27 @@ from maxtext.io import concurrency, storage
 Chains = list[np.ndarray]
 MAX_BLOCKS = 2**18  # Part of the stored format: it decides the order of a large corpus.
 _LENGTHS_AT_A_TIME = 2**18
-# A bucket's lengths stay in memory up to this number. Beyond it, a row has so few blocks that one
-# more request for each does not matter.
+# For a cache in a bucket, keep the lengths of up to this many documents in memory. With more, a
+# row has so few blocks that one more request for each does not matter.
 _LENGTHS_KEPT = 2**22
-# A gap of more tokens, which belong to the other side of a split, is skipped by a second read.
+# If more tokens than this belong to the other side, read around them with two requests.
 _GAP_TOKENS = 2**16
 
 
 class TokenStream:
-    """A data set of documents laid end to end and cut into rows.
+    """A data set of documents that are concatenated and then cut into rows.
 
     Each epoch shuffles the documents, cuts that stream into rows, and shuffles the rows too, so
     that the pieces of a long document do not stay close.
 
-    Beyond MAX_BLOCKS documents, short runs of neighbours are shuffled as one block. Memory, and the
-    cost of reaching any row, are then the same for a corpus of any size.
+    With more than MAX_BLOCKS documents, neighbours are shuffled together as one block. The memory
+    and the time to reach a row then do not grow with the corpus.
 
-    With a `side`, which needs the cache's `index`, the other side's documents take no slots.
+    With a `side`, the documents of the other side are skipped. That needs the cache's `index`,
+    which holds a hash of each document.
 
     Attributes:
-      items, tokens: the number of its documents, and of their tokens.
+      items, tokens: The number of its documents, and of their tokens.
     """
 
     def __init__(
@@ -68,7 +75,7 @@ class TokenStream:
 
     @property
     def counts(self) -> dict[str, int]:
-        """What was left out of the data, by its label in the log."""
+        """How much of the data was left out, by the label that the log gives it."""
         return {
             "empty documents skipped": self.skipped,
             "tokens cut by use_truncation": self.tokens_cut,
@@ -76,7 +83,7 @@ class TokenStream:
 
     @property
     def skipped(self) -> int:
-        """The number of empty documents. They are on no side, so only training counts them."""
+        """The number of empty documents. Only the training side reports them."""
         return 0 if self.side and self.side.is_held_out else self.cache.skipped
 
     def describe(self) -> str:
@@ -100,7 +107,7 @@ class TokenStream:
     def row(self, index: int) -> Chains:
         """Returns the pieces of documents in one row. A piece of n + 1 tokens fills n slots."""
         epoch, index = self.layout.shuffled(index, self.rows_per_epoch)
-        with self._planning:  # Else each thread would make a new epoch's plan.
+        with self._planning:  # So that only one thread computes a new epoch's order.
             order, starts = self._plan(epoch)
         start, stop = index * self.layout.length, (index + 1) * self.layout.length
         first, last = np.searchsorted(starts, (start + 1, stop)).tolist()
@@ -113,7 +120,7 @@ class TokenStream:
         return [chain for piece in pieces for chain in piece]
 
     def _summary_name(self) -> str:
-        """Returns a name with all that `_measure_blocks` depends on, but for the documents."""
+        """Returns the name under which the cache stores the result of `_measure_blocks`."""
         layout, name = self.layout, f"blocks_of_{self._block_size}"
         name += "_packed" if layout.packing else "_unpacked"
         name += "_truncated" if layout.truncate else ""
@@ -129,10 +136,14 @@ class TokenStream:
         return ((own, own[:0]) for own in lengths)
 
     def _measure_blocks(self) -> dict[str, np.ndarray]:
-        """Returns the `tokens` and `spans` of each block, all `targets`, and any kept `lengths`.
+        """Reads all the documents' lengths once, and returns these arrays by name.
 
-        Of a side, it also returns any kept `is_ours`, and three `sums`: its documents, its tokens,
-        and all the hashes.
+        Returns:
+          tokens, spans: The number of tokens and of slots in each block.
+          targets: The total number of tokens that are predicted.
+          lengths: Each document's length, if those are kept in memory.
+          is_ours: Likewise, whether each document is on this side. Only with a side.
+          sums: This side's documents and tokens, and the sum of all hashes. Only with a side.
         """
         cache, layout, size = self.cache, self.layout, self._block_size
         keeps = storage.is_remote(cache.folder) and size > 1 and cache.documents <= _LENGTHS_KEPT
@@ -152,7 +163,7 @@ class TokenStream:
         return joined | {"targets": np.array(targets)} | ({"sums": sums} if self.side else {})
 
     def _make_plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the blocks in this epoch's order, and where each starts: both [blocks]."""
+        """Returns the blocks in this epoch's order, and the slot at which each of them starts."""
         order = np.flatnonzero(self._spans)
         if (seed := self.layout.shuffle_seed) is not None:
             order = order[shuffle.permutation(len(order), shuffle.make_key(seed, epoch, 0))]
@@ -160,7 +171,7 @@ class TokenStream:
         return order, np.cumsum(spans) - spans
 
     def _chains(self, block: int, start: int, stop: int) -> Chains:
-        """Returns a block's tokens between two slots, which count from the block's start."""
+        """Returns the pieces of a block's documents from slot `start` to `stop` of the block."""
         token, end = self._first_token[block : block + 2].tolist()
         documents = self._block(block) if self._block_size > 1 else [(end - token, True)]
         layout, at = self.layout, 0

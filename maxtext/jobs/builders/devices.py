@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def on_mesh(c: Config, compile_only: bool = False, cpu_is_enough: bool = False) -> Iterator[Mesh]:
-    """Yields the job's mesh, which is current inside the context.
+    """Starts JAX, and yields the job's device mesh, which is the current mesh inside the context.
 
     With `compile_only`, compile_topology may name devices that this machine does not have. With
-    `cpu_is_enough`, an accelerator that JAX cannot use is no error.
+    `cpu_is_enough`, it is not an error if JAX falls back from an accelerator to the CPU.
     """
     if not compile_only:
         refuse(compiling.obstacles_to_a_run(c))
@@ -55,7 +55,7 @@ def on_mesh(c: Config, compile_only: bool = False, cpu_is_enough: bool = False) 
             f"hardware={c.hardware}, but JAX found only {devices[0].platform} devices; "
             "install JAX's plugin for that hardware, or remove the key"
         )
-    # A program for absent devices could not be loaded from the cache here.
+    # Do not cache a program for compile-only devices: this machine could never load it.
     compile_cache.use("" if c.compile_topology else c.jax_cache_dir, devices[0].platform)
     if jax.default_backend() != "cpu":
         xla_flags.require_same_everywhere(flags)
@@ -77,7 +77,7 @@ def mesh_config(c: Config, devices: Sequence[jax.Device]) -> MeshConfig:
     """Returns the sizes that the *_parallelism keys give the mesh's axes."""
     ici, dcn = ({a: getattr(c, f"{kind}_{a}_parallelism") for a in AXES} for kind in ("ici", "dcn"))
     if c.compile_topology and devices[0].platform == "gpu" and c.num_slices < 0:
-        # Real GPUs report each host as a slice. Absent ones report only their hosts.
+        # Real GPUs report each host as a slice, but compile-only ones do not, so count the hosts.
         return MeshConfig(ici, dcn, len({device.process_index for device in devices}))
     return MeshConfig(ici, dcn, c.num_slices)
 
@@ -107,7 +107,7 @@ def _choose_partitioner(shardy: bool) -> None:
         jax.config.update("jax_use_shardy_partitioner", shardy)
     if shardy:
         return
-    # Newer JAX takes the flag and ignores it, so look at what it does.
+    # Newer JAX accepts the flag and ignores it, so check the lowered program for Shardy's ops.
     sharding = jax.NamedSharding(Mesh(jax.devices(), "all"), jax.P("all"))
     program = jax.jit(abs, in_shardings=sharding).lower(
         jax.ShapeDtypeStruct([sharding.num_devices], "int32")

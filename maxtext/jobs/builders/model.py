@@ -1,4 +1,4 @@
-"""Builds the model, and checks that it suits the mesh."""
+"""Builds the model from the config, and checks that it can run on the mesh."""
 
 import dataclasses
 import logging
@@ -99,12 +99,12 @@ def compute_dtype(c: Config) -> str:
 
 
 def inference_dtype() -> str:
-    """Returns what `auto` means on the current mesh, where a model is run and not trained."""
+    """Returns the dtype that `auto` means on the current mesh, when a model is not trained."""
     return "float32" if current_target().platform == "cpu" else "bfloat16"
 
 
 def remat_policy(c: Config) -> remat.Policy | None:
-    """Returns what a block keeps for the backward pass, or None for everything."""
+    """Returns which activations a block keeps for the backward pass. None means all of them."""
     places = {tensor: getattr(c, tensor) for tensor in schema.CustomRemat.model_fields}
     return remat.policy("full" if c.remat_policy == schema.AUTO else c.remat_policy, places)
 
@@ -124,10 +124,10 @@ def validated_model(c: Config) -> Model:
 
 
 def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
-    """Returns the validated model, and logs what it is and how it will run.
+    """Returns the validated model, and logs its size and the kernels that it will use.
 
-    `is_causal` is that of the batches. It decides only which attention backend the log names: the
-    model itself takes any batch.
+    `is_causal` says whether the batches are plainly causal. It only decides which attention backend
+    the log names, as the model itself takes any batch.
     """
     model, device = validated_model(c), mesh.devices.flat[0]
     backends = _attention_backends(c, model, is_causal)
@@ -167,8 +167,9 @@ def build_model(c: Config, mesh: Mesh, is_causal: bool = False) -> Model:
 
 
 def _attention_backends(c: Config, model: Model, is_causal: bool) -> list[str]:
-    """Returns the backends that the model's layers take, each once, and checks their tiles."""
-    widest: dict[str, limits.Problem] = {}  # For each backend. Those heads take the most VMEM.
+    """Returns the attention backends that the model will use, and checks the sa_block_* keys."""
+    # Each backend's problem with the largest heads, which needs the most of a TPU's VMEM.
+    widest: dict[str, limits.Problem] = {}
     for problem in _attention_problems(c, model, is_causal):
         if (backend := model.config.options.attention_backend) == "auto":
             backend = selection.choose(problem, current_target())
@@ -187,9 +188,10 @@ def _experts_backend(model: Model) -> str:
 
 
 def _require_the_same_everywhere(backend: str, purpose: str, remedy: str) -> None:
-    """Raises RunError if a kernel has failed its trial in only some processes.
+    """Raises RunError if the processes have chosen different backends.
 
-    They would compile different steps, and each wait for the other's share of the autotuning.
+    That happens when a kernel fails its self-test on only some hosts. They would then compile
+    different steps, and hang while each waits for the other's share of XLA's autotuning.
     """
     chosen = [selection.BACKENDS[i] for (i,) in cluster.gather(selection.BACKENDS.index(backend))]
     if others := [rank for rank, own in enumerate(chosen) if own != chosen[0]]:
@@ -206,12 +208,12 @@ def describe_mesh(mesh: Mesh) -> str:
 
 
 def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
-    """Raises UserError if a device would hold too much more than its share of the parameters.
+    """Raises UserError if the parameters are sharded less evenly than sharding_tolerance allows.
 
-    That happens because a dimension that its mesh axis does not divide is left whole.
+    A dimension that its mesh axis does not divide is not sharded, so each device holds all of it.
     """
     shards, excess = mesh.size // math.prod(mesh.shape[axis] for axis in COPIES), {}
-    # These are small, and often have no dimension that could be split.
+    # Skip weights with these roles: they are small, and often cannot be split.
     roles = Role.ADAPTER, Role.BIAS, Role.ROUTER, Role.BALANCE, Role.SCALE, Role.FILTER
     small = params.with_role(model.weights, *roles, Role.OTHER)
     for path, leaf in params.flatten(model.abstract_params(mesh)).items():
@@ -219,7 +221,7 @@ def check_sharding(c: Config, model: Model, mesh: Mesh) -> None:
         described = f"{path} {list(leaf.shape)}: {leaf.sharding.spec}, {list(held)} on a device"
         if c.debug_sharding:
             log.info("sharding of %s", described)
-        # What lies outside a pipeline may be copied to every stage, as in MaxText.
+        # Weights outside the pipeline may be replicated on every stage, as in MaxText.
         is_piped = (at := model.stacking.locate(path)) and at.stack in model.pipelined
         even = shards if is_piped else shards // mesh.shape["pipeline"]
         excess[described] = 0 if path in small else max(0, math.prod(held) * even - leaf.size)
@@ -248,7 +250,7 @@ def _lora_rank_and_scale(c: Config) -> tuple[int, float]:
 
 
 def _attention_problems(c: Config, model: Model, is_causal: bool) -> list[limits.Problem]:
-    """Returns one device's share of each kind of attention in a step, on the current mesh."""
+    """Returns the shapes that one device's attention kernel sees, for each kind of layer."""
     shape = jax.sharding.get_abstract_mesh().shape
     pieces, length = shape.get("context", 1), c.max_target_length
     rows = math.ceil(c.per_device_batch_size * shape.get("tensor", 1) * pieces)

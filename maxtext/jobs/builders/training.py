@@ -1,4 +1,4 @@
-"""Builds the optimizer and the step's config."""
+"""Builds the optimizer, its learning rate schedule and the `StepConfig` from the config."""
 
 import dataclasses
 import logging
@@ -27,13 +27,13 @@ _OPTIMIZERS: dict[str, Callable[[Config, Model, optax.Schedule], optax.GradientT
     "muon": lambda c, model, schedule: muon.muon(_muon_config(c, schedule), model),
     "sgd": lambda c, model, schedule: optax.sgd(schedule),
 }
-# These decide which moments a checkpoint holds.
+# The keys that decide which arrays the optimizer's state has, and so a checkpoint too.
 STATE_KEYS = "opt_type", "trainable_parameters_mask", "lora.train_embeddings"
 log = logging.getLogger(__name__)
 
 
 def given_steps(c: Config) -> int:
-    """Returns the steps of the whole run, or -1 if they are to follow from the data."""
+    """Returns the number of steps that the keys set, or -1 if the size of the data decides it."""
     return c.steps if c.steps > 0 else c.learning_rate_schedule_steps
 
 
@@ -43,7 +43,7 @@ def optimizer(c: Config, model: Model, schedule: optax.Schedule) -> optax.Gradie
 
 
 def with_options(c: Config, chosen: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Returns any optimizer with what skip_step_on_spikes and trainable_parameters_mask add."""
+    """Wraps an optimizer for skip_step_on_spikes and trainable_parameters_mask, if they are set."""
     if c.skip_step_on_spikes:
         chosen = spikes.skipping_spikes(chosen, c.skip_step_interval, c.skip_step_scaling_factor)
     return masked.nested(chosen) if c.trainable_parameters_mask else chosen
@@ -71,7 +71,7 @@ def step_config(c: Config, model: Model, mesh: Mesh, steps: int) -> StepConfig:
 
 
 def _balancing(c: Config, model: Model, trained: Collection[str] | None) -> Balancing:
-    """Returns the rule for the routers' biases. Raises UserError if it would move frozen ones."""
+    """Returns the update rule of the routers' biases. Raises UserError if any of them is frozen."""
     biases = {}
     for path in sorted(params.with_role(model.weights, Role.BALANCE)):
         if (at := model.stacking.locate(path)) and (trained is None or path in trained):
@@ -93,7 +93,7 @@ def _schedule(c: Config, steps: int) -> Schedule:
 
 
 def _warn_of_idle_steps(schedule: Schedule, steps: int) -> None:
-    """Warns of steps at a rate of 0, but for the warm-up's first and the decay's last."""
+    """Warns of steps with a learning rate of 0, other than the usual first and last ones."""
     if not schedule.peak:
         log.warning("learning_rate=0, so no step changes the weights")
     elif steps > schedule.steps:
@@ -110,7 +110,7 @@ def _warn_of_idle_steps(schedule: Schedule, steps: int) -> None:
 
 
 def _log_shares(model: Model, mesh: Mesh, trained: Collection[str] | None) -> None:
-    """Says what shard_optimizer_over_data does on this mesh."""
+    """Logs how shard_optimizer_over_data splits the optimizer's state on this mesh."""
     if (copies := mesh.shape["data"]) == 1:
         log.info("Unused, as the mesh has one copy of the model: shard_optimizer_over_data")
         return

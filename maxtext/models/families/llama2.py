@@ -1,4 +1,7 @@
-"""Llama 2 and 3. The families that are Llama with small changes build on this file."""
+"""Llama 2 and 3: their layers, and their conversion to and from Hugging Face's format.
+
+The families that are Llama with small changes build on this file. Training needs only `decoder`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,21 +14,21 @@ from maxtext.models.families import _format, _rope, _standard
 from maxtext.models.family import Family, HuggingFaceFormat, Settings, TensorMap
 
 LAYER = _format.LAYER
-# Settings that we take only at this value.
+# Settings of config.json that are supported only at these values.
 _FIXED_SETTINGS = {"mlp_bias": False, "attention_dropout": 0, "rope_interleaved": False}
 KEYS = "layer_types", "qkvo_bias"
 
 
 def decoder(a: Architecture) -> DecoderConfig:
-    """Returns Llama's layers. MaxText folds 1 / sqrt(D) into their query kernels."""
+    """Returns Llama's layers. As in MaxText, the query kernels include the scale 1 / sqrt(D)."""
     return _standard.repeated(a, _standard.llama_block(a, _standard.Traits(folds_query_scale=True)))
 
 
 def closest_family(a: Architecture) -> str:
-    """Returns the family whose class in transformers computes this variant of Llama.
+    """Returns the family whose class in transformers can hold this variant of Llama, for export.
 
-    Keys such as use_qk_norm act in any of these families, while each of transformers' classes has
-    a fixed set of them. So the keys decide the class, and `decoder_block` alone does not.
+    Here, keys such as use_qk_norm work in any of these families, while each class in transformers
+    has a fixed set of such features. So the keys decide the class, not `decoder_block` alone.
     """
     if a.use_qk_norm:
         return "qwen3"
@@ -35,7 +38,7 @@ def closest_family(a: Architecture) -> str:
 
 
 class LlamaFormat(HuggingFaceFormat):
-    """transformers' Llama."""
+    """The settings and tensor names of transformers' `LlamaForCausalLM`."""
 
     model_type = "llama"
     class_name = "LlamaForCausalLM"
@@ -82,7 +85,11 @@ class LlamaFormat(HuggingFaceFormat):
         return _format.write_sizes(a) | own | _rope.write_settings(a, positions)
 
     def export_weight(self, architecture: Architecture, name: str, x: np.ndarray) -> np.ndarray:
-        """Undoes a folded query scale, neighbouring rotary pairs and a normalised tied head."""
+        """Converts a weight from MaxText's conventions to those of transformers.
+
+        MaxText may fold the scale into the query kernel, rotate neighbouring pairs in RoPE, and
+        divide the logits of a tied head by sqrt(E).
+        """
         a, (layer, _, inside) = architecture, name.partition("/")
         if layer != "self_attention":
             return _format.export_final_norm(a, name, x)

@@ -28,23 +28,23 @@ Cache = KeyValueCache | CpuKeyValueCache
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig(MixerConfig):
-    """An attention layer.
+    """The settings of an attention layer.
 
     Attributes:
-      heads: query heads.
-      kv_heads: key-value heads, which divide the query heads.
-      head_size: of each head.
-      rope: None for no rotation.
-      window: how many tokens of its path a query sees, itself included; 0 for all of them.
-      fused_qkv: one kernel makes the queries, keys and values.
-      qk_norm: normalises each query and key before it is rotated.
-      qkv_bias: biases on the queries, keys and values.
-      out_bias: a bias on the output projection.
-      folded_scale: the scale is in the query kernel, and is not applied at run time.
-      scale: what the dot of a query and a key is multiplied by. None for 1 / sqrt(head_size).
-      soft_cap: if not 0, each score s becomes soft_cap * tanh(s / soft_cap).
-      sinks: each head has one more learned score, which takes a share of the softmax and has no
-        value. It is neither scaled nor capped.
+      heads: The number of query heads.
+      kv_heads: The number of key-value heads, which divides `heads`.
+      head_size: The size of each head.
+      rope: The rotary embedding; None for none.
+      window: The sliding window: how many tokens a query sees, itself included. 0 for no limit.
+      fused_qkv: Whether one matmul makes the queries, keys and values.
+      qk_norm: The norm of each query and key, before it is rotated; None for none.
+      qkv_bias: Whether the projections to queries, keys and values have biases.
+      out_bias: Whether the output projection has a bias.
+      folded_scale: Whether the query kernel includes `scale`, so that it is not applied again.
+      scale: The factor on the dot product of a query and a key. None for 1 / sqrt(head_size).
+      soft_cap: If not 0, each score s becomes soft_cap * tanh(s / soft_cap).
+      sinks: Whether each head has an attention sink: one more learned score, which takes a share of
+        the softmax and has no value. It is neither scaled nor capped.
     """
 
     heads: int
@@ -74,7 +74,7 @@ class AttentionConfig(MixerConfig):
         return Attention(self, width, options)
 
     def multiply_adds(self, width: int, length: int) -> float:
-        """As MaxText counts: a token sees half of its row, whatever the mask or the window."""
+        """Counts as MaxText does: a token sees half of its row, whatever the mask or the window."""
         projections = 2 * width * self.head_size * (self.heads + self.kv_heads)
         return projections + length * self.heads * self.head_size
 
@@ -88,9 +88,9 @@ class AttentionConfig(MixerConfig):
         return jax.tree.map(lambda pool: kv_cache.copy_pages(pool, forks), cache)
 
     def prepare(self, context: Context) -> Context:
-        """Narrows the mask to the window, and makes the rotary tables."""
+        """Applies the sliding window to the mask, and computes the rotary tables."""
         if context.place is None and self.has_window(context.mask.shape[1]):
-            # Each device narrows its own rows whole, as the attention op takes them.
+            # Do not split the mask along its length: the attention op needs whole rows of it.
             mask, depths = (
                 axes.constrain(x, "batch", None) for x in (context.mask, context.positions)
             )
@@ -167,17 +167,17 @@ class Attention(nnx.Module):
         return self._output(y.reshape(*x.shape[:2], *y.shape[1:]), projected), cache
 
     def _queries(self, projected: jax.Array) -> jax.Array:
-        """Returns the queries in the output of their projection, where a subclass may have more."""
+        """Returns the queries from their projection's output. A subclass may have a gate in it."""
         return projected
 
     def _output(self, y: jax.Array, projected: jax.Array) -> jax.Array:
-        """Returns the layer's output for that of the heads, and that of the queries' projection."""
+        """Applies the output projection. `projected`, as in `_queries`, is for such a subclass."""
         return self.out(y)
 
     def _masking(self, context: Context) -> Masking:
         if not self.config.has_window(context.mask.shape[1]):
             return Masking(context.mask, is_causal=context.is_causal)
-        if context.is_causal:  # On a chain, the narrowed mask is all of the window.
+        if context.is_causal:  # Without branches, the mask from `prepare` is the whole window.
             return Masking(context.mask)
         return Masking(context.mask, depths=context.positions, window=self.config.window)
 

@@ -63,7 +63,7 @@ class Dense(nnx.Module):
             self.lora_a, self.lora_b = declare_adapter(inputs, outputs, options.lora_rank)
 
     def choose_adapters(self, path: str, options: LayerOptions) -> None:
-        """Drops the adapter, unless the layer's path in its block is among `lora_modules`."""
+        """Removes the LoRA adapter, unless `lora_modules` has this layer's path in its block."""
         if self.has_adapter and path not in (options.lora_modules or ()):
             self.has_adapter = False
             del self.lora_a, self.lora_b
@@ -76,7 +76,7 @@ class Dense(nnx.Module):
         return self._add_bias(y)
 
     def whole_kernel(self, dtype: jax.typing.DTypeLike) -> jax.Array:
-        """Returns the kernel with its adapter added, for a layer that must multiply otherwise."""
+        """Returns the kernel with its adapter merged in, for a layer that does its own matmul."""
         is_quantized = self.options.weight_qtype
         kernel = self._quantized().widened(jnp.float32) if is_quantized else _array(self.kernel)
         if self.has_adapter:
@@ -103,9 +103,10 @@ class Dense(nnx.Module):
 
 
 def apply_each(layers: Sequence[Dense], x: jax.Array) -> list[jax.Array]:
-    """Returns the output of each layer for the same x.
+    """Applies each of the layers to the same x, and returns their outputs.
 
-    When decoding, their products are one call, as each alone is too short to share among threads.
+    When decoding, it makes one call for all of them, because each product alone is too small to
+    split among a CPU's threads.
     """
     options, kernels = layers[0].options, [layer.kernel.get_value() for layer in layers]
     if options.quantization or options.weight_qtype or not isinstance(kernels[0], StoredMatrix):

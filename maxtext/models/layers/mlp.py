@@ -76,5 +76,5 @@ class Mlp(nnx.Module):
 
 
 def _named(y: jax.Array, name: str) -> jax.Array:
-    """Names an input projection's output. MaxText's remat policies have names for the first two."""
+    """Tags an input projection's output with the name that remat policies know it by."""
     return checkpoint_name(y, f"mlp{name}" if name in ("wi_0", "wi_1") else "mlpwi")

@@ -1,4 +1,4 @@
-"""Cross entropy, with z-loss. Its gradient is made in the same pass as its value."""
+"""Cross entropy, with z-loss. Its gradient is computed in the same pass as its value."""
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,10 @@ from maxtext_kernels import cpu_rowwise
 
 
 def summed_loss(output: Output, targets: jax.Array, weights: jax.Array, z: float) -> Values:
-    """Returns the sums over targets and weights [B, T] of "loss" and "z_loss".
+    """Returns the weighted sums "loss" and "z_loss", for targets and weights of [B, T].
 
-    The loss is cross entropy + z * logsumexp^2, and the z-loss, which has no gradient of its own,
-    is its second term. Weights may be negative.
+    A token's loss is its cross entropy + z * logsumexp^2. "z_loss" is the second term alone. It is
+    only for reports, and has no gradient. Weights may be negative.
     """
     return tiled_logits.summed(tile, [output], targets, z, weights)
 
@@ -27,7 +27,7 @@ def tile(
     z: jax.Array,
     weighting: Weighting,
 ) -> tuple[Values, jax.Array]:
-    """The `TileFunction` of that loss."""
+    """Returns the losses of one tile of tokens, and their gradient. See `TileFunction`."""
     (own,) = logits
     if on_single_cpu():
         results = cpu_rowwise.cross_entropy(own, targets, weighting.weights, z, weighting.dtype)

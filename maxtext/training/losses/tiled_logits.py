@@ -1,10 +1,14 @@
-"""Functions of the logits, on tiles of tokens: the logits never exist whole.
+"""Computes a loss on a few tokens at a time, so that the [B, T, V] logits are never in memory.
 
-They run under shard_map. A head is gathered once, and stays split over `tensor` by vocabulary;
-inside the loop only a few numbers for each token cross devices. (With a plain scan, XLA gathers the
-head and reduces its gradient on every tile.) The gradient is made while each tile's logits are at
-hand, so no matmul is computed twice. A model's cap on its logits is applied here, in both
-directions, so a `TileFunction` knows nothing of it.
+A tile is N such tokens, and the head is the output layer. A loop makes each tile's logits, and
+passes them to a `TileFunction`, which returns the loss and its gradient at once. So the backward
+pass repeats no matmul. `summed` is the usual entry point.
+
+The loop runs under shard_map. The head is gathered once, and stays split by vocabulary over
+`tensor`, so inside the loop devices exchange only a few numbers for each token. With a plain scan,
+XLA would gather the head and reduce its gradient on every tile.
+
+A model's soft cap on its logits is handled here, in both passes, so a `TileFunction` can ignore it.
 """
 
 import dataclasses
@@ -27,19 +31,19 @@ Values = dict[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Weighting:
-    """What a tile's gradient is multiplied by, [N], and the dtype in which it is wanted."""
+    """The loss weights [N] of a tile's tokens, and the dtype that their gradient should have."""
 
     weights: jax.Array
     dtype: jnp.dtype
 
     def __call__(self, d_logits: jax.Array) -> jax.Array:
-        """Returns the weighted gradient, for that of each token's own loss, [N, V]."""
+        """Multiplies the gradient of each token's loss, [N, V], by that token's weight."""
         return _weighted(d_logits, self.weights).astype(self.dtype)
 
 
-# Takes the vocabulary, each model's logits [N, its part], a tile of `tokens`, `settings`, and the
-# weighting. Returns values [N, something] by name, and the weighted gradient of "loss" by the first
-# model's logits.
+# Takes the vocabulary, each model's logits [N, this device's part of V], a tile of `tokens`, the
+# `settings` and the weighting. Returns arrays [N, k] by name, and the weighted gradient of the one
+# named "loss" with respect to the first model's logits.
 TileFunction = Callable[
     [ShardedVocabulary, list[jax.Array], Any, Any, Weighting], tuple[Values, Any]
 ]
@@ -52,7 +56,7 @@ def per_token(
     settings: Any = None,
     wanted: jax.Array | None = None,
 ) -> Values:
-    """Returns the function's values for each token, [B, T, something]. They have no gradient.
+    """Returns the function's values for each token, [B, T, k]. They have no gradient.
 
     Args:
       function: what to compute on each tile.
@@ -72,7 +76,10 @@ def with_gradient(
     weights: jax.Array,
     wanted: jax.Array | None = None,
 ) -> tuple[Values, Output]:
-    """Returns those values, and the gradient of sum(weights * "loss") by the first output."""
+    """Returns the values of `per_token`, and the gradient of sum(weights * "loss").
+
+    The gradient is with respect to the first output, and has its structure.
+    """
     values, gradient = _run(function, outputs, tokens, settings, weights, wanted)
     assert gradient is not None
     return values, gradient
@@ -82,10 +89,10 @@ def with_gradient(
 def summed(
     function: TileFunction, outputs: list[Output], tokens: Any, settings: Any, weights: jax.Array
 ) -> Values:
-    """Returns the sum of each value under the signed weights [B, T].
+    """Returns the weighted sum of each of the function's values. Weights [B, T] may be negative.
 
-    Only "loss" is differentiable, and only by the first output. The other sums are for reports;
-    a loss that needs more than this is built on `logprobs.token_logprobs`.
+    Only "loss" is differentiable, and only with respect to the first output. The other sums are for
+    reports. Build a loss that needs more than this on `logprobs.token_logprobs`.
     """
     return _sums(per_token(function, outputs, tokens, settings), weights)
 
@@ -106,7 +113,7 @@ summed.defvjp(_forward, _backward)
 
 
 def _weighted(x: jax.Array, weights: jax.Array) -> jax.Array:
-    """Returns x [..., k] times its weights. What has no weight, even a NaN, becomes 0."""
+    """Returns x [..., k] times its weights. A weight of 0 gives 0, even if x is NaN there."""
     return jnp.where(weights[..., None] != 0, x * weights[..., None], 0)
 
 
@@ -116,7 +123,7 @@ def _sums(values: Values, weights: jax.Array) -> Values:
 
 @dataclasses.dataclass(frozen=True)
 class _HeadSharding:
-    """How a head lies on the mesh."""
+    """How the output layer's kernel is sharded over the mesh."""
 
     vocab_axis: int
     spec: PartitionSpec
@@ -185,6 +192,7 @@ def _on_device(
     weights: Any,
     wanted: Any,
 ) -> tuple[Values, Output | None]:
+    """Runs the loop over tiles on one device's tokens. It is the body of `_run`'s shard_map."""
     kernels = [at.gather(x.kernel) for x, at in zip(outputs, layouts, strict=True)]
     first, layout, kernel = outputs[0], layouts[0], kernels[0]
     vocabulary = ShardedVocabulary(
@@ -233,9 +241,9 @@ def _on_device(
 def _scan_wanted(
     one_tile: Callable[[Any, Any], tuple[Any, Any]], carry: Any, arrays: Any, wanted: jax.Array
 ) -> tuple[Any, Any]:
-    """Is `jax.lax.scan` over arrays [tiles, size, ...], for only the wanted tokens [tiles, size].
+    """Like `jax.lax.scan` over arrays [tiles, size, ...], but computes only the wanted tokens.
 
-    Those are gathered into the first tiles, and the loop ends after them. All other results are 0.
+    It moves those into the first tiles, and ends the loop after them. All other results are 0.
     """
     size, is_wanted = wanted.shape[1], wanted.ravel()
     order = jnp.argsort(~is_wanted, stable=True).reshape(wanted.shape)
@@ -256,6 +264,6 @@ def _scan_wanted(
 
 
 def _through_cap(d_logits: jax.Array, logits: jax.Array, cap: float) -> jax.Array:
-    """Returns the gradient by the head's products, for that by their capped logits."""
+    """Backpropagates a gradient through the soft cap. `logits` are the capped ones."""
     # A token of no weight must get 0, even if its logits are NaN.
     return jnp.where(d_logits == 0, 0, d_logits * (1 - jnp.square(logits / cap)))

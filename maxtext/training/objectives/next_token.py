@@ -12,7 +12,7 @@ from maxtext.training.objectives.base import LossSums, Objective, StepContext
 
 @dataclasses.dataclass(frozen=True)
 class NextToken(Objective):
-    """The weighted cross entropy of each slot's target, with z-loss and the auxiliary losses."""
+    """The weighted cross entropy of the next token, plus the z-loss and any auxiliary losses."""
 
     model: Model
     z_multiplier: float = 0.0
@@ -26,7 +26,7 @@ class NextToken(Objective):
         return result.with_auxiliary(forward, batch.row_weights)
 
     def evaluate(self, params: Tree, batch: Batch, context: StepContext) -> LossSums:
-        """Reports the auxiliary losses beside the loss, so that its exponent is a perplexity."""
+        """Leaves the auxiliary losses out of the loss, so that exp(loss) is a perplexity."""
         forward = self.model.forward(params, batch)
         sums = predictions.summed(forward.output, batch.targets, batch.weights, self.z_multiplier)
         metrics = {"z_loss": sums["z_loss"], "correct": sums["correct"]}

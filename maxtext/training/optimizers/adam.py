@@ -1,4 +1,4 @@
-"""AdamW in two forms, with the state trees of MaxText's checkpoints."""
+"""AdamW, in Optax's form and in Pax's. Their states have the layout of MaxText's checkpoints."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ class AdamConfig:
     eps_root: float
     weight_decay: float
     mu_dtype: str
-    undecayed: tuple[str, ...] = ()  # The user's patterns of parameters' paths.
+    undecayed: tuple[str, ...] = ()  # Regular expressions for the paths that get no weight decay.
 
     def decayed(self, params: optax.Params) -> optax.Params:
         """Returns, for each parameter, whether weight decay applies to it."""
@@ -34,7 +34,10 @@ class AdamConfig:
 
 
 def adamw(config: AdamConfig, nesterov: bool = False) -> optax.GradientTransformation:
-    """Returns Optax's AdamW. It leaves rounding the first moment to `mu_dtype` to the step."""
+    """Returns Optax's AdamW, except that the step rounds the first moment to `mu_dtype`.
+
+    The step does that so that it can round stochastically.
+    """
     with_dtype = functools.partial(
         optax.adamw,
         config.schedule,
