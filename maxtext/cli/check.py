@@ -1,4 +1,4 @@
-"""`maxtext check`: would a job's command be taken? It loads no JAX, and reads only the config."""
+"""`maxtext check`: validates a job's arguments without running it, or loading JAX."""
 
 from collections.abc import Sequence
 

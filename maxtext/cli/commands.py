@@ -1,6 +1,7 @@
-"""The table of commands. Dispatch, `--help` and "that key is for another command" follow from it.
+"""The table of commands. It drives dispatch, `--help`, and the errors for other commands' keys.
 
-Functions are named, not imported, so that a mistyped key is answered without loading JAX.
+Functions are given by name and not imported, so that a mistyped key is reported without loading
+JAX.
 """
 
 import dataclasses
@@ -14,20 +15,20 @@ from maxtext.keys import Keys
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """One row of the table.
+    """A command that takes a config.
 
     Attributes:
-      name: as it is typed.
-      summary: its line in `--help`.
-      function: as "module:name". It takes an `Invocation`.
-      keys: the groups of keys that it takes, beyond those that all commands do. The first row
-        with a group is the one that other commands point to when they refuse its keys.
-      advice: ends that refusal.
-      job: the command whose job it works on; empty for any job.
-      names_job: its first argument may name that command, as in `maxtext plan sft`.
-      stage: how far it goes, which decides the rules that its keys must keep.
-      generates: it takes the keys of generating, and says itself which of them it does not use.
-      always_reads: keys that act in it, even where they would be unused in a run.
+      name: The name that the user types.
+      summary: Its line in `--help`.
+      function: The function that runs it, as "module:name". It takes an `Invocation`.
+      keys: The groups of keys that it takes, beyond those that all commands do. When another
+        command refuses such a key, its message names the first row that has the group.
+      advice: The end of that message.
+      job: The training command whose job it works on; empty for any job.
+      names_job: Whether its first argument may name that command, as in `maxtext plan sft`.
+      stage: How far it gets towards training, which decides the rules that apply to its keys.
+      generates: Whether it takes the keys of generation. It reports any unused ones itself.
+      always_reads: Keys that it always uses, even where a training run would not.
     """
 
     name: str
@@ -47,11 +48,11 @@ class Trainer(Command):
     """A command that trains.
 
     Attributes:
-      definition: its `JobDefinition`, as "module:name".
-      base_file: the packaged file that lies beneath the user's keys.
-      default_arguments: stand in for none.
-      is_meant_by: whether a config means this job, for the commands that work on any job. Of
-        several, the last row wins.
+      definition: Its `JobDefinition`, as "module:name".
+      is_meant_by: Returns whether a config describes this job. Commands that work on any job use it
+        to choose one, and the last row that matches wins.
+      base_file: The packaged file with the job's defaults, which override those of base.yml.
+      default_arguments: The arguments to use if the user gives none.
     """
 
     function: str = "maxtext.jobs.train:train"
@@ -64,7 +65,7 @@ class Trainer(Command):
 
 @dataclasses.dataclass(frozen=True)
 class Tool:
-    """A command that reads its own arguments. Its function takes them, --help too."""
+    """A command that takes no config. Its function parses the arguments, including --help."""
 
     name: str
     summary: str

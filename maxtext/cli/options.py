@@ -1,4 +1,4 @@
-"""For the commands that take options of their own, and no config."""
+"""Parses the arguments of commands that take no config, such as `doctor` and `cache`."""
 
 import math
 import os

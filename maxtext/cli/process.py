@@ -1,4 +1,4 @@
-"""Settings of the whole process. The command makes them; importing the package never does."""
+"""Process-wide settings. Only the command line applies them; importing the package never does."""
 
 import ctypes
 import gc
@@ -52,7 +52,7 @@ def will_use_cpu(hardware: str) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Makes a CPU keep its working memory from step to step. Call it before JAX starts threads.
+    """Makes malloc reuse freed memory, which speeds up a CPU's steps. Call it before JAX starts.
 
     XLA allocates a step's buffers anew each time. glibc would map and unmap them, and the kernel
     would fault in and zero every page again.

@@ -1,1 +1,1 @@
-"""The flat keys: their schema, their loader, and the small configs made from them."""
+"""The config: the schema of its keys, their loader, and the rules between them."""

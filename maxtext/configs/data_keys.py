@@ -1,4 +1,4 @@
-"""Which keys name a split's data, under each dataset_type. It looks at no file."""
+"""Works out from the config which keys name each split's data. It opens no file."""
 
 from typing import Literal
 
@@ -24,7 +24,7 @@ def has_documents(c: Config) -> bool:
 
 
 def takes_questions(c: Config) -> bool:
-    """Returns whether the data is named as for MaxText's RL: by dataset_name, or its own files."""
+    """Returns whether `rl` reads questions as MaxText does: from dataset_name or hf_*_files."""
     return c.use_grpo and c.dataset_type == "hf" and not c.hf_path
 
 
@@ -53,7 +53,7 @@ def with_implied_type(c: Config) -> Config:
 
 
 def files_split(c: Config, split: Split) -> Split:
-    """Returns the split whose keys name, and read, this split's files."""
+    """Returns the split whose keys name this split's files: "train" under eval_fraction."""
     return "train" if c.eval_fraction else split
 
 

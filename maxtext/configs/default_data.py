@@ -1,6 +1,7 @@
-"""The data set that a job takes when no data is named, as in MaxText.
+"""The data set that a job uses when the config names none, as in MaxText.
 
-It is not in the job's packaged file, where its splits would apply to every other data set too.
+It is set here and not in the job's packaged file, because the names of its splits would then apply
+to every other data set too.
 """
 
 from typing import NamedTuple

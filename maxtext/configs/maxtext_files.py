@@ -1,4 +1,4 @@
-"""The paths by which MaxText's commands name its config files, and which of those we package."""
+"""Maps the paths of MaxText's config files to our packaged ones, so that its commands work."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""MaxText's keys, as maxtext_keys.yml sorts them: those that act, are unused, or are refused."""
+"""Reads maxtext_keys.yml, which says whether each MaxText key works, is ignored or is refused."""
 
 import dataclasses
 import difflib
@@ -40,7 +40,7 @@ class Refused:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """The three kinds."""
+    """MaxText's keys, by whether they work here, are ignored, or are refused."""
 
     acts: list[str]
     unused: list[Unused]
@@ -78,7 +78,7 @@ def is_at_default(key: str, value: Any) -> bool:
 
 
 def require_harmless(key: str, setting: Setting) -> None:
-    """Raises UserError for a key outside our schema, unless leaving it out would mean the same."""
+    """Raises UserError for a key outside our schema, unless ignoring it changes nothing."""
     group = _group(key)
     if group is None:
         misspelt = _suggestion(key, [*Config.model_fields, *groups()], cutoff=0.8)

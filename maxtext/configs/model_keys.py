@@ -1,4 +1,4 @@
-"""The keys that a model file, and the weights that are named, bring with them."""
+"""Reads the keys that come with a model: from the file of model_name, and from stored weights."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,7 +53,7 @@ def weights_keys(given: Settings, from_file: Settings) -> Settings:
 
 
 def overlaid(brought: Settings, given: Settings) -> Settings:
-    """Returns the given keys over those that were brought. An empty path hides no base."""
+    """Merges the user's keys over a model's. An empty load_parameters_path does not override."""
     key = "load_parameters_path"
     is_left_empty = key in brought and not _text(given, key)
     return brought | given | ({key: brought[key]} if is_left_empty else {})

@@ -1,4 +1,4 @@
-"""What the user gives: a file and its chain of bases, arguments, and variables."""
+"""Reads the user's settings: a YAML file with its `base_config` chain, arguments and variables."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The keys that a run takes from its own checkpoint, so that it resumes without its first files."""
+"""Reads keys from a run's own checkpoint, so it can resume without the files it started from."""
 
 import contextlib
 

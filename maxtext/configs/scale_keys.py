@@ -1,4 +1,4 @@
-"""The keys of the two mesh axes for slow links: a pipeline's stages, and DiLoCo's replicas."""
+"""The keys of pipeline parallelism and of DiLoCo. They are part of the schema."""
 
 from typing import Annotated
 

@@ -1,6 +1,6 @@
-"""Looks at each key that the user gives on its own, and sets aside those that cannot be taken.
+"""Checks each key that the user gives on its own, and sets aside those that are invalid.
 
-All are looked at, so that `maxtext check` can list every obstacle at once.
+It goes on after an error, so that `maxtext check` can list every problem at once.
 """
 
 import dataclasses
@@ -16,20 +16,20 @@ from maxtext.configs.validation import require_valid
 from maxtext.configs.values import Setting, Settings, is_null
 from maxtext.errors import collected
 
-MAX_OBSTACLES = 100  # Past these it is no config, and each suggestion takes milliseconds.
+MAX_OBSTACLES = 100  # Stop here, as each suggestion for a misspelt key takes milliseconds.
 _OPTIONS = "custom_options"  # Its dotted keys are gathered into one.
 
 
 @dataclasses.dataclass
 class Screened:
-    """What the user gave.
+    """The user's settings, sorted into valid and invalid ones.
 
     Attributes:
-      given: the keys that can be taken, but for those of the maps.
-      maps: those of student_overrides and of teacher_overrides, by the map's name.
-      unused: the keys that were given, and that cannot change results here.
-      obstacles: a message for each thing that was set aside.
-      rejected: the keys that were set aside.
+      given: The valid settings, except those in `maps`.
+      maps: The valid settings inside student_overrides and teacher_overrides, by those two names.
+      unused: The keys of MaxText's that were given, and are ignored here.
+      obstacles: An error message for each setting that was set aside.
+      rejected: The keys that were set aside.
       is_whole: False if the config could not be read to its end, so that any key may be missing.
     """
 

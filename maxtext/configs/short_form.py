@@ -1,4 +1,4 @@
-"""What a short command leaves out: the kind of its data, and a fine-tune's name and sizes."""
+"""Fills in keys that a short command may leave out: dataset_type, run_name and the batch sizes."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A teacher's keys. They are the job's own, changed by teacher_overrides."""
+"""Builds the teacher's config for distillation: the job's keys, with teacher_overrides applied."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

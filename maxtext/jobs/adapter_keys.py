@@ -1,4 +1,4 @@
-"""The keys that a loaded adapter decides, whatever the config says, as it would else be misread."""
+"""Makes the LoRA keys match an adapter that is loaded, which would otherwise be misread."""
 
 import logging
 from collections.abc import Mapping

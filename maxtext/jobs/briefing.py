@@ -1,4 +1,4 @@
-"""Tells a user what a fine-tuning run has understood, before anything is compiled."""
+"""Logs a summary of a fine-tuning run's data, steps and memory, before anything is compiled."""
 
 import logging
 import math

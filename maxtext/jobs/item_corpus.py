@@ -1,4 +1,4 @@
-"""What the corpora of pairs and of prompts share: each row of their data set is one record."""
+"""The base class of the corpora of `dpo` and `rl`, which yield single pairs or prompts."""
 
 import abc
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from maxtext.jobs.corpus import Corpus
 
 
 class ItemCorpus(Corpus[Items]):
-    """Records that are packed only once a step's are known."""
+    """A corpus of single records. They are packed into rows later, a step's at a time."""
 
     @abc.abstractmethod
     def decode(self, source: Source, document: np.ndarray, number: int) -> Any:

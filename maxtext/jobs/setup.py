@@ -1,4 +1,8 @@
-"""What a command opens once, and shares: its tokenizer, its vocabulary and its stored weights."""
+"""`Setup` holds a command's config, and opens its tokenizer and stored weights only once.
+
+`setup.config` is replaced as more becomes known: by what the weights and the tokenizer say, by
+sizes chosen from the data, and by the values chosen for `auto`. So do not keep an early copy of it.
+"""
 
 import functools
 import logging

@@ -1,4 +1,4 @@
-"""The weights that a run starts from. Its checkpoints name them, so that export can find them."""
+"""Loads the weights that a run starts from, and records where they were, for `maxtext export`."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The keys that stored weights decide, whatever the config says, as they would else be misread."""
+"""Corrects the keys that must match the stored weights, such as an adapter's alpha."""
 
 import logging
 from collections.abc import Mapping

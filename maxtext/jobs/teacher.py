@@ -1,4 +1,4 @@
-"""The model that a student learns from."""
+"""Builds the teacher model for distillation, and checks that its tokens are the student's."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""What a run does around its job's steps: where it starts, and what it saves and reports."""
+"""The settings of a run: where it starts, and when it evaluates, saves and reports."""
 
 import ctypes
 import dataclasses
@@ -30,16 +30,16 @@ class StartConfig:
     """Where a run starts if it has no checkpoint of its own, and what a resumed run may change.
 
     Attributes:
-      seed: of the random weights, if neither of the next two is given.
-      load_parameters: returns pretrained parameters, and their origin.
-      full_state_path: a checkpoint whose parameters, optimizer state and step are taken.
-      fixed_keys: those of `RunConfig.keys` that must not change.
-      restart_data: if the data has changed since the checkpoint, start it afresh.
-      follows_changed_files: if only the content of streamed files has changed, go on in them.
-      default_keys: the value of each key in a checkpoint that does not record it.
-      optimizer_keys: those that decide which arrays the optimizer's state has, for messages.
-      base_path: where else to look for the frozen weights, if a checkpoint leaves them out.
-      hub_token: for those too.
+      seed: The seed of the random weights, used if neither of the next two is set.
+      load_parameters: Returns pretrained parameters, and a record of where they came from.
+      full_state_path: A checkpoint from which to take the parameters, optimizer state and step.
+      fixed_keys: The keys in `RunConfig.keys` that must not change when the run resumes.
+      restart_data: Whether to start the data again if it has changed since the checkpoint.
+      follows_changed_files: Whether to keep the position if only streamed files' content changed.
+      default_keys: The value to assume for each key that an older checkpoint does not record.
+      optimizer_keys: The keys that decide the structure of the optimizer's state, for messages.
+      base_path: Another place to look for the frozen weights that a LoRA checkpoint leaves out.
+      hub_token: The Hugging Face token for downloading those weights.
     """
 
     seed: int = 0
@@ -136,9 +136,9 @@ class ReportConfig:
 
 
 class Rollouts(Protocol):
-    """Makes a job's batches with the weights that it trains. Its loaders then yield only prompts.
+    """Turns prompts into training batches, by sampling from the current weights, as in RL.
 
-    Every process must call each method.
+    The loaders of such a job yield only prompts. Every process must call each method.
     """
 
     def batch(self, params: Tree, prompts: Any, step: int) -> tuple[Batch, dict[str, float]]:
@@ -153,21 +153,21 @@ class Rollouts(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class RunContext:
-    """What a hook is made from, once the run knows where it starts.
+    """What the hooks of a run are built from, once it knows which step it starts at.
 
     Attributes:
-      job: the job that is trained.
-      steps: those that this start will make.
-      is_resumed: it goes on from a checkpoint of its own.
-      frozen_base: takes the frozen weights out of what is saved; None if that is whole.
-      frozen: the parameters of the job's frozen models.
-      origin: of the weights.
-      record: returns the record of a checkpoint after a step.
-      target: of the evaluation's loss.
-      scoreboard: has the results so far.
-      reporter: with the journal.
-      cleanup: is closed after the last step, or an error.
-      rollouts: if the run has any.
+      job: The job that is trained.
+      steps: The steps that this launch will make.
+      is_resumed: Whether the run continues from a checkpoint of its own.
+      frozen_base: Removes LoRA's frozen weights from what is saved; None to save everything.
+      frozen: The parameters of the job's frozen models, by name.
+      origin: Where the run's first weights came from.
+      record: Returns the metadata for a checkpoint after a given step.
+      target: The evaluation loss at which the run ends.
+      scoreboard: The run's results so far.
+      reporter: Writes the log lines, the metrics and the journal.
+      cleanup: Is closed after the last step, or after an error.
+      rollouts: Makes the batches in RL; None in any other job.
     """
 
     job: Job
@@ -189,20 +189,20 @@ MakeHook = Callable[[RunContext], Hook]
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
-    """One run of a job.
+    """The settings of one run of a job.
 
     Attributes:
-      name: the run's name, for trackers and messages.
-      folder: holds all that it writes.
-      keys: the settings that checkpoints and trackers record. The runner only compares them.
-      checkpointing: None neither saves nor resumes.
-      compiler_options: for the training step and the evaluation's.
-      step_file: holds the training step, compiled ahead of time.
-      reuses_first_batch: every step trains on the data's first batch.
-      job_hooks: the job definition's, which run after each step's report, and before the rest.
-      hooks: more hooks, which run after each step's report, evaluation and save.
-      rollouts: makes them, for a job that trains on its own completions.
-      owns_process: false inside a user's program, which a second Ctrl-C must not kill.
+      name: The run's name, for trackers and messages.
+      folder: The folder for everything that the run writes.
+      keys: The config as checkpoints and trackers record it. The runner only compares it.
+      checkpointing: When to save. With None the run neither saves nor resumes.
+      compiler_options: XLA options for the training and evaluation steps.
+      step_file: A training step that was compiled ahead of time.
+      reuses_first_batch: Whether every step trains on the data's first batch.
+      job_hooks: Those of `JobDefinition.hooks`. They run before a step is evaluated and saved.
+      hooks: Functions that make more hooks, which run after a step is evaluated and saved.
+      rollouts: Makes the `Rollouts`, for a job that trains on its own completions.
+      owns_process: False inside a user's program, which a second Ctrl-C must not kill.
     """
 
     name: str

@@ -14,7 +14,7 @@ from maxtext.training.step import step_function
 
 @dataclasses.dataclass(frozen=True)
 class DilocoJob(Job):
-    """A job whose optimizer is each replica's inner one."""
+    """A job under DiLoCo. `optimizer` is each replica's inner optimizer."""
 
     outer: diloco.DilocoConfig = dataclasses.field(kw_only=True)
 

@@ -1,4 +1,4 @@
-"""Keeps a LoRA run's frozen weights out of its checkpoints, which then name where they are."""
+"""Keeps a LoRA run's frozen weights out of its checkpoints, which record where they are instead."""
 
 import dataclasses
 import logging

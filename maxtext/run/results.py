@@ -1,4 +1,4 @@
-"""What a run has achieved so far. Each checkpoint records it, so it survives a resume."""
+"""Tracks a run's latest and best losses. Each checkpoint records them, so they survive a resume."""
 
 import dataclasses
 import logging

@@ -1,4 +1,4 @@
-"""What a run does for skip_step_on_spikes: it logs each skip, and resumes with other settings."""
+"""Logs the steps that skip_step_on_spikes skips, and lets a resumed run change those settings."""
 
 import logging
 from collections.abc import Mapping

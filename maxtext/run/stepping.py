@@ -1,4 +1,4 @@
-"""What the loop calls for a step: any rollouts, and then the program for the batch's length."""
+"""The step function that the loop calls. It runs any rollouts, and then the compiled step."""
 
 import functools
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Stepper:
-    """Makes a run's steps. Where rows differ in length, each length is compiled when it comes."""
+    """Runs the training steps. If rows vary in length, it compiles for each length on first use."""
 
     def __init__(self, config: RunConfig, abstract: State, run: RunContext) -> None:
         self._config, self._abstract, self._run = config, abstract, run
@@ -28,7 +28,7 @@ class Stepper:
         self._steps, self._after_step = iter(run.steps), run.job.after_step(abstract)
 
     def compiler(self) -> Callable[[], None]:
-        """Returns a function, for any thread, that compiles what is known before any batch is."""
+        """Returns a function, safe on any thread, that compiles the step if its shape is known."""
         job = self._run.job
         if not (job.loader.has_one_shape or self._config.step_file):
             return lambda: None

@@ -1,4 +1,4 @@
-"""Ends a run once its evaluation loss is low enough, and knows such a run when it starts again."""
+"""Ends a run at target_eval_loss, and recognises a run that ended so when it is started again."""
 
 import dataclasses
 import logging

@@ -1,4 +1,4 @@
-"""What a step does with the load of the experts: it measures it, and moves the routers' biases."""
+"""Measures how evenly the experts are used, and updates the routers' biases to balance them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ from maxtext.reporting import expert_load
 
 @dataclasses.dataclass(frozen=True)
 class Balancing:
-    """DeepSeek-V3's balancing, which adds no loss.
+    """DeepSeek-V3's load balancing without an auxiliary loss.
 
     Attributes:
-      biases: the path of each router's bias that is not frozen, with the layers that it holds.
-      rate: each step raises by this the bias of an expert under the mean load, and lowers the
-        bias of one over it.
+      biases: The path of each router bias that is trained, with the numbers of its layers.
+      rate: Each step adds this to the bias of an expert with less than the mean load, and subtracts
+        it from that of an expert with more.
     """
 
     biases: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)

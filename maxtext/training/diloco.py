@@ -1,8 +1,9 @@
-"""DiLoCo: replicas train apart, and an outer optimizer follows their mean now and then.
+"""DiLoCo: replicas train independently, and an outer optimizer combines them every few steps.
 
-The state's `params` are the outer weights, so evaluation, export and loading know nothing of this.
-All else is in its `opt_state`. A step is up to three programs: the inner step, in which the
-replicas exchange nothing; the mean of their metrics; and, when it is due, an exchange of weights.
+The state's `params` are the outer weights, so evaluation, export and loading need no special case.
+Everything else is in its `opt_state`. A step runs up to three programs: the inner step, in which
+the replicas do not communicate; the mean of their metrics; and, when it is due, an exchange of
+weights.
 """
 
 import dataclasses
@@ -34,17 +35,17 @@ _Parts = dict[str, np.ndarray | None]
 
 @dataclasses.dataclass(frozen=True)
 class DilocoConfig:
-    """When the replicas meet, and what they then do.
+    """When the replicas are synchronised, and how.
 
     Attributes:
-      interval: steps from one fragment's outer update to the next one's.
-      learning_rate: of the outer optimizer, which is SGD with Nesterov momentum.
-      momentum: of that optimizer.
-      fragments: parts of the weights that are combined in turn. With more than one, the first has
-        all but the layers, which are dealt out among the others.
-      sequential: deal them in runs, and not one by one.
-      delay: steps from a fragment's outer update until the replicas take it.
-      kept: the share of its own weights that a replica then keeps.
+      interval: The steps from one fragment's outer update to the next fragment's.
+      learning_rate: The learning rate of the outer optimizer, which is SGD with Nesterov momentum.
+      momentum: The momentum of the outer optimizer.
+      fragments: The number of parts of the weights that are synchronised in turn. With more than
+        one, the first has the weights outside the layers, and the others divide the layers.
+      sequential: Whether a fragment has consecutive layers, and not interleaved ones.
+      delay: The steps from a fragment's outer update until the replicas receive it.
+      kept: The fraction of its own weights that a replica keeps when it receives the update.
     """
 
     interval: int
@@ -142,7 +143,7 @@ def make_inner_step(single_step: TrainStep, abstract: State) -> jax.stages.Wrapp
 
 
 class Exchange:
-    """All that passes between the replicas. It follows each inner step."""
+    """All communication between the replicas. It is called after each inner step."""
 
     def __init__(self, config: DilocoConfig, stacking: Stacking, abstract: State) -> None:
         self._config, self._stacking = config, stacking
@@ -160,9 +161,9 @@ class Exchange:
         return state, self.mean_metrics(metrics)
 
     def _update_outer(self, state: State, fragment: int) -> State:
-        """Makes the outer optimizer's step. Its gradient is the way back from the replicas' mean.
+        """Runs the outer optimizer, whose gradient is the outer weights minus the replicas' mean.
 
-        Each replica counts by its tokens, as in data parallelism.
+        That mean weights each replica by its tokens, as data parallelism would.
         """
         config, replicas = self._config, state["opt_state"]
         parts, shares = self._parts(fragment, replicas), _shares(replicas.seen[:, fragment])
@@ -238,7 +239,7 @@ def _shares(weights: jax.Array) -> jax.Array:
 
 
 def _weighted_sum(shares: jax.Array, x: jax.Array) -> jax.Array:
-    """It is no matmul, which an accelerator would round to fewer bits."""
+    """Sums over the first axis without a matmul, which an accelerator would round to fewer bits."""
     return (shares.reshape(-1, *[1] * (x.ndim - 1)) * x).sum(0)
 
 

@@ -1,8 +1,8 @@
-"""Stochastic rounding, which lets bfloat16 weights take updates that are smaller than their gaps.
+"""Stochastic rounding, which lets bfloat16 weights take updates below their precision.
 
 bfloat16 has 8 significant bits. Rounding to the nearest value drops any change below about 0.3%,
 which is most of a fine-tune, and all the decay of a slow moment. Rounding up or down at random,
-in proportion to nearness, keeps each change on average. It needs no state of its own.
+with a higher chance for the nearer value, keeps each change on average. It needs no state.
 """
 
 import math

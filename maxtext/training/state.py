@@ -16,7 +16,7 @@ HOST_MEMORY = "pinned_host"
 
 
 class State(TypedDict):
-    """The `items` tree of MaxText's checkpoints."""
+    """The training state, with the structure of the `items` tree in MaxText's checkpoints."""
 
     step: Any  # Updates made so far.
     params: Tree  # {"params": the model's tree}

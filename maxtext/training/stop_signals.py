@@ -1,4 +1,4 @@
-"""Lets all processes decide alike, between two steps, to stop on a signal or save by the clock."""
+"""Makes all processes agree, between two steps, to stop on a signal or to save on a timer."""
 
 import contextlib
 import signal
@@ -47,9 +47,10 @@ class StopSignals:
                 signal.signal(number, handler)
 
     def may_act(self) -> bool:
-        """Returns whether the step in hand may be one to stop or to save after, in all processes.
+        """Returns whether the run may stop or save after the current step. All processes agree.
 
-        A step of over a second always may, so that a signal never waits for two of them.
+        It is always true after a step of over a second, so that a signal never waits for two of
+        them.
         """
         if jax.process_count() > 1:
             return not self._steps_until_poll

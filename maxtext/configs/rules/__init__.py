@@ -1,17 +1,17 @@
-"""What keys may not be combined, and which keys others make idle. Each file here is one topic.
+"""The rules for which keys conflict, and which have no effect. Each file here covers one topic.
 
-A file may define these functions of a `Config`:
+The files are found automatically. Each may define these functions of a `Config`:
 
-- `obstacles` yields a message for each reason to refuse the keys. A message names every key that it
-  rests on, and the nearest way round. It is held back if one of those keys was itself refused.
-- `obstacles_to_a_model`, `obstacles_to_a_step` and `obstacles_to_a_run` do the same, for only the
-  commands that get as far as that `Stage`.
-- `idle_keys` returns the keys that cannot act beside the others, each with a reason that completes
-  "Unused, as ...". Those that differ from their defaults are named in the log.
+- `obstacles` yields a message for each reason to refuse the config. A message names every key
+  involved, and the simplest fix. It is not shown if one of those keys was already refused.
+- `obstacles_to_a_model`, `obstacles_to_a_step` and `obstacles_to_a_run` do the same, but only
+  for commands that reach that `Stage`.
+- `idle_keys` returns the keys that have no effect given the others, each with a reason that
+  completes "Unused, as ...". The log names those that differ from their defaults.
 
-The file jobs/NAME.py counts only for the job of that name.
+The file jobs/NAME.py applies only to the job of that name.
 
-A rule reads only the keys: no file, network or device, and it does not load JAX. So a run and
+A rule reads only the config: no file, network or device, and it does not load JAX. So a run and
 `maxtext check` apply the same rules, before anything else.
 """
 
@@ -46,7 +46,7 @@ def obstacles(config: Config, stage: Stage = Stage.RUN, job: str = "") -> list[s
     """Returns every reason to refuse the keys, for a command that goes so far with this job."""
     names = [name for needed, name in _FUNCTIONS.items() if needed <= stage]
     own = [f"jobs.{file.name}" for file in pkgutil.iter_modules(jobs.__path__) if file.name == job]
-    # A run names only the first: a job's most basic, and else the lack of its data or its name.
+    # A run shows only the first message, so the job's basic rules lead, then missing data or name.
     functions = [*_functions(own, names[::-1]), *_functions(_topics(), names)]
     return [message for find in functions for message in find(config)]
 

@@ -1,4 +1,4 @@
-"""The compiler's options, and hardware to compile for."""
+"""Rules for compile_xla_flags and compile_topology."""
 
 from collections.abc import Iterator
 

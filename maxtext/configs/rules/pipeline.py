@@ -11,12 +11,12 @@ from maxtext.models import families
 
 
 class Division(NamedTuple):
-    """How a model's layers are divided.
+    """How a model's layers are divided among a pipeline's stages.
 
     Attributes:
-      group: the number of the group of blocks that is pipelined, which is the largest.
-      repeats: times that a microbatch goes round the stages.
-      cycles: of that group, which a stage runs in each of them.
+      group: The index of the group of blocks that is pipelined, which is the largest.
+      repeats: How many times a microbatch passes through all the stages.
+      cycles: How many of the group's cycles a stage runs in each of those passes.
     """
 
     group: int

@@ -1,4 +1,4 @@
-"""The keys that `maxtext dpo` and `maxtext rl` leave idle, and the rules that the two share."""
+"""The rules that `maxtext dpo` and `maxtext rl` share, and the keys that they do not use."""
 
 from collections.abc import Iterator
 

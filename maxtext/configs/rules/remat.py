@@ -1,4 +1,4 @@
-"""The keys of remat_policy=custom that have nothing to act on."""
+"""Finds the keys of remat_policy=custom that name activations which the model does not have."""
 
 from maxtext.configs.schema import Config, CustomRemat
 

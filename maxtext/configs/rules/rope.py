@@ -1,4 +1,4 @@
-"""Which of the rotary embedding's keys act beside rope_type."""
+"""Finds the keys of the rotary embedding that have no effect with the chosen rope_type."""
 
 from maxtext.configs.schema import Config
 

@@ -1,4 +1,4 @@
-"""Fits an engine's cache into the devices' memory, before any weight is loaded."""
+"""Sizes the KV cache for generation to fit the devices' memory, before any weight is loaded."""
 
 import bisect
 import dataclasses

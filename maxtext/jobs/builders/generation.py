@@ -1,4 +1,4 @@
-"""Turns prompts and the keys into an engine's work, for `maxtext generate` and the end of a run."""
+"""Sets up the inference engine from the config, for `generate` and for sample_after_training."""
 
 import collections
 import dataclasses
@@ -45,10 +45,10 @@ log = logging.getLogger(__name__)
 
 
 class Generation:
-    """Prompts, and how the keys say to answer them.
+    """A list of prompts, with the config's settings for answering them.
 
-    Making it checks them all, so do that before weights are loaded or trained. `context` is the
-    longest prompt that the weights are made for, if they say.
+    The constructor checks them all, so call it before weights are loaded or trained. `context` is
+    the model's context length, if its weights state one.
 
     Attributes:
       threads: the tags at which answers fork, if they do.

@@ -1,6 +1,6 @@
-"""Refuses sizes that cannot fit a device, before any data is read or anything is compiled.
+"""Refuses a job that cannot fit in a device's memory, before any data is read or compiled.
 
-Only a lower bound refuses. `maxtext plan` has the real figures.
+It refuses only if a lower bound is too large. `maxtext plan` has the real figures.
 """
 
 import logging

@@ -1,1 +1,1 @@
-"""Losses on tiles of logits, which never exist whole."""
+"""Losses that are computed a few tokens at a time, so that all logits are never in memory."""

@@ -1,4 +1,4 @@
-"""GRPO's loss, of which Dr. GRPO, DAPO and GSPO are settings."""
+"""The GRPO loss. Its settings also give Dr. GRPO, DAPO and GSPO."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -28,17 +28,17 @@ _DIFFERENCE = "sampling/logprob_difference"
 
 @dataclasses.dataclass(frozen=True)
 class PolicyConfig:
-    """The loss.
+    """The settings of the GRPO loss.
 
     Attributes:
-      temperature: divides the logits, as it does when they are drawn from.
-      beta: the weight of the KL from the reference model.
-      clip_low, clip_high: how far below and above 1 a probability ratio is clipped.
-      by_sequence: a completion has one ratio, the geometric mean of its tokens' (GSPO).
-      mean: what a completion's summed loss is divided by: "length", its own; "limit", the most
-        that it may have; or "tokens", for the mean over all of a step's.
-      limit: that most.
-      corrects_kl: each token's KL is multiplied by its ratio.
+      temperature: Divides the logits, as it did when the completions were sampled.
+      beta: The weight of the KL penalty against the reference model.
+      clip_low, clip_high: How far below and above 1 a probability ratio is clipped.
+      by_sequence: Whether a completion has one ratio, the geometric mean of its tokens' (GSPO).
+      mean: How the loss is averaged. "length" divides a completion's loss by its own length, and
+        "limit" by `limit`. "tokens" averages over all the tokens of a step.
+      limit: The greatest length of a completion.
+      corrects_kl: Whether each token's KL is multiplied by its ratio.
     """
 
     temperature: float = 1.0

@@ -1,6 +1,6 @@
-"""Where MaxText's checkpoints keep the optimizer's state under trainable_parameters_mask.
+"""Nests the optimizer's state as MaxText's checkpoints do under trainable_parameters_mask.
 
-Nothing here freezes a weight. `StepConfig.trained` does, before any gradient is taken.
+Nothing here freezes a weight. `StepConfig.trained` does that, before any gradient is taken.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""From a step's rewards to its advantages: how much better a completion is than its group."""
+"""Turns rewards into advantages, which say how much better a completion is than its group."""
 
 import dataclasses
 

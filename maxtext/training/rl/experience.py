@@ -1,4 +1,8 @@
-"""A batch of rewarded completions, and the file that keeps it for a run that resumes within it."""
+"""A batch of completions with their advantages, and the file that stores it.
+
+With rl.num_iterations above 1, several steps train on one batch. A run that resumes between them
+reads the file, because the weights that sampled the batch are gone.
+"""
 
 import dataclasses
 import json
