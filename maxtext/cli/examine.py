@@ -16,8 +16,6 @@ from maxtext.configs.schema import Config
 from maxtext.configs.values import Settings, is_null
 from maxtext.models.architecture import Architecture
 
-_WEIGHTS = "load_parameters_path", "load_full_state_path", "lora.lora_restore_path"
-
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
@@ -109,7 +107,7 @@ def _depends_on_weights(message: str, screened: screening.Screened) -> bool:
 
 def _keys_left_to_weights(given: Settings) -> set[str]:
     """Returns the architecture keys that the named weights will set, as the user has not."""
-    names_weights = any(key in given and not is_null(given[key].value) for key in _WEIGHTS)
+    names_weights = any(not is_null(given[key].value) for key in given.keys() & schema.WEIGHTS_KEYS)
     if not names_weights or model_file(given):
         return set()
     return Architecture.model_fields.keys() - given.keys()

@@ -28,6 +28,11 @@ def takes_questions(c: Config) -> bool:
     return c.use_grpo and c.dataset_type == "hf" and not c.hf_path
 
 
+def questions_name(c: Config, split: Split) -> str:
+    """Returns the name on the hub of the data set that `rl` takes a split's questions from."""
+    return (split == "eval" and c.eval_dataset_name) or c.dataset_name
+
+
 def evaluates_at_ends(c: Config) -> bool:
     """Returns whether a run that evaluates does so before its first step and after its last."""
     if c.eval_at_ends is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from maxtext.checkpoints.directory import CheckpointDirectory, Saved
+from maxtext.checkpoints.directory import CHECKPOINTS, CheckpointDirectory, Saved
 from maxtext.checkpoints.naming import find_items
 from maxtext.checkpoints.record import Record
 from maxtext.configs import schema
@@ -28,7 +28,7 @@ def newest_checkpoint(c: Config) -> Saved | None:
     """Returns the checkpoint of ours that the run would resume from, without reading its arrays."""
     if not (c.run_name and c.enable_checkpointing):
         return None
-    return CheckpointDirectory(f"{run_folder(c)}/checkpoints").newest()
+    return CheckpointDirectory(f"{run_folder(c)}/{CHECKPOINTS}").newest()
 
 
 def resumed_keys(c: Config, given: Settings) -> Settings:

@@ -773,6 +773,8 @@ class Exporting(Keys):
 # The values of `attention` that take the device's best kernel.
 AUTOMATIC_ATTENTION = "autoselected", "flash", "cudnn_flash_te", "cudnn_flash_jax"
 COMPILING_KEYS = "jax_cache_dir", "compile_xla_flags", "compiled_trainstep_file"  # One for a job.
+# The keys that name stored weights to load.
+WEIGHTS_KEYS = "load_parameters_path", "load_full_state_path", "lora.lora_restore_path"
 MODEL_KEYS = [*Architecture.model_fields, *Lora.model_fields]
 RECORDED_KEYS = [*MODEL_KEYS, *Tokenizing.model_fields]  # Loaded weights supply these.
 

@@ -49,8 +49,7 @@ def resolve(below: Settings, shared: Settings, own: Settings, reads_weights: boo
     Of the job's keys it leaves out those that name the student's weights, and those that the
     teacher's own weights record.
     """
-    students = ["load_parameters_path", "load_full_state_path", "lora.lora_restore_path"]
-    students += schema.Lora.model_fields
+    students = [*schema.WEIGHTS_KEYS, *schema.Lora.model_fields]
     token = {key: setting for key, setting in shared.items() if key == "hf_access_token"}
     if recorded := weights_keys(token | own, {}) if reads_weights else {}:
         has_tokenizer = "tokenizer_type" in recorded

@@ -1,7 +1,6 @@
 """Logs a summary of a fine-tuning run's data, steps and memory, before anything is compiled."""
 
 import logging
-import math
 
 from maxtext.configs.run_folder import run_folder, run_name
 from maxtext.configs.schema import Config
@@ -56,10 +55,8 @@ def _describe_steps(c: Config, job: Job, batch: str) -> None:
     in_an_epoch = loader.rows.count / c.num_epoch / loader.batch_size
     epochs = min(steps / in_an_epoch, c.num_epoch)
     weights = params.flatten(job.model.weights)
-    trained = sum(
-        math.prod(weights[path].shape) * (weights[path].layers or 1)
-        for path in (weights if job.step.trained is None else job.step.trained)
-    )
+    paths = weights if job.step.trained is None else job.step.trained
+    trained = sum(weights[path].parameter_count for path in paths)
     log.info(
         f"Steps: {steps:,} of {batch}, for {epochs:.3g} "
         f"epoch(s), at learning_rate={c.learning_rate:g}. They train {trained:,} parameters"

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from maxtext.configs import data_keys, namespace, post_training_keys
-from maxtext.configs.schema import Config
 from maxtext.data.conversations import questions
 from maxtext.data.datasets import prompts
 from maxtext.data.sources import Source
@@ -90,7 +89,7 @@ class Prompts(ItemCorpus):
         c, function = self.config, self._processor_file.function("process_data")
         tokenizer = self.setup.tokenizer and AsTransformers(self.setup.tokenizer)
         given = (
-            _dataset_name(c, self._files_split),
+            data_keys.questions_name(c, self._files_split),
             tokenizer,
             self._template_fields,
             namespace.of(c),
@@ -106,7 +105,3 @@ class Prompts(ItemCorpus):
             return made
 
         return process
-
-
-def _dataset_name(c: Config, split: str) -> str:
-    return (split == "eval" and c.eval_dataset_name) or c.dataset_name

@@ -6,7 +6,6 @@ for the vocabulary.
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -156,8 +155,7 @@ class Model:
     @property
     def parameter_count(self) -> int:
         """The number of elements in all of the weights."""
-        weights = jax.tree.leaves(self.unquantized.weights)
-        return sum(math.prod(w.shape) * (w.layers or 1) for w in weights)
+        return sum(weight.parameter_count for weight in jax.tree.leaves(self.unquantized.weights))
 
     def abstract_params(self, mesh: Mesh) -> Tree:
         """Returns the shape, dtype and sharding of each parameter."""

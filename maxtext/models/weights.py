@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from typing import Any
 
 import jax
@@ -69,6 +70,11 @@ class Weight:
     zero_layers: tuple[int, ...] = ()
     dtype: str = ""
     keeps_float32: bool = False
+
+    @property
+    def parameter_count(self) -> int:
+        """The number of its elements, over all of its stacked layers."""
+        return math.prod(self.shape) * (self.layers or 1)
 
     @property
     def is_of_experts(self) -> bool:

@@ -1,12 +1,10 @@
 """Rules for the model: its architecture, and the shards that it must divide into."""
 
-import functools
 from collections.abc import Iterator
 
-from maxtext.configs.overrides import packaged
+from maxtext.configs import loader
 from maxtext.configs.rules import mesh
 from maxtext.configs.schema import Config
-from maxtext.configs.validation import validate
 from maxtext.errors import collected, shorten
 from maxtext.models import families
 from maxtext.models.architecture import FAMILY_KEYS, uneven_value_heads
@@ -59,7 +57,7 @@ def _refusals_of_the_family(c: Config) -> list[str]:
 
     That loads JAX, so it is left to the run unless the family or the keys are unusual.
     """
-    changed = [key for key in FAMILY_KEYS if getattr(c, key) != getattr(_defaults(), key)]
+    changed = [key for key in FAMILY_KEYS if getattr(c, key) != getattr(loader.defaults(), key)]
     is_unusual = c.head_dim % 2 or (c.attention_bias and c.decoder_block != "qwen2")
     has_other_attention = c.attention_type == "mla" or (
         c.attention_type == "global" and c.sliding_window_size
@@ -74,11 +72,6 @@ def _refusals_of_the_family(c: Config) -> list[str]:
         shards = mesh.least_size(c, "tensor") * mesh.least_size(c, "context")
         obstacles += uneven_value_heads(c.gdn_num_value_heads, shards)
     return obstacles
-
-
-@functools.cache
-def _defaults() -> Config:
-    return validate(packaged("base.yml"))
 
 
 def _not_read(c: Config, key: str) -> str:

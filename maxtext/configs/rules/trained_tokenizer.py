@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from maxtext.configs.schema import Config
+from maxtext.configs.schema import WEIGHTS_KEYS, Config
 from maxtext.data.cache.tokenizer_cache import is_trained_tokenizer
 from maxtext.data.text.bpe import LEAST_TOKENS
 
@@ -16,8 +16,7 @@ def obstacles_to_a_run(c: Config) -> Iterator[str]:
     """
     if not c.train_tokenizer:
         return
-    weights = "load_parameters_path", "load_full_state_path", "lora.lora_restore_path"
-    if key := next((key for key in weights if getattr(c, key)), ""):
+    if key := next((key for key in WEIGHTS_KEYS if getattr(c, key)), ""):
         yield (
             f"train_tokenizer is for a new model, and the weights of {key} know only their own "
             f"tokenizer; {_REMOVE}, or {key}"

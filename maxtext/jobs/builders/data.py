@@ -62,7 +62,7 @@ def _questions(c: Config, split: Split) -> list[sources.Source]:
     key, part = f"hf_{split}_files", getattr(c, f"{split}_split")
     if pattern := getattr(c, key):
         return [sources.joined(sources.from_patterns(key, pattern, c.hf_data_dir, part))]
-    name = (split == "eval" and c.eval_dataset_name) or c.dataset_name
+    name = data_keys.questions_name(c, split)
     try:
         return sources.from_hub(name, c.hf_subset, "", "", part, c.hf_access_token)
     except hub.Unavailable as error:

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from maxtext.checkpoints.config import SaveConfig
-from maxtext.checkpoints.directory import BASE_COPY, BEST
+from maxtext.checkpoints.directory import BASE_COPY, BEST, CHECKPOINTS
 from maxtext.checkpoints.tokenizer_copy import PATH_KEYS
 from maxtext.configs import data_keys, loader, saved_config, schema
 from maxtext.configs.run_folder import output_folder, run_folder, run_name
@@ -31,7 +31,7 @@ from maxtext.run.config import (
 from maxtext.run.job import Job
 from maxtext.runtime import compiler_options, step_file
 
-_RESERVED_NAMES = "checkpoints", "set_aside"
+_RESERVED_NAMES = CHECKPOINTS, "set_aside"
 _FOLDERS_OF_A_RUN = *_RESERVED_NAMES, "tensorboard", BEST, BASE_COPY
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 def require_own_folder(c: Config) -> None:
     """Raises UserError if a new run would lie among the files that another moves or deletes."""
     folder = run_folder(c)
-    if storage.exists(f"{folder}/checkpoints"):  # A run that has begun goes on.
+    if storage.exists(f"{folder}/{CHECKPOINTS}"):  # A run that has begun goes on.
         return
     parts = [part for part in folder.split("/") if part != "."]
     first_of_name = output_folder(c).count("/") + 1
@@ -136,7 +136,7 @@ def _profiling(c: Config, job: Job) -> ProfileConfig:
 def _checkpointing(setup: Setup, folder: str) -> CheckpointConfig:
     c = setup.config
     saving = SaveConfig(
-        f"{folder}/checkpoints",
+        f"{folder}/{CHECKPOINTS}",
         in_background=c.async_checkpointing,
         keep=c.max_num_checkpoints_to_keep,
         use_ocdbt=c.checkpoint_storage_use_ocdbt,

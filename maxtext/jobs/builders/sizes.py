@@ -29,10 +29,8 @@ def choose_sizes(setup: Setup) -> None:
         return
     chosen: dict[str, Any]
     if setup.resumed_keys:
-        chosen, reason = (
-            {key: setup.resumed_keys[key] for key in keys},
-            "the run has used that so far",
-        )
+        chosen = {key: setup.resumed_keys[key] for key in keys}
+        reason = "the run has used that so far"
     else:
         chosen, reason = _from_examples(setup)
     setup.config = setup.config.model_copy(update=chosen | {"automatic_sizes": []})

@@ -1,7 +1,6 @@
 """Chooses the weights that a job trains, by LoRA's keys and trainable_parameters_mask."""
 
 import logging
-import math
 import re
 from collections.abc import Collection
 
@@ -33,7 +32,7 @@ def trained_paths(c: Config, model: Model, logs: bool = True) -> frozenset[str] 
         trained |= found
     if not logs:
         return trained
-    count = sum(math.prod(weights[path].shape) * (weights[path].layers or 1) for path in trained)
+    count = sum(weights[path].parameter_count for path in trained)
     log.info(
         f"trainable_parameters_mask trains {count:,} of {model.parameter_count:,} parameters "
         f"({count / model.parameter_count:.2%}), in {len(trained)} of {len(weights)} arrays"

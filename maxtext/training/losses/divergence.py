@@ -107,10 +107,8 @@ def _with_all(
     No term but the two exponentials is used twice, as XLA would keep each such one as a tile.
     """
     own_max, their_max = vocabulary.max(student), vocabulary.max(teacher)
-    q, p = (
-        jnp.exp(inverse_temperature * (student - own_max)),
-        jnp.exp(inverse_temperature * (teacher - their_max)),
-    )
+    q = jnp.exp(inverse_temperature * (student - own_max))
+    p = jnp.exp(inverse_temperature * (teacher - their_max))
     q_sum, p_sum = vocabulary.sum(q), vocabulary.sum(p)
     gap = vocabulary.sum(p * (teacher - student - (their_max - own_max)))
     return _Comparison(
@@ -129,10 +127,8 @@ def _with_top(
     With no tail, both sides are normalised over the k.
     """
     count = top.ids.shape[1]
-    own, theirs = (
-        inverse_temperature * vocabulary.take(student, top.ids),
-        inverse_temperature * top.logits,
-    )
+    own = inverse_temperature * vocabulary.take(student, top.ids)
+    theirs = inverse_temperature * top.logits
     if top.tail is not None:
         rest = inverse_temperature * vocabulary.put(student, top.ids, -jnp.inf)
         own_tail, others = vocabulary.logsumexp(rest), vocabulary.total - count
@@ -144,10 +140,8 @@ def _with_top(
     kl = jnp.where(p == 0, 0, p * (log_p - log_q)).sum(1, keepdims=True)
     excess = jnp.exp(log_q) - p
     if top.tail is None:
-        elsewhere, own_sum = (
-            jnp.zeros_like(student),
-            vocabulary.logsumexp(inverse_temperature * student),
-        )
+        elsewhere = jnp.zeros_like(student)
+        own_sum = vocabulary.logsumexp(inverse_temperature * student)
     else:
         elsewhere = excess[:, count:] * jnp.exp(rest - own_tail)
     gradient = vocabulary.put(elsewhere, top.ids, excess[:, :count])

@@ -197,6 +197,5 @@ def _rows(completions: Sequence[Completion]) -> str:
     places = list(dict.fromkeys(own.prompt.place for own in completions))
     if len(places) == 1:
         return f"the row at {places[0]}"
-    return f"the rows at {'; '.join(places[:4])}" + f" and {len(places) - 4} more" * (
-        len(places) > 4
-    )
+    more = f" and {len(places) - 4} more" if len(places) > 4 else ""
+    return f"the rows at {'; '.join(places[:4])}{more}"
