@@ -30,7 +30,8 @@ from maxtext.inference.decoder import PAGE, Chunk, Decoder, Weights
 from maxtext.inference.engine import Drawing, Engine
 from maxtext.inference.requests import Request
 from maxtext.inference.sampling import Sampler
-from maxtext.jobs.builders import devices, generation
+from maxtext.jobs import generation
+from maxtext.jobs.builders import devices
 from maxtext.jobs.setup import Setup
 
 _TRIAL_TOKENS = 8

@@ -20,7 +20,8 @@ from maxtext.inference.capacity import Capacity
 from maxtext.inference.engine import Drawing, Engine
 from maxtext.inference.requests import Request
 from maxtext.inference.threads import Syntax, with_threads
-from maxtext.jobs.builders import devices, generation
+from maxtext.jobs import generation
+from maxtext.jobs.builders import devices
 from maxtext.jobs.setup import Setup
 
 ANSWER, GROUP, RANK, STEPS = 64, 8, 16, 5

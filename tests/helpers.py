@@ -21,9 +21,9 @@ from maxtext.cli.main import main
 from maxtext.configs import loader
 from maxtext.jobs.builders import devices
 from maxtext.jobs.builders.model import model_config
-from maxtext.jobs.builders.run import run_config
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.pretrain import Pretraining
+from maxtext.jobs.run_config import run_config
 from maxtext.jobs.setup import Setup
 from maxtext.models.model import Model
 from maxtext.parallel.mesh import AXES

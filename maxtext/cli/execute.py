@@ -1,4 +1,4 @@
-"""Runs a command that takes a config: has it examined, logs its keys, and calls its function."""
+"""Runs a command that takes a config: checks its keys, logs them, and calls its function."""
 
 import contextlib
 import logging
@@ -94,7 +94,7 @@ def _start(command: Command, verdict: Verdict) -> bool:
 
 
 def _half_of_a_job() -> str:
-    """Returns what the variables lack to describe a job, or "".
+    """Returns which of a launcher's variables are missing, if only some are set; else "".
 
     A job's script often exports some of them before it runs a command that does not train.
     """

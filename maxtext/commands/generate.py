@@ -6,10 +6,11 @@ from maxtext.commands.generate_file import answer_file
 from maxtext.configs import loader
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
-from maxtext.jobs.builders import devices, generation
-from maxtext.jobs.builders.generation import Generation
+from maxtext.jobs import generation
+from maxtext.jobs.builders import devices
 from maxtext.jobs.builders.prompts import prompt_of_the_key
 from maxtext.jobs.definition import Invocation
+from maxtext.jobs.generation import Generation
 from maxtext.jobs.setup import Setup
 
 log = logging.getLogger(__name__)

@@ -21,9 +21,10 @@ from maxtext.errors import Stopped
 from maxtext.inference.engine import Drawing
 from maxtext.inference.requests import Answer
 from maxtext.inference.threads import AnyEngine
-from maxtext.jobs.builders import devices, generation
-from maxtext.jobs.builders.generation import Generation
+from maxtext.jobs import generation
+from maxtext.jobs.builders import devices
 from maxtext.jobs.builders.model import compute_dtype
+from maxtext.jobs.generation import Generation
 from maxtext.jobs.setup import Setup
 from maxtext.models.weights import Tree
 from maxtext.reporting import console

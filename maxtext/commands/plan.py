@@ -15,8 +15,8 @@ from maxtext.errors import RunError
 from maxtext.io import storage
 from maxtext.jobs.builders import batches, devices, training
 from maxtext.jobs.builders.model import describe_mesh, remat_policy
-from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation
+from maxtext.jobs.run_config import recorded_keys
 from maxtext.jobs.setup import Setup
 from maxtext.models import remat
 from maxtext.runtime import ahead_of_time, compiler_options, hardware, step_file

@@ -33,8 +33,8 @@ from maxtext.errors import Overflow, UserError, refuse, shorten
 from maxtext.io import storage
 from maxtext.jobs import teacher
 from maxtext.jobs.builders import automatic, batches, devices, room
-from maxtext.jobs.builders.run import recorded_keys
 from maxtext.jobs.definition import Invocation, make_loader, total_steps
+from maxtext.jobs.run_config import recorded_keys
 from maxtext.jobs.setup import Setup
 from maxtext.models.weights import Tree
 from maxtext.parallel import axes

@@ -14,8 +14,8 @@ from maxtext.data.answers import AnswerLayout
 from maxtext.data.loader import Loader
 from maxtext.data.prompt_loader import PromptLoader, PromptOrder
 from maxtext.errors import UserError
-from maxtext.jobs import briefing
-from maxtext.jobs.builders import answer_rows, batches, data, rollouts
+from maxtext.jobs import briefing, rollouts
+from maxtext.jobs.builders import answer_rows, batches, data
 from maxtext.jobs.corpus import Corpus
 from maxtext.jobs.definition import JobDefinition
 from maxtext.jobs.prompt_corpus import Prompts

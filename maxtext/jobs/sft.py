@@ -2,8 +2,7 @@
 
 from maxtext.configs.data_keys import Split
 from maxtext.configs.schema import Config
-from maxtext.jobs import briefing
-from maxtext.jobs.builders import sizes
+from maxtext.jobs import briefing, sizes
 from maxtext.jobs.corpus import Corpus, Examples
 from maxtext.jobs.pretrain import Pretraining
 from maxtext.jobs.setup import Setup

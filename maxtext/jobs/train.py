@@ -10,8 +10,8 @@ from maxtext.configs.resumed_keys import newest_checkpoint
 from maxtext.configs.run_folder import run_folder
 from maxtext.errors import UserError
 from maxtext.jobs.builders import devices, room
-from maxtext.jobs.builders.run import require_own_folder, run_config
 from maxtext.jobs.definition import Invocation
+from maxtext.jobs.run_config import require_own_folder, run_config
 from maxtext.jobs.setup import Setup
 from maxtext.run import runner
 

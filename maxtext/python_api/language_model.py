@@ -20,7 +20,8 @@ from maxtext.errors import UserError, shorten
 from maxtext.inference.requests import Answer
 from maxtext.inference.weights import Weights
 from maxtext.io import storage
-from maxtext.jobs.builders import devices, generation
+from maxtext.jobs import generation
+from maxtext.jobs.builders import devices
 from maxtext.jobs.setup import Setup
 from maxtext.models import families
 from maxtext.parallel import matmul

@@ -23,8 +23,9 @@ from maxtext.inference.engine import Drawing
 from maxtext.inference.requests import Request
 from maxtext.inference.threads import AnyEngine, with_threads
 from maxtext.io import streams
-from maxtext.jobs.builders import cache_room, generation
-from maxtext.jobs.builders.generation import Generation
+from maxtext.jobs import generation
+from maxtext.jobs.builders import cache_room
+from maxtext.jobs.generation import Generation
 from maxtext.jobs.setup import Setup
 
 # The cache is made whole at the start, as growing it would compile again. At a model's full

@@ -23,7 +23,7 @@ from maxtext.configs import loader, schema
 from maxtext.configs.schema import Config
 from maxtext.data.text.tokenizers import Tokenizer
 from maxtext.errors import EXPECTED, UserError
-from maxtext.jobs.builders import generation
+from maxtext.jobs import generation
 from maxtext.jobs.setup import Setup
 from maxtext.reporting import console
 

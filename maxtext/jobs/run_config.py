@@ -14,7 +14,8 @@ from maxtext.configs.run_folder import output_folder, run_folder, run_name
 from maxtext.configs.schema import Config
 from maxtext.errors import UserError
 from maxtext.io import storage
-from maxtext.jobs.builders import diloco, frozen_base, generation, training
+from maxtext.jobs import frozen_base, generation
+from maxtext.jobs.builders import diloco, training
 from maxtext.jobs.definition import Invocation
 from maxtext.jobs.setup import Setup
 from maxtext.jobs.start import load_start

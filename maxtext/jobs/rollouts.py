@@ -20,7 +20,8 @@ from maxtext.inference.decoder import Decoder
 from maxtext.inference.requests import Request
 from maxtext.inference.sampling import Sampler
 from maxtext.io import user_code
-from maxtext.jobs.builders import cache_room, generation
+from maxtext.jobs import generation
+from maxtext.jobs.builders import cache_room
 from maxtext.jobs.setup import Setup
 from maxtext.reporting import completions, trackers
 from maxtext.reporting.background import Background
