@@ -42,13 +42,18 @@ def typed(tmp_path_factory):
     return run.train("dataset_type=files", f"train_files={file}")
 
 
+def as_dataset(records):
+    """`datasets` cannot pickle a table for its fingerprint where Bazel has put PyArrow."""
+    return datasets.Dataset(pa.Table.from_pylist(records), fingerprint="given")
+
+
 def shuffled_and_restored():
     order = np.random.default_rng(0).permutation(len(RECORDS))
-    return datasets.Dataset.from_list([RECORDS[i] for i in order]).select(np.argsort(order))
+    return as_dataset([RECORDS[i] for i in order]).select(np.argsort(order))
 
 
 def transformed():
-    upper = datasets.Dataset.from_list([{"text": x["text"].upper()} for x in RECORDS])
+    upper = as_dataset([{"text": x["text"].upper()} for x in RECORDS])
     return upper.with_transform(lambda rows: {"text": [x.lower() for x in rows["text"]]})
 
 

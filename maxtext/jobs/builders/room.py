@@ -85,7 +85,8 @@ def _fewer_activations(c: Config, smaller_microbatch: str) -> Iterator[str]:
     if c.remat_policy != "full":
         yield "remat_policy=full"
     if smaller_microbatch:
-        yield f"smaller microbatches, such as {smaller_microbatch}"
+        now = _values(c, smaller_microbatch.partition("=")[0])
+        yield f"smaller microbatches than {now} gives, as with {smaller_microbatch}"
     yield f"shorter rows than {_values(c, 'max_target_length')}"
 
 
