@@ -37,83 +37,102 @@ class CommonKeys(Keys):
     decoder_block: str
     """The model family."""
     vocab_size: Length
-    """Rows of the embedding: at least the tokenizer's size."""
+    """The number of tokens in the embedding table. It must be at least the tokenizer's size."""
     base_emb_dim: Width
-    """Width of the model."""
+    """The width of the model (its hidden size)."""
     base_mlp_dim: Width
-    """Width of the MLP."""
+    """The width of the MLP (its intermediate size)."""
     base_num_decoder_layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-    """Number of blocks; in gemma2, of pairs of blocks."""
+    """The number of decoder layers. In gemma2, it counts pairs of layers."""
     base_num_query_heads: Heads
-    """Query heads."""
+    """The number of query heads in attention."""
     base_num_kv_heads: Heads
-    """Key-value heads; they must divide the query heads."""
+    """The number of key-value heads. It must divide the number of query heads."""
     head_dim: Width
-    """Size of a head."""
+    """The size of each attention head."""
     global_parameter_scale: Annotated[int, Field(gt=0, le=2**16)]
-    """A power of two that multiplies the parameters, by doubling the base_* keys in turn."""
+    """Scales the model up by a power of two. Each doubling doubles the next of these, in turn: the
+    head counts and MLP widths, the model's width, and the number of layers."""
     mlp_activations: Annotated[list[Activation], Field(min_length=1)]
-    """One input projection for each; their results are multiplied. gelu is the tanh form."""
+    """The MLP's activations. Each gets its own input projection, and their results are multiplied,
+    so [silu,linear] is SwiGLU. gelu is the tanh approximation."""
     normalization_layer_epsilon: Positive
-    """Added to the mean square in each norm."""
+    """The epsilon that each norm adds to the mean square."""
     logits_via_embedding: bool
-    """Tie the head to the embedding."""
+    """Tie the output layer's weights to the embedding."""
     normalize_embedding_logits: bool
-    """Divide a tied head's logits by the square root of the width."""
+    """With logits_via_embedding, divide the logits by the square root of the model's width."""
     tied_head_dtype: Literal["", Dtype]
-    """Round a tied head's table to this. Empty means dtype; MaxText always uses bfloat16."""
+    """With logits_via_embedding, round the embedding table to this dtype when computing logits.
+    Empty means the dtype of that computation. MaxText always rounds to bfloat16."""
     fused_qkv: bool
-    """One kernel for queries, keys and values. Needs as many key-value heads as query heads."""
+    """Use one weight matrix for the queries, keys and values. It needs as many key-value heads as
+    query heads."""
     use_qk_norm: bool
-    """Normalise each query and key before rotating it."""
+    """Normalise each query and key before the rotary embedding (RoPE) is applied."""
     attention_bias: bool
-    """Biases on the queries, keys and values, in qwen2; in Gemma and gpt_oss, on the output too."""
+    """Add biases to the query, key and value projections in qwen2. In Gemma and gpt_oss, the output
+    projection gets a bias too. In deepseek, the compressing projections and the output projection
+    get one. For Llama, Qwen3 and Granite, use qkvo_bias."""
     fold_query_scale: bool | None
-    """Keep 1 / sqrt(head_dim) in the query kernel. Empty: as MaxText does for the family."""
+    """Treat attention's scale of 1 / sqrt(head_dim) as part of the query weights, and do not apply
+    it to the scores. null follows what MaxText does for the model family."""
     trainable_position_size: Annotated[int, Field(ge=-1, le=2**24)]
-    """Learn an embedding for this many positions; -1 for none."""
+    """The number of positions that get a learned position embedding. -1 means none."""
     rope_type: Literal["default", "llama3.1", "yarn"]
-    """default pairs the two halves of a head; llama3.1, neighbours; yarn has rope_interleave."""
+    """The kind of rotary embedding (RoPE). default pairs each element in the first half of a head
+    with one in the second half. llama3.1 pairs neighbouring elements. With yarn, rope_interleave
+    chooses the pairs."""
     rope_use_scale: bool
-    """With rope_type=llama3.1, stretch the long wavelengths."""
+    """With rope_type=llama3.1, apply Llama 3's RoPE scaling, which stretches the long
+    wavelengths."""
     rope_scaling: Literal["", "linear", "llama3"]
-    """With rope_type=default, stretch all wavelengths, or the long ones as Llama 3 does."""
+    """The RoPE scaling for rope_type=default. linear stretches all wavelengths, and llama3
+    stretches only the long ones. Empty means none."""
     rope_scaling_factor: Positive
-    """How far they are stretched."""
+    """The factor by which rope_scaling or rope_use_scale stretches RoPE's wavelengths."""
     rope_original_length: Size
-    """Llama 3's scaling stretches the wavelengths above this."""
+    """For Llama 3's RoPE scaling: the context length that the model was trained on before
+    scaling."""
     rope_low_freq_factor: Positive
-    """Llama 3's scaling stretches the waves that turn at most so often in rope_original_length."""
+    """Llama 3's RoPE scaling fully stretches the wavelengths above rope_original_length divided by
+    this."""
     rope_high_freq_factor: Positive
-    """It keeps those that turn at least so often, and blends the ones between."""
+    """Llama 3's RoPE scaling keeps the wavelengths below rope_original_length divided by this.
+    Between this limit and that of rope_low_freq_factor, they are partly stretched."""
     rope_linear_scaling_factor: Positive
-    """With rope_type=default, stretch all wavelengths by this, as rope_scaling=linear does."""
+    """With rope_type=default, stretch all of RoPE's wavelengths by this factor, as
+    rope_scaling=linear does."""
     rope_factor: Positive
-    """How far YaRN stretches the long wavelengths."""
+    """The factor by which YaRN stretches RoPE's long wavelengths."""
     original_max_position_embeddings: Size
-    """The length that the model was trained on before YaRN."""
+    """The context length that the model was trained on before YaRN extended it."""
     max_position_embeddings: Size
-    """The length that YaRN extends it to, for an export to state. Longer rows are not refused."""
+    """The context length that YaRN extends the model to. An export records it, but longer rows are
+    not refused."""
     beta_fast: Positive
-    """YaRN keeps the waves that turn at least so often in the original length."""
+    """YaRN keeps the wavelengths below original_max_position_embeddings divided by this."""
     beta_slow: Positive
-    """It stretches those that turn at most so often, and blends the ones between."""
+    """YaRN fully stretches the wavelengths above original_max_position_embeddings divided by this.
+    Between this limit and that of beta_fast, they are partly stretched."""
     rope_truncate: bool
-    """Widen YaRN's blend to whole pairs of elements."""
+    """Round the range that YaRN partly stretches outwards, to whole pairs of a head's elements."""
     rope_interleave: bool
-    """YaRN rotates neighbouring elements, and not the two halves of a head."""
+    """With rope_type=yarn, pair neighbouring elements of a head, and not its two halves."""
     rope_attention_scaling: bool
-    """YaRN multiplies the rotated queries and keys by 1 + 0.1 ln(rope_factor)."""
+    """With rope_type=yarn, multiply the rotated queries and keys by 1 + 0.1 ln(rope_factor)."""
     rope_attention_factor: Positive | None
-    """YaRN multiplies them by this instead."""
+    """With rope_type=yarn, multiply the rotated queries and keys by this. It overrides
+    rope_attention_scaling, unless it is null."""
     rope_min_timescale: Positive
-    """The shortest rotary timescale."""
+    """The shortest timescale of the rotary embedding (RoPE)."""
     rope_max_timescale: Positive
-    """The longest rotary timescale (theta)."""
+    """The longest timescale of the rotary embedding, which transformers calls rope_theta."""
     attention_type: Literal["global", "local_sliding", "mla"]
-    """local_sliding limits every layer to sliding_window_size. mla is deepseek's."""
+    """The kind of attention. local_sliding limits every layer to sliding_window_size. mla is the
+    multi-head latent attention of deepseek."""
     sliding_window_size: Count
-    """Tokens that a query sees, itself included."""
+    """How many tokens a query sees in a sliding window, including itself. 0 means no window."""
 
     @property
     def heads(self) -> int:
@@ -194,105 +213,134 @@ class Architecture(CommonKeys):
 
     # A family lists those of the keys below that it reads. It is refused the others.
     layer_types: list[Literal["sliding_attention", "full_attention", "linear_attention"]]
-    """Each block's mixer: with the window, without it, or a delta net. Empty: the family's way."""
+    """The kind of attention in each layer: sliding_attention, full_attention or linear_attention (a
+    gated delta net). Empty means the model family's usual pattern."""
     inhomogeneous_layer_cycle_interval: Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-    """Blocks in a turn of the scan; in gpt_oss, 1 finds them. A hybrid's last has attention."""
+    """The length of the repeating pattern of layers, which is one iteration of the scan over
+    layers. In Qwen3-Next and Qwen3.5, the pattern's last layer has full attention, and the others
+    are delta nets. In gpt_oss, 1 finds the pattern automatically."""
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)]
-    """The share of a head, at its start, that is rotated in a hybrid's attention."""
+    """In Qwen3-Next and Qwen3.5, the share of each attention head that RoPE rotates, counted from
+    the head's first element."""
     gdn_num_key_heads: Heads
-    """Heads of the queries and keys, in a gated delta net. They must divide the value heads."""
+    """The number of query and key heads in a gated delta net (linear attention). It must divide
+    gdn_num_value_heads."""
     gdn_num_value_heads: Heads
-    """Its value heads, of which each has a state."""
+    """The number of value heads in a gated delta net. Each has its own recurrent state."""
     gdn_key_head_dim: Width
-    """The size of one of its queries or keys."""
+    """The size of each query and key head in a gated delta net."""
     gdn_value_head_dim: Width
-    """The size of one of its values."""
+    """The size of each value head in a gated delta net."""
     gdn_conv_kernel_dim: Annotated[int, Field(gt=0, le=MAX_TAPS)]
-    """Tokens that its convolution sees: a token, and its nearest ancestors."""
+    """How many tokens a gated delta net's convolution sees: the current token, and those just
+    before it in its sequence."""
     gdn_conv_activation: Activation
-    """What follows that convolution."""
+    """The activation after a gated delta net's convolution."""
     use_qk_norm_in_gdn: bool
-    """Give its queries and keys a length of 1."""
+    """Normalise a gated delta net's queries and keys to a length of 1."""
     gdn_split_projections: bool
-    """In qwen3_5, four matrices make its inputs, as in transformers. MaxText has two."""
+    """In qwen3_5, give each gated delta net four input projections, as transformers does. False
+    gives it two, as MaxText does."""
     local_rope_max_timescale: Annotated[float, Field(ge=-1)]
-    """The theta of Gemma's layers with a window; -1 for rope_max_timescale."""
+    """The RoPE theta of Gemma's sliding-window layers. -1 means rope_max_timescale."""
     scale_local_rope: bool | None
-    """Stretch their wavelengths too, in gemma3. Empty: unless rope_type is default."""
+    """In gemma3, apply RoPE scaling to the sliding-window layers too. null means True, unless
+    rope_type is default."""
     query_pre_attn_scalar: Annotated[int, Field(ge=-1, lt=2**31)]
-    """Gemma divides its scores by the root of this. 0 means head_dim, and -1 width / heads."""
+    """Gemma divides its attention scores by the square root of this. 0 means head_dim, and -1 means
+    base_emb_dim / base_num_query_heads."""
     attn_logits_soft_cap: Amount
-    """A score s of attention becomes cap * tanh(s / cap); 0 for no cap."""
+    """A soft cap on attention scores: a score s becomes cap * tanh(s / cap). 0 means no cap."""
     final_logits_soft_cap: Amount
-    """The same, for the logits."""
+    """A soft cap on the output logits: a logit x becomes cap * tanh(x / cap). 0 means no cap."""
     qkvo_bias: bool
-    """Biases on all four projections: transformers' attention_bias in Llama, Qwen3 and Granite."""
+    """Add biases to the query, key, value and output projections. For Llama, Qwen3 and Granite,
+    transformers calls this attention_bias."""
     attention_sink: bool
-    """Each head has one more, learned, score, which takes a share of the softmax."""
+    """Give each attention head a sink: one extra, learned score that takes a share of the
+    softmax."""
     use_post_attn_norm: bool
-    """Normalise the output of attention, before it is added."""
+    """Normalise attention's output before it is added to the residual stream."""
     use_post_ffw_norm: bool
-    """The same, for the MLP."""
+    """Normalise the MLP's output before it is added to the residual stream."""
     scale_embedding: bool
-    """Multiply Gemma's embedding by the root of the width. MaxText keeps that in the table."""
+    """In Gemma, multiply the embeddings by the square root of the model's width. MaxText stores
+    that factor in the embedding table instead."""
     norm_adds_one: bool
-    """Gemma's norms multiply by 1 + scale. MaxText keeps that 1 in the scale."""
+    """In Gemma, each norm multiplies by 1 + scale, and not by scale. MaxText stores that 1 in the
+    scale instead."""
     mlp_activations_limit: Annotated[float, Field(ge=-1)]
-    """The bound on the projections inside gpt_oss's experts."""
+    """In gpt_oss's experts, clip the gate projection to at most this, and the up projection to plus
+    or minus this."""
     swiglu_alpha: Positive
-    """Their gate g becomes g * sigmoid(swiglu_alpha * g)."""
+    """In gpt_oss's experts, the gate g becomes g * sigmoid(swiglu_alpha * g)."""
     num_experts: ExpertCount
-    """Experts in each mixture."""
+    """The number of experts in each mixture-of-experts (MoE) layer."""
     num_experts_per_tok: ExpertCount
-    """How many of them each token takes."""
+    """How many experts each token is routed to."""
     base_moe_mlp_dim: Annotated[int, Field(ge=-1, le=2**20)]
-    """Width of an expert, for Qwen's mixtures and deepseek. The others take base_mlp_dim."""
+    """The width of each expert in Qwen's MoE models and in deepseek. The other families use
+    base_mlp_dim."""
     renormalize_routing: bool | None
-    """Divide the chosen experts' scores by their sum. Empty: as MaxText does for the family."""
+    """Divide the router's scores for a token's chosen experts by their sum. null follows what
+    MaxText does for the model family."""
     norm_topk_prob: bool
-    """True divides by that sum, whatever renormalize_routing says. False changes nothing."""
+    """True divides the chosen experts' scores by their sum, whatever renormalize_routing says.
+    False leaves the choice to renormalize_routing."""
     mlp_only_layers: list[Annotated[int, Field(ge=0, lt=MAX_LAYERS)]]
-    """In qwen3_moe and qwen3_next, the layers, from 0, with an MLP of base_mlp_dim instead."""
+    """In qwen3_moe and qwen3_next, the layers that have a dense MLP of width base_mlp_dim in place
+    of experts. Layers are counted from 0."""
     routed_bias: bool
-    """The router has a bias. In deepseek it only steers the choice, and has no gradient."""
+    """Give the router a bias. In deepseek, the bias only affects which experts are chosen, and has
+    no gradient."""
     mlp_bias: bool
-    """The experts' projections have biases."""
+    """Add biases to the experts' projections."""
     routed_score_func: Literal["", "sigmoid", "softmax"]
-    """What turns the router's logits into scores, in deepseek."""
+    """In deepseek, the function that turns the router's logits into scores."""
     routed_scaling_factor: Positive
-    """Multiplies the weights of the chosen experts."""
+    """In deepseek, multiply the routing weights of the chosen experts by this."""
     n_routing_groups: SizeOrAuto
-    """The experts form so many consecutive groups; -1 for none."""
+    """In deepseek, divide the experts into this many consecutive groups for routing. -1 means no
+    groups."""
     topk_routing_group: SizeOrAuto
-    """A token takes its experts from the best so many groups."""
+    """With n_routing_groups, choose each token's experts from only this many of the best-scoring
+    groups. -1 means no groups."""
     shared_experts: Annotated[int, Field(ge=0, le=MAX_EXPERTS)]
-    """Every token also takes an MLP as wide as so many experts. A hybrid always has one."""
+    """The number of shared experts, which every token uses. They form one MLP of their combined
+    width. The MoE models of Qwen3-Next and Qwen3.5 always have one."""
     shared_expert_dim: Annotated[SizeOrAuto, Field(le=2**20)]
-    """The width of a hybrid's shared expert; -1 for that of the others."""
+    """The width of the shared expert in Qwen3-Next and Qwen3.5. -1 means the width of the routed
+    experts."""
     first_num_dense_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)]
-    """So many layers, at the start, have an MLP of base_mlp_dim and no experts."""
+    """In deepseek, how many of the first layers have a dense MLP of width base_mlp_dim in place of
+    experts."""
     q_lora_rank: Annotated[int, Field(ge=0, le=2**20)]
-    """In latent attention, the width of the queries' latent; 0 for none."""
+    """In latent attention (MLA), the width to which the queries are compressed. 0 means that they
+    are not compressed."""
     kv_lora_rank: Width
-    """The width of the latent of the keys and values."""
+    """In latent attention, the width to which the keys and values are compressed."""
     qk_nope_head_dim: Width
-    """The part of a query or key that is not rotated. head_dim does not act in latent attention."""
+    """In latent attention, the size of the part of each query and key head that RoPE does not
+    rotate. head_dim has no effect in latent attention."""
     qk_rope_head_dim: Width
-    """The part that is."""
+    """In latent attention, the size of the part of each query and key head that RoPE rotates."""
     v_head_dim: Width
-    """The size of a value."""
+    """In latent attention, the size of each value head."""
     mscale: Amount
-    """In a model that YaRN extends, their scores gain (1 + 0.1 mscale ln rope_factor)^2."""
+    """In latent attention, multiply the scores by (1 + 0.1 mscale ln(rope_factor))^2. It applies
+    only if max_position_embeddings is above original_max_position_embeddings."""
     latent_norm_epsilon: Positive | None
-    """Of the latents' norms. Empty means normalization_layer_epsilon."""
+    """In latent attention, the epsilon of the norms of the compressed queries, keys and values.
+    null means normalization_layer_epsilon."""
     embedding_multiplier: Positive
-    """In Granite, multiplies each token's embedding."""
+    """In Granite, multiply each token's embedding by this."""
     attention_multiplier: Positive | None
-    """In Granite, multiplies the scores of attention. Empty means 1 / sqrt(head_dim)."""
+    """In Granite, multiply the attention scores by this. null means 1 / sqrt(head_dim)."""
     residual_multiplier: Positive
-    """In Granite, multiplies what each layer adds to its input."""
+    """In Granite, multiply the output of each attention and MLP by this, before it is added to the
+    residual stream."""
     logits_scaling: Positive
-    """In Granite, divides the logits."""
+    """In Granite, divide the output logits by this."""
 
     @property
     def layers(self) -> int:
