@@ -252,8 +252,9 @@ print(json.dumps([[step["learning/loss"] for step in run.history] for run in run
 
 
 @pytest.mark.slow
-def test_two_processes_make_several_calls(typed, tmp_path):
+def test_two_processes_make_several_calls(typed, tmp_path, monkeypatch):
     (tmp_path / "twice.py").write_text(TWICE)
+    monkeypatch.syspath_prepend(tmp_path)
     keys = KEYS | {"data": RECORDS, "per_device_batch_size": 4, "base_output_directory": "out"}
     ranks = helpers.start_ranks([0, 1], 2, json.dumps(keys), module="twice", cwd=tmp_path)
     first, second = (json.loads(x.succeeded().out) for x in helpers.finish_all(ranks))
