@@ -6,6 +6,7 @@ py_library(
     name = "conftest",
     testonly = True,
     srcs = ["conftest.py"],
+    data = ["exhaustive.txt"],
     deps = [
         "@pypi//:hypothesis",
         "@pypi//:pytest",

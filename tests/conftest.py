@@ -1,9 +1,12 @@
 """Tests have 8 simulated CPU devices and seeded examples, and leave no files at home."""
 
 import os
+import re
 import tempfile
+from pathlib import Path
 
 import hypothesis
+import pytest
 
 _home = tempfile.TemporaryDirectory()
 os.environ["HOME"] = _home.name
@@ -26,3 +29,14 @@ if _platform == "cpu":
 hypothesis.configuration.set_hypothesis_home_dir(_home.name)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Skips the tests in exhaustive.txt, unless they are asked for or a real device is tested."""
+    if os.environ.get("MAXTEXT_TEST_EXHAUSTIVE") or _platform != "cpu":
+        return
+    lines = Path(__file__).with_name("exhaustive.txt").read_text().splitlines()
+    patterns = [re.compile(line) for line in lines if line and not line.startswith("#")]
+    for item in items:
+        if any(pattern.search(item.nodeid) for pattern in patterns):
+            item.add_marker(pytest.mark.skip(reason="it runs with --config=exhaustive"))

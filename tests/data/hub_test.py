@@ -65,6 +65,7 @@ def test_a_gated_data_set_is_streamed(tmp_path):
     assert_token_is_nowhere(result, tmp_path)
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_ultrachat_if_no_data_is_named(prepare, tmp_path):
     (tmp_path / "hub/data").mkdir(parents=True)
     for split, count in ("train_sft", 5), ("test_sft", 3), ("train_gen", 2):

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 from tests import helpers
 from tests import huggingface as hf
@@ -17,6 +18,7 @@ def generate(model, folder, *keys):
     return log, json.loads((folder / "out.jsonl").read_text())["logprobs"][0]
 
 
+@pytest.mark.slow
 def test_it_is_that_of_the_files_whatever_config_json_says_or_int8_if_asked(tmp_path):
     narrow = hf.export(hf.QWEN3, tmp_path / "narrow", "export_dtype=bfloat16")
     wide = hf.export(narrow, tmp_path / "wide", "export_dtype=float32")

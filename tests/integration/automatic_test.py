@@ -86,6 +86,7 @@ def test_a_container_has_less_memory_than_its_machine(tmp_path, monkeypatch):
     assert hardware.host_memory() == 1_000_000
 
 
+@pytest.mark.slow
 def test_a_run_with_the_old_defaults_resumes_exactly(tmp_path):
     old = "dtype=bfloat16", "remat_policy=full", "learning_rate_schedule_steps=4"
     unbroken = helpers.Run(tmp_path, "unbroken").train(*old)

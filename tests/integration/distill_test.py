@@ -129,6 +129,7 @@ def test_offline_with_the_whole_vocabulary_is_online_and_resumes(job, stored, on
     assert_same(run, online)
 
 
+@pytest.mark.slow
 def test_trees_offline_and_online(job, tmp_path):
     rows = [{"tokens": [i, 6, 7, 8, 9], "parents": [-1, 0, 1, 1, 3]} for i in range(150)]
     trees = f"train_files={hf.write_rows(tmp_path / 'trees.jsonl', rows)}"

@@ -88,6 +88,7 @@ def test_this_machine_passes_with_two_processes(doctor):
     assert [path.name for path in doctor.folder.iterdir()] == ["doctor.json"]
 
 
+@pytest.mark.slow
 def test_two_nodes_check_their_collectives_together(doctor):
     job = {"NNODES": 2, "JAX_COORDINATOR_IP": "127.0.0.1", "JAX_NUM_CPU_DEVICES": 2}
     job["JAX_COORDINATOR_PORT"] = helpers.free_port()
@@ -99,6 +100,7 @@ def test_two_nodes_check_their_collectives_together(doctor):
         assert (finding["status"], finding["figures"]["devices"]) == ("ok", 4)
 
 
+@pytest.mark.slow
 def test_wrong_arithmetic_and_wrong_collectives_fail_it(doctor):
     fault = """
 import jax

@@ -88,6 +88,7 @@ def test_these_keys_change_the_run(change, common, baseline, tmp_path):
     assert abs(first - baseline.values()[0]) > 1e-3
 
 
+@pytest.mark.slow
 def test_a_window_under_context_parallelism(tmp_path):
     """Two heads make the devices share the queries, and not the heads."""
     window = "attention_type=local_sliding", "sliding_window_size=16", "max_target_length=128"
@@ -100,6 +101,7 @@ def test_a_window_under_context_parallelism(tmp_path):
         np.testing.assert_allclose(split.values(key), whole.values(key), rtol=2e-5, err_msg=key)
 
 
+@pytest.mark.slow
 def test_the_z_loss_is_the_sum_of_the_microbatches_means_on_any_mesh(common, tmp_path):
     keys = *common, *ACCUMULATING.split()
     meshes = {"one": [], "two": ["dcn_data_parallelism=2", "ici_tensor_parallelism=2"]}

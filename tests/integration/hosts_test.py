@@ -83,6 +83,7 @@ def xpk_node(rank, port, *arguments):
     )
 
 
+@pytest.mark.slow
 def test_under_xpk_the_survivor_of_a_lost_node_asks_for_a_restart(tmp_path):
     run, port = helpers.Run(tmp_path), helpers.free_port()
     leader, worker = (xpk_node(rank, port, *run.arguments(*JOB, "steps=9999")) for rank in (0, 1))
@@ -140,6 +141,7 @@ def test_under_nohup_a_hang_up_is_ignored(tmp_path):
     assert helpers.finish(launcher).status == 143
 
 
+@pytest.mark.slow
 def test_the_launcher_restarts_a_killed_job_and_forwards_a_signal(tmp_path):
     run = helpers.Run(tmp_path)
     launcher = launch(run, "steps=9999", "checkpoint_period_seconds=0.01", restarts=1)
@@ -203,6 +205,7 @@ def test_two_processes_export_what_one_does(tmp_path):
     assert helpers.content(tmp_path / "two") == helpers.content(one)
 
 
+@pytest.mark.slow
 def test_a_process_that_raises_is_named_with_its_error(tmp_path):
     leader, worker = faulty(helpers.Run(tmp_path), "raise")
     assert (leader.status, worker.status) == (75, 1), leader.log

@@ -16,6 +16,7 @@ def test_a_model_far_too_large_is_planned_without_being_made(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_it_reports_a_pipelines_bubble_and_stages_and_dilocos_traffic():
     keys = "ici_pipeline_parallelism=2", "base_num_decoder_layers=4", "num_pipeline_microbatches=4"
     keys += ("enable_diloco=True", "ici_diloco_parallelism=2", "per_device_batch_size=2")

@@ -115,6 +115,7 @@ def test_another_global_batch_is_pointed_out(common, unbroken):
     assert "set per_device_batch_size=1" in log
 
 
+@pytest.mark.slow
 def test_two_processes_reach_the_end_of_the_data_together(common, tmp_path):
     run = helpers.Run(tmp_path)
     on_processes(2, run.arguments(*common, "num_epoch=2", "per_device_batch_size=5"))

@@ -70,6 +70,7 @@ def test_the_context_key_decides_about_cudnn_s_results(
     assert len({shape.rpartition("x")[2] for shape in written}) == offloaded
 
 
+@pytest.mark.slow
 def test_it_samples_afterwards_without_cudnn(cudnn_calls, tmp_path):
     keys = "sample_after_training=True", "max_new_tokens=2", "base_num_decoder_layers=1"
     log = helpers.Run(tmp_path).train("dtype=bfloat16", *keys, "enable_checkpointing=False").log
@@ -85,6 +86,7 @@ def test_only_rows_of_one_document_go_to_cudnn(packing, cudnn_calls, tmp_path):
     assert bool(cudnn_calls) != packing
 
 
+@pytest.mark.slow
 def test_doctor_gives_cudnn_the_mask_of_a_tree(cudnn_calls):
     case = doctor.Case("tree", jax.local_device_count(), 1600, 2, 1, 8)
     arguments = doctor._placed(case.mask()), *doctor._operands(case, "float32")

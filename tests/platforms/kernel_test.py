@@ -111,7 +111,7 @@ def test_longer_rows(backend, kind):
     check(backend, *one_row(backend, kind, tiles=4))
 
 
-@every_backend
+@slow_if_interpreted
 def test_grouped_heads_and_an_offset_for_each_row(backend):
     tile, keys = TILES[backend], 2 * TILES[backend] - 5
     arrays = operands(backend, 2, tile - 11, keys, 4, 2, 128)
@@ -143,7 +143,7 @@ def check_on_a_tree(backend, size, value_size, soft_cap, window):
     assert_close(results, expected(arrays, mask, offset, **settings), tolerance)
 
 
-@every_backend
+@slow_if_interpreted
 def test_a_cap_a_window_by_depth_and_narrow_values(backend):
     check_on_a_tree(backend, 128, 40, soft_cap=1.5, window=0.4)
 
@@ -165,7 +165,7 @@ def with_scores_near_minus_100(arrays):
     return [q, k, *others]
 
 
-@every_backend
+@slow_if_interpreted
 def test_scores_near_minus_100_and_then_padding(backend):
     arrays, mask = one_row(backend, "causal")
     real, length = TILES[backend] + 30, mask.shape[1]
@@ -202,7 +202,7 @@ def test_empty_tiles_are_never_read(backend):
         np.testing.assert_array_equal(*(np.delete(x[name], second, 1) for x in (clean, spoilt)))
 
 
-@every_backend
+@slow_if_interpreted
 def test_changing_a_branch_leaves_its_sibling_alone(backend):
     arrays, mask = one_row(backend, "tree")
     branch = slice(TILES[backend] + 10, 2 * TILES[backend] + 30)

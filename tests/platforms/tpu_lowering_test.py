@@ -102,6 +102,7 @@ def test_the_decoding_loop_calls_nothing_of_the_cpu_s_and_sorts_nothing():
     assert not re.search(r"custom_call|stablehlo\.sort", text)
 
 
+@pytest.mark.slow
 def test_replicas_of_a_pipeline_call_the_attention_kernels():
     keys = "base_num_decoder_layers=4", "head_dim=128"
     replicas = "enable_diloco=True", "ici_diloco_parallelism=2"

@@ -76,6 +76,7 @@ def test_the_reference_stays_the_starting_weights_or_the_run_is_refused(tmp_path
     assert "give that again" in run.attempt(f"load_parameters_path={POLICY}", "steps=4").refusal()
 
 
+@pytest.mark.slow
 def test_a_full_state_brings_its_runs_reference(tmp_path):
     run = Dpo(tmp_path).train("steps=3", "checkpoint_period=1")
     state = f"load_full_state_path={run.folder}/checkpoints/1/items"
@@ -84,6 +85,7 @@ def test_a_full_state_brings_its_runs_reference(tmp_path):
     assert "reference_checksum" not in fork.train("load_parameters_path=", state, "steps=4").log
 
 
+@pytest.mark.slow
 def test_cached_log_probabilities_give_the_same_run_without_the_reference(whole, tmp_path):
     reference = shutil.copytree(REFERENCE, tmp_path / "reference")
     keys = f"reference_parameters_path={reference}", f"data_cache_dir={tmp_path}/cache"

@@ -18,6 +18,7 @@ from tests.post_training import threads
 from tests.post_training.cases import LORA, Dpo, Rl
 
 
+@pytest.mark.slow
 def test_threads_fork_the_state_and_draw_what_they_would_after_a_prefill():
     outlines = "a" * 40 + "<Outlines><Outline>1: a<Outline>2:"
     requests = [Request(threads.ids(start + outlines), 70, 4) for start in ("a" * 30, "") * 3]
