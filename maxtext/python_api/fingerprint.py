@@ -47,7 +47,7 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.decoder
     elif isinstance(value, type | types.FunctionType):
         yield value.__name__
-        if value.__module__.partition(".")[0] not in ("maxtext", "builtins", "abc", "flax"):
+        if value.__module__.partition(".")[0] not in ("maxtext", "builtins", "flax"):
             yield from _of_a_class(value) if isinstance(value, type) else _of_a_function(value)
     elif callable(value) or dataclasses.is_dataclass(value):
         yield from (type(value), tuple(getattr(value, "__dict__", {}).items()))
