@@ -204,7 +204,7 @@ def measure_case(case: Case, delay: float, keys: list[str]) -> dict[str, str]:
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
+    parser = measure.parser(__doc__, shared=["only"])
     parser.add_argument("--delay", type=float, default=0.03, help="seconds for each request")
     parser.add_argument("keys", nargs="*", help="such as grain_num_threads=16")
     options = parser.parse_args()

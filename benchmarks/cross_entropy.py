@@ -26,7 +26,7 @@ def whole(hidden: jax.Array, kernel: jax.Array, targets: jax.Array) -> jax.Array
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
+    parser = measure.parser(__doc__, shared=["rounds"])
     parser.add_argument("--width", type=int, default=256)
     options, rng = parser.parse_args(), np.random.default_rng(0)
     measure.describe_machine()

@@ -104,7 +104,7 @@ def load(keys: list[str]) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
+    parser = measure.parser(__doc__, shared=[])
     parser.add_argument("--megabytes", type=int, nargs="+", default=[200, 2000])
     options, table = parser.parse_args(), []
     measure.describe_machine()

@@ -54,7 +54,7 @@ def loss_bytes(temperature: float) -> int:
 
 
 def main() -> None:
-    options, temperatures = measure.parser(__doc__).parse_args(), (1, 2)
+    options, temperatures = measure.parser(__doc__, shared=["rounds"]).parse_args(), (1, 2)
     measure.describe_machine()
     timers = {"student": train_step.our_step(model(STUDENT))[0], "teacher": teacher_pass()}
     both = [*model(STUDENT), *(f"teacher_overrides.{key}" for key in model(TEACHER))]

@@ -80,7 +80,7 @@ def run(command: list[Any], output: Path, environment: dict[str, str] | None) ->
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
+    parser = measure.parser(__doc__, shared=["torch", "only", "json"])
     parser.add_argument("--model", default=measure.DEFAULT_MODEL)
     parser.add_argument("--questions", type=int, default=24, help="of letters; a third of phrases")
     parser.add_argument("--batch-sizes", default="1,4,8", help="the peer takes the fastest")

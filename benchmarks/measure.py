@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,18 +34,24 @@ AS_AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
+_SHARED_OPTIONS: dict[str, dict[str, Any]] = {
+    "rounds": {"type": int, "default": 7, "help": "timed runs of each contender"},
+    "torch": {"default": "python3", "help": "an interpreter that has PyTorch"},
+    "only": {"default": "", "help": "run the cases whose name contains this"},
+    "json": {"type": Path, "help": "also write the seconds to this file"},
+}
 Timer = Callable[[], float]  # Does the work once, and returns its seconds.
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
-    """Sets up the process, and returns a parser of the options that all benchmarks take."""
+def parser(
+    description: str | None, shared: Iterable[str] = _SHARED_OPTIONS
+) -> argparse.ArgumentParser:
+    """Sets up the process, and returns a parser with the `shared` options that are named."""
     os.chdir(os.environ.pop("BUILD_WORKING_DIRECTORY", "."))
     process.keep_freed_memory()  # As the trainer does, and before anything starts JAX.
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
-    result.add_argument("--torch", default="python3", help="an interpreter that has PyTorch")
-    result.add_argument("--only", default="", help="run the cases whose name contains this")
-    result.add_argument("--json", type=Path, help="also write the seconds to this file")
+    for name in shared:
+        result.add_argument(f"--{name}", **_SHARED_OPTIONS[name])
     return result
 
 

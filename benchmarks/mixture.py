@@ -12,7 +12,7 @@ IMPLEMENTATIONS = "eager", "grouped_mm", "batched_mm"  # Of transformers' expert
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
+    parser = measure.parser(__doc__, shared=["rounds", "torch", "json"])
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument(
         "--implementations",

@@ -59,9 +59,9 @@ def _weight_bytes(arguments: list[str]) -> int:
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
-    parser.add_argument("--train-files", default="docs/[d-k]*.md", help="documents to train on")
-    parser.add_argument("--eval-files", default="docs/training.md", help="held-out documents")
+    parser = measure.parser(__doc__, shared=["only", "json"])
+    parser.add_argument("--train-files", default="{python_library}/a*.py", help="text to train on")
+    parser.add_argument("--eval-files", default="{python_library}/d*.py", help="held-out text")
     parser.add_argument("--model", default=measure.DEFAULT_MODEL)
     parser.add_argument("--steps", type=int, default=12)
     options = parser.parse_args()

@@ -73,7 +73,7 @@ def bare_speed(keys: list[str]) -> float:
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
+    parser = measure.parser(__doc__, shared=[])
     parser.add_argument("--gigabytes", type=int, nargs="+", default=[1, 10])
     parser.add_argument(
         "--keys",

@@ -36,7 +36,7 @@ def train(rows: list[dict[str, list[int]]], steps: int, **model: int) -> tuple[f
 
 
 def main() -> None:
-    options = measure.parser(__doc__).parse_args()
+    options = measure.parser(__doc__, shared=["only"]).parse_args()
     measure.describe_machine()
     if options.only in "memory":
         model = {"width": 64, "mlp": 256, "layers": 2, "heads": 1, "vocab": QWEN3_VOCABULARY}
